@@ -32,7 +32,7 @@ works() {
 # Prints the program's path in the first of the given folders that has it.
 locate() {
     local folder file files=("$name")
-    [[ $name != wireguard-go ]] || files+=(wireguard) # Its name in Debian 12.
+    [[ $name != wireguard-go ]] || files+=(wireguard) # Some packages call it that.
     for folder; do
         for file in "${files[@]}"; do
             if [[ $folder == /* && -x $folder/$file && ! $folder -ef $dir/bin ]]; then

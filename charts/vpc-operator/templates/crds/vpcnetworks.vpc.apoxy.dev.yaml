@@ -1,0 +1,209 @@
+# Generated from src/api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  annotations:
+    helm.sh/resource-policy: keep
+  name: vpcnetworks.vpc.apoxy.dev
+spec:
+  group: vpc.apoxy.dev
+  names:
+    categories:
+    - vpc
+    kind: VPCNetwork
+    plural: vpcnetworks
+    shortNames:
+    - vpcnet
+    singular: vpcnetwork
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.overlayCIDR
+      name: IPv6
+      type: string
+    - jsonPath: .spec.ipv4CIDR
+      name: IPv4
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          A private network. Its members reach each other through encrypted tunnels, and
+          nobody else.
+        properties:
+          spec:
+            default: {}
+            description: What the network should be.
+            properties:
+              dns:
+                description: How members resolve names.
+                nullable: true
+                properties:
+                  ndots:
+                    description: How many dots a name needs in order to skip the search domains. Absent means 1.
+                    format: int32
+                    maximum: 15.0
+                    minimum: 0.0
+                    nullable: true
+                    type: integer
+                  searchDomains:
+                    description: Domains to try, in order, for a name with fewer dots than ndots.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-validations:
+                    - message: each search domain must be a DNS name, such as corp.example.com
+                      rule: >-
+                        self.all(d,
+                        d.matches('^([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\\.|$))+$'))
+                  servers:
+                    description: >-
+                      Resolvers for names outside the zone, as IP or IP:port. Without any, each
+                      member's own are used.
+                    items:
+                      maxLength: 64
+                      type: string
+                    maxItems: 8
+                    type: array
+                    x-kubernetes-validations:
+                    - message: >-
+                        each server must be an IP address with an optional port, such as 10.0.0.2 or
+                        [fd00::2]:5353
+                      rule: "self.all(s, isIP(s) || s.matches('^([0-9.]+|[[][0-9a-fA-F:]+[]]):[1-9][0-9]{0,4}$') && isIP(s.startsWith('[') ? s.substring(1, s.indexOf(']')) : s.substring(0, s.indexOf(':'))) && int(s.substring(s.lastIndexOf(':') + 1)) <= 65535)"
+                type: object
+              egressGateway:
+                description: Egress through a member. Accepted, and reported in the condition FieldsIgnored.
+                nullable: true
+                properties:
+                  enabled:
+                    default: false
+                    description: Whether a member may offer a default route.
+                    type: boolean
+                type: object
+              ipv4CIDR:
+                default: 198.19.0.0/16
+                description: >-
+                  The range of members' IPv4 addresses. Networks may share a range. It cannot be
+                  changed.
+                maxLength: 43
+                type: string
+                x-kubernetes-validations:
+                - message: cannot be changed; create another network instead
+                  rule: self == oldSelf
+                - message: >-
+                    must be an IPv4 range from /8 to /30 with no host bits set, such as
+                    198.19.0.0/16
+                  rule: >-
+                    isCIDR(self) && cidr(self) == cidr(self).masked() && cidr(self).ip().family()
+                    == 4 && cidr(self).prefixLength() >= 8 && cidr(self).prefixLength() <= 30
+                - message: must not be a loopback, link-local or multicast range
+                  rule: "!isCIDR(self) || cidr(self).ip().isGlobalUnicast()"
+              networkToken:
+                default:
+                  enabled: true
+                description: Joining with the network's shared token.
+                properties:
+                  enabled:
+                    default: true
+                    description: >-
+                      Whether the token exists. Turning it off revokes it; turning it on again makes
+                      a new one.
+                    type: boolean
+                type: object
+            type: object
+          status:
+            description: What the manager has provisioned.
+            nullable: true
+            properties:
+              conditions:
+                description: Ready, IPv4Available and FieldsIgnored.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    message:
+                      default: ""
+                      description: The cause, and what to do about it, for people.
+                      type: string
+                    observedGeneration:
+                      description: The metadata.generation that this was computed from.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      default: ""
+                      description: The cause, as one word for programs.
+                      type: string
+                    status:
+                      description: True, False or Unknown.
+                      type: string
+                    type:
+                      description: The aspect, such as Ready.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              credentials:
+                description: The network's token.
+                nullable: true
+                properties:
+                  id:
+                    description: The token's SHA-256, which relays check joins against.
+                    nullable: true
+                    type: string
+                  secretRef:
+                    description: The Secret that holds the keys token and ca.crt. Deleting it rotates the token.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The Secret's name.
+                        type: string
+                      namespace:
+                        description: The Secret's namespace.
+                        type: string
+                    required:
+                    - name
+                    - namespace
+                    type: object
+                  token:
+                    description: The token itself, only when the manager runs with --credentials-in-status.
+                    nullable: true
+                    type: string
+                type: object
+              domain:
+                description: The DNS domain of the network's services and members.
+                nullable: true
+                type: string
+              overlayCIDR:
+                description: The network's IPv6 /72. Written once; a value that is already here is adopted.
+                nullable: true
+                type: string
+            type: object
+        type: object
+        x-kubernetes-validations:
+        - message: "metadata.name must be a DNS label: at most 63 lower-case letters, digits and inner hyphens"
+          rule: self.metadata.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
+    served: true
+    storage: true
+    subresources:
+      status: {}

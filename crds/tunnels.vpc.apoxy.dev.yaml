@@ -1,0 +1,111 @@
+# Generated from src/api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: tunnels.vpc.apoxy.dev
+spec:
+  group: vpc.apoxy.dev
+  names:
+    categories:
+    - vpc
+    kind: Tunnel
+    plural: tunnels
+    shortNames:
+    - vpctun
+    singular: tunnel
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.networkRef.name
+      name: Network
+      type: string
+    - jsonPath: .spec.relayRef.name
+      name: Relay
+      type: string
+    - jsonPath: .status.addresses
+      name: Addresses
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: >-
+          One connection of a member to a relay. It ends with the connection, and
+          VPCServices select it by its labels.
+        properties:
+          spec:
+            description: Who is connected, and where. The relay writes this.
+            properties:
+              identity:
+                description: How the member was admitted.
+                nullable: true
+                properties:
+                  issuer:
+                    default: ""
+                    description: The object that issued the credential.
+                    type: string
+                  kind:
+                    description: "The kind of credential: NetworkToken."
+                    type: string
+                  name:
+                    default: ""
+                    description: The name that the member joined under.
+                    type: string
+                required:
+                - kind
+                type: object
+              networkRef:
+                description: The VPCNetwork that the member joined.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    type: string
+                required:
+                - name
+                type: object
+              publicKey:
+                description: The member's WireGuard public key, in base64.
+                nullable: true
+                type: string
+              relayRef:
+                description: The Relay that holds the connection.
+                nullable: true
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    type: string
+                required:
+                - name
+                type: object
+            required:
+            - networkRef
+            type: object
+          status:
+            description: What the member can be reached at. Empty until its packets get through.
+            nullable: true
+            properties:
+              addresses:
+                description: The member's IPv6 /96, whose base is its address, and its IPv4 /32.
+                items:
+                  type: string
+                type: array
+              advertisedRoutes:
+                description: The ranges that the member declared with --route.
+                items:
+                  type: string
+                type: array
+            type: object
+        required:
+        - spec
+        type: object
+    selectableFields:
+    - jsonPath: .spec.networkRef.name
+    - jsonPath: .spec.relayRef.name
+    served: true
+    storage: true
+    subresources:
+      status: {}

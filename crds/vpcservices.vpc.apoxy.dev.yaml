@@ -1,0 +1,235 @@
+# Generated from src/api by `make generate`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: vpcservices.vpc.apoxy.dev
+spec:
+  group: vpc.apoxy.dev
+  names:
+    categories:
+    - vpc
+    kind: VPCService
+    plural: vpcservices
+    shortNames:
+    - vpcsvc
+    singular: vpcservice
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.networkRef.name
+      name: Network
+      type: string
+    - jsonPath: .status.dnsName
+      name: DNS Name
+      type: string
+    - jsonPath: .status.endpointCount
+      name: Endpoints
+      type: integer
+    - jsonPath: .status.conditions[?(@.type=="Ready")].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=="Ready")].reason
+      name: Reason
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: One DNS name for the members of a network that match a selector.
+        properties:
+          spec:
+            description: Which members the service stands for, and under which name.
+            properties:
+              appProtocol:
+                description: "What the members speak: kubernetes.io/h2c or grpc. Accepted, and reported in the condition FieldsIgnored."
+                maxLength: 253
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: must be kubernetes.io/h2c or grpc
+                  rule: self in ['', 'kubernetes.io/h2c', 'grpc']
+              hostname:
+                description: The first label of the service's DNS name. Absent means the object's name.
+                maxLength: 253
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: "must be a DNS label: at most 63 lower-case letters, digits and inner hyphens"
+                  rule: size(self) == 0 || self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
+              networkRef:
+                description: The VPCNetwork that the service is in. It need not exist yet.
+                properties:
+                  name:
+                    description: The object's name.
+                    maxLength: 253
+                    type: string
+                required:
+                - name
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .name
+                  message: "must be a DNS label: at most 63 lower-case letters, digits and inner hyphens"
+                  rule: self.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
+              selector:
+                description: Selects members by the labels of their Tunnels.
+                nullable: true
+                properties:
+                  matchExpressions:
+                    description: Further requirements on labels.
+                    items:
+                      description: A requirement on one label.
+                      properties:
+                        key:
+                          description: The label's key.
+                          maxLength: 317
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a label key, such as app or example.com/tier
+                            rule: "!format.qualifiedName().validate(self).hasValue()"
+                        operator:
+                          description: In, NotIn, Exists or DoesNotExist.
+                          maxLength: 63
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be In, NotIn, Exists or DoesNotExist
+                            rule: self in ['In', 'NotIn', 'Exists', 'DoesNotExist']
+                        values:
+                          description: The values for In and NotIn.
+                          items:
+                            maxLength: 63
+                            type: string
+                          maxItems: 64
+                          type: array
+                          x-kubernetes-validations:
+                          - message: "each value must be a label value: at most 63 letters, digits and inner -_."
+                            rule: self.all(value, !format.labelValue().validate(value).hasValue())
+                      required:
+                      - key
+                      - operator
+                      type: object
+                      x-kubernetes-validations:
+                      - message: values is required with the operators In and NotIn, and forbidden with any other
+                        rule: >-
+                          (self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) >
+                          0)
+                    maxItems: 64
+                    type: array
+                  matchLabels:
+                    additionalProperties:
+                      maxLength: 63
+                      type: string
+                    description: Labels that must be present with exactly these values.
+                    maxProperties: 64
+                    type: object
+                    x-kubernetes-validations:
+                    - message: each key must be a label key, such as app or example.com/tier
+                      rule: self.all(key, !format.qualifiedName().validate(key).hasValue())
+                    - message: "each value must be a label value: at most 63 letters, digits and inner -_."
+                      rule: self.all(key, !format.labelValue().validate(self[key]).hasValue())
+                type: object
+                x-kubernetes-validations:
+                - message: "must not be empty: give matchLabels or matchExpressions"
+                  rule: >-
+                    has(self.matchLabels) && size(self.matchLabels) > 0 ||
+                    has(self.matchExpressions) && size(self.matchExpressions) > 0
+            required:
+            - networkRef
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .selector
+              message: selector is required
+              rule: has(self.selector)
+          status:
+            description: The service's name and members.
+            nullable: true
+            properties:
+              conditions:
+                description: Ready, Reconciled and FieldsIgnored.
+                items:
+                  description: One aspect of an object's state.
+                  properties:
+                    lastTransitionTime:
+                      description: When the status last changed.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    message:
+                      default: ""
+                      description: The cause, and what to do about it, for people.
+                      type: string
+                    observedGeneration:
+                      description: The metadata.generation that this was computed from.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    reason:
+                      default: ""
+                      description: The cause, as one word for programs.
+                      type: string
+                    status:
+                      description: True, False or Unknown.
+                      type: string
+                    type:
+                      description: The aspect, such as Ready.
+                      type: string
+                  required:
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              dnsName:
+                description: The name that members resolve. Absent while another service holds the hostname.
+                nullable: true
+                type: string
+              endpointCount:
+                description: How many members there are.
+                format: int64
+                nullable: true
+                type: integer
+              endpoints:
+                description: >-
+                  The first 1,000 members by Tunnel name. The service's EndpointSlices hold them
+                  all.
+                items:
+                  description: One member.
+                  properties:
+                    addresses:
+                      default: []
+                      description: The member's addresses. A prefix stands for its base address.
+                      items:
+                        type: string
+                      type: array
+                    tunnelRef:
+                      description: The member's Tunnel.
+                      properties:
+                        name:
+                          description: The object's name.
+                          maxLength: 253
+                          type: string
+                      required:
+                      - name
+                      type: object
+                  required:
+                  - tunnelRef
+                  type: object
+                type: array
+            type: object
+        required:
+        - spec
+        type: object
+        x-kubernetes-validations:
+        - message: "without spec.hostname, metadata.name is the hostname and must be a DNS label: at most 63 lower-case letters, digits and inner hyphens"
+          rule: >-
+            has(self.spec.hostname) && size(self.spec.hostname) > 0 ||
+            self.metadata.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
+    selectableFields:
+    - jsonPath: .spec.networkRef.name
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,152 @@
+//! DNS queries, and the replies that we make to them. Pure.
+
+use std::net::IpAddr;
+
+use hickory_proto::{
+    op::{Edns, Message, MessageType, OpCode, Query, ResponseCode},
+    rr::{
+        DNSClass, Name, RData, Record, RecordType,
+        rdata::{CNAME, SOA},
+    },
+};
+
+/// Members come and go, and asking again costs nothing.
+const TTL: u32 = 1;
+/// Passes any path without fragments.
+pub const MAX_UDP_BYTES: u16 = 1232;
+/// A larger service answers with a random choice of its members.
+const MAX_ADDRESSES: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Udp,
+    Tcp,
+}
+
+pub struct Request {
+    pub message: Message,
+    pub transport: Transport,
+}
+
+impl Request {
+    pub fn parse(bytes: &[u8], transport: Transport) -> Option<Self> {
+        let message =
+            Message::from_vec(bytes).ok().filter(|message| message.metadata.message_type == MessageType::Query)?;
+        Some(Self { message, transport })
+    }
+
+    /// The name in the zone's form. A dot inside a label becomes `?`, so that it cannot pass for two labels.
+    pub fn name(&self) -> Result<String, ResponseCode> {
+        let query = match (self.message.metadata.op_code, self.message.queries.as_slice()) {
+            (OpCode::Query, [query]) => query,
+            (OpCode::Query, _) => return Err(ResponseCode::FormErr),
+            _ => return Err(ResponseCode::NotImp),
+        };
+        let labels =
+            query.name.iter().map(|label| String::from_utf8_lossy(label).replace('.', "?").to_ascii_lowercase());
+        Ok(labels.collect::<Vec<_>>().join("."))
+    }
+
+    /// The same question about another name.
+    pub fn for_name(&self, name: &str) -> Option<Self> {
+        let mut message = self.message.clone();
+        message.queries.first_mut()?.name = Name::from_ascii(format!("{name}.")).ok()?;
+        Some(Self { message, transport: self.transport })
+    }
+
+    pub fn failure(&self, code: ResponseCode) -> Message {
+        let mut reply = Message::error_msg(self.message.metadata.id, self.message.metadata.op_code, code);
+        reply.metadata.recursion_desired = self.message.metadata.recursion_desired;
+        reply.metadata.recursion_available = true;
+        reply.queries = self.message.queries.iter().take(1).cloned().collect();
+        reply.edns = self.message.edns.as_ref().map(|_| {
+            let mut edns = Edns::new();
+            edns.set_max_payload(MAX_UDP_BYTES);
+            edns
+        });
+        reply
+    }
+
+    /// `None` means that there is no such name.
+    pub fn authoritative(&self, addresses: Option<Vec<IpAddr>>, domain: &str) -> Message {
+        let mut reply = self.failure(if addresses.is_some() { ResponseCode::NoError } else { ResponseCode::NXDomain });
+        reply.metadata.authoritative = true;
+        let mut addresses = addresses.unwrap_or_default();
+        for query in &reply.queries {
+            addresses.retain(|address| asks_for(query, *address));
+            fastrand::shuffle(&mut addresses);
+            let record = |address: &IpAddr| Record::from_rdata(query.name.clone(), TTL, RData::from(*address));
+            reply.answers = addresses.iter().take(MAX_ADDRESSES).map(record).collect();
+        }
+        // Tells caches how briefly to remember that there was nothing.
+        if let (true, Ok(domain)) = (reply.answers.is_empty(), Name::from_ascii(format!("{domain}."))) {
+            let soa = SOA::new(domain.clone(), domain.clone(), 1, 3600, 600, 86400, TTL);
+            reply.authorities.push(Record::from_rdata(domain, TTL, RData::SOA(soa)));
+        }
+        reply
+    }
+
+    /// Answers with the reply to `expanded`, behind a CNAME to its name.
+    pub fn alias(&self, expanded: &Self, mut reply: Message) -> Message {
+        if let ([asked], [found]) = (self.message.queries.as_slice(), expanded.message.queries.as_slice()) {
+            reply
+                .answers
+                .insert(0, Record::from_rdata(asked.name.clone(), TTL, RData::CNAME(CNAME(found.name.clone()))));
+            reply.queries = vec![asked.clone()];
+            reply.metadata.authentic_data = false;
+        }
+        reply
+    }
+
+    pub fn encode(&self, mut reply: Message) -> Option<Vec<u8>> {
+        reply.metadata.id = self.message.metadata.id;
+        let limit =
+            if self.transport == Transport::Udp { self.message.max_payload().min(MAX_UDP_BYTES) } else { u16::MAX };
+        let whole = reply.to_vec().ok().filter(|bytes| bytes.len() <= limit.into());
+        whole.or_else(|| reply.truncate().to_vec().ok())
+    }
+}
+
+fn asks_for(query: &Query, address: IpAddr) -> bool {
+    let kind = if address.is_ipv4() { RecordType::A } else { RecordType::AAAA };
+    query.query_class == DNSClass::IN && [kind, RecordType::ANY].contains(&query.query_type)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn request(labels: &[&str], kind: RecordType, transport: Transport) -> Request {
+        let mut message = Message::query();
+        message.add_query(Query::query(Name::from_labels(labels.iter().map(|label| label.as_bytes())).unwrap(), kind));
+        Request::parse(&message.to_vec().unwrap(), transport).unwrap()
+    }
+
+    fn reply(request: &Request, addresses: Option<Vec<IpAddr>>) -> Message {
+        Message::from_vec(&request.encode(request.authoritative(addresses, "red.z")).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn names_are_read_without_case_and_a_dot_in_a_label_is_no_separator() {
+        assert_eq!(request(&["Web", "RED", "z"], RecordType::A, Transport::Udp).name().unwrap(), "web.red.z");
+        assert_eq!(request(&["web.red", "z"], RecordType::A, Transport::Udp).name().unwrap(), "web?red.z");
+    }
+
+    #[test]
+    fn a_name_without_the_asked_family_exists_and_an_unknown_one_does_not() {
+        let request = request(&["web"], RecordType::AAAA, Transport::Udp);
+        let empty = reply(&request, Some(vec![[10, 0, 0, 1].into()]));
+        assert_eq!(
+            (empty.metadata.response_code, empty.answers.len(), empty.authorities.len()),
+            (ResponseCode::NoError, 0, 1)
+        );
+        assert_eq!(reply(&request, None).metadata.response_code, ResponseCode::NXDomain);
+    }
+
+    #[test]
+    fn a_large_answer_is_truncated_over_udp_and_bounded_over_tcp() {
+        let many: Vec<IpAddr> = (0..5000).map(|n| std::net::Ipv4Addr::from_bits(n).into()).collect();
+        assert!(reply(&request(&["web"], RecordType::A, Transport::Udp), Some(many.clone())).metadata.truncation);
+        assert_eq!(reply(&request(&["web"], RecordType::A, Transport::Tcp), Some(many)).answers.len(), MAX_ADDRESSES);
+    }
+}

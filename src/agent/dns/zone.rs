@@ -1,0 +1,194 @@
+//! What the agent knows of its network's names. Pure. Names here are lower-case and have no final dot.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::{IpAddr, SocketAddr},
+};
+
+use anyhow::ensure;
+
+use crate::{
+    overlay::names::{MEMBER_SUBDOMAIN, is_dns_name},
+    wire::control::{Families, Settings},
+};
+
+/// For services and for slices alike.
+const MAX_ENTRIES: usize = 100_000;
+
+pub struct Zone {
+    /// Empty until the relay has said.
+    pub domain: String,
+    pub search: Vec<String>,
+    pub servers: Vec<SocketAddr>,
+    ndots: usize,
+    /// An address of a family that this host does not route to the network would lead somewhere else.
+    pub families: Families,
+    /// `None` until the first snapshot.
+    pub services: Option<Services>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Found {
+    /// The name exists, perhaps with no address.
+    Addresses(Vec<IpAddr>),
+    Missing,
+    /// Ask the relay for this name below the domain.
+    AtRelay(String),
+    /// It is too early to say.
+    Unknown,
+    Outside,
+}
+
+impl Default for Zone {
+    fn default() -> Self {
+        let families = Families { ipv4: false, ipv6: false };
+        Self { domain: String::new(), search: Vec::new(), servers: Vec::new(), ndots: 1, families, services: None }
+    }
+}
+
+impl Zone {
+    /// Leaves out whatever is not valid: these values go on to other programs.
+    pub fn configure(&mut self, settings: &Settings) {
+        let name =
+            |text: &String| Some(text.trim_end_matches('.').to_ascii_lowercase()).filter(|name| is_dns_name(name));
+        let server = |text: &String| text.parse().ok().or_else(|| Some(SocketAddr::new(text.parse().ok()?, 53)));
+        self.domain = name(&settings.domain).unwrap_or_default();
+        self.search = settings.search_domains.iter().filter_map(name).collect();
+        self.servers = settings.servers.iter().filter_map(server).collect();
+        self.ndots = settings.ndots.into();
+    }
+
+    pub fn find(&self, name: &str) -> Found {
+        let Some((_, zone)) = self.domain.split_once('.') else { return Found::Unknown };
+        match (below(name, &self.domain), &self.services) {
+            // Other networks' names do not exist here, and are not shown to any upstream.
+            (None, _) if below(name, zone).is_some_and(|relative| !relative.is_empty()) => Found::Missing,
+            (None, _) if name != zone => Found::Outside,
+            (None | Some(""), _) => Found::Addresses(Vec::new()),
+            (Some(_), None) => Found::Unknown,
+            (Some(relative), _) if relative.contains('.') => Found::AtRelay(relative.to_owned()),
+            (Some(hostname), Some(services)) => {
+                let parent = || (hostname == MEMBER_SUBDOMAIN).then(Vec::new);
+                services.addresses(hostname).or_else(parent).map_or(Found::Missing, Found::Addresses)
+            }
+        }
+    }
+
+    /// The names to try before `name` itself.
+    pub fn search_candidates(&self, name: &str) -> Vec<String> {
+        // A client that applies the search domains itself must not get them twice.
+        let expanded = self.search.iter().any(|domain| below(name, domain).is_some());
+        if name.is_empty() || expanded || name.matches('.').count() >= self.ndots || self.find(name) != Found::Outside {
+            return Vec::new();
+        }
+        self.search.iter().map(|domain| format!("{name}.{domain}")).collect()
+    }
+}
+
+fn below<'a>(name: &'a str, domain: &str) -> Option<&'a str> {
+    let head = name.strip_suffix(domain)?;
+    if head.is_empty() { Some(head) } else { head.strip_suffix('.') }
+}
+
+#[derive(Default)]
+pub struct Services {
+    hostname_of: HashMap<String, String>,
+    by_hostname: HashMap<String, String>,
+    service_of: HashMap<String, String>,
+    slices_of: HashMap<String, HashMap<String, Vec<IpAddr>>>,
+}
+
+impl Services {
+    pub fn set_service(&mut self, name: String, hostname: Option<String>) -> anyhow::Result<()> {
+        // Another service may have taken the hostname already.
+        if let Some(old) = self.hostname_of.remove(&name).filter(|old| self.by_hostname.get(old) == Some(&name)) {
+            self.by_hostname.remove(&old);
+        }
+        if let Some(hostname) = hostname {
+            ensure!(self.hostname_of.len() < MAX_ENTRIES, "the network has more than {MAX_ENTRIES} services");
+            self.by_hostname.insert(hostname.clone(), name.clone());
+            self.hostname_of.insert(name, hostname);
+        }
+        Ok(())
+    }
+
+    pub fn set_slice(&mut self, name: String, contents: Option<(String, Vec<IpAddr>)>) -> anyhow::Result<()> {
+        if let Some(old) = self.service_of.remove(&name)
+            && self.slices_of.get_mut(&old).is_some_and(|slices| slices.remove(&name).is_some() && slices.is_empty())
+        {
+            self.slices_of.remove(&old);
+        }
+        if let Some((service, addresses)) = contents {
+            ensure!(self.service_of.len() < MAX_ENTRIES, "the network has more than {MAX_ENTRIES} slices");
+            self.service_of.insert(name.clone(), service.clone());
+            self.slices_of.entry(service).or_default().insert(name, addresses);
+        }
+        Ok(())
+    }
+
+    fn addresses(&self, hostname: &str) -> Option<Vec<IpAddr>> {
+        let slices = self.slices_of.get(self.by_hostname.get(hostname)?);
+        Some(
+            slices
+                .into_iter()
+                .flat_map(HashMap::values)
+                .flatten()
+                .copied()
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect(),
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ADDRESS: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(198, 19, 0, 2));
+
+    fn zone(ndots: u8) -> Zone {
+        let search_domains = ["red.vpc.internal", "Corp.Example.", "--not a name"].map(String::from).to_vec();
+        let mut zone = Zone::default();
+        zone.configure(&Settings { domain: "red.vpc.internal".into(), servers: vec![], search_domains, ndots });
+        let services = zone.services.insert(Services::default());
+        services.set_service("shop".into(), Some("web".into())).unwrap();
+        services.set_slice("shop-1".into(), Some(("shop".into(), vec![ADDRESS]))).unwrap();
+        zone
+    }
+
+    #[test]
+    fn each_name_is_ours_the_relays_nobodys_or_outside() {
+        let mut zone = zone(1);
+        assert_eq!(zone.find("web.red.vpc.internal"), Found::Addresses(vec![ADDRESS]));
+        assert_eq!(zone.find("db.member.red.vpc.internal"), Found::AtRelay("db.member".into()));
+        for name in ["vpc.internal", "red.vpc.internal", "member.red.vpc.internal"] {
+            assert_eq!(zone.find(name), Found::Addresses(vec![]), "{name}");
+        }
+        for name in ["shop.red.vpc.internal", "web.blue.vpc.internal", "web.bored.vpc.internal"] {
+            assert_eq!(zone.find(name), Found::Missing, "{name}");
+        }
+        assert_eq!(zone.find("web.red.myvpc.internal"), Found::Outside);
+        zone.services = None;
+        assert_eq!(zone.find("web.red.vpc.internal"), Found::Unknown);
+    }
+
+    #[test]
+    fn search_domains_apply_to_names_with_fewer_dots_than_ndots() {
+        assert_eq!(zone(1).search_candidates("web"), ["web.red.vpc.internal", "web.corp.example"]);
+        assert_eq!(zone(2).search_candidates("db.member").len(), 2);
+        for (ndots, name) in [(1, "db.member"), (0, "web"), (5, "web.corp.example"), (5, "web.blue.vpc.internal")] {
+            assert!(zone(ndots).search_candidates(name).is_empty(), "{name}");
+        }
+    }
+
+    #[test]
+    fn a_hostname_that_has_passed_on_survives_its_old_holders_removal() {
+        let mut services = zone(1).services.unwrap();
+        services.set_service("heir".into(), Some("web".into())).unwrap();
+        services.set_service("shop".into(), None).unwrap();
+        assert_eq!(services.addresses("web"), Some(vec![]));
+        services.set_slice("shop-1".into(), None).unwrap();
+        assert!(services.slices_of.is_empty());
+    }
+}

@@ -1,0 +1,188 @@
+//! What the agent sets up on its host. All of it hangs on the TUN device, and goes when that does.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context, bail};
+use ipnet::IpNet;
+
+use super::{
+    dns::{Resolver, server::Server},
+    overlap,
+};
+use crate::{
+    io::{netlink::Netlink, resolver, tun::Link},
+    overlay::address::{Index, Ranges},
+    process::{flags::ListenAddr, logging::Complaints, tasks::Tasks},
+    wire::control::{Families, Settings},
+};
+
+pub struct Host {
+    link: Link,
+    netlink: Netlink,
+    dns_addr: Option<ListenAddr>,
+    resolver: Resolver,
+    attached: Vec<Attachment>,
+    server: Option<Server>,
+    /// What the user was last told about DNS.
+    advice: String,
+    complaints: Complaints,
+}
+
+/// One address family on the device.
+#[derive(Clone, Copy, PartialEq)]
+struct Attachment {
+    range: IpNet,
+    address: IpAddr,
+    dns: IpAddr,
+}
+
+impl Host {
+    pub fn new(
+        link: Link,
+        dns_addr: Option<ListenAddr>,
+        resolver: Resolver,
+        tasks: &mut Tasks,
+    ) -> anyhow::Result<Self> {
+        let (netlink, complaints) = (Netlink::open(tasks)?, Complaints::default());
+        Ok(Self {
+            link,
+            netlink,
+            dns_addr,
+            resolver,
+            attached: Vec::new(),
+            server: None,
+            advice: String::new(),
+            complaints,
+        })
+    }
+
+    /// Changes nothing that is right already, so connections survive a reconnect.
+    pub async fn attach(&mut self, ranges: Ranges, index: Index, relays: &[IpAddr]) -> anyhow::Result<Families> {
+        let (wanted, mut reasons) = self.plan(ranges, index, relays).await?;
+        let before = self.attached.clone();
+        for stale in std::mem::take(&mut self.attached).into_iter().filter(|attachment| !wanted.contains(attachment)) {
+            self.remove(stale).await;
+        }
+        for attachment in wanted {
+            match self.add(attachment).await {
+                Ok(()) => self.attached.push(attachment),
+                Err(error) => {
+                    self.remove(attachment).await;
+                    reasons.push(format!(
+                        "{} cannot be set up on {} ({error}): is that address family turned off?",
+                        attachment.range, self.link.name
+                    ));
+                }
+            }
+        }
+
+        let has = |ipv4| self.attached.iter().any(|attachment| attachment.range.addr().is_ipv4() == ipv4);
+        let families = Families { ipv4: has(true), ipv6: has(false) };
+        match (families.ipv4, families.ipv6) {
+            (false, false) => bail!("no address can be used: {}", reasons.join("; ")),
+            (true, true) => {}
+            (ipv4, _) => self.complaints.raise(&format!(
+                "running {}-only: {}",
+                if ipv4 { "IPv4" } else { "IPv6" },
+                reasons.join("; ")
+            )),
+        }
+        self.resolver.zone().families = families;
+        if self.server.is_none() || self.dns_addr.is_none() && self.attached != before {
+            self.serve_dns().await?;
+        }
+        Ok(families)
+    }
+
+    async fn plan(
+        &self,
+        ranges: Ranges,
+        index: Index,
+        relays: &[IpAddr],
+    ) -> anyhow::Result<(Vec<Attachment>, Vec<String>)> {
+        let routes = self.netlink.routes_beside(self.link.index).await.context("cannot read the host's routes")?;
+        let ipv4 = ranges.ipv4_of(index).zip(ranges.ipv4_of(Index::DNS));
+        let ipv4 = ipv4.map(|(address, dns)| Attachment {
+            range: ranges.ipv4.into(),
+            address: address.into(),
+            dns: dns.into(),
+        });
+        let (address, dns) = (ranges.ipv6_of(index).into(), ranges.ipv6_of(Index::DNS).into());
+        let ipv6 = Attachment { range: ranges.prefix.net().into(), address, dns };
+
+        let (mut wanted, mut reasons) = (Vec::new(), Vec::new());
+        reasons.extend(ipv4.is_none().then(|| format!("the network's ipv4CIDR {} is used up", ranges.ipv4)));
+        let resolvers: Vec<_> = resolver::upstreams().iter().map(SocketAddr::ip).collect();
+        for attachment in ipv4.into_iter().chain([ipv6]) {
+            // The host may have been pointed at us already.
+            let others: Vec<_> = resolvers.iter().copied().filter(|resolver| *resolver != attachment.dns).collect();
+            match overlap::obstacle(attachment.range, &routes, relays, &others) {
+                Some(obstacle) => reasons.push(format!("the network's range {} overlaps {obstacle}", attachment.range)),
+                None => wanted.push(attachment),
+            }
+        }
+        Ok((wanted, reasons))
+    }
+
+    async fn add(&self, Attachment { range, address, dns }: Attachment) -> anyhow::Result<()> {
+        self.netlink.add_address(self.link.index, address).await?;
+        self.netlink.add_address(self.link.index, dns).await?;
+        self.netlink.add_route(self.link.index, range, address).await
+    }
+
+    /// Any part may be missing already.
+    async fn remove(&self, Attachment { range, address, dns }: Attachment) {
+        self.netlink.remove_route(self.link.index, range).await.ok();
+        self.netlink.remove_address(self.link.index, dns).await.ok();
+        self.netlink.remove_address(self.link.index, address).await.ok();
+    }
+
+    async fn serve_dns(&mut self) -> anyhow::Result<()> {
+        if let Some(old) = self.server.take() {
+            old.stop().await;
+        }
+        let clients: Vec<_> = self.attached.iter().map(|attachment| attachment.range).collect();
+        let on_port = |port| {
+            let addresses: Vec<_> =
+                self.attached.iter().map(|attachment| ListenAddr::At((attachment.dns, port).into())).collect();
+            Server::start(&addresses, Some(&clients), &self.resolver)
+        };
+        self.server = Some(match self.dns_addr {
+            Some(address) => Server::start(&[address], None, &self.resolver)
+                .with_context(|| format!("cannot serve DNS on {address}; choose another --dns-addr"))?,
+            None => on_port(53).or_else(|error| {
+                tracing::warn!("cannot serve DNS on port 53 ({error}), so another is used: grant NET_BIND_SERVICE, or pass --dns-addr");
+                on_port(0).context("cannot serve DNS; pass --dns-addr")
+            })?,
+        });
+        Ok(())
+    }
+
+    pub async fn apply_dns(&mut self, settings: &Settings) {
+        let (domain, search) = {
+            let mut zone = self.resolver.zone();
+            zone.configure(settings);
+            (zone.domain.clone(), zone.search.clone())
+        };
+        let Some(server) = self.server.as_ref().map(Server::address) else { return };
+        let through_resolved = resolver::is_resolved_running()
+            && resolver::point_resolved_at(&self.link, server, &domain, &search)
+                .await
+                .inspect_err(|error| self.complaints.raise(&format!("cannot configure systemd-resolved: {error:#}")))
+                .is_ok();
+        let advice = if through_resolved {
+            format!("systemd-resolved now resolves *.{domain} through {server}")
+        } else if server.port() == 53 {
+            format!(
+                "to resolve *.{domain}, put `nameserver {}` first in /etc/resolv.conf; other names are passed on",
+                server.ip()
+            )
+        } else {
+            format!("to resolve *.{domain}, have your resolver forward that domain to {server}")
+        };
+        if advice != self.advice {
+            tracing::info!("{advice}");
+            self.advice = advice;
+        }
+    }
+}

@@ -1,0 +1,90 @@
+use std::{env, path::PathBuf};
+
+use anyhow::{Context, ensure};
+use ipnet::IpNet;
+
+use crate::{
+    overlay::{
+        address::parse_route,
+        labels::{self, Labels},
+        names::{HostPort, label_from_hostname, parse_dns_label},
+    },
+    process::flags::ListenAddr,
+    wire::control::MAX_ROUTES,
+};
+
+#[derive(clap::Args, Clone, Debug)]
+pub struct Options {
+    /// The VPCNetwork to join
+    #[arg(long, env = "VPC_NETWORK", value_parser = parse_dns_label)]
+    pub network: String,
+    /// A relay to dial; several are tried in order
+    #[arg(long, env = "VPC_RELAY", required = true, num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
+    pub relay: Vec<HostPort>,
+    /// Holds the key token of the network's Secret; read again for every connection
+    #[arg(long, env = "VPC_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: PathBuf,
+    /// Holds the key ca.crt of the same Secret
+    #[arg(long, env = "VPC_CA_FILE", value_name = "FILE")]
+    pub ca_file: PathBuf,
+    /// This member is NAME.member.NETWORK.vpc.internal [default: the host name]
+    #[arg(long, env = "VPC_NAME", value_parser = parse_dns_label)]
+    name: Option<String>,
+    /// A label for VPCServices to select; may be repeated
+    #[arg(long, env = "VPC_LABEL", value_delimiter = ',', value_name = "KEY=VALUE", value_parser = labels::parse_pair)]
+    label: Vec<(String, String)>,
+    /// A range to list in this member's Tunnel; no traffic is routed to it; may be repeated
+    #[arg(long, env = "VPC_ROUTE", value_delimiter = ',', value_name = "CIDR", value_parser = parse_route)]
+    route: Vec<IpNet>,
+    /// Keeps this member's key, and so its address [default: /var/lib/vpc-operator/NETWORK for root, else under ~/.local/state]
+    #[arg(long, env = "VPC_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Serves DNS over UDP and TCP [default: port 53 of the network's DNS address, such as 198.19.0.1]
+    #[arg(long, env = "VPC_DNS_ADDR", value_name = "ADDR")]
+    pub dns_addr: Option<ListenAddr>,
+    /// Serves /livez, /readyz and /metrics
+    #[arg(long, env = "VPC_ADMIN_ADDR", value_name = "ADDR")]
+    pub admin_addr: Option<ListenAddr>,
+    /// Turn off the TUN device's checksum and segmentation offloads
+    #[arg(long, env = "VPC_NO_TUN_OFFLOAD")]
+    pub no_tun_offload: bool,
+    /// Turn off UDP GSO and GRO
+    #[arg(long, env = "VPC_NO_UDP_OFFLOAD")]
+    pub no_udp_offload: bool,
+}
+
+/// What the member says of itself. The relay checks it again.
+pub struct Declared {
+    pub name: String,
+    pub labels: Labels,
+    pub routes: Vec<String>,
+}
+
+impl Options {
+    pub(super) fn declared(&self) -> anyhow::Result<Declared> {
+        let from_host = || label_from_hostname(nix::unistd::gethostname().ok()?.to_str()?);
+        let name = self.name.clone().or_else(from_host).context("the host name gives no usable name: pass --name")?;
+        let mut labels = Labels::new();
+        for (key, value) in &self.label {
+            let earlier = labels.insert(key.clone(), value.clone());
+            ensure!(earlier.is_none_or(|earlier| earlier == *value), "--label {key} has two values: give one");
+        }
+        labels::check_declared(&labels).context("--label")?;
+        ensure!(self.route.len() <= MAX_ROUTES, "--route takes at most {MAX_ROUTES} ranges");
+        Ok(Declared { name, labels, routes: self.route.iter().map(IpNet::to_string).collect() })
+    }
+
+    pub(super) fn state_dir(&self) -> anyhow::Result<PathBuf> {
+        let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let default = || {
+            let system = nix::unistd::geteuid().is_root().then(|| PathBuf::from("/var/lib"));
+            let base =
+                system.or_else(|| variable("XDG_STATE_HOME")).or_else(|| Some(variable("HOME")?.join(".local/state")));
+            Some(base?.join("vpc-operator").join(&self.network))
+        };
+        self.state_dir
+            .clone()
+            .or_else(default)
+            .context("there is no home directory to keep the key in: pass --state-dir")
+    }
+}

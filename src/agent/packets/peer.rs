@@ -1,0 +1,117 @@
+//! The WireGuard session with one peer, around boringtun's protocol core.
+
+use std::{
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+use boringtun::noise::{Tunn, TunnResult, errors::WireGuardError};
+
+use super::engine::{Dropped, Output};
+use crate::{
+    auth::{proof::PrivateKey, random_bytes},
+    overlay::{address::Index, key::PublicKey},
+    wire::datagram::MTU,
+};
+
+/// WireGuard's own 5 s would be felt on every connection whose first handshake is lost.
+const HANDSHAKE_RETRY: Duration = Duration::from_secs(1);
+const OVERHEAD_BYTES: usize = 32;
+const HANDSHAKE_BYTES: usize = 148;
+
+pub struct Peer {
+    pub key: PublicKey,
+    pub last_used: Instant,
+    index: Index,
+    tunnel: Box<Tunn>,
+    /// Whether boringtun holds packets back for a session.
+    waiting: bool,
+    last_initiation: Option<Instant>,
+}
+
+impl Peer {
+    pub fn new(own: &PrivateKey, index: Index, key: PublicKey, now: Instant) -> Self {
+        // Random, so that datagrams of a session from before a restart are told from forgeries.
+        let local_index = u32::from_ne_bytes(random_bytes()) >> 8;
+        let tunnel = Box::new(Tunn::new(own.0.clone(), key.0.into(), None, None, local_index, None));
+        Self { key, last_used: now, index, tunnel, waiting: false, last_initiation: None }
+    }
+
+    pub fn seal(&mut self, packet: &[u8], now: Instant, output: &mut Output) {
+        self.last_used = now;
+        let room = (packet.len() + OVERHEAD_BYTES).max(HANDSHAKE_BYTES);
+        let sent = output.send(self.index, room, |buffer| self.tunnel.encapsulate(packet, buffer));
+        if sent.is_none_or(|kind| !is_data(kind)) {
+            self.waiting = true;
+            self.last_initiation = sent.map(|_| now).or(self.last_initiation);
+        }
+    }
+
+    /// Opens a datagram into the output's next packet, and returns that packet's length and source. The caller
+    /// commits it. `cookie_address` is what a handshake under load is challenged for.
+    pub fn open(
+        &mut self,
+        cookie_address: IpAddr,
+        datagram: &[u8],
+        now: Instant,
+        output: &mut Output,
+    ) -> Result<Option<(usize, IpAddr)>, Dropped> {
+        let mut reply = [0; HANDSHAKE_BYTES];
+        let (packet, reply_length) =
+            match self.tunnel.decapsulate(Some(cookie_address), datagram, output.packets.reserve()) {
+                TunnResult::WriteToTunnelV4(packet, source) => (Some((packet.len(), source.into())), 0),
+                TunnResult::WriteToTunnelV6(packet, source) => (Some((packet.len(), source.into())), 0),
+                TunnResult::WriteToNetwork(message) => {
+                    reply[..message.len()].copy_from_slice(message);
+                    (None, message.len())
+                }
+                TunnResult::Done => (None, 0),
+                // The peer has a session that we have lost. Left alone, it would notice after 15 s.
+                TunnResult::Err(WireGuardError::NoCurrentSession | WireGuardError::WrongIndex) => {
+                    self.initiate(now, output);
+                    return Err("no_session");
+                }
+                TunnResult::Err(WireGuardError::DuplicateCounter | WireGuardError::InvalidCounter) => {
+                    return Err("replayed");
+                }
+                TunnResult::Err(_) => return Err("undecryptable"),
+            };
+        if reply_length > 0 {
+            output.send(self.index, reply_length, |buffer| {
+                buffer.copy_from_slice(&reply[..reply_length]);
+                TunnResult::WriteToNetwork(buffer)
+            });
+        }
+        if packet.is_some() {
+            self.last_used = now;
+        }
+        if self.waiting && self.tunnel.time_since_last_handshake().is_some() {
+            self.waiting = false;
+            // An empty datagram asks for the next packet that was held back.
+            while output
+                .send(self.index, MTU + OVERHEAD_BYTES, |buffer| self.tunnel.decapsulate(None, &[], buffer))
+                .is_some()
+            {}
+        }
+        Ok(packet)
+    }
+
+    pub fn initiate(&mut self, now: Instant, output: &mut Output) {
+        if self.last_initiation.is_none_or(|last| now.duration_since(last) >= HANDSHAKE_RETRY) {
+            self.last_initiation = Some(now);
+            output.send(self.index, HANDSHAKE_BYTES, |buffer| self.tunnel.format_handshake_initiation(buffer, true));
+        }
+    }
+
+    pub fn tick(&mut self, now: Instant, output: &mut Output) {
+        output.send(self.index, HANDSHAKE_BYTES, |buffer| self.tunnel.update_timers(buffer));
+        self.waiting &= !self.tunnel.is_expired();
+        if self.waiting {
+            self.initiate(now, output);
+        }
+    }
+}
+
+fn is_data(message_type: u8) -> bool {
+    message_type == 4
+}

@@ -1,0 +1,89 @@
+use kube::{CustomResource, KubeSchema};
+use serde::{Deserialize, Serialize};
+
+use super::common::rule;
+use crate::overlay::{address::Index, labels};
+
+pub const NETWORK_HOLDER: &str = "VPCNetwork";
+pub const MEMBER_HOLDER: &str = "Member";
+
+/// What is claimed, and by whom.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "vpc.apoxy.dev",
+    version = "v1alpha1",
+    kind = "AddressClaim",
+    root = "Claim",
+    shortname = "vpcclaim",
+    category = "vpc",
+    doc = "Reserves a network ID, or an index within a network, for one holder. \
+           The name says what is claimed, so the API server admits only one claim on it.",
+    validation = rule(
+        "self.metadata.name.matches('^network-(0|[1-9][0-9]{0,7})(-index-(0|[1-9][0-9]{0,7}))?$') \
+         && int(self.metadata.name.split('-')[1]) == self.spec.networkID \
+         && has(self.spec.index) == self.metadata.name.contains('-index-') \
+         && (!has(self.spec.index) || int(self.metadata.name.split('-')[3]) == self.spec.index)",
+        "metadata.name must be network-<networkID>, or network-<networkID>-index-<index>"
+    ),
+    printcolumn(name = "Kind", type_ = "string", json_path = ".spec.holder.kind"),
+    printcolumn(name = "Holder", type_ = "string", json_path = ".spec.holder.name"),
+    printcolumn(name = "Network", type_ = "string", json_path = ".spec.holder.network"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ClaimSpec {
+    /// The network ID that is claimed, or that the index is in.
+    #[serde(rename = "networkID")]
+    #[schemars(with = "i32", range(min = 0, max = 16777215))]
+    pub network_id: u32,
+    /// The index that is claimed: an IPv6 /96 and, within ipv4CIDR, an IPv4 address.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 0, max = 16777215))]
+    pub index: Option<Index>,
+    /// Who holds the claim. Holders go by name, so a restored claim finds its holder again.
+    pub holder: Holder,
+    /// The ID of the credential that the claim counts against.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub credential: Option<String>,
+    /// When the holder last came back for the claim. Any change restarts the quarantine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = "date-time"))]
+    pub renew_time: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, KubeSchema)]
+pub struct Holder {
+    /// VPCNetwork or Member.
+    pub kind: String,
+    /// The network's name, or the member's vpc.apoxy.dev/agent-instance label.
+    pub name: String,
+    /// The network that a member is in.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<String>,
+}
+
+impl Holder {
+    pub fn network(name: &str) -> Self {
+        Self { kind: NETWORK_HOLDER.to_owned(), name: name.to_owned(), network: None }
+    }
+
+    pub fn member(network: &str, instance: &str) -> Self {
+        Self { kind: MEMBER_HOLDER.to_owned(), name: instance.to_owned(), network: Some(network.to_owned()) }
+    }
+}
+
+pub fn claim_name(network_id: u32, index: Option<Index>) -> String {
+    match index {
+        Some(index) => format!("network-{network_id}-index-{}", index.get()),
+        None => format!("network-{network_id}"),
+    }
+}
+
+impl Claim {
+    pub fn on(network_id: u32, index: Option<Index>, holder: Holder, credential: Option<String>) -> Self {
+        let spec = ClaimSpec { network_id, index, holder, credential, renew_time: None };
+        let mut claim = Self::new(&claim_name(network_id, index), spec);
+        claim.metadata.labels = Some(labels::from_pairs([(labels::BACKUP, "true")]));
+        claim
+    }
+}

@@ -1,0 +1,41 @@
+//! References and CEL rules that several kinds share.
+
+use kube::{KubeSchema, core::Rule};
+use serde::{Deserialize, Serialize};
+
+/// Names a cluster-scoped object.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct NameRef {
+    /// The object's name.
+    #[schemars(length(max = 253))]
+    pub name: String,
+}
+
+impl NameRef {
+    pub fn to(name: &str) -> Self {
+        Self { name: name.to_owned() }
+    }
+}
+
+/// Names a Secret.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct SecretRef {
+    /// The Secret's namespace.
+    pub namespace: String,
+    /// The Secret's name.
+    pub name: String,
+}
+
+pub const DNS_LABEL_ADVICE: &str = "a DNS label: at most 63 lower-case letters, digits and inner hyphens";
+
+pub fn is_dns_label(expression: &str) -> String {
+    format!("{expression}.matches('^[a-z0-9]([-a-z0-9]{{0,61}}[a-z0-9])?$')")
+}
+
+pub fn rule(expression: impl Into<String>, message: impl AsRef<str>) -> Rule {
+    Rule::new(expression).message(message.as_ref())
+}
+
+pub fn name_is_dns_label() -> Rule {
+    rule(is_dns_label("self.metadata.name"), format!("metadata.name must be {DNS_LABEL_ADVICE}"))
+}

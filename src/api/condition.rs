@@ -1,0 +1,93 @@
+//! Status conditions, with the types and reasons that we publish.
+
+use chrono::{SecondsFormat, Utc};
+use kube::KubeSchema;
+use serde::{Deserialize, Serialize};
+
+pub const READY: &str = "Ready";
+pub const RECONCILED: &str = "Reconciled";
+pub const IPV4_AVAILABLE: &str = "IPv4Available";
+pub const FIELDS_IGNORED: &str = "FieldsIgnored";
+
+/// Conditions of any other type belong to someone else, and are kept.
+const OWNED: [&str; 4] = [READY, RECONCILED, IPV4_AVAILABLE, FIELDS_IGNORED];
+
+/// One aspect of an object's state.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    /// The aspect, such as Ready.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// True, False or Unknown.
+    pub status: String,
+    /// The cause, as one word for programs.
+    #[serde(default)]
+    pub reason: String,
+    /// The cause, and what to do about it, for people.
+    #[serde(default)]
+    pub message: String,
+    /// The metadata.generation that this was computed from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub observed_generation: Option<i64>,
+    /// When the status last changed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(extend("format" = "date-time"))]
+    pub last_transition_time: Option<String>,
+}
+
+impl Condition {
+    pub fn new(kind: &str, holds: bool, reason: &str, message: impl Into<String>) -> Self {
+        let status = if holds { "True" } else { "False" }.to_owned();
+        Self { kind: kind.to_owned(), status, reason: reason.to_owned(), message: message.into(), ..Self::default() }
+    }
+
+    /// Reports a field that is accepted but not acted on.
+    pub fn ignored(field: &str) -> Self {
+        Self::new(FIELDS_IGNORED, true, "NotSupported", format!("this version does not act on {field}"))
+    }
+
+    pub fn holds(&self) -> bool {
+        self.status == "True"
+    }
+}
+
+pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.kind == kind)
+}
+
+/// Replaces our conditions with `wanted`. The result equals `current` when nothing has changed.
+pub fn merge(current: &[Condition], wanted: Vec<Condition>, generation: Option<i64>, now: &str) -> Vec<Condition> {
+    let ours = wanted.into_iter().map(|condition| {
+        let unchanged = find(current, &condition.kind).filter(|old| old.status == condition.status);
+        let since = unchanged.and_then(|old| old.last_transition_time.clone()).unwrap_or_else(|| now.to_owned());
+        Condition { observed_generation: generation, last_transition_time: Some(since), ..condition }
+    });
+    let foreign = current.iter().filter(|condition| !OWNED.contains(&condition.kind.as_str()));
+    ours.chain(foreign.cloned()).collect()
+}
+
+pub fn timestamp() -> String {
+    Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_transition_time_moves_only_with_the_status() {
+        let first = merge(&[], vec![Condition::new(READY, false, "A", "")], Some(1), "t1");
+        let reworded = merge(&first, vec![Condition::new(READY, false, "B", "")], Some(2), "t2");
+        let flipped = merge(&reworded, vec![Condition::new(READY, true, "C", "")], Some(2), "t3");
+        assert_eq!(reworded[0].last_transition_time.as_deref(), Some("t1"));
+        assert_eq!(reworded[0].observed_generation, Some(2));
+        assert_eq!(flipped[0].last_transition_time.as_deref(), Some("t3"));
+    }
+
+    #[test]
+    fn foreign_conditions_stay_and_our_outdated_ones_go() {
+        let current = [Condition::ignored("x"), Condition::new("Audited", true, "Yes", "")];
+        assert_eq!(merge(&current, vec![], None, "t"), current[1..]);
+    }
+}

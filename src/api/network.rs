@@ -1,0 +1,168 @@
+use anyhow::Context;
+use ipnet::Ipv4Net;
+use kube::{CustomResource, KubeSchema};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    common::{SecretRef, name_is_dns_label, rule},
+    condition::Condition,
+};
+use crate::overlay::address::NetworkPrefix;
+
+/// What the network should be.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "vpc.apoxy.dev",
+    version = "v1alpha1",
+    kind = "VPCNetwork",
+    root = "Network",
+    status = "NetworkStatus",
+    shortname = "vpcnet",
+    category = "vpc",
+    doc = "A private network. Its members reach each other through encrypted tunnels, and nobody else.",
+    validation = name_is_dns_label(),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "IPv6", type_ = "string", json_path = ".status.overlayCIDR"),
+    printcolumn(name = "IPv4", type_ = "string", json_path = ".spec.ipv4CIDR"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct NetworkSpec {
+    /// The range of members' IPv4 addresses. Networks may share a range. It cannot be changed.
+    #[serde(rename = "ipv4CIDR", default = "default_ipv4_cidr")]
+    #[schemars(length(max = 43))]
+    #[x_kube(validation = rule("self == oldSelf", "cannot be changed; create another network instead"))]
+    #[x_kube(validation = rule(
+        "isCIDR(self) && cidr(self) == cidr(self).masked() && cidr(self).ip().family() == 4 \
+         && cidr(self).prefixLength() >= 8 && cidr(self).prefixLength() <= 30",
+        "must be an IPv4 range from /8 to /30 with no host bits set, such as 198.19.0.0/16"
+    ))]
+    #[x_kube(validation = rule(
+        "!isCIDR(self) || cidr(self).ip().isGlobalUnicast()",
+        "must not be a loopback, link-local or multicast range"
+    ))]
+    pub ipv4_cidr: String,
+    /// Joining with the network's shared token.
+    #[serde(default)]
+    pub network_token: NetworkToken,
+    /// How members resolve names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns: Option<Dns>,
+    /// Egress through a member. Accepted, and reported in the condition FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress_gateway: Option<EgressGateway>,
+}
+
+fn default_ipv4_cidr() -> String {
+    "198.19.0.0/16".to_owned()
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct NetworkToken {
+    /// Whether the token exists. Turning it off revokes it; turning it on again makes a new one.
+    #[serde(default = "enabled_by_default")]
+    pub enabled: bool,
+}
+
+fn enabled_by_default() -> bool {
+    true
+}
+
+impl Default for NetworkToken {
+    fn default() -> Self {
+        Self { enabled: enabled_by_default() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct EgressGateway {
+    /// Whether a member may offer a default route.
+    #[serde(default)]
+    pub enabled: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Dns {
+    /// Resolvers for names outside the zone, as IP or IP:port. Without any, each member's own are used.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8), inner(length(max = 64)))]
+    #[x_kube(validation = rule(
+        "self.all(s, isIP(s) || s.matches('^([0-9.]+|[[][0-9a-fA-F:]+[]]):[1-9][0-9]{0,4}$') \
+         && isIP(s.startsWith('[') ? s.substring(1, s.indexOf(']')) : s.substring(0, s.indexOf(':'))) \
+         && int(s.substring(s.lastIndexOf(':') + 1)) <= 65535)",
+        "each server must be an IP address with an optional port, such as 10.0.0.2 or [fd00::2]:5353"
+    ))]
+    pub servers: Vec<String>,
+    /// Domains to try, in order, for a name with fewer dots than ndots.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32), inner(length(max = 253)))]
+    #[x_kube(validation = rule(
+        r"self.all(d, d.matches('^([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\\.|$))+$'))",
+        "each search domain must be a DNS name, such as corp.example.com"
+    ))]
+    pub search_domains: Vec<String>,
+    /// How many dots a name needs in order to skip the search domains. Absent means 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 15))]
+    pub ndots: Option<i32>,
+}
+
+/// What the manager has provisioned.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct NetworkStatus {
+    /// The network's IPv6 /72. Written once; a value that is already here is adopted.
+    #[serde(rename = "overlayCIDR", default, skip_serializing_if = "Option::is_none")]
+    pub overlay_cidr: Option<String>,
+    /// The DNS domain of the network's services and members.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub domain: Option<String>,
+    /// The network's token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<Credentials>,
+    /// Ready, IPv4Available and FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Credentials {
+    /// The Secret that holds the keys token and ca.crt. Deleting it rotates the token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_ref: Option<SecretRef>,
+    /// The token's SHA-256, which relays check joins against.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    /// The token itself, only when the manager runs with --credentials-in-status.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<String>,
+}
+
+impl std::fmt::Debug for Credentials {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.debug_struct("Credentials").field("secret_ref", &self.secret_ref).finish_non_exhaustive()
+    }
+}
+
+impl Network {
+    /// The /72 in status, if there is one.
+    pub fn prefix(&self) -> Option<anyhow::Result<NetworkPrefix>> {
+        let text = self.status.as_ref()?.overlay_cidr.as_deref().filter(|text| !text.is_empty())?;
+        Some(text.parse())
+    }
+
+    pub fn id(&self) -> Option<u32> {
+        self.prefix()?.ok().map(NetworkPrefix::id)
+    }
+
+    pub fn ipv4_range(&self) -> anyhow::Result<Ipv4Net> {
+        let text = &self.spec.ipv4_cidr;
+        let range = text.parse::<Ipv4Net>().ok().filter(|net| (8..=30).contains(&net.prefix_len()));
+        range
+            .map(|net| net.trunc())
+            .with_context(|| format!("spec.ipv4CIDR {text:?} is not an IPv4 range from /8 to /30"))
+    }
+}

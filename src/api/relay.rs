@@ -1,0 +1,50 @@
+use kube::{CustomResource, KubeSchema};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    common::{name_is_dns_label, rule},
+    condition::Condition,
+    selector::Selector,
+};
+
+/// How to reach the relay, and whom it serves. The relay writes this.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "vpc.apoxy.dev",
+    version = "v1alpha1",
+    kind = "Relay",
+    status = "RelayStatus",
+    shortname = "vpcrelay",
+    category = "vpc",
+    doc = "A running relay, which admits members and forwards their encrypted packets. It registers itself.",
+    validation = name_is_dns_label(),
+    printcolumn(name = "Ready", type_ = "boolean", json_path = ".status.ready"),
+    printcolumn(name = "Addresses", type_ = "string", json_path = ".spec.addresses"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct RelaySpec {
+    /// Where members reach the relay, as host:port, over TCP and UDP alike.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(max = 260)))]
+    #[x_kube(validation = rule(
+        r"self.all(a, a.matches('^(\\[[0-9a-fA-F:.]+\\]|[-A-Za-z0-9.]+):[0-9]{1,5}$'))",
+        "each address must be host:port, such as relay.example.com:6081"
+    ))]
+    pub addresses: Vec<String>,
+    /// The VPCNetworks that the relay serves. Absent means all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network_selector: Option<Selector>,
+}
+
+/// Whether the relay is alive. Only the manager writes this.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct RelayStatus {
+    /// Whether the relay keeps renewing its Lease.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready: Option<bool>,
+    /// Ready, with its reason.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+}

@@ -1,0 +1,106 @@
+use kube::{CustomResource, KubeSchema};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    common::{DNS_LABEL_ADVICE, NameRef, is_dns_label, rule},
+    condition::Condition,
+    selector::Selector,
+};
+
+/// Keeps the object, and the time to write it, small. EndpointSlices hold every member.
+pub const MAX_LISTED_ENDPOINTS: usize = 1000;
+
+/// Which members the service stands for, and under which name.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "vpc.apoxy.dev",
+    version = "v1alpha1",
+    kind = "VPCService",
+    root = "Service",
+    status = "ServiceStatus",
+    shortname = "vpcsvc",
+    category = "vpc",
+    doc = "One DNS name for the members of a network that match a selector.",
+    selectable = ".spec.networkRef.name",
+    validation = rule(
+        format!("has(self.spec.hostname) && size(self.spec.hostname) > 0 || {}", is_dns_label("self.metadata.name")),
+        format!("without spec.hostname, metadata.name is the hostname and must be {DNS_LABEL_ADVICE}")
+    ),
+    printcolumn(name = "Network", type_ = "string", json_path = ".spec.networkRef.name"),
+    printcolumn(name = "DNS Name", type_ = "string", json_path = ".status.dnsName"),
+    printcolumn(name = "Endpoints", type_ = "integer", json_path = ".status.endpointCount"),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[x_kube(validation = rule("has(self.selector)", "selector is required").field_path(".selector"))]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceSpec {
+    /// The VPCNetwork that the service is in. It need not exist yet.
+    #[x_kube(validation = rule(is_dns_label("self.name"), format!("must be {DNS_LABEL_ADVICE}")).field_path(".name"))]
+    pub network_ref: NameRef,
+    /// The first label of the service's DNS name. Absent means the object's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    #[x_kube(validation = rule(format!("size(self) == 0 || {}", is_dns_label("self")), format!("must be {DNS_LABEL_ADVICE}")))]
+    pub hostname: Option<String>,
+    /// Selects members by the labels of their Tunnels.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = rule(
+        "has(self.matchLabels) && size(self.matchLabels) > 0 || has(self.matchExpressions) && size(self.matchExpressions) > 0",
+        "must not be empty: give matchLabels or matchExpressions"
+    ))]
+    pub selector: Option<Selector>,
+    /// What the members speak: kubernetes.io/h2c or grpc. Accepted, and reported in the condition FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    #[x_kube(validation = rule("self in ['', 'kubernetes.io/h2c', 'grpc']", "must be kubernetes.io/h2c or grpc"))]
+    pub app_protocol: Option<String>,
+}
+
+/// The service's name and members.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct ServiceStatus {
+    /// The name that members resolve. Absent while another service holds the hostname.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dns_name: Option<String>,
+    /// The first 1,000 members by Tunnel name. The service's EndpointSlices hold them all.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub endpoints: Vec<Endpoint>,
+    /// How many members there are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub endpoint_count: Option<i64>,
+    /// Ready, Reconciled and FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+}
+
+/// One member.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Endpoint {
+    /// The member's Tunnel.
+    pub tunnel_ref: NameRef,
+    /// The member's addresses. A prefix stands for its base address.
+    #[serde(default)]
+    pub addresses: Vec<String>,
+}
+
+impl Service {
+    pub fn network(&self) -> &str {
+        &self.spec.network_ref.name
+    }
+
+    pub fn hostname(&self) -> &str {
+        let explicit = self.spec.hostname.as_deref().filter(|hostname| !hostname.is_empty());
+        explicit.or(self.metadata.name.as_deref()).unwrap_or_default()
+    }
+
+    /// Whether the manager has granted the hostname that the spec asks for now.
+    pub fn holds_hostname(&self) -> bool {
+        let granted = self.status.as_ref().and_then(|status| status.dns_name.as_deref());
+        granted.is_some_and(|name| name.split('.').take(2).eq([self.hostname(), self.network()]))
+    }
+}

@@ -1,0 +1,72 @@
+use kube::{CustomResource, KubeSchema, ResourceExt};
+use serde::{Deserialize, Serialize};
+
+use super::common::NameRef;
+use crate::overlay::labels;
+
+/// Who is connected, and where. The relay writes this.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "vpc.apoxy.dev",
+    version = "v1alpha1",
+    kind = "Tunnel",
+    status = "TunnelStatus",
+    shortname = "vpctun",
+    category = "vpc",
+    doc = "One connection of a member to a relay. It ends with the connection, and VPCServices select it by its labels.",
+    selectable = ".spec.networkRef.name",
+    selectable = ".spec.relayRef.name",
+    printcolumn(name = "Network", type_ = "string", json_path = ".spec.networkRef.name"),
+    printcolumn(name = "Relay", type_ = "string", json_path = ".spec.relayRef.name"),
+    printcolumn(name = "Addresses", type_ = "string", json_path = ".status.addresses"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct TunnelSpec {
+    /// The VPCNetwork that the member joined.
+    pub network_ref: NameRef,
+    /// The Relay that holds the connection.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub relay_ref: Option<NameRef>,
+    /// The member's WireGuard public key, in base64.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub public_key: Option<String>,
+    /// How the member was admitted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub identity: Option<Identity>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct Identity {
+    /// The kind of credential: NetworkToken.
+    pub kind: String,
+    /// The object that issued the credential.
+    #[serde(default)]
+    pub issuer: String,
+    /// The name that the member joined under.
+    #[serde(default)]
+    pub name: String,
+}
+
+/// What the member can be reached at. Empty until its packets get through.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TunnelStatus {
+    /// The member's IPv6 /96, whose base is its address, and its IPv4 /32.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<String>,
+    /// The ranges that the member declared with --route.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub advertised_routes: Vec<String>,
+}
+
+impl Tunnel {
+    /// The network that it counts for as a member.
+    pub fn network(&self) -> Option<&str> {
+        self.labels().get(labels::NETWORK).map(String::as_str)
+    }
+
+    pub fn relay(&self) -> Option<&str> {
+        self.spec.relay_ref.as_ref().map(|relay| relay.name.as_str()).filter(|name| !name.is_empty())
+    }
+}

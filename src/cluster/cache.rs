@@ -1,0 +1,282 @@
+//! One watch per kind, shared by everyone in the process.
+//!
+//! Unlike kube-runtime's reflector it tells subscribers both the old and the new object, reports deletes that
+//! happened during a relist, and is not stopped by an object that cannot be read.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    pin::pin,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use futures::StreamExt;
+use kube::{
+    Resource, ResourceExt,
+    api::ObjectMeta,
+    runtime::watcher::{self, Event},
+};
+use parking_lot::{Mutex, RwLock};
+use prometheus::{IntCounterVec, IntGaugeVec};
+use serde::Serialize;
+use tokio::sync::watch;
+
+use super::{
+    Cluster, WATCH_SECONDS,
+    index::{Change, Indexed, Key, KeysOf},
+    objects::{Kind, Objects, Only, Result, Stored, name_of},
+};
+use crate::process::{logging::Complaints, metrics::Metrics, retry::Backoff, tasks::Tasks};
+
+/// How long a writer waits to see its own write. Past that, version preconditions still keep it safe.
+const CATCH_UP: Duration = Duration::from_secs(2);
+
+type Listener<K> = dyn Fn(&Change<K>) + Send + Sync;
+
+/// Dropping it ends the calls.
+#[must_use]
+pub struct Subscription {
+    _listener: Box<dyn Any + Send + Sync>,
+}
+
+/// What to watch, and how to keep it.
+pub struct Watch<K> {
+    objects: Objects<K>,
+    config: watcher::Config,
+    keys_of: KeysOf<K>,
+    trim: fn(&mut K),
+}
+
+impl<K: Kind> Objects<K> {
+    pub fn watch(self) -> Watch<K> {
+        let config = watcher::Config::default().timeout(WATCH_SECONDS);
+        Watch { objects: self, config, keys_of: |_| Vec::new(), trim: |_| {} }
+    }
+}
+
+impl<K: Kind> Watch<K> {
+    pub fn labelled(mut self, key: &str, value: &str) -> Self {
+        self.config = self.config.labels(&format!("{key}={value}"));
+        self
+    }
+
+    pub fn named(mut self, name: &str) -> Self {
+        self.config = self.config.fields(&format!("metadata.name={name}"));
+        self
+    }
+
+    pub fn indexed(self, keys_of: KeysOf<K>) -> Self {
+        Self { keys_of, ..self }
+    }
+
+    /// Drops the parts of each object that this process has no use for.
+    pub fn trimmed(self, trim: fn(&mut K)) -> Self {
+        Self { trim, ..self }
+    }
+
+    /// Returns once the first list is in, so that nobody acts on a partial cache.
+    pub async fn start(self, cluster: &Cluster, tasks: &mut Tasks) -> Arc<Cache<K>> {
+        let cache = Arc::new(Cache {
+            api: self.objects.clone(),
+            contents: RwLock::new(Indexed::new(self.keys_of)),
+            listeners: Mutex::default(),
+            changed: watch::Sender::new(()),
+        });
+        let mut listed = cache.changed.subscribe();
+        let topic = K::plural(&());
+        cluster.readiness.wait(&topic, "the first list");
+        tasks.spawn("a watch", self.follow(cache.clone(), cluster.clone()));
+        listed.changed().await.ok();
+        cluster.readiness.done(&topic);
+        cache
+    }
+
+    async fn follow(self, cache: Arc<Cache<K>>, cluster: Cluster) -> anyhow::Result<()> {
+        let errors = cluster.watches.errors.with_label_values(&[K::kind(&())]);
+        let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(4));
+        let mut complaints = Complaints::default();
+        let (mut listed, mut synced) = (HashMap::new(), false);
+        let mut events = pin!(watcher::watcher(self.objects.guarded.clone(), self.config.clone()));
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(Event::Init) => listed.clear(),
+                Ok(Event::InitApply(object)) => drop(listed.insert(object.name_any(), self.slim(object))),
+                Ok(Event::InitDone) => {
+                    cache.update(&cluster.watches, |contents| contents.replace(std::mem::take(&mut listed)));
+                    synced = true;
+                    backoff.reset();
+                    complaints.clear();
+                }
+                Ok(Event::Apply(object)) => {
+                    cache
+                        .update(&cluster.watches, |contents| contents.set(&object.name_any(), Some(self.slim(object))));
+                    backoff.reset();
+                }
+                Ok(Event::Delete(object)) => {
+                    cache.update(&cluster.watches, |contents| contents.set(&object.name_any(), None));
+                }
+                Err(error) => {
+                    errors.inc();
+                    if let Some(problem) = self.describe(error) {
+                        complaints.raise(&problem);
+                        if !synced {
+                            cluster.readiness.wait(&K::plural(&()), &problem);
+                        }
+                    }
+                    backoff.wait().await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn slim(&self, mut object: Stored<K>) -> Arc<Stored<K>> {
+        object.meta_mut().managed_fields = None;
+        object.0.iter_mut().for_each(self.trim);
+        Arc::new(object)
+    }
+
+    /// Says nothing of a watch that merely broke off or expired: the retry will tell.
+    fn describe(&self, error: watcher::Error) -> Option<String> {
+        match error {
+            watcher::Error::InitialListFailed(error) => Some(self.objects.explain("list", &error).to_string()),
+            watcher::Error::WatchStartFailed(error) => Some(self.objects.explain("watch", &error).to_string()),
+            watcher::Error::WatchFailed(error @ kube::Error::Api(_)) => {
+                Some(self.objects.explain("watch", &error).to_string())
+            }
+            watcher::Error::WatchError(status) if status.code != 410 => {
+                Some(self.objects.explain("watch", &kube::Error::Api(status)).to_string())
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Its writes return once the cache shows them, so the next decision starts from their result.
+pub struct Cache<K> {
+    pub api: Objects<K>,
+    contents: RwLock<Indexed<K>>,
+    listeners: Mutex<Vec<Weak<Listener<K>>>>,
+    changed: watch::Sender<()>,
+}
+
+impl<K: Kind> Cache<K> {
+    pub fn get(&self, name: &str) -> Option<Arc<Stored<K>>> {
+        self.contents.read().get(name).cloned()
+    }
+
+    /// Also finds an object that the watch's selector leaves out.
+    pub async fn get_or_fetch(&self, name: &str) -> Result<Option<Arc<Stored<K>>>> {
+        match self.get(name) {
+            Some(object) => Ok(Some(object)),
+            None => Ok(self.api.get(name).await?.map(Arc::new)),
+        }
+    }
+
+    pub fn all(&self) -> Vec<Arc<Stored<K>>> {
+        self.contents.read().all().cloned().collect()
+    }
+
+    /// In order of name.
+    pub fn by(&self, key: &Key) -> Vec<Arc<Stored<K>>> {
+        self.contents.read().by(key).cloned().collect()
+    }
+
+    pub fn count(&self, key: &Key) -> usize {
+        self.contents.read().count(key)
+    }
+
+    /// Calls `listener` for each object there is, then after each change. It must not block.
+    pub fn subscribe(&self, listener: impl Fn(&Change<K>) + Send + Sync + 'static) -> Subscription {
+        let listener: Arc<Listener<K>> = Arc::new(listener);
+        let mut listeners = self.listeners.lock();
+        self.all().into_iter().for_each(|object| listener(&Change { old: None, new: Some(object) }));
+        listeners.retain(|listener| listener.strong_count() > 0);
+        listeners.push(Arc::downgrade(&listener));
+        Subscription { _listener: Box::new(listener) }
+    }
+
+    pub async fn create(&self, object: &K) -> Result<K> {
+        self.write(object.meta(), self.api.create(object)).await
+    }
+
+    pub async fn replace(&self, object: &K) -> Result<K> {
+        self.write(object.meta(), self.api.replace(object)).await
+    }
+
+    pub async fn patch(&self, read: &ObjectMeta, patch: serde_json::Value) -> Result<Stored<K>> {
+        self.write(read, self.api.patch(read, patch)).await
+    }
+
+    pub async fn replace_status(&self, read: &ObjectMeta, status: &impl Serialize) -> Result<Stored<K>> {
+        self.write(read, self.api.replace_status(read, status)).await
+    }
+
+    pub async fn delete(&self, read: &ObjectMeta, only: Only) -> Result<()> {
+        if read.deletion_timestamp.is_none() {
+            self.api.delete(read, only).await?;
+            self.catch_up(name_of(read), |version| version.is_none() || *version != read.resource_version).await;
+        }
+        Ok(())
+    }
+
+    async fn write<T: Resource>(&self, read: &ObjectMeta, request: impl Future<Output = Result<T>>) -> Result<T> {
+        let before = self.version_of(name_of(read));
+        let written = request.await?;
+        self.catch_up(name_of(read), |version| *version != before || *version == written.meta().resource_version).await;
+        Ok(written)
+    }
+
+    async fn catch_up(&self, name: &str, is_current: impl Fn(&Option<String>) -> bool) {
+        let mut changed = self.changed.subscribe();
+        tokio::time::timeout(CATCH_UP, changed.wait_for(|()| is_current(&self.version_of(name)))).await.ok();
+    }
+
+    fn version_of(&self, name: &str) -> Option<String> {
+        self.get(name)?.resource_version()
+    }
+
+    fn update<C>(&self, metrics: &WatchMetrics, apply: impl FnOnce(&mut Indexed<K>) -> C)
+    where
+        C: IntoIterator<Item = Change<K>>,
+    {
+        // Held throughout, so that a new subscriber's replay cannot overtake a change.
+        let listeners = self.listeners.lock();
+        let changes = apply(&mut self.contents.write());
+        for change in changes {
+            metrics.record(&change);
+            listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener(&change));
+        }
+        self.changed.send_replace(());
+    }
+}
+
+#[derive(Clone)]
+pub struct WatchMetrics {
+    objects: IntGaugeVec,
+    errors: IntCounterVec,
+}
+
+impl WatchMetrics {
+    pub fn new(metrics: &Metrics) -> Self {
+        Self {
+            objects: metrics.gauges("watch_objects", "Objects in the watch cache.", &["kind", "state"]),
+            errors: metrics.counters("watch_errors_total", "Failed lists and watches.", &["kind"]),
+        }
+    }
+
+    fn record<K: Kind>(&self, change: &Change<K>) {
+        let kind = K::kind(&());
+        let gauge = |object: &Stored<K>| {
+            self.objects.with_label_values(&[kind.as_ref(), if object.0.is_ok() { "readable" } else { "unreadable" }])
+        };
+        change.old.iter().for_each(|old| gauge(old).dec());
+        change.new.iter().for_each(|new| gauge(new).inc());
+        if let Some(Err(invalid)) = change.new.as_ref().map(|new| &new.0)
+            && change.old.as_ref().is_none_or(|old| old.0.is_ok())
+        {
+            tracing::warn!("{kind} {} cannot be read ({invalid}): correct or delete it", change.name());
+        }
+    }
+}

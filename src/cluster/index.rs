@@ -1,0 +1,144 @@
+//! The contents of a watch cache, with the reverse index that kube-runtime's store lacks. Pure.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+};
+
+use kube::{Resource, ResourceExt};
+
+use super::objects::{Kind, Stored};
+use crate::api::claim::Holder;
+
+/// What objects can be looked up by.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Key {
+    Network(String),
+    NetworkId(u32),
+    Hostname { network: String, hostname: String },
+    Relay(String),
+    Service(String),
+    Holder(Holder),
+    Credential(String),
+}
+
+pub type KeysOf<K> = fn(&Stored<K>) -> Vec<Key>;
+
+pub struct Change<K> {
+    pub old: Option<Arc<Stored<K>>>,
+    pub new: Option<Arc<Stored<K>>>,
+}
+
+impl<K: Kind> Change<K> {
+    /// The object before and after, as far as it existed.
+    pub fn sides(&self) -> impl Iterator<Item = &Stored<K>> {
+        self.old.iter().chain(&self.new).map(Arc::as_ref)
+    }
+
+    pub fn name(&self) -> &str {
+        self.sides().next().and_then(|object| object.meta().name.as_deref()).unwrap_or_default()
+    }
+
+    pub fn adds_or_removes(&self) -> bool {
+        self.old.is_none() || self.new.is_none()
+    }
+}
+
+pub struct Indexed<K> {
+    objects: HashMap<String, Arc<Stored<K>>>,
+    names_by_key: HashMap<Key, BTreeSet<String>>,
+    keys_of: KeysOf<K>,
+}
+
+impl<K: Kind> Indexed<K> {
+    pub fn new(keys_of: KeysOf<K>) -> Self {
+        Self { objects: HashMap::new(), names_by_key: HashMap::new(), keys_of }
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Arc<Stored<K>>> {
+        self.objects.get(name)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Arc<Stored<K>>> {
+        self.objects.values()
+    }
+
+    /// In order of name.
+    pub fn by(&self, key: &Key) -> impl Iterator<Item = &Arc<Stored<K>>> {
+        self.names_by_key.get(key).into_iter().flatten().map(|name| &self.objects[name])
+    }
+
+    pub fn count(&self, key: &Key) -> usize {
+        self.names_by_key.get(key).map_or(0, BTreeSet::len)
+    }
+
+    pub fn set(&mut self, name: &str, new: Option<Arc<Stored<K>>>) -> Option<Change<K>> {
+        let version = |object: &Arc<Stored<K>>| (object.uid(), object.resource_version());
+        if self.objects.get(name).map(version) == new.as_ref().map(version) {
+            return None;
+        }
+        let old = self.objects.remove(name);
+        for key in old.iter().flat_map(|old| (self.keys_of)(old)) {
+            if self.names_by_key.get_mut(&key).is_some_and(|names| names.remove(name) && names.is_empty()) {
+                self.names_by_key.remove(&key);
+            }
+        }
+        if let Some(new) = &new {
+            for key in (self.keys_of)(new) {
+                self.names_by_key.entry(key).or_default().insert(name.to_owned());
+            }
+            self.objects.insert(name.to_owned(), new.clone());
+        }
+        Some(Change { old, new })
+    }
+
+    /// Takes a full list. What it lacks was deleted while nobody watched.
+    pub fn replace(&mut self, mut listed: HashMap<String, Arc<Stored<K>>>) -> Vec<Change<K>> {
+        let names: BTreeSet<String> = self.objects.keys().chain(listed.keys()).cloned().collect();
+        names.iter().filter_map(|name| self.set(name, listed.remove(name))).collect()
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{api::tunnel::Tunnel, cluster::objects::Readable};
+
+    pub fn stored<K: Kind>(object: serde_json::Value) -> Arc<Stored<K>> {
+        Arc::new(serde_json::from_value(object).unwrap())
+    }
+
+    fn tunnel(name: &str, version: &str, network: &str) -> Arc<Stored<Tunnel>> {
+        stored(
+            json!({"metadata": {"name": name, "resourceVersion": version}, "spec": {"networkRef": {"name": network}}}),
+        )
+    }
+
+    fn by_network() -> Indexed<Tunnel> {
+        Indexed::new(|tunnel| tunnel.readable().iter().map(|t| Key::Network(t.spec.network_ref.name.clone())).collect())
+    }
+
+    #[test]
+    fn an_object_is_found_only_under_its_current_keys() {
+        let mut index = by_network();
+        index.set("a", Some(tunnel("a", "1", "red")));
+        index.set("a", Some(tunnel("a", "2", "blue")));
+        assert_eq!(index.count(&Key::Network("red".into())), 0);
+        assert_eq!(index.by(&Key::Network("blue".into())).count(), 1);
+        index.set("a", None);
+        assert!(index.names_by_key.is_empty());
+    }
+
+    #[test]
+    fn a_relist_reports_what_was_missed_and_nothing_else() {
+        let list =
+            |tunnels: [(&str, &str); 3]| tunnels.map(|(name, v)| (name.to_owned(), tunnel(name, v, "red"))).into();
+        let mut index = by_network();
+        index.replace(list([("same", "1"), ("changed", "2"), ("deleted", "3")]));
+        let changes = index.replace(list([("same", "1"), ("changed", "4"), ("added", "5")]));
+        let seen: Vec<_> = changes.iter().map(|c| (c.name(), c.old.is_some(), c.new.is_some())).collect();
+        assert_eq!(seen, [("added", false, true), ("changed", true, true), ("deleted", true, false)]);
+    }
+}

@@ -1,0 +1,141 @@
+//! Leader election on a native Lease, with client-go's timing.
+//!
+//! Every write carries the version that was read, and expiry is measured on the local monotonic clock from when
+//! the Lease was last seen to change, so clocks need not agree.
+
+use std::time::Duration;
+
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+    jiff::Timestamp,
+};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::objects::{ApiError, Objects, Result, named};
+use crate::process::logging::Complaints;
+
+const LEASE_DURATION: Duration = Duration::from_secs(15);
+/// Shorter than the Lease, so that a leader stops before another may start.
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Elector {
+    leases: Objects<Lease>,
+    name: &'static str,
+    identity: String,
+    seen: Option<(LeaseSpec, Instant)>,
+    renewed: Instant,
+    complaints: Complaints,
+}
+
+impl Elector {
+    pub fn new(leases: Objects<Lease>, name: &'static str, identity: String) -> Self {
+        Self { leases, name, identity, seen: None, renewed: Instant::now(), complaints: Complaints::default() }
+    }
+
+    /// Returns once this process leads. Until then `report` hears of each attempt's problem, if it had one.
+    pub async fn acquire(&mut self, report: impl Fn(Option<String>)) {
+        loop {
+            let result = self.attempt().await;
+            report(result.as_ref().err().map(ToString::to_string));
+            if matches!(result, Ok(true)) && self.renewed.elapsed() < RENEW_INTERVAL {
+                return;
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// Returns as soon as this process can no longer be sure that it leads.
+    pub async fn hold(&mut self) {
+        loop {
+            let deadline = self.renewed + RENEW_DEADLINE;
+            let renew = async {
+                sleep(RENEW_INTERVAL).await;
+                self.attempt().await
+            };
+            if let Err(_) | Ok(Ok(false)) = timeout_at(deadline, renew).await {
+                return;
+            }
+        }
+    }
+
+    /// Lets the next candidate start at once. If this fails, the Lease runs out by itself.
+    pub async fn release(&self) {
+        let release = async {
+            let mut lease = self.read().await.ok()??;
+            lease.spec.as_mut()?.holder_identity.take().filter(|holder| *holder == self.identity)?;
+            self.leases.replace(&lease).await.ok()
+        };
+        timeout(RENEW_INTERVAL, release).await.ok();
+    }
+
+    async fn attempt(&mut self) -> Result<bool> {
+        let started = Instant::now();
+        let result = self.take_or_renew().await;
+        match &result {
+            Ok(leading) => {
+                self.complaints.clear();
+                if *leading {
+                    self.renewed = started;
+                }
+            }
+            Err(ApiError::Stale) => {}
+            Err(error) => self.complaints.raise(&error.to_string()),
+        }
+        result
+    }
+
+    async fn take_or_renew(&mut self) -> Result<bool> {
+        let found = self.read().await?;
+        // A deleted Lease stands for what was last seen in it: its holder may not have noticed yet.
+        if let Some(spec) = found.as_ref().map(|lease| lease.spec.clone().unwrap_or_default())
+            && self.seen.as_ref().is_none_or(|(seen, _)| *seen != spec)
+        {
+            self.seen = Some((spec, Instant::now()));
+        }
+        let (current, age) = self.seen.clone().map(|(spec, since)| (spec, since.elapsed())).unwrap_or_default();
+        let Some(spec) = next_spec(current, age, &self.identity, MicroTime(Timestamp::now())) else { return Ok(false) };
+        match found {
+            Some(lease) => self.leases.replace(&Lease { spec: Some(spec), ..lease }).await?,
+            None => self.leases.create(&Lease { metadata: named(self.name), spec: Some(spec) }).await?,
+        };
+        Ok(true)
+    }
+
+    async fn read(&self) -> Result<Option<Lease>> {
+        Ok(self.leases.get(self.name).await?.and_then(|lease| lease.0.ok()))
+    }
+}
+
+/// What to write in order to lead, unless another holds the Lease.
+fn next_spec(current: LeaseSpec, unchanged_for: Duration, identity: &str, now: MicroTime) -> Option<LeaseSpec> {
+    match current.holder_identity.as_deref().unwrap_or_default() {
+        holder if holder == identity => Some(LeaseSpec { renew_time: Some(now), ..current }),
+        holder if holder.is_empty() || unchanged_for >= LEASE_DURATION => Some(LeaseSpec {
+            holder_identity: Some(identity.to_owned()),
+            lease_duration_seconds: Some(LEASE_DURATION.as_secs() as i32),
+            acquire_time: Some(now.clone()),
+            renew_time: Some(now),
+            lease_transitions: Some(current.lease_transitions.map_or(0, |count| count.saturating_add(1))),
+            ..current
+        }),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_held_lease_passes_on_only_after_observed_silence_whatever_its_timestamps_say() {
+        let now = || MicroTime(Timestamp::now());
+        let held = next_spec(LeaseSpec::default(), Duration::ZERO, "a", MicroTime(Timestamp::UNIX_EPOCH)).unwrap();
+        assert_eq!(next_spec(held.clone(), Duration::from_secs(14), "b", now()), None);
+        assert_eq!(next_spec(held.clone(), Duration::ZERO, "a", now()).unwrap().acquire_time, held.acquire_time);
+        let taken = next_spec(held, LEASE_DURATION, "b", now()).unwrap();
+        assert_eq!((taken.holder_identity.as_deref(), taken.lease_transitions), (Some("b"), Some(1)));
+    }
+}

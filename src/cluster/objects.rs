@@ -1,0 +1,172 @@
+//! API calls on one kind, each with a deadline and an error that names its cure.
+
+use std::{fmt::Debug, time::Duration};
+
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
+use kube::{
+    Api, Resource, ResourceExt,
+    api::{DeleteParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
+    core::DeserializeGuard,
+};
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+
+use super::Cluster;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub trait Kind:
+    Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static
+{
+}
+
+impl<K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned + Send + Sync + 'static> Kind for K {}
+
+/// An object, or only the metadata of one that cannot be read as its kind.
+pub type Stored<K> = DeserializeGuard<K>;
+
+pub trait Readable<K> {
+    fn readable(&self) -> Option<&K>;
+}
+
+impl<K> Readable<K> for Stored<K> {
+    fn readable(&self) -> Option<&K> {
+        self.0.as_ref().ok()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    /// Routine: someone else wrote first. Read again and retry.
+    #[error("the object changed in the meantime")]
+    Stale,
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl ApiError {
+    pub fn is_stale(error: &anyhow::Error) -> bool {
+        matches!(error.downcast_ref(), Some(Self::Stale))
+    }
+}
+
+pub type Result<T> = std::result::Result<T, ApiError>;
+
+/// Which object a delete may remove.
+#[derive(Clone, Copy)]
+pub enum Only {
+    /// This object, not a later one of the same name.
+    ThisObject,
+    /// This object as it was last read.
+    ThisVersion,
+}
+
+#[derive(Clone)]
+pub struct Objects<K> {
+    api: Api<K>,
+    pub(super) guarded: Api<Stored<K>>,
+}
+
+impl Cluster {
+    pub fn all<K: Kind + Resource<Scope = ClusterResourceScope>>(&self) -> Objects<K> {
+        Objects { api: Api::all(self.client.clone()), guarded: Api::all(self.client.clone()) }
+    }
+
+    pub fn within<K: Kind + Resource<Scope = NamespaceResourceScope>>(&self, namespace: &str) -> Objects<K> {
+        let client = || self.client.clone();
+        Objects { api: Api::namespaced(client(), namespace), guarded: Api::namespaced(client(), namespace) }
+    }
+}
+
+impl<K: Kind> Objects<K> {
+    pub async fn get(&self, name: &str) -> Result<Option<Stored<K>>> {
+        self.call("get", self.guarded.get_opt(name)).await
+    }
+
+    pub async fn create(&self, object: &K) -> Result<K> {
+        self.call("create", self.api.create(&PostParams::default(), object)).await
+    }
+
+    pub async fn replace(&self, object: &K) -> Result<K> {
+        self.call("update", self.api.replace(&object.name_any(), &PostParams::default(), object)).await
+    }
+
+    /// Merges `patch` into the version that was read, which keeps the fields that this release does not know.
+    pub async fn patch(&self, read: &ObjectMeta, mut patch: Value) -> Result<Stored<K>> {
+        patch["metadata"]["resourceVersion"] = json!(read.resource_version);
+        self.call("patch", self.guarded.patch(name_of(read), &PatchParams::default(), &Patch::Merge(patch))).await
+    }
+
+    pub async fn replace_status(&self, read: &ObjectMeta, status: &impl Serialize) -> Result<Stored<K>> {
+        let body = json!({
+            "apiVersion": K::api_version(&()),
+            "kind": K::kind(&()),
+            "metadata": {"name": read.name, "resourceVersion": read.resource_version},
+            "status": status,
+        });
+        let params = PostParams::default();
+        self.call("update the status of", self.guarded.replace_subresource("status", name_of(read), &params, &body))
+            .await
+    }
+
+    /// An object that is gone already counts as deleted.
+    pub async fn delete(&self, read: &ObjectMeta, only: Only) -> Result<()> {
+        let resource_version = read.resource_version.clone().filter(|_| matches!(only, Only::ThisVersion));
+        let params = DeleteParams::default().preconditions(Preconditions { uid: read.uid.clone(), resource_version });
+        let delete = async {
+            match self.guarded.delete(name_of(read), &params).await {
+                Err(kube::Error::Api(status)) if status.code == 404 => Ok(()),
+                result => result.map(drop),
+            }
+        };
+        self.call("delete", delete).await
+    }
+
+    async fn call<T>(&self, verb: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+        match tokio::time::timeout(CALL_TIMEOUT, request).await {
+            Ok(result) => result.map_err(|error| self.explain(verb, &error)),
+            Err(_) => Err(unreachable_because("no answer within 10s")),
+        }
+    }
+
+    pub(super) fn explain(&self, verb: &str, error: &kube::Error) -> ApiError {
+        let kube::Error::Api(status) = error else {
+            let causes = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+            return unreachable_because(&causes.last().map(ToString::to_string).unwrap_or_default());
+        };
+        let resource = format!("{}.{}", K::plural(&()), K::group(&()));
+        let resource = resource.trim_end_matches('.');
+        let namespace = self.api.namespace().unwrap_or_default();
+        let subject = status.details.as_ref().filter(|details| !details.name.is_empty());
+        ApiError::Refused(match status.code {
+            404 if subject.is_some_and(|subject| subject.kind == "namespaces") => format!(
+                "namespace {namespace} does not exist: run `kubectl create namespace {namespace}`, or pass --namespace"
+            ),
+            404 if subject.is_none() => format!("the CRD {resource} is not installed: run `kubectl apply -f crds/`"),
+            404 | 409 => return ApiError::Stale,
+            401 => "the API server rejects our credentials: check KUBECONFIG or the ServiceAccount".to_owned(),
+            403 if status.message.contains(" cannot ") => {
+                let place = if namespace.is_empty() { String::new() } else { format!(" in namespace {namespace}") };
+                format!("no permission to {verb} {resource}{place}: grant it, as the roles in charts/vpc-operator do")
+            }
+            429 | 500.. => return unreachable_because(&status.message),
+            _ => format!("cannot {verb} {resource}: {}", status.message),
+        })
+    }
+}
+
+fn unreachable_because(cause: &str) -> ApiError {
+    ApiError::Unreachable(format!(
+        "the Kubernetes API is unavailable ({cause}): check the API server and the way to it"
+    ))
+}
+
+pub fn name_of(meta: &ObjectMeta) -> &str {
+    meta.name.as_deref().unwrap_or_default()
+}
+
+pub fn named(name: &str) -> ObjectMeta {
+    ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() }
+}

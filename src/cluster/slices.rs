@@ -1,0 +1,52 @@
+//! Membership EndpointSlices, as the manager writes them and the relays read them.
+
+use std::{net::IpAddr, sync::Arc};
+
+use k8s_openapi::api::discovery::v1::EndpointSlice;
+use kube::ResourceExt;
+
+use super::{Cluster, cache::Cache, index::Key, objects::Stored};
+use crate::{
+    overlay::labels::{self, Labels},
+    overlay::names::shorten,
+    process::tasks::Tasks,
+};
+
+pub const MAX_ENDPOINTS: usize = 100;
+
+const MANAGED_BY: &str = "endpointslice.kubernetes.io/managed-by";
+const MANAGER: &str = "vpc-manager.vpc.apoxy.dev";
+
+pub async fn watch(cluster: &Cluster, namespace: &str, tasks: &mut Tasks) -> Arc<Cache<EndpointSlice>> {
+    let watch = cluster.within(namespace).watch().labelled(MANAGED_BY, MANAGER);
+    watch.indexed(keys).start(cluster, tasks).await
+}
+
+fn keys(slice: &Stored<EndpointSlice>) -> Vec<Key> {
+    let network = network_of(slice).map(|network| Key::Network(network.to_owned()));
+    service_of(slice).map(Key::Service).into_iter().chain(network).collect()
+}
+
+pub fn network_of(slice: &Stored<EndpointSlice>) -> Option<&str> {
+    slice.labels().get(labels::NETWORK).map(String::as_str)
+}
+
+/// `headless`, and no `kubernetes.io/service-name`, keep kube-proxy and cluster DNS away.
+pub fn labels_for(service: &str, network: &str) -> Labels {
+    labels::from_pairs([
+        (MANAGED_BY, MANAGER),
+        ("service.kubernetes.io/headless", ""),
+        (labels::SERVICE, &shorten(service)),
+        (labels::NETWORK, network),
+    ])
+}
+
+/// The owner reference comes first, since a label cannot hold a long name.
+pub fn service_of(slice: &Stored<EndpointSlice>) -> Option<String> {
+    let owner = slice.owner_references().iter().find(|owner| owner.kind == "VPCService");
+    owner.map(|owner| &owner.name).or_else(|| slice.labels().get(labels::SERVICE)).cloned()
+}
+
+pub fn addresses_of(slice: &EndpointSlice) -> impl Iterator<Item = IpAddr> {
+    slice.endpoints.iter().filter_map(|endpoint| endpoint.addresses.first()?.parse().ok())
+}

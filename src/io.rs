@@ -1,0 +1,7 @@
+//! Packet I/O and the host's network settings. All that is specific to Linux is here.
+
+pub mod netlink;
+pub mod poll;
+pub mod resolver;
+pub mod tun;
+pub mod udp;

@@ -1,0 +1,77 @@
+//! The host's own resolver.
+
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr},
+    path::Path,
+    process::Stdio,
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use tokio::process::Command;
+
+use super::tun::Link;
+use crate::process::text_file;
+
+const RESOLVED_STUB: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
+const RESOLVED_UPSTREAMS: &str = "/run/systemd/resolve/resolv.conf";
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Whether systemd-resolved serves this network namespace. Its bus may be visible from others too, where our
+/// link's index would name one of the host's links.
+pub fn is_resolved_running() -> bool {
+    let stub = format!(" {:08X}:0035 ", u32::from_ne_bytes(RESOLVED_STUB.octets()));
+    Path::new(RESOLVED_UPSTREAMS).exists()
+        && fs::read_to_string("/proc/self/net/udp").is_ok_and(|table| table.contains(&stub))
+}
+
+/// The servers that the host asks. Under systemd-resolved these are the ones behind it, since it asks us.
+pub fn upstreams() -> Vec<SocketAddr> {
+    let read = |path| nameservers(&text_file::read(Path::new(path)).unwrap_or_default());
+    let listed = read("/etc/resolv.conf");
+    if listed.iter().any(|server| server.ip() == RESOLVED_STUB) { read(RESOLVED_UPSTREAMS) } else { listed }
+}
+
+fn nameservers(resolv_conf: &str) -> Vec<SocketAddr> {
+    let server = |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
+    resolv_conf.lines().filter_map(server).map(|address| SocketAddr::new(address, 53)).collect()
+}
+
+/// Has systemd-resolved send `domain` and the search domains to `server`, and nothing else. It forgets all of this
+/// when the link goes.
+pub async fn point_resolved_at(link: &Link, server: SocketAddr, domain: &str, search: &[String]) -> anyhow::Result<()> {
+    // Ports need systemd 246.
+    let server = if server.port() == 53 { server.ip().to_string() } else { server.to_string() };
+    let mut domains = search.to_vec();
+    if !domains.iter().any(|searched| searched == domain) {
+        domains.push(format!("~{domain}"));
+    }
+    resolvectl("default-route", link, &["false".to_owned()]).await?;
+    resolvectl("domain", link, &domains).await?;
+    resolvectl("dns", link, &[server]).await
+}
+
+async fn resolvectl(verb: &str, link: &Link, values: &[String]) -> anyhow::Result<()> {
+    let mut command = Command::new("resolvectl");
+    command.args(["--", verb, &link.name]).args(values).stdin(Stdio::null()).kill_on_drop(true);
+    let output = tokio::time::timeout(TIMEOUT, command.output()).await.context("resolvectl hangs")?;
+    let output = output.context("cannot run resolvectl")?;
+    ensure!(
+        output.status.success(),
+        "resolvectl: {}",
+        String::from_utf8_lossy(&output.stderr).trim().replace('\n', " ")
+    );
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_nameserver_lines_with_an_address_count() {
+        let text = "# nameserver 10.0.0.9\nsearch a\nnameserver\t10.0.0.1 # main\nnameserver x\nnameserver fd00::1";
+        assert_eq!(nameservers(text), ["10.0.0.1:53".parse().unwrap(), "[fd00::1]:53".parse().unwrap()]);
+    }
+}

@@ -1,0 +1,256 @@
+//! UDP in batches: GRO and recvmmsg on the way in, GSO on the way out.
+
+use std::{
+    fs::{self, File},
+    io::{self, IoSliceMut},
+    net::{IpAddr, SocketAddr, UdpSocket},
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::fs::MetadataExt,
+    },
+    sync::Arc,
+    time::Duration,
+};
+
+use nix::sys::socket::{setsockopt, sockopt};
+use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
+
+use super::poll;
+use crate::process::metrics::Metrics;
+
+/// GRO can fill this much in one go.
+const RECEIVE_BYTES: usize = 1 << 16;
+const RECEIVE_SLOTS: usize = 16;
+/// One GSO send must stay under 64 KiB with its headers.
+const MAX_SEND_BYTES: usize = 65_000;
+/// About 8 ms at 4 Gbit/s. Without NET_ADMIN the kernel caps it, and everything works at the smaller size.
+const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+/// A full send buffer slows the sender down for this long before a batch is dropped.
+const SEND_PATIENCE: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Path {
+    pub remote: SocketAddr,
+    /// A host with several addresses must answer from the one that was asked.
+    pub local: Option<IpAddr>,
+}
+
+pub struct Socket {
+    socket: UdpSocket,
+    state: UdpSocketState,
+    dual_stack: bool,
+    offload: bool,
+}
+
+impl Socket {
+    pub fn new(socket: UdpSocket, offload: bool, metrics: &Metrics) -> io::Result<Arc<Self>> {
+        let state = UdpSocketState::new((&socket).into())?;
+        if !offload {
+            setsockopt(&socket, sockopt::UdpGroSegment, &false).ok();
+        }
+        if setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER_BYTES).is_err() {
+            state.set_recv_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES).ok();
+        }
+        if setsockopt(&socket, sockopt::SndBufForce, &SOCKET_BUFFER_BYTES).is_err() {
+            state.set_send_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES).ok();
+        }
+        let socket = Arc::new(Self { dual_stack: socket.local_addr()?.is_ipv6(), socket, state, offload });
+        socket.clone().export(metrics)?;
+        Ok(socket)
+    }
+
+    /// Never blocks. Yields each run of datagrams with its sender and the size of all but its last.
+    pub fn receive<'a>(
+        &self,
+        batch: &'a mut ReceiveBatch,
+    ) -> io::Result<impl Iterator<Item = (Path, &'a mut [u8], usize)> + use<'a>> {
+        let mut slots = batch.slots.each_mut().map(|slot| IoSliceMut::new(slot));
+        let filled = match self.state.recv((&self.socket).into(), &mut slots, &mut batch.meta) {
+            Ok(filled) => filled,
+            // An ICMP error for an earlier send can surface here. It says nothing about the socket.
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock || is_about_a_path(&error) => 0,
+            Err(error) => return Err(error),
+        };
+        let runs = batch.slots.iter_mut().zip(&batch.meta).take(filled);
+        // Answering port 0 fails with EINVAL, which would be taken for a lack of GSO.
+        Ok(runs.filter(|(_, meta)| meta.len > 0 && meta.addr.port() != 0).map(|(slot, meta)| {
+            let mut remote = meta.addr;
+            remote.set_ip(remote.ip().to_canonical());
+            (Path { remote, local: meta.dst_ip }, &mut slot[..meta.len], meta.stride.max(1))
+        }))
+    }
+
+    /// Sends a run of datagrams, all of `size` bytes but the last. Returns how many of them were lost.
+    pub fn send(&self, path: Path, mut run: &[u8], size: usize) -> usize {
+        let mut lost = 0;
+        while !run.is_empty() {
+            let segments = self.gso_segments().min(MAX_SEND_BYTES / size).max(1);
+            let (batch, rest) = run.split_at(run.len().min(segments * size));
+            match self.send_once(path, batch, size) {
+                Ok(()) => {}
+                // The kernel has just refused GSO, which turned it off.
+                Err(_) if batch.len() > size && self.gso_segments() == 1 => continue,
+                Err(_) => lost += batch.len().div_ceil(size),
+            }
+            run = rest;
+        }
+        lost
+    }
+
+    fn send_once(&self, path: Path, contents: &[u8], size: usize) -> io::Result<()> {
+        let destination = match path.remote {
+            SocketAddr::V4(remote) if self.dual_stack => (remote.ip().to_ipv6_mapped(), remote.port()).into(),
+            remote => remote,
+        };
+        let segment_size = (contents.len() > size).then_some(size);
+        let transmit = Transmit { destination, ecn: None, contents, segment_size, src_ip: path.local };
+        let send = || self.state.try_send((&self.socket).into(), &transmit);
+        match send() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && poll::writable(self.as_fd(), SEND_PATIENCE)? => {
+                send()
+            }
+            result => result,
+        }
+    }
+
+    fn gso_segments(&self) -> usize {
+        if self.offload { self.state.max_gso_segments() } else { 1 }
+    }
+
+    fn export(self: Arc<Self>, metrics: &Metrics) -> io::Result<()> {
+        let segments = metrics.gauge("udp_gso_segments", "Datagrams that one send can carry. 1 means no offload.");
+        let buffer = metrics.gauge("udp_receive_buffer_bytes", "The receive buffer that the kernel granted.");
+        let drops = metrics.counter("udp_receive_drops_total", "Datagrams that the kernel dropped for a full buffer.");
+        buffer.set(self.state.recv_buffer_size((&self.socket).into())? as i64);
+        let inode = File::from(self.as_fd().try_clone_to_owned()?).metadata()?.ino().to_string();
+        metrics.on_scrape(move || {
+            segments.set(self.gso_segments() as i64);
+            let table = fs::read_to_string(if self.dual_stack { "/proc/self/net/udp6" } else { "/proc/self/net/udp" });
+            drops
+                .inc_by(table.ok().and_then(|table| drops_in(&table, &inode)).unwrap_or(0).saturating_sub(drops.get()));
+        });
+        Ok(())
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn is_about_a_path(error: &io::Error) -> bool {
+    use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
+    matches!(error.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable)
+        || quinn_udp::is_msg_size_err(error)
+}
+
+fn drops_in(socket_table: &str, inode: &str) -> Option<u64> {
+    let row = socket_table.lines().find(|row| row.split_whitespace().nth(9) == Some(inode))?;
+    row.split_whitespace().last()?.parse().ok()
+}
+
+pub struct ReceiveBatch {
+    slots: [Box<[u8]>; RECEIVE_SLOTS],
+    meta: [RecvMeta; RECEIVE_SLOTS],
+}
+
+impl Default for ReceiveBatch {
+    fn default() -> Self {
+        Self { slots: std::array::from_fn(|_| vec![0; RECEIVE_BYTES].into()), meta: Default::default() }
+    }
+}
+
+/// Datagrams for one destination, laid end to end so that GSO can send them as they lie.
+#[derive(Default)]
+pub struct SendBatch {
+    /// Never shrinks, so it is neither allocated nor zeroed again.
+    bytes: Vec<u8>,
+    used: usize,
+    runs: Vec<Run>,
+}
+
+struct Run {
+    bytes: usize,
+    size: usize,
+}
+
+impl SendBatch {
+    /// Room for the next datagram. It counts once it is committed.
+    pub fn reserve(&mut self, size: usize) -> &mut [u8] {
+        if self.bytes.len() < self.used + size {
+            self.bytes.resize(self.used + size, 0);
+        }
+        &mut self.bytes[self.used..][..size]
+    }
+
+    pub fn commit(&mut self, size: usize) {
+        self.used += size;
+        match self.runs.last_mut() {
+            // A shorter datagram ends its run.
+            Some(run) if size <= run.size && run.bytes.is_multiple_of(run.size) => run.bytes += size,
+            _ => self.runs.push(Run { bytes: size, size }),
+        }
+    }
+
+    pub fn is_worth_sending(&self) -> bool {
+        self.used >= MAX_SEND_BYTES / 2
+    }
+
+    /// Empties the batch, giving each run with the size of its datagrams.
+    pub fn drain(&mut self) -> impl Iterator<Item = (&[u8], usize)> {
+        let mut rest = &self.bytes[..std::mem::take(&mut self.used)];
+        self.runs.drain(..).map(move |run| {
+            let bytes;
+            (bytes, rest) = rest.split_at(run.bytes);
+            (bytes, run.size)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_is_equal_datagrams_and_at_most_one_shorter() {
+        let mut batch = SendBatch::default();
+        for size in [10, 10, 4, 4, 4, 10, 12] {
+            batch.reserve(100).fill(size as u8);
+            batch.commit(size);
+        }
+        let runs: Vec<_> = batch.drain().map(|(bytes, size)| (bytes.len(), size, bytes[0])).collect();
+        assert_eq!(runs, [(24, 10, 10), (8, 4, 4), (10, 10, 10), (12, 12, 12)]);
+        assert_eq!(batch.drain().count(), 0);
+    }
+
+    #[test]
+    fn a_run_arrives_whole_with_and_without_offloads_and_overflow_is_counted() {
+        for offload in [true, false] {
+            let metrics = Metrics::default();
+            let bind = || UdpSocket::bind("127.0.0.1:0").unwrap();
+            let (sender, receiver) = (
+                Socket::new(bind(), offload, &Metrics::default()).unwrap(),
+                Socket::new(bind(), offload, &metrics).unwrap(),
+            );
+            let path = Path { remote: receiver.socket.local_addr().unwrap(), local: None };
+            let run: Vec<u8> = (0..70_500).map(|n| (n / 1000) as u8).collect();
+            assert_eq!(sender.send(path, &run, 1000), 0);
+
+            let (mut batch, mut datagrams) = (ReceiveBatch::default(), Vec::new());
+            while datagrams.len() < 71 {
+                assert_eq!(poll::readable([receiver.as_fd()], Duration::from_secs(10)).unwrap(), [true]);
+                for (_, bytes, size) in receiver.receive(&mut batch).unwrap() {
+                    datagrams.extend(bytes.chunks(size).map(<[u8]>::to_vec));
+                }
+            }
+            assert!(datagrams.iter().eq(run.chunks(1000)));
+
+            assert!(metrics.render().contains("vpc_udp_receive_drops_total 0\n"));
+            for _ in 0..200 {
+                sender.send(path, &run, 1000);
+            }
+            assert!(!metrics.render().contains("vpc_udp_receive_drops_total 0\n"));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The code behind `vpc-manager` and `vpc-dataplane`. The programs are the product: all that is public here is
+//! how to start them.
+//!
+//! Each module uses only the ones listed before it, and the last three do not use each other:
+//! `overlay`, `api`, `process`, `auth`, `cluster`, `wire`, `io`, `manager`, `relay`, `agent`.
+
+mod agent;
+mod api;
+mod auth;
+mod cluster;
+mod io;
+mod manager;
+mod overlay;
+mod process;
+mod relay;
+mod wire;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Keeps VPCNetworks, VPCServices and relays in order. It reaches Kubernetes through KUBECONFIG, or from its pod.
+#[derive(Parser)]
+#[command(name = "vpc-manager", version)]
+struct Manager {
+    #[command(flatten)]
+    options: manager::Options,
+    #[command(flatten)]
+    logging: process::logging::Options,
+}
+
+/// Carries the traffic of vpc-operator's networks.
+#[derive(Parser)]
+#[command(name = "vpc-dataplane", version)]
+struct Dataplane {
+    #[command(subcommand)]
+    role: Role,
+    #[command(flatten)]
+    logging: process::logging::Options,
+}
+
+#[derive(clap::Subcommand)]
+enum Role {
+    /// Admit members and forward their encrypted packets
+    Relay(relay::Options),
+    /// Join this host to a network
+    Agent(agent::Options),
+}
+
+/// Runs `vpc-manager` with this process's arguments.
+pub fn manager_main() -> ExitCode {
+    let Manager { options, logging } = Manager::parse();
+    process::run(&logging, manager::run(options))
+}
+
+/// Runs `vpc-dataplane` with this process's arguments.
+pub fn dataplane_main() -> ExitCode {
+    let Dataplane { role, logging } = Dataplane::parse();
+    match role {
+        Role::Relay(options) => process::run(&logging, relay::run(options)),
+        Role::Agent(options) => process::run(&logging, agent::run(options)),
+    }
+}

@@ -1,0 +1,92 @@
+//! `vpc-manager`: every replica watches, and the leader runs the controllers.
+
+mod authority;
+mod caches;
+mod clock;
+mod liveness;
+mod network;
+mod options;
+mod service;
+mod sweeper;
+
+use std::{pin::pin, sync::Arc};
+
+pub use options::Options;
+
+use self::{caches::Caches, clock::ObservedClock};
+use crate::{
+    cluster::{self, Cluster, controller, events::Events, leader::Elector},
+    process::{
+        admin::{self, Readiness},
+        metrics::Metrics,
+        tasks::{self, Tasks, unless},
+    },
+};
+
+const NAME: &str = "vpc-manager";
+
+/// What the controllers of one term of leadership share.
+struct Context {
+    options: Options,
+    caches: Caches,
+    events: Events,
+    clock: ObservedClock,
+}
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    const ELECTION: &str = "the leader election";
+    let mut stop = pin!(tasks::termination()?);
+    let (metrics, readiness, mut tasks) = (Metrics::default(), Readiness::waiting_for(ELECTION), Tasks::default());
+    admin::serve(&mut tasks, "--health-addr", options.health_addr, admin::health_routes(readiness.clone()))?;
+    admin::serve(&mut tasks, "--metrics-addr", options.metrics_addr, admin::metrics_routes(metrics.clone()))?;
+    let leading = metrics.gauge("manager_leader", "1 while this replica runs the controllers.");
+
+    let cluster = Cluster::connect(&metrics, &readiness).await?;
+    let Some(caches) = unless(&mut stop, Caches::start(&cluster, &options, &mut tasks)).await else { return Ok(()) };
+    authority::export_expiry(&metrics, caches.secrets.clone());
+    let identity = cluster::process_identity();
+    let events = Events::new(&cluster, NAME, &identity);
+    let mut elector = Elector::new(cluster.within(&options.namespace), NAME, identity);
+
+    loop {
+        let report = |problem: Option<String>| match problem {
+            Some(problem) => readiness.wait(ELECTION, &problem),
+            None => readiness.done(ELECTION),
+        };
+        tokio::select! {
+            () = elector.acquire(report) => {}
+            error = tasks.failure() => return Err(error),
+            () = &mut stop => return Ok(()),
+        }
+        tracing::info!("leading: the controllers start");
+        leading.set(1);
+        let clock = ObservedClock::new(options.probe_interval());
+        let context = Context { options: options.clone(), caches: caches.clone(), events: events.clone(), clock };
+        let mut term = start_term(&cluster, Arc::new(context));
+        let exit = tokio::select! {
+            () = elector.hold() => None,
+            error = tasks.failure() => Some(Err(error)),
+            error = term.failure() => Some(Err(error)),
+            () = &mut stop => Some(Ok(())),
+        };
+        term.stop().await;
+        leading.set(0);
+        if let Some(exit) = exit {
+            elector.release().await;
+            return exit;
+        }
+        tracing::warn!("could not renew the leader Lease: the controllers have stopped until it is won again");
+    }
+}
+
+fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
+    let mut term = Tasks::default();
+    let probed = cluster.within(&context.options.namespace);
+    term.spawn("the clock", context.clock.clone().follow(probed, NAME));
+    term.spawn("certificates", authority::keep(context.clone()));
+    term.spawn("the sweeper", sweeper::run(context.clone()));
+    term.spawn("networks", controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone())));
+    term.spawn("services", controller::run(cluster.clone(), service::ServiceReconciler::new(context.clone())));
+    term.spawn("relays", controller::run(cluster.clone(), liveness::RelayLeaseWatcher::new(context)));
+    term
+}

@@ -1,0 +1,87 @@
+//! The manager's watches, and what each can be looked up by.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{core::v1::Secret, discovery::v1::EndpointSlice};
+use kube::ResourceExt;
+
+use super::Options;
+use crate::{
+    api::{claim::Holder, lease::RelayLease, network::Network, relay::Relay, service::Service, tunnel::Tunnel},
+    cluster::{
+        Cluster,
+        cache::Cache,
+        claims::{self, Claims},
+        index::Key,
+        objects::{Readable, Stored},
+        secrets, slices,
+    },
+    overlay::{labels, names::is_dns_name},
+    process::tasks::Tasks,
+};
+
+/// Stands in for the relay of a Tunnel that names none. No Relay can be called this.
+const NO_RELAY: &str = "none.invalid";
+
+#[derive(Clone)]
+pub struct Caches {
+    pub networks: Arc<Cache<Network>>,
+    pub services: Arc<Cache<Service>>,
+    pub relays: Arc<Cache<Relay>>,
+    pub tunnels: Arc<Cache<Tunnel>>,
+    pub leases: Arc<Cache<RelayLease>>,
+    pub claims: Arc<Claims>,
+    pub slices: Arc<Cache<EndpointSlice>>,
+    pub secrets: Arc<Cache<Secret>>,
+}
+
+impl Caches {
+    /// One after the other, so that a cluster with no CRDs at all draws one complaint and not six.
+    pub async fn start(cluster: &Cluster, options: &Options, tasks: &mut Tasks) -> Self {
+        let namespace = &options.namespace;
+        let lease_namespace = options.relay_lease_namespace.as_ref().unwrap_or(namespace);
+        let (managed_by, manager) = secrets::MANAGED;
+        Self {
+            networks: cluster.all().watch().indexed(network_keys).start(cluster, tasks).await,
+            services: cluster.all().watch().indexed(service_keys).start(cluster, tasks).await,
+            relays: cluster.all().watch().start(cluster, tasks).await,
+            tunnels: cluster.all().watch().indexed(tunnel_keys).start(cluster, tasks).await,
+            leases: cluster.within(lease_namespace).watch().start(cluster, tasks).await,
+            claims: claims::watch(cluster, tasks).await,
+            slices: slices::watch(cluster, namespace, tasks).await,
+            secrets: cluster.within(namespace).watch().labelled(managed_by, manager).start(cluster, tasks).await,
+        }
+    }
+}
+
+fn network_keys(network: &Stored<Network>) -> Vec<Key> {
+    network.readable().and_then(Network::id).map(Key::NetworkId).into_iter().collect()
+}
+
+fn service_keys(service: &Stored<Service>) -> Vec<Key> {
+    service
+        .readable()
+        .map_or_else(Vec::new, |service| vec![Key::Network(service.network().to_owned()), hostname_key(service)])
+}
+
+pub fn hostname_key(service: &Service) -> Key {
+    Key::Hostname { network: service.network().to_owned(), hostname: service.hostname().to_owned() }
+}
+
+/// Goes by labels, so that a Tunnel that cannot be read still holds its address and is still collected.
+fn tunnel_keys(tunnel: &Stored<Tunnel>) -> Vec<Key> {
+    let mut keys = vec![Key::Relay(relay_of(tunnel).to_owned())];
+    if let Some(network) = tunnel.labels().get(labels::NETWORK) {
+        keys.push(Key::Network(network.clone()));
+        let instance = tunnel.labels().get(labels::AGENT_INSTANCE);
+        keys.extend(instance.map(|instance| Key::Holder(Holder::member(network, instance))));
+    }
+    keys
+}
+
+pub fn relay_of(tunnel: &Stored<Tunnel>) -> &str {
+    let labelled = tunnel.labels().get(labels::RELAY).map(String::as_str);
+    let named = labelled.or_else(|| tunnel.readable()?.relay());
+    // The name goes into request paths.
+    named.filter(|name| is_dns_name(name)).unwrap_or(NO_RELAY)
+}

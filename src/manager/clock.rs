@@ -1,0 +1,72 @@
+//! Time that this manager has observed. It stands still while the API is away, or the process is frozen:
+//! nobody could have renewed anything then, or we could not have seen it.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::api::coordination::v1::Lease;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::cluster::objects::Objects;
+
+/// How late a probe may return and still vouch for the time since the one before.
+const SLACK: Duration = Duration::from_millis(500);
+
+#[derive(Clone)]
+pub struct ObservedClock {
+    interval: Duration,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    confirmed: Duration,
+    last_contact: Option<Instant>,
+}
+
+impl ObservedClock {
+    pub fn new(interval: Duration) -> Self {
+        Self { interval, state: Arc::default() }
+    }
+
+    /// It may step back by up to one interval, when a probe fails.
+    pub fn now(&self) -> Duration {
+        let state = self.state.lock();
+        state.confirmed + state.last_contact.map_or(Duration::ZERO, |contact| contact.elapsed().min(self.interval))
+    }
+
+    /// Probes by reading a Lease, which the API server cannot answer without etcd.
+    pub async fn follow(self, leases: Objects<Lease>, name: &str) -> anyhow::Result<()> {
+        loop {
+            self.record(leases.get(name).await.is_ok());
+            sleep(self.interval).await;
+        }
+    }
+
+    fn record(&self, in_contact: bool) {
+        let mut state = self.state.lock();
+        let gap = state.last_contact.map(|contact| contact.elapsed());
+        state.confirmed += gap.filter(|gap| in_contact && *gap <= self.interval + SLACK).unwrap_or_default();
+        state.last_contact = in_contact.then(Instant::now);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_time_between_two_prompt_contacts_counts() {
+        let clock = ObservedClock::new(Duration::from_secs(1));
+        // Two good seconds, an outage, a good second, a freeze, a good second.
+        let probes =
+            [(0, true), (1, true), (1, true), (1, false), (1, false), (1, true), (1, true), (90, true), (1, true)];
+        for (seconds, in_contact) in probes {
+            sleep(Duration::from_secs(seconds)).await;
+            clock.record(in_contact);
+        }
+        assert_eq!(clock.now(), Duration::from_secs(4));
+        sleep(Duration::from_secs(90)).await;
+        assert_eq!(clock.now(), Duration::from_secs(5));
+    }
+}

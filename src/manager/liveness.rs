@@ -1,0 +1,172 @@
+//! RelayLeaseWatcher: marks relays ready or not, and collects what a dead one left. Its work is keyed by relay name.
+
+mod plan;
+
+use std::{collections::HashMap, sync::Arc};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::jiff::Timestamp;
+use kube::{Resource, ResourceExt};
+use parking_lot::Mutex;
+
+use self::plan::{Heartbeat, Limits, Record, Verdict};
+use super::{Context, caches::relay_of};
+use crate::{
+    api::{
+        condition::{self, Condition, READY},
+        lease::{self, RelayLease},
+        relay::{Relay, RelayStatus},
+        tunnel::Tunnel,
+    },
+    cluster::{
+        cache::Subscription,
+        controller::{Next, Queue, Reconciler},
+        index::Key,
+        objects::{Only, Readable, Stored},
+    },
+};
+
+const PARALLEL_DELETES: usize = 16;
+
+pub struct RelayLeaseWatcher {
+    context: Arc<Context>,
+    limits: Limits,
+    records: Mutex<HashMap<String, Record>>,
+}
+
+impl Reconciler for RelayLeaseWatcher {
+    type Primary = Relay;
+    const NAME: &str = "relaylease";
+
+    fn subscribe(self: &Arc<Self>, queue: &Queue<Relay>) -> Vec<Subscription> {
+        let caches = &self.context.caches;
+        vec![
+            self.map(&caches.leases, queue, |this, change, queue| {
+                if let Some(name) = lease::relay_of(change.name()) {
+                    if change.new.is_none() {
+                        this.records.lock().entry(name.to_owned()).or_default().lease_was_deleted();
+                    }
+                    queue.push(name);
+                }
+            }),
+            self.map(&caches.relays, queue, |_, change, queue| queue.push(change.name())),
+            self.map(&caches.tunnels, queue, |this, change, queue| {
+                if let Some(name) = change.new.as_deref().map(relay_of)
+                    && this.context.caches.relays.get(name).is_none()
+                {
+                    queue.push(name);
+                }
+            }),
+        ]
+    }
+
+    async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
+        let caches = &self.context.caches;
+        let relay = caches.relays.get(name);
+        let tunnels = || caches.tunnels.by(&Key::Relay(name.to_owned()));
+        let mut lease = caches.leases.get(&lease::lease_name(name));
+        if relay.is_none() && lease.is_none() && caches.tunnels.count(&Key::Relay(name.to_owned())) == 0 {
+            self.records.lock().remove(name);
+            return Ok(Next::AwaitChange);
+        }
+
+        let was_ready = relay.as_ref().and_then(|relay| relay.readable()?.status.as_ref()?.ready);
+        let mut verdict = self.judge(name, relay.as_deref(), lease.as_deref());
+        // Taken before the second look, so that nothing which a returning relay writes afterwards is deleted.
+        let doomed = if verdict == Verdict::Gone { tunnels() } else { Vec::new() };
+        if verdict == Verdict::Gone || verdict == Verdict::Silent && was_ready == Some(true) {
+            // The watch may be behind.
+            lease = caches.leases.api.get(&lease::lease_name(name)).await?.map(Arc::new);
+            verdict = self.judge(name, relay.as_deref(), lease.as_deref());
+        }
+
+        match (verdict, &relay) {
+            (Verdict::Gone, _) => self.collect(name, relay.as_deref(), doomed, lease.as_deref()).await?,
+            (_, None) => self.collect_orphans(name, tunnels()).await?,
+            (Verdict::Unproven, Some(_)) if was_ready.is_some() => {}
+            (verdict, Some(relay)) => self.set_ready(relay, was_ready, verdict).await?,
+        }
+        Ok(Next::After(self.context.options.relay_lease_check_interval))
+    }
+}
+
+impl RelayLeaseWatcher {
+    pub fn new(context: Arc<Context>) -> Arc<Self> {
+        let limits =
+            Limits { duration: context.options.relay_lease_duration, grace: context.options.relay_grace_period };
+        Arc::new(Self { context, limits, records: Mutex::default() })
+    }
+
+    fn judge(&self, name: &str, relay: Option<&Stored<Relay>>, lease: Option<&Stored<RelayLease>>) -> Verdict {
+        let heartbeat = lease.map(|lease| match lease.readable() {
+            Some(lease) => lease.spec.renew_time.as_ref().map_or(Heartbeat::Never, |time| Heartbeat::At(time.0)),
+            None => Heartbeat::Unreadable(lease.resource_version()),
+        });
+        let (relay_uid, now) = (relay.and_then(ResourceExt::uid), self.context.clock.now());
+        self.records.lock().entry(name.to_owned()).or_default().judge(
+            relay_uid,
+            heartbeat,
+            now,
+            Timestamp::now(),
+            self.limits,
+        )
+    }
+
+    async fn set_ready(&self, stored: &Stored<Relay>, was_ready: Option<bool>, verdict: Verdict) -> anyhow::Result<()> {
+        let ready = verdict == Verdict::Alive;
+        let Some(relay) = stored.readable().filter(|_| was_ready != Some(ready)) else { return Ok(()) };
+        let (reason, message) = match verdict {
+            Verdict::Alive => ("LeaseRenewed", "the relay renews its Lease"),
+            Verdict::Unproven => ("AwaitingRenewal", "no renewal of the relay's Lease has been seen yet"),
+            Verdict::Silent | Verdict::Gone => ("LeaseExpired", "the relay has stopped renewing its Lease"),
+        };
+        let before = relay.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        let wanted = vec![Condition::new(READY, ready, reason, message)];
+        let conditions = condition::merge(before, wanted, relay.metadata.generation, &condition::timestamp());
+        let status = RelayStatus { ready: Some(ready), conditions };
+        self.context.caches.relays.replace_status(relay.meta(), &status).await?;
+        self.context.events.readiness(stored, before, &status.conditions).await;
+        Ok(())
+    }
+
+    /// The Lease goes last, so that an interrupted collection is taken up again.
+    async fn collect(
+        &self,
+        name: &str,
+        relay: Option<&Stored<Relay>>,
+        tunnels: Vec<Arc<Stored<Tunnel>>>,
+        lease: Option<&Stored<RelayLease>>,
+    ) -> anyhow::Result<()> {
+        let caches = &self.context.caches;
+        if let Some(relay) = relay.filter(|relay| relay.meta().deletion_timestamp.is_none()) {
+            caches.relays.delete(relay.meta(), Only::ThisObject).await?;
+            let note = format!("its Lease has expired or is gone, so it is deleted with its {} Tunnels", tunnels.len());
+            self.context.events.warning(relay, "Collected", &note).await;
+        }
+        self.delete_tunnels(tunnels).await?;
+        if let Some(lease) = lease {
+            caches.leases.delete(lease.meta(), Only::ThisVersion).await?;
+        }
+        self.records.lock().remove(name);
+        Ok(())
+    }
+
+    async fn collect_orphans(&self, name: &str, mut tunnels: Vec<Arc<Stored<Tunnel>>>) -> anyhow::Result<()> {
+        let uids = tunnels.iter().filter_map(|tunnel| tunnel.uid());
+        let now = self.context.clock.now();
+        let due = self.records.lock().entry(name.to_owned()).or_default().overdue_orphans(uids, now, self.limits);
+        tunnels.retain(|tunnel| tunnel.uid().is_some_and(|uid| due.contains(&uid)));
+        if !tunnels.is_empty() && self.context.caches.relays.api.get(name).await?.is_none() {
+            tracing::info!(relay = name, "deleting {} Tunnels whose Relay does not exist", tunnels.len());
+            self.delete_tunnels(tunnels).await?;
+        }
+        Ok(())
+    }
+
+    async fn delete_tunnels(&self, tunnels: Vec<Arc<Stored<Tunnel>>>) -> anyhow::Result<()> {
+        let delete = |tunnel: Arc<Stored<Tunnel>>| async move {
+            self.context.caches.tunnels.delete(tunnel.meta(), Only::ThisObject).await
+        };
+        Ok(stream::iter(tunnels).map(Ok).try_for_each_concurrent(PARALLEL_DELETES, delete).await?)
+    }
+}

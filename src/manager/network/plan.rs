@@ -1,0 +1,70 @@
+//! A network's status, from what has been provisioned for it. Pure.
+
+use kube::ResourceExt;
+
+use crate::{
+    api::{
+        common::SecretRef,
+        condition::{self, Condition, IPV4_AVAILABLE, READY},
+        network::{Credentials, Network, NetworkStatus},
+    },
+    auth::token::Token,
+    cluster::secrets,
+    manager::Options,
+    overlay::address::NetworkPrefix,
+};
+
+pub struct Facts {
+    pub prefix: Result<NetworkPrefix, Problem>,
+    pub ipv4_exhausted: bool,
+    pub token: Option<Token>,
+    pub credential_failure: Option<String>,
+}
+
+/// Why a network has no /72 of its own.
+pub enum Problem {
+    Invalid(String),
+    HeldBy(String),
+    Exhausted,
+}
+
+pub fn status(network: &Network, facts: Facts, options: &Options, now: &str) -> NetworkStatus {
+    let current = network.status.clone().unwrap_or_default();
+    let name = network.name_any();
+    let ignored = network.spec.egress_gateway.as_ref().filter(|gateway| gateway.enabled);
+    let mut conditions = vec![ready(network, &facts), ipv4_available(facts.ipv4_exhausted)];
+    conditions.extend(ignored.map(|_| Condition::ignored("spec.egressGateway")));
+    NetworkStatus {
+        overlay_cidr: current.overlay_cidr.filter(|text| !text.is_empty()).or(facts.prefix.ok().map(String::from)),
+        domain: Some(format!("{name}.{}", options.dns_zone)),
+        credentials: facts.token.map(|token| Credentials {
+            secret_ref: Some(SecretRef { namespace: options.namespace.clone(), name: secrets::credential_name(&name) }),
+            id: Some(token.id()),
+            token: options.credentials_in_status.then(|| token.reveal().to_owned()),
+        }),
+        conditions: condition::merge(&current.conditions, conditions, network.metadata.generation, now),
+    }
+}
+
+fn ready(network: &Network, facts: &Facts) -> Condition {
+    const CURE: &str = "remove status.overlayCIDR to get a free one";
+    let (reason, message) = match (&facts.prefix, network.ipv4_range(), &facts.credential_failure) {
+        (Err(Problem::Invalid(why)), ..) => ("InvalidOverlayCIDR", format!("{why}: {CURE}")),
+        (Err(Problem::HeldBy(other)), ..) => ("OverlayConflict", format!("network {other} holds this ID: {CURE}")),
+        (Err(Problem::Exhausted), ..) => ("OverlayExhausted", "every network ID is taken".to_owned()),
+        (_, Err(error), _) => ("InvalidIPv4CIDR", error.to_string()),
+        (.., Some(failure)) if facts.token.is_none() && network.spec.network_token.enabled => {
+            ("CredentialUnavailable", failure.clone())
+        }
+        _ => return Condition::new(READY, true, "Provisioned", "members can join"),
+    };
+    Condition::new(READY, false, reason, message)
+}
+
+fn ipv4_available(exhausted: bool) -> Condition {
+    if exhausted {
+        Condition::new(IPV4_AVAILABLE, false, "Exhausted", "spec.ipv4CIDR is used up, so new members are IPv6-only")
+    } else {
+        Condition::new(IPV4_AVAILABLE, true, "AddressesFree", "new members get an IPv4 address")
+    }
+}

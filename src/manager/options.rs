@@ -1,0 +1,53 @@
+use std::time::Duration;
+
+use crate::{
+    overlay::{
+        address::Overlay,
+        names::{parse_dns_label, parse_zone},
+    },
+    process::flags::{ListenAddr, parse_duration, parse_interval},
+};
+
+#[derive(clap::Args, Clone, Debug)]
+pub struct Options {
+    /// Where Secrets, EndpointSlices and the leader Lease are kept
+    #[arg(long, env = "VPC_NAMESPACE", default_value = "vpc-system", value_parser = parse_dns_label)]
+    pub namespace: String,
+    /// Serves /metrics
+    #[arg(long, env = "VPC_METRICS_ADDR", default_value = ":8080", value_name = "ADDR")]
+    pub metrics_addr: ListenAddr,
+    /// Serves /livez and /readyz
+    #[arg(long, env = "VPC_HEALTH_ADDR", default_value = ":8081", value_name = "ADDR")]
+    pub health_addr: ListenAddr,
+    /// The IPv6 /48 that new networks are cut from
+    #[arg(long, env = "VPC_OVERLAY_PREFIX", default_value = "fd61:706f:7879::/48", value_name = "CIDR")]
+    pub overlay_prefix: Overlay,
+    /// A service is named HOSTNAME.NETWORK.ZONE
+    #[arg(long, env = "VPC_DNS_ZONE", default_value = "vpc.internal", value_name = "ZONE", value_parser = parse_zone)]
+    pub dns_zone: String,
+    /// Where the relays' Leases are [default: --namespace]
+    #[arg(long, env = "VPC_RELAY_LEASE_NAMESPACE", value_name = "NAMESPACE", value_parser = parse_dns_label)]
+    pub relay_lease_namespace: Option<String>,
+    /// A relay that is silent for this long is not ready
+    #[arg(long, env = "VPC_RELAY_LEASE_DURATION", default_value = "40s", value_name = "DURATION", value_parser = parse_interval)]
+    pub relay_lease_duration: Duration,
+    /// After this much more, its Relay, Tunnels and Lease are deleted
+    #[arg(long, env = "VPC_RELAY_GRACE_PERIOD", default_value = "60s", value_name = "DURATION", value_parser = parse_duration)]
+    pub relay_grace_period: Duration,
+    /// How often each relay's silence is checked
+    #[arg(long, env = "VPC_RELAY_LEASE_CHECK_INTERVAL", default_value = "10s", value_name = "DURATION", value_parser = parse_interval)]
+    pub relay_lease_check_interval: Duration,
+    /// How long an address or a network ID stays reserved after its holder has gone
+    #[arg(long, env = "VPC_CLAIM_QUARANTINE", default_value = "10m", value_name = "DURATION", value_parser = parse_interval)]
+    pub claim_quarantine: Duration,
+    /// Also put each network's token in its status, where all who may view the network can read it
+    #[arg(long, env = "VPC_CREDENTIALS_IN_STATUS")]
+    pub credentials_in_status: bool,
+}
+
+impl Options {
+    /// An outage shorter than this can go unnoticed, so it is well below the lease duration.
+    pub(super) fn probe_interval(&self) -> Duration {
+        (self.relay_lease_duration / 8).clamp(Duration::from_millis(50), Duration::from_secs(2))
+    }
+}

@@ -1,0 +1,192 @@
+//! A service's members and status. Pure.
+
+use std::{collections::HashSet, time::Duration};
+
+use kube::ResourceExt;
+
+use crate::{
+    api::{
+        common::NameRef,
+        condition::{self, Condition, READY, RECONCILED},
+        service::{Endpoint, MAX_LISTED_ENDPOINTS, Service, ServiceStatus},
+        tunnel::Tunnel,
+    },
+    overlay::{address::base_address, labels},
+};
+
+/// A status write costs the API server about 0.06 ms per endpoint, so this keeps one service to 3% of a core.
+const GAP_PER_ENDPOINT: Duration = Duration::from_millis(2);
+
+pub struct Facts<'a> {
+    pub network_exists: bool,
+    /// The services that want the same hostname in the same network.
+    pub contenders: Vec<&'a Service>,
+    /// The network's Tunnels, in order of name.
+    pub tunnels: Vec<&'a Tunnel>,
+    pub zone: &'a str,
+}
+
+pub struct Plan {
+    /// `None` keeps the slices as they are.
+    pub members: Option<Vec<Endpoint>>,
+    pub status: ServiceStatus,
+}
+
+pub fn plan(service: &Service, facts: &Facts, now: &str) -> Plan {
+    let current = service.status.clone().unwrap_or_default();
+    let (network, hostname) = (service.network(), service.hostname());
+    let rival = holder(&facts.contenders).map(ResourceExt::name_any).filter(|holder| *holder != service.name_any());
+    let selector_problem = selector_problem(service);
+    let members =
+        facts.network_exists.then(|| if selector_problem.is_none() { members(service, facts) } else { vec![] });
+
+    let failure = if !facts.network_exists {
+        Some(("NetworkNotFound", format!("VPCNetwork {network} does not exist")))
+    } else if let Some(problem) = selector_problem {
+        Some(("InvalidSelector", format!("spec.selector: {problem}")))
+    } else {
+        let cure = "set another spec.hostname";
+        rival
+            .as_ref()
+            .map(|rival| ("HostnameConflict", format!("VPCService {rival} holds the hostname {hostname}: {cure}")))
+    };
+    let mut conditions = match failure {
+        Some((reason, message)) => {
+            [READY, RECONCILED].map(|kind| Condition::new(kind, false, reason, &message)).to_vec()
+        }
+        None => vec![
+            if members.as_ref().is_some_and(Vec::is_empty) {
+                Condition::new(READY, false, "NoEndpoints", "no connected member matches the selector")
+            } else {
+                Condition::new(READY, true, "EndpointsAvailable", "at least one member matches the selector")
+            },
+            Condition::new(RECONCILED, true, "EndpointsComputed", "the endpoints follow the selector"),
+        ],
+    };
+    if service.spec.app_protocol.as_ref().is_some_and(|protocol| !protocol.is_empty()) {
+        conditions.push(Condition::ignored("spec.appProtocol"));
+    }
+
+    let (endpoints, count) = match &members {
+        Some(members) => (members.iter().take(MAX_LISTED_ENDPOINTS).cloned().collect(), members.len() as i64),
+        None => (current.endpoints.clone(), current.endpoint_count.unwrap_or(current.endpoints.len() as i64)),
+    };
+    let status = ServiceStatus {
+        dns_name: rival.is_none().then(|| format!("{hostname}.{network}.{}", facts.zone)),
+        endpoints,
+        endpoint_count: Some(count),
+        conditions: condition::merge(&current.conditions, conditions, service.metadata.generation, now),
+    };
+    Plan { members, status }
+}
+
+pub fn selects(service: &Service, tunnel: &Tunnel) -> bool {
+    service.spec.selector.as_ref().is_some_and(|selector| selector.matches(tunnel.labels()))
+}
+
+/// The least time from one status write to the next. Only the list of endpoints ever waits.
+pub fn status_gap(current: &ServiceStatus, next: &ServiceStatus) -> Duration {
+    let only_endpoints_differ = current.conditions == next.conditions && current.dns_name == next.dns_name;
+    if only_endpoints_differ { GAP_PER_ENDPOINT * next.endpoints.len() as u32 } else { Duration::ZERO }
+}
+
+/// Whoever has the hostname keeps it. A free one goes to the oldest.
+fn holder<'a>(contenders: &[&'a Service]) -> Option<&'a Service> {
+    contenders
+        .iter()
+        .copied()
+        .min_by_key(|service| (!service.holds_hostname(), service.creation_timestamp(), service.name_any()))
+}
+
+fn selector_problem(service: &Service) -> Option<String> {
+    match &service.spec.selector {
+        Some(selector) if !selector.is_empty() => selector.check().err().map(|error| error.to_string()),
+        _ => Some("give matchLabels or matchExpressions".to_owned()),
+    }
+}
+
+fn members(service: &Service, facts: &Facts) -> Vec<Endpoint> {
+    let mut seen = HashSet::new();
+    let selected = facts.tunnels.iter().filter(|tunnel| tunnel.relay().is_some() && selects(service, tunnel));
+    let endpoints = selected.filter_map(|tunnel| {
+        let usable = tunnel.status.as_ref()?.addresses.iter().filter(|address| base_address(address).is_some());
+        let addresses: Vec<String> = usable.cloned().collect();
+        // One member has a Tunnel at each relay that it is connected to.
+        let repeated = tunnel.labels().get(labels::AGENT_INSTANCE).is_some_and(|instance| {
+            let mut sorted = addresses.clone();
+            sorted.sort();
+            !seen.insert((instance, sorted))
+        });
+        (!addresses.is_empty() && !repeated)
+            .then(|| Endpoint { tunnel_ref: NameRef::to(&tunnel.name_any()), addresses })
+    });
+    endpoints.collect()
+}
+
+#[cfg(test)]
+pub mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    pub fn service(name: &str, created: &str, status: Value) -> Service {
+        let spec =
+            json!({"networkRef": {"name": "red"}, "hostname": "web", "selector": {"matchLabels": {"app": "web"}}});
+        let metadata = json!({"name": name, "uid": name, "creationTimestamp": format!("{created}-01-01T00:00:00Z")});
+        from_value(json!({"metadata": metadata, "spec": spec, "status": status})).unwrap()
+    }
+
+    fn tunnel(name: &str, instance: &str, addresses: &[&str]) -> Tunnel {
+        from_value(json!({
+            "metadata": {"name": name, "labels": {"app": "web", labels::AGENT_INSTANCE: instance}},
+            "spec": {"networkRef": {"name": "red"}, "relayRef": {"name": "r"}},
+            "status": {"addresses": addresses},
+        }))
+        .unwrap()
+    }
+
+    fn plan_with(service: &Service, contenders: &[&Service], tunnels: &[Tunnel], now: &str) -> Plan {
+        let facts = Facts {
+            network_exists: true,
+            contenders: contenders.to_vec(),
+            tunnels: tunnels.iter().collect(),
+            zone: "z",
+        };
+        plan(service, &facts, now)
+    }
+
+    #[test]
+    fn tunnels_of_one_member_are_one_endpoint_and_unusable_addresses_none() {
+        let tunnels = [
+            tunnel("a", "one", &["10.0.0.2/32", "fd00::/96"]),
+            tunnel("b", "one", &["fd00::/96", "10.0.0.2/32"]),
+            tunnel("c", "two", &["nonsense", "10.0.0.3"]),
+            tunnel("d", "three", &["nonsense"]),
+        ];
+        let endpoints = plan_with(&service("s", "2020", Value::Null), &[], &tunnels, "t").status.endpoints;
+        assert_eq!(endpoints.iter().map(|e| e.tunnel_ref.name.as_str()).collect::<Vec<_>>(), ["a", "c"]);
+        assert_eq!(endpoints[1].addresses, ["10.0.0.3"]);
+    }
+
+    #[test]
+    fn status_lists_a_thousand_counts_all_and_settles() {
+        let tunnels: Vec<_> = (0..1200).map(|n| tunnel(&format!("t{n:04}"), &n.to_string(), &["10.0.0.2"])).collect();
+        let mut service = service("s", "2020", Value::Null);
+        let Plan { members, status } = plan_with(&service, &[], &tunnels, "t1");
+        assert_eq!((members.unwrap().len(), status.endpoints.len(), status.endpoint_count), (1200, 1000, Some(1200)));
+        assert_eq!(status_gap(&ServiceStatus::default(), &status), Duration::ZERO);
+        service.status = Some(status.clone());
+        assert_eq!(plan_with(&service, &[], &tunnels, "t2").status, status);
+        assert_eq!(status_gap(&status, &plan_with(&service, &[], &tunnels[1..], "t2").status), Duration::from_secs(2));
+    }
+
+    #[test]
+    fn a_hostname_stays_with_its_holder_and_a_free_one_goes_to_the_oldest() {
+        let (old, young) = (service("z-old", "2020", Value::Null), service("young", "2021", Value::Null));
+        let holding = service("young", "2021", json!({"dnsName": "web.red.another.zone"}));
+        let name = |service, contenders: [&Service; 2]| plan_with(service, &contenders, &[], "t").status.dns_name;
+        assert_eq!(name(&old, [&old, &young]).as_deref(), Some("web.red.z"));
+        assert_eq!(name(&young, [&old, &young]), None);
+        assert_eq!(name(&old, [&old, &holding]), None);
+    }
+}

@@ -1,0 +1,35 @@
+//! What every role needs as a process: flags, logs, metrics, health and task ownership.
+
+pub mod admin;
+pub mod flags;
+pub mod logging;
+pub mod metrics;
+pub mod retry;
+pub mod tasks;
+pub mod text_file;
+
+use std::process::ExitCode;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+/// Runs a role to its end. A failure becomes one line in the log and exit code 1.
+pub fn run(logging: &logging::Options, role: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
+    logging::init(logging);
+    // The usual soft limit of 1,024 descriptors would cap a relay's members.
+    getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard)).ok();
+    tasks::exit_on_panic();
+
+    let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(role);
+        // A name lookup that hangs must not hold up the exit.
+        runtime.shutdown_background();
+        result
+    });
+    result.map_or_else(
+        |error| {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

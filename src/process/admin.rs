@@ -1,0 +1,60 @@
+//! The HTTP endpoints for probes and scrapes.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::Context;
+use axum::{Router, http::StatusCode, routing::get};
+use parking_lot::Mutex;
+
+use super::{flags::ListenAddr, metrics::Metrics, tasks::Tasks};
+
+/// What the process still waits for, by topic. It is ready when that is nothing.
+#[derive(Clone)]
+pub struct Readiness(Arc<Mutex<BTreeMap<String, String>>>);
+
+impl Readiness {
+    /// Starts out waiting, so that no probe passes before the first real wait is declared.
+    pub fn waiting_for(topic: &str) -> Self {
+        let readiness = Self(Arc::default());
+        readiness.wait(topic, "starting");
+        readiness
+    }
+
+    pub fn wait(&self, topic: &str, detail: &str) {
+        self.0.lock().insert(topic.to_owned(), detail.to_owned());
+    }
+
+    pub fn done(&self, topic: &str) {
+        self.0.lock().remove(topic);
+    }
+
+    fn report(&self) -> (StatusCode, String) {
+        let waits: String = self.0.lock().iter().map(|(topic, why)| format!("waiting for {topic}: {why}\n")).collect();
+        if waits.is_empty() { (StatusCode::OK, "ok\n".to_owned()) } else { (StatusCode::SERVICE_UNAVAILABLE, waits) }
+    }
+}
+
+pub fn health_routes(readiness: Readiness) -> Router {
+    Router::new().route("/livez", get(async || "ok\n")).route("/readyz", get(async move || readiness.report()))
+}
+
+pub fn metrics_routes(metrics: Metrics) -> Router {
+    Router::new().route("/metrics", get(async move || ([("content-type", prometheus::TEXT_FORMAT)], metrics.render())))
+}
+
+pub fn serve(tasks: &mut Tasks, flag: &'static str, address: ListenAddr, routes: Router) -> anyhow::Result<()> {
+    let listener = address.tcp().with_context(|| format!("cannot listen on {address}; choose another {flag}"))?;
+    tasks.spawn(flag, async { Ok(axum::serve(listener, routes).await?) });
+    Ok(())
+}
+
+/// Serves health and metrics together, as the dataplane's roles do.
+pub fn serve_both(
+    tasks: &mut Tasks,
+    address: Option<ListenAddr>,
+    readiness: &Readiness,
+    metrics: &Metrics,
+) -> anyhow::Result<()> {
+    let routes = health_routes(readiness.clone()).merge(metrics_routes(metrics.clone()));
+    address.map_or(Ok(()), |address| serve(tasks, "--admin-addr", address, routes))
+}

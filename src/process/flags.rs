@@ -1,0 +1,106 @@
+//! Flag values that several roles take.
+
+use std::{
+    fmt, io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    str::FromStr,
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use socket2::{Domain, Socket, Type};
+
+/// Keeps sums of durations and instants far from overflow.
+const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+pub fn parse_duration(text: &str) -> anyhow::Result<Duration> {
+    let parsed = text.parse::<kube::core::Duration>().ok().filter(|parsed| !text.is_empty() && !parsed.is_negative());
+    parsed.map(Duration::from).filter(|parsed| *parsed <= LONGEST).context("expected a duration such as 40s or 1m30s")
+}
+
+pub fn parse_interval(text: &str) -> anyhow::Result<Duration> {
+    let interval = parse_duration(text)?;
+    ensure!(interval >= Duration::from_millis(10), "must be at least 10ms");
+    Ok(interval)
+}
+
+/// `IP:PORT`, or `:PORT` for every address of both families.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ListenAddr {
+    Everywhere(u16),
+    At(SocketAddr),
+}
+
+impl ListenAddr {
+    pub fn tcp(self) -> io::Result<tokio::net::TcpListener> {
+        let socket = self.bind(Type::STREAM)?;
+        socket.listen(4096)?;
+        tokio::net::TcpListener::from_std(socket.into())
+    }
+
+    pub fn udp(self) -> io::Result<std::net::UdpSocket> {
+        self.bind(Type::DGRAM).map(Into::into)
+    }
+
+    fn bind(self, kind: Type) -> io::Result<Socket> {
+        let open = |address: SocketAddr| Socket::new(Domain::for_address(address), kind, None).map(|s| (s, address));
+        let (socket, address) = match self {
+            Self::At(address) => open(address)?,
+            // Some kernels have no IPv6 at all.
+            Self::Everywhere(port) => {
+                open((Ipv6Addr::UNSPECIFIED, port).into()).or_else(|_| open((Ipv4Addr::UNSPECIFIED, port).into()))?
+            }
+        };
+        if address.is_ipv6() {
+            socket.set_only_v6(false)?;
+        }
+        socket.set_reuse_address(kind == Type::STREAM)?;
+        socket.set_nonblocking(true)?;
+        socket.bind(&address.into())?;
+        Ok(socket)
+    }
+}
+
+impl FromStr for ListenAddr {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let parsed = match text.rsplit_once(':') {
+            Some(("", port)) => port.parse().ok().map(Self::Everywhere),
+            Some(("localhost", port)) => port.parse().ok().map(|port| Self::At((Ipv4Addr::LOCALHOST, port).into())),
+            _ => text.parse().ok().map(Self::At),
+        };
+        parsed.context("expected :PORT or IP:PORT")
+    }
+}
+
+impl fmt::Display for ListenAddr {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Everywhere(port) => write!(f, ":{port}"),
+            Self::At(address) => address.fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_are_written_as_in_go() {
+        assert_eq!(parse_duration("1m30s").unwrap(), Duration::from_secs(90));
+        assert_eq!(parse_duration("250ms").unwrap(), Duration::from_millis(250));
+        for text in ["", "40", "-1s", "soon", "999999h", "1e400s", "99999999999999999999999h"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+        assert!(parse_interval("0s").is_err());
+    }
+
+    #[test]
+    fn a_listen_address_may_leave_out_the_host() {
+        assert_eq!(":80".parse::<ListenAddr>().unwrap(), ListenAddr::Everywhere(80));
+        assert_eq!("[::1]:80".parse::<ListenAddr>().unwrap().to_string(), "[::1]:80");
+        assert!("80".parse::<ListenAddr>().is_err());
+    }
+}

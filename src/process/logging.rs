@@ -1,0 +1,69 @@
+use std::{
+    collections::HashMap,
+    io::IsTerminal,
+    time::{Duration, Instant},
+};
+
+use tracing::Level;
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+#[derive(clap::Args, Debug)]
+#[group(id = "logging")]
+#[command(next_help_heading = "Logging")]
+pub struct Options {
+    /// error, warn, info, debug or trace
+    #[arg(long, env = "VPC_LOG_LEVEL", default_value = "info", value_name = "LEVEL", global = true)]
+    log_level: Level,
+    /// The form of each line
+    #[arg(long, env = "VPC_LOG_FORMAT", default_value = "text", value_name = "FORMAT", global = true)]
+    log_format: Format,
+}
+
+#[derive(clap::ValueEnum, Clone, Copy, Debug)]
+enum Format {
+    Text,
+    Json,
+}
+
+pub fn init(options: &Options) {
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    // Without this, a closed standard error would be a panic.
+    let lines = lines.log_internal_errors(false);
+    let lines = match options.log_format {
+        Format::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        Format::Json => lines.json().flatten_event(true).boxed(),
+    };
+    // Libraries stay silent at every level: they print whole messages and objects, and with them secrets.
+    let only_ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), options.log_level);
+    tracing_subscriber::registry().with(lines).with(only_ours).init();
+}
+
+/// Keeps a lasting problem to one line, not one per retry.
+#[derive(Default)]
+pub struct Complaints(HashMap<String, Instant>);
+
+impl Complaints {
+    const REPEAT_AFTER: Duration = Duration::from_secs(600);
+    /// Also the most lines in that time, whatever provokes them.
+    const MAX_REMEMBERED: usize = 256;
+
+    pub fn raise(&mut self, problem: &str) {
+        if self.is_new(problem) {
+            tracing::warn!("{problem}");
+        }
+    }
+
+    pub fn is_new(&mut self, problem: &str) -> bool {
+        self.0.retain(|_, raised| raised.elapsed() < Self::REPEAT_AFTER);
+        let new = !self.0.contains_key(problem) && self.0.len() < Self::MAX_REMEMBERED;
+        if new {
+            self.0.insert(problem.to_owned(), Instant::now());
+        }
+        new
+    }
+
+    /// Returns whether there was a problem.
+    pub fn clear(&mut self) -> bool {
+        !std::mem::take(&mut self.0).is_empty()
+    }
+}

@@ -1,0 +1,73 @@
+//! Task ownership: a process whose task has died must not go on looking healthy.
+
+use anyhow::{Context, anyhow};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::oneshot,
+    task::JoinSet,
+};
+
+/// Tasks that are meant to run for ever. Dropping the set stops them.
+#[derive(Default)]
+pub struct Tasks(JoinSet<anyhow::Error>);
+
+impl Tasks {
+    pub fn spawn(&mut self, name: &'static str, task: impl Future<Output = anyhow::Result<()>> + Send + 'static) {
+        self.0.spawn(async move { task.await.err().unwrap_or_else(|| anyhow!("the task for {name} ended")) });
+    }
+
+    /// For the packet loops, which must not share a thread with control work. It ends with the process.
+    pub fn spawn_thread(
+        &mut self,
+        name: &'static str,
+        work: impl FnOnce() -> anyhow::Result<()> + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let (done, result) = oneshot::channel();
+        let thread = std::thread::Builder::new().name(name.to_owned());
+        thread.spawn(move || done.send(work()).ok()).context("cannot start a thread")?;
+        self.spawn(name, async { result.await? });
+        Ok(())
+    }
+
+    /// Waits for the first task to end, and says why it did.
+    pub async fn failure(&mut self) -> anyhow::Error {
+        match self.0.join_next().await {
+            Some(result) => result.unwrap_or_else(anyhow::Error::from),
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Returns once no task can act any more.
+    pub async fn stop(mut self) {
+        self.0.shutdown().await;
+    }
+}
+
+/// Resolves on SIGTERM or SIGINT. The handlers are in place as soon as this returns.
+pub fn termination() -> anyhow::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tracing::info!("shutting down");
+    })
+}
+
+/// Runs `work` unless `stop` resolves first.
+pub async fn unless<T>(stop: impl Future<Output = ()>, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        () = stop => None,
+        result = work => Some(result),
+    }
+}
+
+pub(super) fn exit_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::exit(101);
+    }));
+}

@@ -1,0 +1,88 @@
+//! Finds or claims a member's index.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::Semaphore, time::timeout};
+
+use super::{admission::Pass, tally::Tally};
+use crate::{
+    api::claim::{Claim, Holder},
+    cluster::{claims::Claims, index::Key, objects::ApiError},
+    overlay::address::Index,
+    process::logging::Complaints,
+    wire::control::{Reason, Refusal},
+};
+
+/// Spares the API server when every member comes back at once.
+const PARALLEL_CALLS: usize = 32;
+/// A returning member waits no longer for the API than this.
+const RENEW_PATIENCE: Duration = Duration::from_secs(2);
+/// Within the time for which an agent puts up with silence.
+const ALLOCATE_PATIENCE: Duration = Duration::from_secs(12);
+
+pub struct Addresses {
+    claims: Arc<Claims>,
+    max_per_credential: usize,
+    calls: Semaphore,
+    allocating: Tally<String>,
+    complaints: parking_lot::Mutex<Complaints>,
+}
+
+pub fn claim_for(pass: &Pass, index: Index) -> Claim {
+    Claim::on(pass.ranges.prefix.id(), Some(index), holder(pass), Some(pass.token_id.clone()))
+}
+
+fn holder(pass: &Pass) -> Holder {
+    Holder::member(&pass.network, &pass.key.instance())
+}
+
+impl Addresses {
+    pub fn new(claims: Arc<Claims>, max_per_credential: usize) -> Self {
+        let calls = Semaphore::new(PARALLEL_CALLS);
+        Self { claims, max_per_credential, calls, allocating: Tally::default(), complaints: Default::default() }
+    }
+
+    pub async fn index_for(&self, pass: &Pass) -> Result<Index, Refusal> {
+        match self.reclaim(pass).await {
+            Some(index) => Ok(index),
+            None => self.allocate(pass).await,
+        }
+    }
+
+    /// Without the API the cached claim has to do, so that an outage does not lock out members that had an address.
+    async fn reclaim(&self, pass: &Pass) -> Option<Index> {
+        let held = self.claims.held_by(&holder(pass));
+        let index = held.iter().find(|claim| claim.spec.network_id == pass.ranges.prefix.id())?.spec.index?;
+        let renew = async {
+            let _call = self.calls.acquire().await;
+            self.claims.acquire(&claim_for(pass, index)).await
+        };
+        let lost = matches!(timeout(RENEW_PATIENCE, renew).await, Ok(Ok(false)));
+        (!lost).then_some(index)
+    }
+
+    async fn allocate(&self, pass: &Pass) -> Result<Index, Refusal> {
+        let room = self.max_per_credential.saturating_sub(self.claims.count(&Key::Credential(pass.token_id.clone())));
+        let _ticket = self.allocating.take(pass.token_id.clone(), room).ok_or_else(|| {
+            let cure = "wait for unused ones to leave quarantine, or raise the relay's --max-claims-per-credential";
+            Reason::LimitReached
+                .because(format!("this credential holds its limit of {} addresses: {cure}", self.max_per_credential))
+        })?;
+        let allocate = async {
+            let _call = self.calls.acquire().await;
+            self.claims.allocate(pass.ranges.probe_order(pass.key.seed()).map(|index| claim_for(pass, index))).await
+        };
+        match timeout(ALLOCATE_PATIENCE, allocate).await {
+            Ok(Ok(claim)) => claim
+                .and_then(|claim| claim.spec.index)
+                .ok_or_else(|| Reason::LimitReached.because("the network has no free address")),
+            failure => {
+                if let Ok(Err(error @ (ApiError::Refused(_) | ApiError::Unreachable(_)))) = failure {
+                    self.complaints.lock().raise(&error.to_string());
+                }
+                Err(Reason::Unavailable
+                    .because("the relay cannot claim an address from the Kubernetes API: see the relay's log"))
+            }
+        }
+    }
+}

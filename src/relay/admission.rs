@@ -1,0 +1,221 @@
+//! Who may join a network, and who may stay. Pure.
+
+use anyhow::ensure;
+use kube::ResourceExt;
+
+use crate::{
+    api::{
+        condition::{self, READY},
+        network::Network,
+        selector::Selector,
+    },
+    cluster::objects::{Readable, Stored},
+    overlay::{
+        address::Ranges,
+        key::PublicKey,
+        labels::{self, Labels},
+        names::parse_dns_label,
+    },
+    wire::control::{Join, MAX_ROUTES, NETWORK_TOKEN, PEER_REMOVAL, Reason, Refusal, Settings},
+};
+
+const REQUIRED_CAPABILITIES: [&str; 1] = [PEER_REMOVAL];
+
+/// The terms on which this relay serves a network.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Terms {
+    pub uid: Option<String>,
+    pub ranges: Ranges,
+    pub token_id: Option<String>,
+    pub settings: Settings,
+}
+
+/// What a member was admitted as.
+#[derive(Clone, Debug)]
+pub struct Pass {
+    pub network: String,
+    pub network_uid: Option<String>,
+    pub ranges: Ranges,
+    pub token_id: String,
+    pub key: PublicKey,
+    pub name: String,
+    pub labels: Labels,
+    pub routes: Vec<String>,
+}
+
+pub fn unknown_network(name: &str) -> Refusal {
+    Reason::UnknownNetwork.because(format!("VPCNetwork {name} does not exist: check --network, or create it"))
+}
+
+/// `previous` stands in for an object that cannot be read or has lost its status, so that neither disconnects anybody.
+pub fn terms(
+    stored: &Stored<Network>,
+    selector: Option<&Selector>,
+    previous: Option<&Terms>,
+) -> Result<Terms, Refusal> {
+    let name = stored.name_any();
+    if selector.is_some_and(|selector| !selector.matches(stored.labels())) {
+        let cure = "use another relay, or label the network to match this one's --network-selector";
+        return Err(Reason::NetworkNotServed.because(format!("this relay does not serve network {name}: {cure}")));
+    }
+    let not_ready = || {
+        let cure = format!("see `kubectl describe vpcnetwork {name}`, and that vpc-manager runs");
+        Reason::NetworkNotReady.because(format!("network {name} is not ready: {cure}"))
+    };
+    let previous = previous.filter(|previous| previous.uid == stored.uid()).ok_or_else(not_ready);
+    let Some(network) = stored.readable() else { return previous.cloned() };
+    let status = network.status.clone().unwrap_or_default();
+    let (ranges, domain, token_id) = match condition::find(&status.conditions, READY) {
+        Some(ready) if ready.holds() => {
+            let (prefix, ipv4) =
+                network.prefix().and_then(Result::ok).zip(network.ipv4_range().ok()).ok_or_else(not_ready)?;
+            (
+                Ranges { prefix, ipv4 },
+                status.domain.ok_or_else(not_ready)?,
+                status.credentials.and_then(|credentials| credentials.id),
+            )
+        }
+        Some(_) => return Err(not_ready()),
+        None => {
+            let previous = previous?;
+            (previous.ranges, previous.settings.domain.clone(), previous.token_id.clone())
+        }
+    };
+    let dns = network.spec.dns.clone().unwrap_or_default();
+    let ndots = dns.ndots.map_or(1, |ndots| ndots.clamp(0, 15) as u8);
+    Ok(Terms {
+        uid: network.uid(),
+        ranges,
+        token_id: token_id.filter(|_| network.spec.network_token.enabled),
+        settings: Settings { domain, servers: dns.servers, search_domains: dns.search_domains, ndots },
+    })
+}
+
+/// The key's proof is checked before this.
+pub fn admit(network: &str, terms: &Terms, join: Join) -> Result<Pass, Refusal> {
+    if join.credential.kind != NETWORK_TOKEN {
+        return Err(
+            Reason::BadCredential.because("this relay does not know that kind of credential: use the network's token")
+        );
+    }
+    let Some(token_id) = terms.token_id.clone() else {
+        return Err(
+            Reason::BadCredential.because(format!("network {network} has no token: set spec.networkToken.enabled"))
+        );
+    };
+    if !join.credential.token.as_ref().is_some_and(|token| token.has_id(&token_id)) {
+        let cure = "copy the key token, decoded, from the Secret in its status.credentials.secretRef";
+        return Err(
+            Reason::BadCredential.because(format!("the token is not the current one of network {network}: {cure}"))
+        );
+    }
+    if let Some(missing) =
+        REQUIRED_CAPABILITIES.iter().find(|needed| !join.capabilities.iter().any(|has| has == *needed))
+    {
+        return Err(Reason::MissingCapability
+            .because(format!("network {network} needs the capability {missing}: upgrade the agent")));
+    }
+    let routes = check_declarations(&join, terms.ranges)
+        .map_err(|error| Reason::BadRequest.because(format!("{:.512}", error.to_string())))?;
+    Ok(Pass {
+        network: network.to_owned(),
+        network_uid: terms.uid.clone(),
+        ranges: terms.ranges,
+        token_id,
+        key: join.public_key,
+        name: join.name,
+        labels: join.labels,
+        routes,
+    })
+}
+
+/// Whether a pass still holds under the network's present terms.
+pub fn review(pass: &Pass, terms: &Terms) -> Result<(), Refusal> {
+    let network = &pass.network;
+    if pass.network_uid != terms.uid || terms.token_id.as_ref() != Some(&pass.token_id) {
+        return Err(
+            Reason::Revoked.because(format!("the token of network {network} has been revoked: get the new one"))
+        );
+    }
+    if pass.ranges != terms.ranges {
+        return Err(Reason::AddressChanged.because(format!("the ranges of network {network} have changed")));
+    }
+    Ok(())
+}
+
+/// Returns the routes in their canonical form.
+fn check_declarations(join: &Join, ranges: Ranges) -> anyhow::Result<Vec<String>> {
+    ensure!(!join.name.is_empty(), "the member has no name: pass --name");
+    parse_dns_label(&join.name)?;
+    labels::check_declared(&join.labels)?;
+    ensure!(join.routes.len() <= MAX_ROUTES, "{} routes are too many: the limit is {MAX_ROUTES}", join.routes.len());
+    join.routes.iter().map(|route| Ok(ranges.check_route(route)?.to_string())).collect()
+}
+
+#[cfg(test)]
+pub mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+    use crate::auth::token::Token;
+
+    fn network(uid: &str, token_enabled: bool, ready: Option<&str>) -> Stored<Network> {
+        let id = Token::parse("secret".into()).unwrap().id();
+        let status = ready.map(|ready| {
+            json!({
+                "overlayCIDR": "fd61:706f:7879:0:100::/72", "domain": "red.z", "credentials": {"id": id},
+                "conditions": [{"type": "Ready", "status": ready}],
+            })
+        });
+        let spec = json!({"networkToken": {"enabled": token_enabled}});
+        from_value(json!({"metadata": {"name": "red", "uid": uid}, "spec": spec, "status": status})).unwrap()
+    }
+
+    pub fn served() -> Terms {
+        terms(&network("1", true, Some("True")), None, None).unwrap()
+    }
+
+    pub fn join(changes: Value) -> Result<Pass, Refusal> {
+        let mut join = json!({
+            "credential": {"kind": "NetworkToken", "token": "secret"}, "publicKey": PublicKey([1; 32]), "proof": "",
+            "name": "web", "capabilities": [PEER_REMOVAL, "later"],
+        });
+        join.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        admit("red", &served(), from_value(join).unwrap())
+    }
+
+    #[test]
+    fn each_bad_join_has_its_reason() {
+        assert_eq!(join(json!({"routes": ["FD00:0::/64"]})).unwrap().routes, ["fd00::/64"]);
+        let cases = [
+            (json!({"credential": {"kind": "NetworkToken", "token": "wrong"}}), Reason::BadCredential),
+            (json!({"credential": {"kind": "NetworkToken"}}), Reason::BadCredential),
+            (json!({"credential": {"kind": "Later", "token": "secret"}}), Reason::BadCredential),
+            (json!({"capabilities": []}), Reason::MissingCapability),
+            (json!({"name": ""}), Reason::BadRequest),
+            (json!({"name": "x".repeat(9000)}), Reason::BadRequest),
+            (json!({"labels": {"vpc.apoxy.dev/network": "blue"}}), Reason::BadRequest),
+            (json!({"routes": ["nonsense"]}), Reason::BadRequest),
+            (json!({"routes": ["198.19.1.0/24"]}), Reason::BadRequest),
+            (json!({"routes": vec!["10.0.0.0/8"; MAX_ROUTES + 1]}), Reason::BadRequest),
+        ];
+        for (changes, reason) in cases {
+            let refusal = join(changes).unwrap_err();
+            assert_eq!(refusal.reason, reason, "{refusal}");
+            assert!(refusal.message.len() <= 512);
+        }
+    }
+
+    #[test]
+    fn a_lost_status_keeps_members_but_does_not_shield_them_from_revocation() {
+        let pass = join(json!({})).unwrap();
+        let outcome = |network| {
+            terms(&network, None, Some(&served())).and_then(|terms| review(&pass, &terms)).map_err(|r| r.reason)
+        };
+        assert_eq!(outcome(network("1", true, None)), Ok(()));
+        assert_eq!(outcome(network("1", false, None)), Err(Reason::Revoked));
+        assert_eq!(outcome(network("2", true, None)), Err(Reason::NetworkNotReady));
+        assert_eq!(outcome(network("2", true, Some("True"))), Err(Reason::Revoked));
+        assert_eq!(outcome(network("1", true, Some("False"))), Err(Reason::NetworkNotReady));
+    }
+}

@@ -1,0 +1,163 @@
+//! One agent's control connection, from the TLS handshake to its end.
+
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, timeout, timeout_at},
+};
+use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use tokio_tungstenite::tungstenite::{
+    handshake::server::{ErrorResponse, Request},
+    http::StatusCode,
+};
+
+use super::{Shared, admission, listener::Pending, mailbox::Topic, roster::Member};
+use crate::{
+    auth::proof::{PrivateKey, Transcript},
+    overlay::names::{is_dns_label, is_dns_name},
+    wire::{
+        channel::{self, Malformed},
+        control::{self, Reason, Refusal, ToAgent, ToRelay, Welcome},
+    },
+};
+
+/// From the first byte to a checked credential.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
+
+type Sender = channel::Sender<TlsStream<TcpStream>>;
+type Receiver = channel::Receiver<TlsStream<TcpStream>>;
+
+pub async fn serve(shared: Arc<Shared>, stream: TcpStream, remote: SocketAddr, pending: Pending) {
+    let remote = SocketAddr::new(remote.ip().to_canonical(), remote.port());
+    let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
+    // Boxed, so that its large state is freed for the rest of the connection.
+    let Ok(Ok((network, mut sender, mut receiver))) = timeout_at(deadline, Box::pin(upgrade(&shared, stream))).await
+    else {
+        return shared.joins.with_label_values(&["HandshakeFailed"]).inc();
+    };
+    let error = match Box::pin(join(&shared, &network, &mut sender, &mut receiver, deadline, pending)).await {
+        Ok(member) => {
+            let (name, tunnel) = (&member.pass.name, &member.tunnel);
+            shared.joins.with_label_values(&["Admitted"]).inc();
+            tracing::info!(network, name, tunnel, %remote, "joined");
+            shared.keeper.refresh(tunnel);
+            let error = tokio::select! {
+                biased;
+                refusal = member.mailbox.closed() => refusal.into(),
+                Err(error) = listen(&shared, &member, &mut receiver) => error,
+                Err(error) = speak(&shared, &member, &mut sender) => error,
+            };
+            shared.roster.lock().leave(&member);
+            shared.keeper.refresh(tunnel);
+            tracing::info!(network, name, tunnel, "left: {error}");
+            error
+        }
+        Err(error) => {
+            let result =
+                refusal_in(&error).map_or("HandshakeFailed".to_owned(), |refusal| format!("{:?}", refusal.reason));
+            shared.joins.with_label_values(&[&result]).inc();
+            // Anyone can cause this line, so it is not logged by default. The agent is told.
+            tracing::debug!(network, %remote, "refused: {result}");
+            error
+        }
+    };
+    if let Some(refusal) = refusal_in(&error) {
+        timeout(FAREWELL_TIMEOUT, sender.send(&ToAgent::Refused(refusal))).await.ok();
+    }
+}
+
+fn refusal_in(error: &anyhow::Error) -> Option<Refusal> {
+    let malformed =
+        || error.downcast_ref::<Malformed>().map(|malformed| Reason::BadRequest.because(malformed.to_string()));
+    error.downcast_ref::<Refusal>().cloned().or_else(malformed)
+}
+
+async fn upgrade(shared: &Shared, stream: TcpStream) -> anyhow::Result<(String, Sender, Receiver)> {
+    stream.set_nodelay(true)?;
+    let config = shared.feed.identity.borrow().as_ref().context("no certificate")?.tls.clone();
+    let stream = TlsAcceptor::from(config).accept(stream).await?;
+    let mut network = String::new();
+    let route = |request: &Request, response| match control::network_in(request.uri().path())
+        .filter(|name| is_dns_label(name))
+    {
+        Some(name) => {
+            name.clone_into(&mut network);
+            Ok(response)
+        }
+        None => {
+            let mut not_found = ErrorResponse::new(None);
+            *not_found.status_mut() = StatusCode::NOT_FOUND;
+            Err(not_found)
+        }
+    };
+    let (sender, receiver) =
+        channel::split(tokio_tungstenite::accept_hdr_async_with_config(stream, route, Some(channel::config())).await?);
+    Ok((network, sender, receiver))
+}
+
+async fn join(
+    shared: &Shared,
+    network: &str,
+    sender: &mut Sender,
+    receiver: &mut Receiver,
+    deadline: Instant,
+    pending: Pending,
+) -> anyhow::Result<Arc<Member>> {
+    let (relay, challenge) = (&shared.options.name, PrivateKey::generate());
+    let key = challenge.public();
+    let exchange = async {
+        sender.send(&ToAgent::Challenge { relay: relay.clone(), key, capabilities: Vec::new() }).await?;
+        loop {
+            match receiver.receive().await? {
+                ToRelay::Join(join) => return Ok(*join),
+                ToRelay::Unknown => {}
+                _ => bail!(Reason::BadRequest.because("the first message must be a join")),
+            }
+        }
+    };
+    let join = timeout_at(deadline, exchange).await??;
+
+    let keys = Transcript { network, relay, challenge: key, agent: join.public_key }.as_relay(&challenge);
+    let keys = keys.ok().filter(|keys| keys.accepts(&join.proof));
+    let keys = keys.ok_or_else(|| Reason::BadProof.because("the agent did not prove that it holds its key"))?;
+    let terms = shared.roster.lock().terms(network)?.clone();
+    let pass = admission::admit(network, &terms, join)?;
+    drop(pending);
+
+    let index = shared.addresses.index_for(&pass).await?;
+    Ok(shared.roster.lock().join(pass, index, keys.binding)?)
+}
+
+/// Never waits for the writer, so an agent that is busy sending cannot deadlock with us.
+async fn listen(shared: &Shared, member: &Member, receiver: &mut Receiver) -> anyhow::Result<Infallible> {
+    loop {
+        match receiver.receive().await? {
+            ToRelay::Up(families) if member.mark_up(families) => shared.keeper.refresh(&member.tunnel),
+            ToRelay::Lookup { index } => member.mailbox.post(Topic::Peer(index)),
+            ToRelay::Forget { index } => shared.roster.lock().unfollow(member, index),
+            ToRelay::Resolve { id, name } => {
+                member.mailbox.post(Topic::Resolve { id, name: if is_dns_name(&name) { name } else { String::new() } });
+            }
+            ToRelay::Up(_) | ToRelay::Join(_) | ToRelay::Unknown => {}
+        }
+        // Buffered messages need no I/O, so a flood of them would never yield by itself.
+        tokio::task::consume_budget().await;
+    }
+}
+
+async fn speak(shared: &Shared, member: &Member, sender: &mut Sender) -> anyhow::Result<Infallible> {
+    let Member { pass, index, session, .. } = member;
+    let welcome =
+        Welcome { ranges: pass.ranges, index: *index, session: *session, udp_addresses: shared.options.addresses() };
+    sender.feed(&ToAgent::Welcome(welcome)).await?;
+    loop {
+        for message in shared.feed.render(member, member.mailbox.take()) {
+            sender.feed(&message).await?;
+        }
+        sender.flush().await?;
+        member.mailbox.arrival().await;
+    }
+}

@@ -1,0 +1,204 @@
+//! From the cluster to the members: watches post to mailboxes, and mail is rendered from the caches.
+
+use std::sync::Arc;
+
+use k8s_openapi::api::{core::v1::Secret, discovery::v1::EndpointSlice};
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use rustls::ServerConfig;
+use tokio::sync::watch;
+
+use super::{
+    Options, admission,
+    mailbox::{Change, Mail, Topic},
+    roster::{Member, Roster},
+};
+use crate::{
+    api::{network::Network, service::Service},
+    auth::{certificates::Pair, tls},
+    cluster::{
+        Cluster,
+        cache::{Cache, Subscription},
+        index::Key,
+        objects::{Readable, Stored},
+        secrets::{self, CA_CERT, RELAY_CERTIFICATE, TLS_CERT, TLS_KEY},
+        slices,
+    },
+    process::{admin::Readiness, tasks::Tasks},
+    wire::control::ToAgent,
+};
+
+const CERTIFICATE_TOPIC: &str = "the certificate";
+
+pub struct Identity {
+    pub tls: Arc<ServerConfig>,
+    bundle: String,
+}
+
+pub struct Feed {
+    /// The last good one. Losing the Secret changes nothing.
+    pub identity: watch::Receiver<Option<Identity>>,
+    roster: Arc<Mutex<Roster>>,
+    services: Arc<Cache<Service>>,
+    slices: Arc<Cache<EndpointSlice>>,
+    _subscriptions: [Subscription; 4],
+}
+
+impl Feed {
+    pub async fn start(
+        cluster: &Cluster,
+        options: &Options,
+        roster: &Arc<Mutex<Roster>>,
+        readiness: &Readiness,
+        tasks: &mut Tasks,
+    ) -> Self {
+        let networks = cluster.all::<Network>().watch().start(cluster, tasks).await;
+        let services = cluster.all::<Service>().watch().indexed(|service| {
+            published(service).map(|(network, _)| Key::Network(network.to_owned())).into_iter().collect()
+        });
+        let services =
+            services.trimmed(|service| service.status.iter_mut().for_each(|status| status.endpoints = Vec::new()));
+        let services = services.start(cluster, tasks).await;
+        let slices = slices::watch(cluster, &options.namespace, tasks).await;
+        let secrets = cluster.within(&options.namespace).watch().named(RELAY_CERTIFICATE).start(cluster, tasks).await;
+
+        let namespace = &options.namespace;
+        let missing =
+            format!("Secret {RELAY_CERTIFICATE} is not in {namespace}: start vpc-manager, or pass its --namespace");
+        readiness.wait(CERTIFICATE_TOPIC, &missing);
+        if secrets.get(RELAY_CERTIFICATE).is_none() {
+            tracing::warn!("{missing}");
+        }
+        let identity = watch::Sender::new(None);
+        Self {
+            identity: identity.subscribe(),
+            _subscriptions: [
+                follow_networks(&networks, options, roster.clone()),
+                follow_services(&services, roster.clone()),
+                follow_slices(&slices, roster.clone()),
+                follow_certificate(&secrets, identity, roster.clone(), readiness.clone()),
+            ],
+            roster: roster.clone(),
+            services,
+            slices,
+        }
+    }
+
+    /// Each message is rendered only when it is asked for, so it is as fresh as it can be.
+    pub fn render<'a>(&'a self, member: &'a Member, mut mail: Mail) -> impl Iterator<Item = ToAgent> + 'a {
+        if mail.snapshot {
+            let network = Key::Network(member.pass.network.clone());
+            mail.changes.extend(self.slices.by(&network).iter().map(|slice| Change::Slice(slice.name_any())));
+            mail.changes.extend(self.services.by(&network).iter().map(|service| Change::Service(service.name_any())));
+        }
+        let topics = mail.topics.into_iter().filter_map(move |topic| self.render_topic(member, topic));
+        let changes = mail.changes.into_iter().map(move |change| self.render_change(&member.pass.network, change));
+        topics
+            .chain(mail.snapshot.then_some(ToAgent::Reset))
+            .chain(changes)
+            .chain(mail.snapshot.then_some(ToAgent::Synced))
+    }
+
+    fn render_topic(&self, member: &Member, topic: Topic) -> Option<ToAgent> {
+        Some(match topic {
+            Topic::Network => ToAgent::Network(self.roster.lock().terms(&member.pass.network).ok()?.settings.clone()),
+            Topic::Trust => ToAgent::Trust { bundle: self.identity.borrow().as_ref()?.bundle.clone() },
+            Topic::NameTaken => ToAgent::Notice {
+                message: format!(
+                    "another member holds the name {}, so it does not lead here: pass another --name",
+                    member.pass.name
+                ),
+            },
+            Topic::Peer(index) => match self.roster.lock().follow(member, index) {
+                Some(key) => ToAgent::Peer { index, key },
+                None => ToAgent::PeerGone { index },
+            },
+            Topic::Resolve { id, name } => {
+                ToAgent::Resolved { id, addresses: self.roster.lock().resolve(member, &name) }
+            }
+        })
+    }
+
+    fn render_change(&self, network: &str, change: Change) -> ToAgent {
+        match change {
+            Change::Service(name) => match self.services.get(&name).as_deref().and_then(published) {
+                Some((its_network, hostname)) if its_network == network => {
+                    ToAgent::Service { name, hostname: hostname.to_owned() }
+                }
+                _ => ToAgent::ServiceGone { name },
+            },
+            Change::Slice(name) => {
+                let slice = self.slices.get(&name).filter(|slice| slices::network_of(slice) == Some(network));
+                match slice.as_deref().and_then(|slice| slices::service_of(slice).zip(slice.readable())) {
+                    Some((service, slice)) => {
+                        ToAgent::Slice { name, service, addresses: slices::addresses_of(slice).collect() }
+                    }
+                    None => ToAgent::SliceGone { name },
+                }
+            }
+        }
+    }
+}
+
+/// The network and hostname of a service that has been granted its hostname.
+fn published(service: &Stored<Service>) -> Option<(&str, &str)> {
+    service.readable().filter(|service| service.holds_hostname()).map(|service| (service.network(), service.hostname()))
+}
+
+fn follow_networks(networks: &Cache<Network>, options: &Options, roster: Arc<Mutex<Roster>>) -> Subscription {
+    let selector = options.network_selector.clone();
+    networks.subscribe(move |change| {
+        let mut roster = roster.lock();
+        let previous = roster.terms(change.name()).ok();
+        let terms = change.new.as_deref().map(|stored| admission::terms(stored, selector.as_ref(), previous));
+        roster.set_network(change.name(), terms);
+    })
+}
+
+fn follow_services(services: &Cache<Service>, roster: Arc<Mutex<Roster>>) -> Subscription {
+    services.subscribe(move |change| {
+        // Most changes are to the list of endpoints, which members get from the slices.
+        if change.old.as_deref().and_then(published) != change.new.as_deref().and_then(published) {
+            let networks = change.sides().filter_map(published).map(|(network, _)| network);
+            announce(&roster, networks, &Change::Service(change.name().to_owned()));
+        }
+    })
+}
+
+fn follow_slices(slices: &Cache<EndpointSlice>, roster: Arc<Mutex<Roster>>) -> Subscription {
+    slices.subscribe(move |change| {
+        announce(&roster, change.sides().filter_map(slices::network_of), &Change::Slice(change.name().to_owned()));
+    })
+}
+
+fn announce<'a>(roster: &Mutex<Roster>, networks: impl Iterator<Item = &'a str>, change: &Change) {
+    let mut networks: Vec<_> = networks.collect();
+    networks.dedup();
+    let roster = roster.lock();
+    for member in networks.into_iter().flat_map(|network| roster.members_of(network)) {
+        member.mailbox.post_change(change.clone());
+    }
+}
+
+fn follow_certificate(
+    secrets: &Cache<Secret>,
+    identity: watch::Sender<Option<Identity>>,
+    roster: Arc<Mutex<Roster>>,
+    readiness: Readiness,
+) -> Subscription {
+    secrets.subscribe(move |change| {
+        let Some(secret) = &change.new else { return };
+        let [certificate, key, bundle] =
+            [TLS_CERT, TLS_KEY, CA_CERT].map(|key| secrets::text(secret, key).unwrap_or_default());
+        match tls::server_config(&Pair { certificate, key }) {
+            Ok(tls) => {
+                identity.send_replace(Some(Identity { tls, bundle }));
+                readiness.done(CERTIFICATE_TOPIC);
+                roster.lock().everyone().for_each(|member| member.mailbox.post(Topic::Trust));
+            }
+            Err(error) => tracing::warn!(
+                "cannot use Secret {RELAY_CERTIFICATE} ({error}): delete it, and vpc-manager makes a new one"
+            ),
+        }
+    })
+}

@@ -1,0 +1,125 @@
+//! What a member has yet to be told.
+//!
+//! It holds topics, not messages. Each is rendered from the current state when its turn comes, so changes to one
+//! topic coalesce, and a slow reader costs a bounded amount of memory.
+
+use std::collections::BTreeSet;
+
+use parking_lot::Mutex;
+use tokio::sync::{Notify, watch};
+
+use crate::{
+    overlay::address::Index,
+    wire::control::{MAX_PEERS, Reason, Refusal},
+};
+
+/// With more changes than this waiting, a snapshot replaces them.
+const MAX_CHANGES: usize = 1024;
+/// Enough for a member to ask for all of its peers again at once.
+const MAX_TOPICS: usize = MAX_PEERS + 2048;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Topic {
+    Network,
+    Trust,
+    NameTaken,
+    Peer(Index),
+    Resolve { id: u32, name: String },
+}
+
+/// Slices sort first, so that a new name has its addresses when it appears.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Change {
+    Slice(String),
+    Service(String),
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Mail {
+    pub topics: BTreeSet<Topic>,
+    pub snapshot: bool,
+    pub changes: BTreeSet<Change>,
+}
+
+pub struct Mailbox {
+    mail: Mutex<Mail>,
+    arrived: Notify,
+    closed: watch::Sender<Option<Refusal>>,
+}
+
+impl Default for Mailbox {
+    /// Starts with all that a new member needs.
+    fn default() -> Self {
+        let mail = Mail { topics: [Topic::Network, Topic::Trust].into(), snapshot: true, changes: BTreeSet::new() };
+        Self { mail: Mutex::new(mail), arrived: Notify::new(), closed: watch::Sender::new(None) }
+    }
+}
+
+impl Mailbox {
+    pub fn post(&self, topic: Topic) {
+        let mut mail = self.mail.lock();
+        if mail.topics.len() >= MAX_TOPICS {
+            return self
+                .close(Reason::LimitReached.because(format!("more than {MAX_TOPICS} answers are waiting to be read")));
+        }
+        mail.topics.insert(topic);
+        self.arrived.notify_one();
+    }
+
+    pub fn post_change(&self, change: Change) {
+        let mut mail = self.mail.lock();
+        if mail.changes.len() >= MAX_CHANGES {
+            (mail.snapshot, mail.changes) = (true, BTreeSet::new());
+        } else if !mail.snapshot {
+            mail.changes.insert(change);
+        }
+        self.arrived.notify_one();
+    }
+
+    pub fn take(&self) -> Mail {
+        std::mem::take(&mut self.mail.lock())
+    }
+
+    pub async fn arrival(&self) {
+        self.arrived.notified().await;
+    }
+
+    pub fn close(&self, refusal: Refusal) {
+        self.closed.send_replace(Some(refusal));
+    }
+
+    pub async fn closed(&self) -> Refusal {
+        let mut closed = self.closed.subscribe();
+        let refusal = closed.wait_for(Option::is_some).await.ok().and_then(|refusal| refusal.clone());
+        refusal.expect("the mailbox holds the sender")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn changes_coalesce_and_too_many_become_a_snapshot_that_spares_peer_removals() {
+        let mailbox = Mailbox::default();
+        mailbox.take();
+        (0..5000).for_each(|_| mailbox.post_change(Change::Slice("same".into())));
+        assert_eq!(mailbox.take(), Mail { changes: [Change::Slice("same".into())].into(), ..Mail::default() });
+        mailbox.post(Topic::Peer(Index::DNS));
+        (0..5000).for_each(|n| mailbox.post_change(Change::Slice(n.to_string())));
+        assert_eq!(
+            mailbox.take(),
+            Mail { topics: [Topic::Peer(Index::DNS)].into(), snapshot: true, changes: BTreeSet::new() }
+        );
+    }
+
+    #[test]
+    fn a_member_that_asks_without_reading_is_cut_off() {
+        let mailbox = Mailbox::default();
+        (0..2 * MAX_TOPICS as u32).for_each(|id| mailbox.post(Topic::Resolve { id, name: String::new() }));
+        assert_eq!(mailbox.closed().now_or_never().unwrap().reason, Reason::LimitReached);
+        assert_eq!(mailbox.take().topics.len(), MAX_TOPICS);
+    }
+}

@@ -1,0 +1,187 @@
+//! Keeps this relay's Lease and Relay, and puts them back if they are lost.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
+use kube::{Resource, ResourceExt};
+use serde_json::json;
+use tokio::{
+    sync::Notify,
+    time::{Instant, timeout},
+};
+
+use super::Options;
+use crate::{
+    api::{
+        lease::{LeaseSpec, RelayLease, lease_name},
+        relay::{Relay, RelaySpec},
+    },
+    cluster::{
+        self, Cluster,
+        cache::Cache,
+        objects::{ApiError, Only, Readable, Result},
+    },
+    process::{admin::Readiness, logging::Complaints, retry::Backoff, tasks::Tasks},
+};
+
+pub const TOPIC: &str = "registration";
+
+/// Well within a pod's usual 30 s to terminate. What is left over, the manager collects.
+const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Registration {
+    name: String,
+    spec: RelaySpec,
+    identity: String,
+    interval: Duration,
+    leases: Arc<Cache<RelayLease>>,
+    relays: Arc<Cache<Relay>>,
+    holds_lease: AtomicBool,
+}
+
+#[derive(Default)]
+struct Progress {
+    renewed: Option<Instant>,
+    /// The version of a Lease that another process has taken from us, and since when it has stood still.
+    usurped: Option<(Option<String>, Instant)>,
+}
+
+impl Registration {
+    pub async fn start(cluster: &Cluster, options: &Options, readiness: &Readiness, tasks: &mut Tasks) -> Arc<Self> {
+        let namespace = options.lease_namespace.as_ref().unwrap_or(&options.namespace);
+        let registration = Arc::new(Self {
+            name: options.name.clone(),
+            spec: RelaySpec { addresses: options.addresses(), network_selector: options.network_selector.clone() },
+            identity: cluster::process_identity(),
+            interval: options.lease_renew_interval,
+            leases: cluster.within(namespace).watch().named(&lease_name(&options.name)).start(cluster, tasks).await,
+            relays: cluster.all().watch().named(&options.name).start(cluster, tasks).await,
+            holds_lease: AtomicBool::new(true),
+        });
+        tasks.spawn(TOPIC, registration.clone().keep(readiness.clone()));
+        registration
+    }
+
+    /// False while a later process runs under our name. We then write nothing, or the two would undo each other.
+    pub fn owns_name(&self) -> bool {
+        self.holds_lease.load(Ordering::Relaxed)
+    }
+
+    /// Removes the Tunnels, the Relay, and last the Lease, whose loss makes the manager delete the others.
+    pub async fn withdraw(&self, delete_tunnels: impl Future<Output = Result<()>>) {
+        let withdraw = async {
+            let lease = self.leases.api.get(&lease_name(&self.name)).await?;
+            let Some(lease) = lease.filter(|lease| lease.readable().is_some_and(|lease| self.is_ours(lease))) else {
+                return Ok(());
+            };
+            delete_tunnels.await?;
+            if let Some(relay) = self.relays.get(&self.name) {
+                self.relays.api.delete(relay.meta(), Only::ThisObject).await?;
+            }
+            self.leases.api.delete(lease.meta(), Only::ThisVersion).await
+        };
+        if !matches!(timeout(WITHDRAW_TIMEOUT, withdraw).await, Ok(Ok(()))) {
+            tracing::warn!("could not remove this relay's objects; the manager collects them when its Lease runs out");
+        }
+    }
+
+    async fn keep(self: Arc<Self>, readiness: Readiness) -> anyhow::Result<()> {
+        let changed = Arc::new(Notify::new());
+        let (for_leases, for_relays) = (changed.clone(), changed.clone());
+        let _subscriptions = [
+            self.leases.subscribe(move |_| for_leases.notify_one()),
+            self.relays.subscribe(move |_| for_relays.notify_one()),
+        ];
+        let longest = self.interval.min(Duration::from_secs(4));
+        let mut backoff = Backoff::new(longest / 32, longest);
+        let (mut progress, mut complaints, mut registered) = (Progress::default(), Complaints::default(), false);
+        loop {
+            match self.ensure(&mut progress).await {
+                Ok(()) => {
+                    registered = true;
+                    readiness.done(TOPIC);
+                    backoff.reset();
+                    complaints.clear();
+                    let since = progress.renewed.map_or(Duration::ZERO, |renewed| renewed.elapsed());
+                    timeout(self.interval.saturating_sub(since), changed.notified()).await.ok();
+                }
+                Err(ApiError::Stale) => backoff.wait().await,
+                Err(error) => {
+                    complaints.raise(&error.to_string());
+                    // Once registered, a relay stays ready: it forwards without the API.
+                    if !registered {
+                        readiness.wait(TOPIC, &error.to_string());
+                    }
+                    backoff.wait().await;
+                }
+            }
+        }
+    }
+
+    /// The Lease comes first, or the manager might take a new Relay for one whose Lease was deleted.
+    async fn ensure(&self, progress: &mut Progress) -> Result<()> {
+        self.ensure_lease(progress).await?;
+        match self.relays.get(&self.name) {
+            None => drop(self.relays.create(&Relay::new(&self.name, self.spec.clone())).await?),
+            Some(relay) if relay.readable().is_some_and(|relay| relay.spec == self.spec) => {}
+            Some(relay) => {
+                let mut wanted = Relay::new(&self.name, self.spec.clone());
+                wanted.metadata = relay.meta().clone();
+                self.relays.replace(&wanted).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn ensure_lease(&self, progress: &mut Progress) -> Result<()> {
+        let name = lease_name(&self.name);
+        let cached = self.leases.get(&name);
+        let is_fresh = progress.renewed.is_some_and(|renewed| renewed.elapsed() < self.interval);
+        if is_fresh && cached.as_ref().is_some_and(|lease| lease.readable().is_some_and(|lease| self.is_ours(lease))) {
+            return Ok(());
+        }
+        // Not from the cache: staying alive must not depend on a watch.
+        let stored = self.leases.api.get(&name).await?;
+        let current = stored.as_ref().and_then(Readable::readable);
+        if let Some(lease) = current.filter(|lease| progress.renewed.is_some() && !self.is_ours(lease)) {
+            let version = lease.resource_version();
+            progress.usurped.take_if(|(seen, _)| *seen != version);
+            if progress.usurped.get_or_insert((version, Instant::now())).1.elapsed() < 2 * self.interval {
+                self.holds_lease.store(false, Ordering::Relaxed);
+                return Err(ApiError::Refused(format!(
+                    "another relay runs as {}: give each its own --name",
+                    self.name
+                )));
+            }
+        }
+
+        let now = Some(MicroTime(Timestamp::now()));
+        let spec = LeaseSpec {
+            holder_identity: Some(self.identity.clone()),
+            lease_duration_seconds: i32::try_from((2 * self.interval).as_secs().max(1)).ok(),
+            acquire_time: current
+                .filter(|lease| self.is_ours(lease))
+                .map_or(now.clone(), |lease| lease.spec.acquire_time.clone()),
+            renew_time: now,
+            lease_transitions: None,
+        };
+        let started = Instant::now();
+        match stored {
+            Some(stored) => drop(self.leases.patch(stored.meta(), json!({"spec": spec})).await?),
+            None => drop(self.leases.create(&RelayLease::new(&name, spec)).await?),
+        }
+        *progress = Progress { renewed: Some(started), usurped: None };
+        self.holds_lease.store(true, Ordering::Relaxed);
+        Ok(())
+    }
+
+    fn is_ours(&self, lease: &RelayLease) -> bool {
+        lease.spec.holder_identity.as_ref() == Some(&self.identity)
+    }
+}

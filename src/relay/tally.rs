@@ -1,0 +1,55 @@
+//! Counts what is in progress, by key.
+
+use std::{collections::HashMap, hash::Hash, sync::Arc};
+
+use parking_lot::Mutex;
+
+pub struct Tally<K>(Arc<Mutex<HashMap<K, usize>>>);
+
+/// Counts until it is dropped.
+pub struct Ticket<K: Eq + Hash> {
+    tally: Tally<K>,
+    key: K,
+}
+
+impl<K> Default for Tally<K> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<K: Clone + Eq + Hash> Tally<K> {
+    /// Fails when `key` has `limit` tickets out already.
+    pub fn take(&self, key: K, limit: usize) -> Option<Ticket<K>> {
+        let mut counts = self.0.lock();
+        let count = counts.get(&key).copied().unwrap_or(0);
+        (count < limit).then(|| {
+            counts.insert(key.clone(), count + 1);
+            Ticket { tally: Self(self.0.clone()), key }
+        })
+    }
+}
+
+impl<K: Eq + Hash> Drop for Ticket<K> {
+    fn drop(&mut self) {
+        let mut counts = self.tally.0.lock();
+        match counts.get_mut(&self.key) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(counts.remove(&self.key)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_key_has_its_own_limit_and_nothing_stays_behind() {
+        let tally = Tally::default();
+        let tickets = [tally.take("a", 2), tally.take("a", 2), tally.take("a", 2), tally.take("b", 2)];
+        assert_eq!(tickets.each_ref().map(Option::is_some), [true, true, false, true]);
+        drop(tickets);
+        assert!(tally.0.lock().is_empty());
+    }
+}

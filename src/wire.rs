@@ -1,0 +1,5 @@
+//! The protocol between agents and relays, as `docs/protocol.md` specifies it.
+
+pub mod channel;
+pub mod control;
+pub mod datagram;

@@ -1,0 +1,227 @@
+//! Control messages. Unknown fields and unknown types are ignored, so that versions can be mixed. Pure.
+
+use std::{net::IpAddr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    auth::token::Token,
+    overlay::{
+        address::{Index, Ranges},
+        key::PublicKey,
+        labels::Labels,
+    },
+};
+
+pub const MAX_MESSAGE_BYTES: usize = 64 * 1024;
+pub const MAX_ROUTES: usize = 64;
+/// How many peers one member may follow at a time.
+pub const MAX_PEERS: usize = 16_384;
+
+pub const PING_INTERVAL: Duration = Duration::from_secs(5);
+/// Either end gives up a connection on which it has heard nothing for this long.
+pub const SILENCE_LIMIT: Duration = Duration::from_secs(20);
+
+pub const NETWORK_TOKEN: &str = "NetworkToken";
+/// The agent stops talking to a peer on `peerGone`. Revocation rests on it, so every network requires it.
+pub const PEER_REMOVAL: &str = "peer-removal";
+
+pub fn connect_path(network: &str) -> String {
+    format!("/v1/networks/{network}/connect")
+}
+
+pub fn network_in(path: &str) -> Option<&str> {
+    path.strip_prefix("/v1/networks/")?.strip_suffix("/connect")
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum ToRelay {
+    Join(Box<Join>),
+    /// The member's packets get through, in these families.
+    Up(Families),
+    /// Asks for a peer, and for every later change to it.
+    Lookup {
+        index: Index,
+    },
+    Forget {
+        index: Index,
+    },
+    /// Asks for a name below the network's domain.
+    Resolve {
+        id: u32,
+        name: String,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Join {
+    pub credential: Credential,
+    pub public_key: PublicKey,
+    pub proof: String,
+    #[serde(default)]
+    pub name: String,
+    #[serde(default)]
+    pub labels: Labels,
+    #[serde(default)]
+    pub routes: Vec<String>,
+    #[serde(default)]
+    pub capabilities: Vec<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Credential {
+    pub kind: String,
+    #[serde(default)]
+    pub token: Option<Token>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Families {
+    pub ipv4: bool,
+    pub ipv6: bool,
+}
+
+impl Families {
+    pub fn has(self, address: IpAddr) -> bool {
+        if address.is_ipv4() { self.ipv4 } else { self.ipv6 }
+    }
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase")]
+pub enum ToAgent {
+    Challenge {
+        relay: String,
+        key: PublicKey,
+        #[serde(default)]
+        capabilities: Vec<String>,
+    },
+    Welcome(Welcome),
+    /// Ends the connection, during the join or at any time after it.
+    Refused(Refusal),
+    /// Something that the member's user should read.
+    Notice {
+        message: String,
+    },
+    Network(Settings),
+    /// The authorities to trust from now on, in PEM.
+    Trust {
+        bundle: String,
+    },
+    /// Starts a snapshot of services and slices, which replaces the old ones at `synced`.
+    Reset,
+    Synced,
+    Service {
+        name: String,
+        hostname: String,
+    },
+    ServiceGone {
+        name: String,
+    },
+    Slice {
+        name: String,
+        service: String,
+        addresses: Vec<IpAddr>,
+    },
+    SliceGone {
+        name: String,
+    },
+    Peer {
+        index: Index,
+        key: PublicKey,
+    },
+    PeerGone {
+        index: Index,
+    },
+    /// No addresses means no such name.
+    Resolved {
+        id: u32,
+        addresses: Vec<IpAddr>,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Welcome {
+    pub ranges: Ranges,
+    pub index: Index,
+    /// Goes into the header of every datagram of this connection.
+    pub session: u32,
+    /// The serving relay's own addresses: the dialled one may be a load balancer's.
+    pub udp_addresses: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Settings {
+    pub domain: String,
+    #[serde(default)]
+    pub servers: Vec<String>,
+    #[serde(default)]
+    pub search_domains: Vec<String>,
+    pub ndots: u8,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub reason: Reason,
+    /// The cause and the cure.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Reason {
+    UnknownNetwork,
+    NetworkNotServed,
+    NetworkNotReady,
+    BadCredential,
+    BadProof,
+    MissingCapability,
+    BadRequest,
+    LimitReached,
+    Unavailable,
+    Revoked,
+    Replaced,
+    AddressChanged,
+    #[serde(other)]
+    Other,
+}
+
+impl Reason {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
+        Refusal { reason: self, message: message.into() }
+    }
+
+    /// Whether the member has lost its place in the network, and not just at this relay or for a moment.
+    pub fn ends_membership(self) -> bool {
+        matches!(self, Self::UnknownNetwork | Self::BadCredential | Self::Revoked)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_a_later_version_adds_is_ignored() {
+        let read = |text| serde_json::from_str::<ToAgent>(text).unwrap();
+        assert_eq!(read(r#"{"type":"policy","rules":[1]}"#), ToAgent::Unknown);
+        assert_eq!(read(r#"{"type":"synced","revision":7}"#), ToAgent::Synced);
+        assert_eq!(
+            read(r#"{"type":"refused","reason":"New","message":"m","x":1}"#),
+            ToAgent::Refused(Reason::Other.because("m"))
+        );
+    }
+
+    #[test]
+    fn an_index_beyond_24_bits_is_an_error() {
+        assert!(serde_json::from_str::<ToRelay>(r#"{"type":"lookup","index":16777216}"#).is_err());
+    }
+}
