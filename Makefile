@@ -1,0 +1,39 @@
+.DEFAULT_GOAL := help
+.NOTPARALLEL:
+.PHONY: help demo dev test lint unit e2e generate cluster-tools
+
+BIN := .tools/bin
+E2E := cargo test --locked --test e2e --
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' Makefile
+
+demo: cluster-tools ## Fetch a page by its service name, on a private cluster that is gone afterwards
+	@$(E2E) --demo
+
+dev: cluster-tools ## Leave the demo's cluster running until Ctrl-C
+	@$(E2E) --dev
+
+test: lint unit e2e ## Everything that CI runs
+
+lint: ## Format, clippy, shellcheck and helm lint
+	@hack/tools.sh shellcheck helm
+	cargo fmt --check
+	cargo clippy --locked --all-targets -- -D warnings
+	$(BIN)/shellcheck hack/*.sh .ci/run
+	$(BIN)/helm lint --strict --kube-version 1.34.0 charts/vpc-operator
+
+unit: ## Unit tests, and the check that generated files are current
+	cargo test --locked --lib
+
+# Without one of Debian's programs its tests are skipped, and say so. With CI set, they fail.
+e2e: cluster-tools ## End-to-end tests; ONLY=text picks those whose name contains it
+	@for tool in nft wireguard-go dbus-daemon systemd-resolved resolvectl; do hack/debian-tools.sh $$tool || true; done
+	$(E2E) $(ONLY)
+
+generate: ## Write crds/ and the chart's copy from the Rust types
+	REGENERATE=1 cargo test --locked --lib generated_files
+
+cluster-tools:
+	@hack/tools.sh etcd kube-apiserver kubectl helm
+	@hack/debian-tools.sh ip

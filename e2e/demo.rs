@@ -1,0 +1,149 @@
+//! `make demo` and `make dev`.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use nix::unistd::geteuid;
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::harness::{
+    api::SERVICE,
+    host::Host,
+    sandbox::{self, repository, scratch},
+    traffic, wait,
+    world::{Role, World},
+};
+
+const URL: &str = "http://web.demo.vpc.internal/";
+
+/// Runs a scenario in a sandbox, with its output on the terminal, until it ends or is interrupted.
+pub fn launch(scenario: &str) -> ExitCode {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let code = runtime.block_on(async {
+        let [mut interrupt, mut terminate, mut hang_up] =
+            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(|kind| signal(kind).unwrap());
+        let mut command = tokio::process::Command::from(sandbox::command(scenario));
+        let mut sandbox = command.process_group(0).spawn().unwrap();
+        if scenario == "dev" {
+            write_entrances(sandbox.id().unwrap());
+        }
+        tokio::select! {
+            status = sandbox.wait() => return if status.unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE },
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hang_up.recv() => {}
+        }
+        sandbox.kill().await.ok();
+        ExitCode::from(130)
+    });
+    if scenario == "dev" {
+        fs::remove_dir_all(entrances()).ok();
+    }
+    code
+}
+
+struct Scene {
+    world: World,
+    laptop: Host,
+    backends: [(Host, Role); 2],
+    _rest: [Role; 3],
+}
+
+pub fn demo() {
+    let mut scene = set_up();
+    step("Stopping the backend web-1");
+    scene.backends[0].1.process.terminate();
+    let remaining = scene.world.addresses_of("web-2")[1];
+    wait::until_eq(Ok(vec![remaining]), || traffic::resolve(&scene.laptop, "web.demo.vpc.internal"));
+    wait::until_eq(1, || scene.world.get(SERVICE, "web")["status"]["endpointCount"].take());
+    kubectl(&scene.world, "get vpcservices");
+    assert_eq!(fetch(&scene.laptop), "hello from web-2\n");
+    step("That worked. Everything that was started is gone with its namespaces.");
+}
+
+pub fn dev() {
+    let scene = set_up();
+    for host in scene.backends.iter().map(|(host, _)| host).chain([&scene.laptop]) {
+        sandbox::write(&format!("{}.pid", host.name), host.process_id().to_string());
+    }
+    step("It keeps running until Ctrl-C. In another terminal, from this folder:");
+    println!("  .dev/kubectl get vpc                  the resources");
+    println!("  .dev/on laptop curl -s http://web/    any command, on laptop, web-1 or web-2");
+    println!("  .dev/logs                             follow the manager, the relay and the agents");
+    loop {
+        std::thread::park();
+    }
+}
+
+fn set_up() -> Scene {
+    step("Starting etcd and kube-apiserver, and installing the chart");
+    let world = World::start();
+    step("Starting the manager and a relay");
+    let (manager, relay) = (world.manager(&[]), world.relay("relay-1", &[]));
+    kubectl(&world, "apply -f examples/");
+
+    step("Joining three machines: web-1 and web-2 with the label app=web, and laptop");
+    let credential = world.credential("demo");
+    let backends = ["web-1", "web-2"].map(|name| {
+        let host = Host::new(name);
+        traffic::serve_pages(&host);
+        let agent = credential.join(&host, &["--label", "app=web"]);
+        (host, agent)
+    });
+    let laptop = Host::new("laptop");
+    let agent = credential.join(&laptop, &[]);
+    world.tunnel_of("laptop");
+    wait::until_eq(Ok(2), || traffic::resolve(&laptop, "web.demo.vpc.internal").map(|addresses| addresses.len()));
+    wait::until_eq(2, || world.get(SERVICE, "web")["status"]["endpointCount"].take());
+    kubectl(&world, "get vpcnetworks,vpcservices,relays,tunnels");
+    assert!(fetch(&laptop).starts_with("hello from web-"));
+    Scene { world, laptop, backends, _rest: [manager, relay, agent] }
+}
+
+fn step(text: &str) {
+    println!("\n== {text}");
+}
+
+fn kubectl(world: &World, arguments: &str) {
+    print!("\n$ kubectl {arguments}\n{}", world.cluster.kubectl(&arguments.split(' ').collect::<Vec<_>>()));
+}
+
+fn fetch(host: &Host) -> String {
+    let page = host.fetch(URL).unwrap();
+    print!("\n{}$ curl {URL}\n{page}", host.name);
+    page
+}
+
+fn entrances() -> PathBuf {
+    repository().join(".dev")
+}
+
+/// Scripts that lead from the user's shell into the sandbox, whose `unshare` has the process ID `holder`.
+fn write_entrances(holder: u32) {
+    let quoted = |path: &Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
+    let user = if geteuid().is_root() { "" } else { "--user --preserve-credentials" };
+    let enter = format!("nsenter --target {holder} {user} --net --mount --pid=/proc/{holder}/ns/pid_for_children");
+    let (scratch, kubectl) = (quoted(&scratch()), quoted(&sandbox::tool("kubectl")));
+    let scripts = [
+        (
+            "kubectl",
+            format!(
+                r#"cd "$VPC_DEV_FOLDER" && KUBECONFIG="$s/admin.kubeconfig" KUBECACHEDIR="$s/cache" exec {kubectl} "$@""#
+            ),
+        ),
+        ("on", r#"pid=$(cat "$s/$1.pid") && shift && exec nsenter --target "$pid" --net --mount -- "$@""#.to_owned()),
+        ("logs", r#"cd "$s" && exec tail -n 20 -f ./*-manager.log ./*-relay-*.log ./*-agent-*.log"#.to_owned()),
+    ];
+    fs::create_dir_all(entrances()).unwrap();
+    for (name, body) in scripts {
+        let path = entrances().join(name);
+        // The script enters the sandbox, and then runs itself again in there.
+        let again = format!(r#"[ -n "$VPC_DEV_FOLDER" ] || VPC_DEV_FOLDER=$PWD exec {enter} {} "$@""#, quoted(&path));
+        fs::write(&path, format!("#!/bin/sh\n{again}\ns={scratch}\n{body}\n")).unwrap();
+        fs::set_permissions(path, Permissions::from_mode(0o755)).unwrap();
+    }
+}

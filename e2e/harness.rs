@@ -1,0 +1,11 @@
+//! What the tests and the demo stand on. It knows the product only as a user does: programs, resources and packets.
+
+pub mod api;
+pub mod cluster;
+pub mod host;
+pub mod member;
+pub mod process;
+pub mod sandbox;
+pub mod traffic;
+pub mod wait;
+pub mod world;

@@ -1,0 +1,183 @@
+//! A real etcd and kube-apiserver.
+
+use std::{fs, net::TcpStream, process::Command};
+
+use serde_json::{Value, json};
+
+use super::{
+    api::{Admin, CRD, NAMESPACE, items, text},
+    process::{Process, run, try_run},
+    sandbox::{self, repository, scratch, tool},
+    wait,
+};
+
+const ADMIN_TOKEN: &str = "admin-token";
+
+const AUDIT_POLICY: &str = "
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [ResponseStarted, ResponseComplete]
+rules:
+  - {level: Metadata, userGroups: ['system:serviceaccounts']}
+  - {level: None}
+";
+
+pub struct Cluster {
+    pub api: Admin,
+    pub kubeconfig: String,
+    pub etcd: Process,
+    pub api_server: Process,
+}
+
+/// One request by the manager or a relay.
+#[derive(Debug)]
+pub struct Call {
+    pub account: String,
+    pub verb: String,
+    /// With its subresource, as in `relays/status`.
+    pub resource: String,
+    pub name: String,
+}
+
+impl Call {
+    pub fn is_write(&self) -> bool {
+        !["get", "list", "watch"].contains(&self.verb.as_str())
+    }
+}
+
+impl Cluster {
+    /// With nothing installed.
+    pub fn start() -> Self {
+        let certified = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        sandbox::write("api.crt", certified.cert.pem());
+        sandbox::write("api.key", certified.signing_key.serialize_pem());
+        sandbox::write("api.pub", certified.signing_key.public_key_pem());
+        sandbox::write("tokens.csv", format!("{ADMIN_TOKEN},admin,admin,system:masters\n"));
+        sandbox::write("audit.yaml", AUDIT_POLICY);
+        let mut etcd = Command::new(tool("etcd"));
+        etcd.current_dir(scratch()).env("ETCD_UNSUPPORTED_ARCH", "arm64").args([
+            "--data-dir=etcd",
+            "--unsafe-no-fsync",
+            "--heartbeat-interval=10",
+            "--election-timeout=100",
+            "--listen-client-urls=http://127.0.0.1:2379",
+            "--advertise-client-urls=http://127.0.0.1:2379",
+            "--listen-peer-urls=http://127.0.0.1:2380",
+        ]);
+        let etcd = Process::start("etcd", &mut etcd);
+        wait::until("etcd", || TcpStream::connect("127.0.0.1:2379").is_ok());
+        let kubeconfig = write_kubeconfig("admin", ADMIN_TOKEN);
+        let mut cluster = Self { api: Admin::new(&kubeconfig), kubeconfig, etcd, api_server: start_api_server() };
+        cluster.wait_until_ready();
+        cluster
+    }
+
+    pub fn install_chart(&self) {
+        let mut helm = Command::new(tool("helm"));
+        helm.env("KUBECONFIG", &self.kubeconfig).env("HOME", scratch()).current_dir(repository());
+        run(helm.args([
+            "install",
+            "vpc-operator",
+            "charts/vpc-operator",
+            "--namespace",
+            NAMESPACE,
+            "--create-namespace",
+        ]));
+        self.wait_for_crds();
+    }
+
+    pub fn wait_for_crds(&self) {
+        let established = |crd: &Value| {
+            items(&crd["status"]["conditions"]).iter().any(|c| c["type"] == "Established" && c["status"] == "True")
+        };
+        wait::until("the CRDs", || self.api.list(CRD, "").iter().all(established));
+    }
+
+    pub fn restart_api_server(&mut self) {
+        self.api_server.kill();
+        self.api_server = start_api_server();
+        self.wait_until_ready();
+    }
+
+    /// The path of a kubeconfig for one of the namespace's ServiceAccounts.
+    pub fn kubeconfig_of(&self, account: &str) -> String {
+        let token = self.kubectl(&["create", "token", account, "--namespace", NAMESPACE, "--duration=8760h"]);
+        write_kubeconfig(account, token.trim())
+    }
+
+    #[track_caller]
+    pub fn kubectl(&self, arguments: &[&str]) -> String {
+        run(&mut self.kubectl_command(arguments))
+    }
+
+    pub fn try_apply(&self, manifest: &Value) -> Result<String, String> {
+        try_run(&mut self.kubectl_command(&["apply", "-f", &sandbox::write("manifest.json", manifest.to_string())]))
+    }
+
+    /// From the API server's audit log, in order.
+    pub fn calls(&self) -> Vec<Call> {
+        let log = fs::read_to_string(scratch().join("audit.jsonl")).unwrap_or_default();
+        let call = |entry: Value| {
+            let object = &entry["objectRef"];
+            let resource = format!("{}/{}", text(&object["resource"]), text(&object["subresource"]));
+            Call {
+                account: text(&entry["user"]["username"]).rsplit(':').next().unwrap().to_owned(),
+                verb: text(&entry["verb"]),
+                resource: resource.trim_end_matches('/').to_owned(),
+                name: text(&object["name"]),
+            }
+        };
+        log.lines().filter_map(|line| serde_json::from_str(line).ok()).map(call).collect()
+    }
+
+    /// The writes to `resource` among the calls from number `from` on.
+    pub fn writes(&self, from: usize, resource: &str) -> Vec<Call> {
+        self.calls().into_iter().skip(from).filter(|call| call.is_write() && call.resource == resource).collect()
+    }
+
+    pub fn kubectl_command(&self, arguments: &[&str]) -> Command {
+        let mut kubectl = Command::new(tool("kubectl"));
+        kubectl.env("KUBECONFIG", &self.kubeconfig).env("HOME", scratch()).current_dir(repository()).args(arguments);
+        kubectl
+    }
+
+    fn wait_until_ready(&mut self) {
+        wait::until("the API server", || {
+            assert!(self.etcd.is_running() && self.api_server.is_running(), "the control plane has ended");
+            self.api.is_ready()
+        });
+    }
+}
+
+fn start_api_server() -> Process {
+    let mut command = Command::new(tool("kube-apiserver"));
+    // It starts sooner when it collects garbage less often.
+    command.current_dir(scratch()).env("GOGC", "400").args([
+        "--etcd-servers=http://127.0.0.1:2379",
+        "--bind-address=127.0.0.1",
+        "--advertise-address=192.0.2.1",
+        "--endpoint-reconciler-type=none",
+        "--service-cluster-ip-range=10.96.0.0/24",
+        "--tls-cert-file=api.crt",
+        "--tls-private-key-file=api.key",
+        "--token-auth-file=tokens.csv",
+        "--authorization-mode=RBAC",
+        "--service-account-issuer=https://kubernetes.default.svc",
+        "--service-account-key-file=api.pub",
+        "--service-account-signing-key-file=api.key",
+        "--audit-policy-file=audit.yaml",
+        "--audit-log-path=audit.jsonl",
+    ]);
+    Process::start("kube-apiserver", &mut command)
+}
+
+fn write_kubeconfig(user: &str, token: &str) -> String {
+    let cluster = json!({"server": "https://127.0.0.1:6443", "certificate-authority": scratch().join("api.crt")});
+    let kubeconfig = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "e2e",
+        "clusters": [{"name": "e2e", "cluster": cluster}],
+        "users": [{"name": user, "user": {"token": token}}],
+        "contexts": [{"name": "e2e", "context": {"cluster": "e2e", "user": user}}],
+    });
+    sandbox::write(&format!("{user}.kubeconfig"), kubeconfig.to_string())
+}

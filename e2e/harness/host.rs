@@ -1,0 +1,145 @@
+//! Machines: network and mount namespaces, joined to the sandbox by a bridge.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    net::{IpAddr, Ipv4Addr},
+    process::Command,
+    sync::atomic::{AtomicU8, Ordering},
+    thread,
+};
+
+use nix::sched::{CloneFlags, setns};
+
+use super::{
+    process::{Process, run, try_run},
+    sandbox::{self, tool},
+    wait,
+};
+
+/// The sandbox's own address on the bridge, where relays listen.
+pub const GATEWAY: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+pub const GATEWAY_V6: &str = "2001:db8::1";
+
+pub fn make_bridge() {
+    ip("link add bridge0 address 02:00:00:00:00:01 type bridge");
+    ip(&format!("address add {GATEWAY}/24 dev bridge0"));
+    ip("link set bridge0 up");
+}
+
+/// Runs `ip` in the sandbox itself.
+#[track_caller]
+pub fn ip(arguments: &str) -> String {
+    run(Command::new(tool("ip")).args(arguments.split(' ')))
+}
+
+pub struct Host {
+    pub name: String,
+    /// On the bridge.
+    pub address: Ipv4Addr,
+    holder: Process,
+}
+
+impl Host {
+    pub fn new(name: &str) -> Self {
+        static NEXT: AtomicU8 = AtomicU8::new(10);
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
+        let host = Self { address: Ipv4Addr::new(192, 0, 2, number), ..Self::unplugged(name) };
+        ip(&format!("link add host{number} type veth peer name eth0 netns {}", host.holder.id()));
+        ip(&format!("link set host{number} master bridge0 up"));
+        host.ip(&format!("address add {}/24 dev eth0", host.address));
+        host.ip("link set eth0 up");
+        host
+    }
+
+    /// A host on a private network whose router rewrites addresses and picks random ports.
+    pub fn behind(router: &Self, name: &str) -> Self {
+        let host = Self::unplugged(name);
+        router.ip(&format!("link add lan type veth peer name eth0 netns {}", host.holder.id()));
+        router.ip("address add 10.0.0.1/24 dev lan");
+        router.ip("link set lan up");
+        router.set("ipv4/ip_forward", "1");
+        router.nft(
+            "table ip nat { chain out { type nat hook postrouting priority 100; oifname eth0 masquerade random; }; }",
+        );
+        host.ip("address add 10.0.0.2/24 dev eth0");
+        host.ip("link set eth0 up");
+        host.ip("route add default via 10.0.0.1");
+        host
+    }
+
+    fn unplugged(name: &str) -> Self {
+        let holder = Process::start(
+            &format!("host-{name}"),
+            Command::new("unshare").args(["--net", "--mount", "sleep", "infinity"]),
+        );
+        let program = format!("/proc/{}/cmdline", holder.id());
+        wait::until("a host's namespaces", || fs::read(&program).is_ok_and(|line| line.starts_with(b"sleep")));
+        let host = Self { name: name.to_owned(), address: Ipv4Addr::UNSPECIFIED, holder };
+        host.ip("link set lo up");
+        host.set_resolv_conf("");
+        host
+    }
+
+    pub fn process_id(&self) -> u32 {
+        self.holder.id()
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        command.args(["--target", &self.holder.id().to_string(), "--net", "--mount", "--"]).arg(program);
+        command
+    }
+
+    #[track_caller]
+    pub fn ip(&self, arguments: &str) -> String {
+        run(self.command(tool("ip")).args(arguments.split(' ')))
+    }
+
+    pub fn nft(&self, script: &str) {
+        run(self.command(tool("nft")).args(["-f", &sandbox::write("rules.nft", format!("{script}\n"))]));
+    }
+
+    /// Sets a value under /proc/sys/net.
+    pub fn set(&self, setting: &str, value: &str) {
+        self.enter(|| fs::write(format!("/proc/sys/net/{setting}"), value).unwrap());
+    }
+
+    /// Shows this host other contents at `path`.
+    pub fn replace_file(&self, path: &str, contents: &str) {
+        let file = sandbox::write(&format!("{}{}", self.name, path.replace('/', "-")), contents);
+        run(self.command("mount").args(["--bind", &file, path]));
+    }
+
+    pub fn set_resolv_conf(&self, contents: &str) {
+        self.replace_file("/etc/resolv.conf", contents);
+    }
+
+    pub fn empty_run(&self) {
+        // /etc/resolv.conf may be a link to one of these.
+        let script =
+            "mount -t tmpfs tmpfs /run && mkdir -p /run/systemd/resolve && touch /run/systemd/resolve/stub-resolv.conf";
+        run(self.command("sh").args(["-c", script]));
+    }
+
+    /// Runs `work` on a thread in this host's network. Sockets that it opens stay there.
+    pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = File::open(format!("/proc/{}/ns/net", self.holder.id())).unwrap();
+        let enter = || {
+            setns(namespace, CloneFlags::CLONE_NEWNET).unwrap();
+            work()
+        };
+        thread::scope(|scope| scope.spawn(enter).join().unwrap())
+    }
+
+    /// With the real curl, and so with the C library's resolver.
+    pub fn fetch(&self, url: &str) -> Result<String, String> {
+        try_run(self.command("curl").args(["--disable", "--silent", "--show-error", "--fail", "--max-time", "10", url]))
+    }
+
+    pub fn tunnel_addresses(&self) -> Vec<IpAddr> {
+        let listing = self.ip("-oneline address show scope global");
+        let address = |line: &str| line.split_whitespace().nth(3)?.split('/').next()?.parse().ok();
+        listing.lines().filter(|line| line.contains(" vpc")).filter_map(address).collect()
+    }
+}

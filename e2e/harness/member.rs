@@ -1,0 +1,173 @@
+//! A second implementation of an agent's side of `docs/protocol.md`. It shares no code with the product, so it holds
+//! the relay to version 1, and it can send what our agent never would.
+
+use std::{
+    net::{TcpStream, UdpSocket},
+    sync::Arc,
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use boringtun::x25519::{PublicKey, StaticSecret};
+use ring::{hkdf, hmac};
+use rustls::{
+    ClientConfig, ClientConnection, RootCertStore, StreamOwned,
+    pki_types::{CertificateDer, pem::PemObject},
+};
+use serde_json::{Value, json};
+use tokio_tungstenite::tungstenite::{self, Message, WebSocket};
+
+use super::{
+    api::text,
+    wait,
+    world::{Credential, RELAY_ADDRESS},
+};
+
+pub const DATA: u8 = 1;
+pub const BIND: u8 = 2;
+pub const CHALLENGE: u8 = 3;
+pub const BOUND: u8 = 4;
+
+pub struct Member {
+    socket: WebSocket<StreamOwned<ClientConnection, TcpStream>>,
+    /// A correct join, to change before `join` sends it.
+    pub request: Value,
+    binding_key: hmac::Key,
+    pub index: u32,
+    pub session: u32,
+    counter: u64,
+}
+
+impl Member {
+    /// Goes as far as the relay's challenge. The private key is `key` 32 times.
+    pub fn connect(credential: &Credential, name: &str, key: u8) -> Self {
+        let mut socket = open(credential, &format!("/v1/networks/{}/connect", credential.network)).unwrap();
+        let challenge: Value = serde_json::from_str(socket.read().unwrap().to_text().unwrap()).unwrap();
+        let ephemeral: [u8; 32] = BASE64_STANDARD.decode(text(&challenge["key"])).unwrap().try_into().unwrap();
+        let private = StaticSecret::from([key; 32]);
+        let public = PublicKey::from(&private).to_bytes();
+        let shared = private.diffie_hellman(&ephemeral.into());
+        let secret = hkdf::Salt::new(hkdf::HKDF_SHA256, b"vpc-operator join v1").extract(shared.as_bytes());
+        let derive = |purpose: &str| {
+            let (names, mut key) =
+                (format!("{purpose}\0{}\0{}\0", credential.network, text(&challenge["relay"])), [0; 32]);
+            secret.expand(&[names.as_bytes(), &ephemeral, &public], hkdf::HKDF_SHA256).unwrap().fill(&mut key).unwrap();
+            key
+        };
+        let request = json!({
+            "type": "join",
+            "credential": {"kind": "NetworkToken", "token": credential.token},
+            "publicKey": BASE64_STANDARD.encode(public),
+            "proof": BASE64_STANDARD.encode(derive("proof")),
+            "name": name,
+            "capabilities": ["peer-removal"],
+        });
+        Self {
+            socket,
+            request,
+            binding_key: hmac::Key::new(hmac::HMAC_SHA256, &derive("binding")),
+            index: 0,
+            session: 0,
+            counter: 0,
+        }
+    }
+
+    /// Returns the welcome, or the reason and message of the refusal.
+    pub fn join(&mut self) -> Result<Value, (String, String)> {
+        // The relay may hang up before it has read an oversized message.
+        self.socket.send(Message::text(self.request.to_string())).ok();
+        let answer = self.next();
+        if answer["type"] == "refused" {
+            return Err((text(&answer["reason"]), text(&answer["message"])));
+        }
+        (self.index, self.session) =
+            (answer["index"].as_u64().unwrap() as u32, answer["session"].as_u64().unwrap() as u32);
+        Ok(answer)
+    }
+
+    /// Joins, binds a UDP socket and reports both families up.
+    pub fn up(credential: &Credential, name: &str, key: u8) -> (Self, UdpSocket) {
+        // The relay hears of a new network a moment after the test does.
+        let mut member = wait::until_some("the relay to admit a member", || {
+            let mut member = Self::connect(credential, name, key);
+            member.join().ok().map(|_| member)
+        });
+        let udp = udp_to_relay();
+        let challenge = member.exchange(&udp, [0; 16], CHALLENGE);
+        member.exchange(&udp, challenge[24..40].try_into().unwrap(), BOUND);
+        member.send(json!({"type": "up", "ipv4": true, "ipv6": true}));
+        (member, udp)
+    }
+
+    pub fn send(&mut self, message: Value) {
+        self.socket.send(Message::text(message.to_string())).unwrap();
+    }
+
+    /// Skips messages of other types.
+    #[track_caller]
+    pub fn expect(&mut self, kind: &str) -> Value {
+        std::iter::repeat_with(|| self.next()).find(|message| message["type"] == kind).unwrap()
+    }
+
+    pub fn next(&mut self) -> Value {
+        loop {
+            if let Message::Text(text) = self.socket.read().expect("a message from the relay") {
+                return serde_json::from_str(&text).unwrap();
+            }
+        }
+    }
+
+    /// Keeps the connection from falling silent, for as long as the sandbox lasts.
+    pub fn stay(mut self) {
+        std::thread::spawn(move || {
+            while self.socket.send(Message::Ping(Default::default())).is_ok() {
+                std::thread::sleep(std::time::Duration::from_secs(5));
+            }
+        });
+    }
+
+    pub fn bind_request(&mut self, cookie: [u8; 16]) -> Vec<u8> {
+        self.counter += 1;
+        let signed = [header(BIND, 0, 0, self.session).as_slice(), &self.counter.to_be_bytes(), &cookie].concat();
+        [&signed, &hmac::sign(&self.binding_key, &signed).as_ref()[..16]].concat()
+    }
+
+    /// Sends a Bind, and returns the reply after checking its type and its tag.
+    #[track_caller]
+    pub fn exchange(&mut self, udp: &UdpSocket, cookie: [u8; 16], expected: u8) -> [u8; 56] {
+        udp.send(&self.bind_request(cookie)).unwrap();
+        let mut reply = [0; 56];
+        udp.recv(&mut reply).unwrap();
+        assert_eq!((reply[1], &reply[16..24]), (expected, self.counter.to_be_bytes().as_slice()));
+        assert_eq!(reply[40..], hmac::sign(&self.binding_key, &reply[..40]).as_ref()[..16]);
+        reply
+    }
+}
+
+pub fn header(kind: u8, source: u32, destination: u32, session: u32) -> Vec<u8> {
+    [&[0x81, kind, 0, 0, 0, 0], &source.to_be_bytes()[1..], &destination.to_be_bytes()[1..], &session.to_be_bytes()]
+        .concat()
+}
+
+pub fn udp_to_relay() -> UdpSocket {
+    let udp = UdpSocket::bind("0.0.0.0:0").unwrap();
+    udp.connect(RELAY_ADDRESS).unwrap();
+    udp.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+    udp
+}
+
+pub fn open(
+    credential: &Credential,
+    path: &str,
+) -> Result<WebSocket<StreamOwned<ClientConnection, TcpStream>>, String> {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_slice(credential.ca.as_bytes()).unwrap()).unwrap();
+    #[expect(deprecated, reason = "the provider that the product uses")]
+    let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    let config =
+        builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
+    let tls = ClientConnection::new(Arc::new(config), "relay.vpc.internal".try_into().unwrap()).unwrap();
+    let tcp = TcpStream::connect(RELAY_ADDRESS).unwrap();
+    tcp.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+    let opened = tungstenite::client(format!("wss://relay.vpc.internal{path}"), StreamOwned::new(tls, tcp));
+    opened.map(|(socket, _)| socket).map_err(|error| error.to_string())
+}

@@ -1,0 +1,235 @@
+//! The product on a cluster: the manager and relays under the chart's accounts, and agents on hosts.
+
+use std::{
+    io::{Read, Write},
+    net::{IpAddr, TcpStream},
+    ops::Deref,
+    process::Command,
+    sync::atomic::{AtomicU16, Ordering},
+};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use serde_json::{Value, json};
+
+use super::{
+    api::{Admin, NETWORK, SECRET, SERVICE, TUNNEL, items, text},
+    cluster::Cluster,
+    host::{self, GATEWAY, Host},
+    process::Process,
+    sandbox::{self, scratch},
+    wait,
+};
+
+pub const MANAGER: &str = env!("CARGO_BIN_EXE_vpc-manager");
+pub const DATAPLANE: &str = env!("CARGO_BIN_EXE_vpc-dataplane");
+pub const RELAY_ADDRESS: &str = "192.0.2.1:6081";
+
+pub struct World {
+    pub cluster: Cluster,
+    manager_kubeconfig: String,
+    relay_kubeconfig: String,
+}
+
+impl Deref for World {
+    type Target = Admin;
+
+    fn deref(&self) -> &Admin {
+        &self.cluster.api
+    }
+}
+
+/// One of our programs, and where it serves health and metrics.
+pub struct Role {
+    pub process: Process,
+    health: String,
+    metrics: String,
+}
+
+/// The files that an agent joins with.
+#[derive(Clone)]
+pub struct Credential {
+    pub network: String,
+    pub token: String,
+    pub ca: String,
+    pub token_file: String,
+    pub ca_file: String,
+}
+
+impl World {
+    pub fn start() -> Self {
+        host::make_bridge();
+        let cluster = Cluster::start();
+        cluster.install_chart();
+        Self {
+            manager_kubeconfig: cluster.kubeconfig_of("vpc-manager"),
+            relay_kubeconfig: cluster.kubeconfig_of("vpc-relay"),
+            cluster,
+        }
+    }
+
+    /// With a manager, and a relay named `relay-1`.
+    pub fn running() -> (Self, Role, Role) {
+        let world = Self::start();
+        let (manager, relay) = (world.manager(&[]), world.relay("relay-1", &[]));
+        (world, manager, relay)
+    }
+
+    /// Returns once it is ready, which a standby is too.
+    pub fn manager(&self, flags: &[&str]) -> Role {
+        start_manager(&self.manager_kubeconfig, flags).ready()
+    }
+
+    pub fn relay(&self, name: &str, flags: &[&str]) -> Role {
+        start_relay(&self.relay_kubeconfig, name, flags).ready()
+    }
+
+    pub fn network(&self, name: &str, spec: Value) -> Credential {
+        self.create(NETWORK, name, json!({"spec": spec}));
+        self.credential(name)
+    }
+
+    /// Finds the Secret as a user would, and writes its keys to files.
+    pub fn credential(&self, network: &str) -> Credential {
+        let status = &self.wait_for_condition(NETWORK, network, "Ready", "True/Provisioned")["status"];
+        let name = text(&status["credentials"]["secretRef"]["name"]);
+        let secret = wait::until_some("the network's Secret", || {
+            Some(self.get(SECRET, &name)).filter(|secret| !secret.is_null())
+        });
+        let [token, ca] = ["token", "ca.crt"].map(|key| secret_text(&secret, key));
+        let (token_file, ca_file) =
+            (sandbox::write(&format!("{network}.token"), &token), sandbox::write(&format!("{network}.crt"), &ca));
+        Credential { network: network.to_owned(), token, ca, token_file, ca_file }
+    }
+
+    /// Selects `app=<app>`.
+    pub fn service(&self, name: &str, network: &str, app: &str) {
+        self.create(
+            SERVICE,
+            name,
+            json!({"spec": {"networkRef": {"name": network}, "selector": {"matchLabels": {"app": app}}}}),
+        );
+    }
+
+    /// The one Tunnel of a member, once it has addresses.
+    pub fn tunnel_of(&self, member: &str) -> Value {
+        wait::until_some(&format!("the Tunnel of {member}"), || {
+            let [tunnel] = self.list(TUNNEL, &format!("tunnel.apoxy.dev/name={member}")).try_into().ok()?;
+            Some(tunnel).filter(|tunnel| !items(&tunnel["status"]["addresses"]).is_empty())
+        })
+    }
+
+    /// IPv6 first.
+    pub fn addresses_of(&self, member: &str) -> Vec<IpAddr> {
+        let base = |prefix: &Value| text(prefix).split('/').next().unwrap().parse().unwrap();
+        items(&self.tunnel_of(member)["status"]["addresses"]).iter().map(base).collect()
+    }
+}
+
+pub fn secret_text(secret: &Value, key: &str) -> String {
+    String::from_utf8(BASE64_STANDARD.decode(text(&secret["data"][key])).unwrap()).unwrap()
+}
+
+pub fn start_manager(kubeconfig: &str, flags: &[&str]) -> Role {
+    let (health, metrics) = (free_address(GATEWAY.into()), free_address(GATEWAY.into()));
+    let mut command = Command::new(MANAGER);
+    command.env("KUBECONFIG", kubeconfig).args(["--health-addr", &health, "--metrics-addr", &metrics]).args(flags);
+    Role { process: Process::start("manager", &mut command), health, metrics }
+}
+
+pub fn start_relay(kubeconfig: &str, name: &str, flags: &[&str]) -> Role {
+    let mut command = Command::new(DATAPLANE);
+    // As variables, so that flags can override them.
+    command
+        .env("KUBECONFIG", kubeconfig)
+        .env("VPC_ADVERTISE", RELAY_ADDRESS)
+        .args(["relay", "--name", name])
+        .args(flags);
+    Role::with_admin_address(name, &mut command, GATEWAY.into())
+}
+
+impl Credential {
+    /// Named after its host, which also names its state directory.
+    pub fn agent_command(&self, host: &Host) -> Command {
+        let mut command = host.command(DATAPLANE);
+        command.env("VPC_RELAY", RELAY_ADDRESS).env("VPC_NAME", &host.name);
+        command.env("VPC_STATE_DIR", scratch().join(format!("state-{}", host.name)));
+        command.args([
+            "agent",
+            "--network",
+            &self.network,
+            "--token-file",
+            &self.token_file,
+            "--ca-file",
+            &self.ca_file,
+        ]);
+        command
+    }
+
+    pub fn start_agent(&self, host: &Host, flags: &[&str]) -> Role {
+        Role::with_admin_address(
+            &format!("agent-{}", host.name),
+            self.agent_command(host).args(flags),
+            host.address.into(),
+        )
+    }
+
+    /// Returns once the agent has joined, with the host's resolver set up as the agent advises.
+    pub fn join(&self, host: &Host, flags: &[&str]) -> Role {
+        let agent = self.start_agent(host, flags);
+        agent.process.wait_for_log("joined network");
+        let advice = agent.process.wait_for_log("/etc/resolv.conf");
+        host.set_resolv_conf(&format!("{}\n", advice.split('`').nth(1).unwrap()));
+        agent
+    }
+}
+
+impl Role {
+    fn with_admin_address(name: &str, command: &mut Command, address: IpAddr) -> Self {
+        let address = free_address(address);
+        Self {
+            process: Process::start(name, command.args(["--admin-addr", &address])),
+            health: address.clone(),
+            metrics: address,
+        }
+    }
+
+    #[track_caller]
+    pub fn ready(self) -> Self {
+        wait::until_eq("200 ok\n", || self.probe("/readyz"));
+        self
+    }
+
+    /// The status code and the body.
+    pub fn probe(&self, path: &str) -> String {
+        http_get(&self.health, path).unwrap_or_default()
+    }
+
+    pub fn scrape(&self) -> String {
+        http_get(&self.metrics, "/metrics").unwrap_or_default()
+    }
+
+    /// A series that is not there counts as 0.
+    pub fn metric(&self, series: &str) -> u64 {
+        let value = |line: &str| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok();
+        self.scrape().lines().find_map(value).unwrap_or(0)
+    }
+
+    #[track_caller]
+    pub fn wait_for_metric(&self, series: &str, at_least: u64) {
+        wait::until(&format!("{series} to reach {at_least}"), || self.metric(series) >= at_least);
+    }
+}
+
+fn free_address(address: IpAddr) -> String {
+    static NEXT: AtomicU16 = AtomicU16::new(9000);
+    format!("{address}:{}", NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+fn http_get(address: &str, path: &str) -> Option<String> {
+    let mut stream = TcpStream::connect(address).ok()?;
+    stream.set_read_timeout(Some(wait::PATIENCE)).ok()?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
+    let mut response = String::new();
+    stream.read_to_string(&mut response).ok()?;
+    Some(format!("{} {}", response.split(' ').nth(1)?, response.split_once("\r\n\r\n")?.1))
+}

@@ -1,0 +1,61 @@
+//! The end-to-end tests, `make demo` and `make dev`: one binary. Each scenario runs in a sandbox of its own.
+
+mod demo;
+mod harness;
+mod tests;
+
+use std::{env, panic, process::ExitCode};
+
+use libtest_mimic::{Arguments, Completion, Failed, Trial};
+
+use harness::{process, sandbox};
+
+type Scenario = (&'static str, fn());
+
+const SHOWN_LOG_LINES: usize = 25;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [sandbox::INSIDE, name] => run_inside(name),
+        _ if sandbox::check().inspect_err(|problem| eprintln!("{problem}")).is_err() => ExitCode::FAILURE,
+        ["--demo"] => demo::launch("demo"),
+        ["--dev"] => demo::launch("dev"),
+        _ => {
+            let trials = tests::ALL.iter().map(|(name, _)| Trial::ignorable_test(*name, || run_outside(name)));
+            libtest_mimic::run(&Arguments::from_args(), trials.collect()).exit_code()
+        }
+    }
+}
+
+fn run_outside(name: &str) -> Result<Completion, Failed> {
+    let output = sandbox::command(name).output()?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    match output.status.code() {
+        Some(0) => Ok(Completion::Completed),
+        Some(sandbox::SKIPPED) if env::var_os("CI").is_none() => {
+            Ok(Completion::ignored_with(format!("SKIPPED: {}", text.trim())))
+        }
+        _ => Err(text.into()),
+    }
+}
+
+fn run_inside(name: &str) -> ExitCode {
+    sandbox::furnish();
+    // On any thread, a panic ends the scenario.
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        for (file, log) in process::logs() {
+            let lines: Vec<_> = log.lines().collect();
+            let shown = if file.contains("etcd") || file.contains("apiserver") { 3 } else { SHOWN_LOG_LINES };
+            lines[lines.len().saturating_sub(shown)..].iter().for_each(|line| eprintln!("{file}: {line}"));
+        }
+        report(panic);
+        std::process::exit(1);
+    }));
+    let demos: [Scenario; 2] = [("demo", demo::demo), ("dev", demo::dev)];
+    let (_, scenario) =
+        tests::ALL.iter().chain(&demos).find(|(known, _)| *known == name).expect("a scenario of that name");
+    scenario();
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,1 @@
+pub const ALL: &[crate::Scenario] = &[];

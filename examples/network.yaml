@@ -1,0 +1,9 @@
+# A private network. The manager gives it an IPv6 range and a token to join with.
+apiVersion: vpc.apoxy.dev/v1alpha1
+kind: VPCNetwork
+metadata:
+  name: demo
+spec:
+  dns:
+    # Lets members write "web" for web.demo.vpc.internal.
+    searchDomains: [demo.vpc.internal]

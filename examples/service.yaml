@@ -1,0 +1,11 @@
+# web.demo.vpc.internal leads to every member that joined with --label app=web.
+apiVersion: vpc.apoxy.dev/v1alpha1
+kind: VPCService
+metadata:
+  name: web
+spec:
+  networkRef:
+    name: demo
+  selector:
+    matchLabels:
+      app: web
