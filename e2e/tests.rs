@@ -1,1 +1,116 @@
-pub const ALL: &[crate::Scenario] = &[];
+//! Every test. One that is not listed here is dead code, which clippy refuses.
+
+mod agent;
+mod dns;
+mod liveness;
+mod manager;
+mod manifests;
+mod networks;
+mod packets;
+mod protocol;
+mod relay;
+mod services;
+mod setup;
+mod tools;
+mod wireguard;
+
+macro_rules! by_name {
+    ($($module:ident { $($test:ident)* })*) => {
+        &[$($((concat!(stringify!($module), "::", stringify!($test)), $module::$test),)*)*]
+    };
+}
+
+pub const ALL: &[crate::Scenario] = by_name! {
+    agent {
+        its_address_lasts_as_long_as_its_key_and_it_leaves_nothing_behind
+        a_wrong_token_network_or_certificate_is_one_line_and_it_keeps_trying
+        a_problem_on_its_host_ends_it_with_one_line
+        it_leaves_out_a_family_that_overlaps_its_host_or_is_turned_off
+        with_udp_blocked_it_says_so_and_is_no_endpoint
+        it_stores_a_new_ca_and_trusts_it_after_a_restart
+    }
+    dns {
+        services_and_members_resolve_over_udp_and_tcp_and_follow_changes
+        spec_dns_is_applied_and_other_names_resolve_as_before
+        it_serves_where_it_is_told_or_beside_another_server
+        systemd_resolved_gets_the_zone_of_each_network_and_forgets_it
+    }
+    liveness {
+        a_silent_relay_turns_not_ready_and_is_then_collected
+        a_renewal_within_the_grace_period_makes_it_ready_again
+        a_deleted_lease_is_collected_at_once_and_no_other_lease_counts
+        the_lease_namespace_is_an_option
+        relays_without_a_lease_and_tunnels_without_a_relay_get_the_same_wait
+        clock_skew_neither_removes_a_live_relay_nor_keeps_a_dead_one
+        an_api_outage_never_removes_a_live_relay
+    }
+    manager {
+        a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
+        only_the_leader_acts_and_it_hands_over_when_stopped
+        a_missing_crd_namespace_or_permission_is_one_line_and_heals
+        an_object_that_cannot_be_read_affects_only_itself
+        secrets_reach_no_log_event_or_metric
+    }
+    manifests {
+        bad_ones_are_refused_with_the_field_named
+        good_ones_apply_and_show_under_their_short_names
+    }
+    networks {
+        each_gets_the_lowest_free_id_and_a_token_once
+        a_prefix_in_status_is_adopted_unless_it_is_taken_or_malformed
+        two_hundred_get_distinct_ids_though_the_manager_is_killed_midway
+        deleting_one_revokes_its_token_at_once_and_frees_its_id_after_the_quarantine
+        a_restore_with_new_uids_and_no_status_gives_the_same_id_and_token
+    }
+    packets {
+        both_families_work_with_each_offload_on_and_off
+        members_meet_from_behind_nat_over_ipv6_and_after_moving
+        a_member_can_neither_reach_nor_name_another_network_even_at_the_same_address
+        a_capture_at_the_relay_holds_no_plaintext
+        a_transfer_goes_on_while_the_manager_and_the_api_server_are_stopped
+        when_ipv4_runs_out_members_are_ipv6_only_and_the_network_says_so
+    }
+    protocol {
+        a_join_is_refused_with_its_reason
+        a_member_gets_a_snapshot_then_changes_and_peers_only_on_request
+        a_datagram_counts_only_from_a_bound_address_and_stays_in_its_network
+    }
+    relay {
+        it_writes_its_objects_restores_them_and_takes_them_along
+        a_restart_updates_its_relay_and_members_return_with_their_connections
+        of_two_with_one_name_the_older_stands_down
+        its_network_selector_decides_who_joins_and_who_stays
+        revoking_the_token_or_deleting_the_network_ends_its_members_traffic
+        addresses_per_credential_are_limited_and_freed_after_the_quarantine
+        pending_handshakes_are_limited_and_time_out
+        its_account_can_read_no_secret_but_its_certificate
+    }
+    services {
+        usable_members_of_the_network_are_its_endpoints
+        a_missing_network_keeps_the_endpoints_as_they_were
+        a_stored_selector_that_is_null_empty_or_malformed_clears_the_endpoints
+        a_relabelled_tunnel_leaves_one_service_and_enters_another_and_wakes_no_third
+        a_hostname_stays_with_its_holder
+        a_large_one_coalesces_its_status_and_rewrites_one_slice_per_change
+        a_name_too_long_for_a_label_still_gets_slices
+    }
+    setup {
+        the_demo_works
+        a_restriction_on_user_namespaces_is_named
+    }
+    tools {
+        a_bare_binary_is_downloaded_once
+        an_archive_member_is_downloaded_once
+        a_wrong_checksum_installs_nothing
+        a_published_checksum_is_verified
+        a_tool_on_path_is_used_only_while_it_fits
+        a_changed_pin_reinstalls
+        a_dangling_link_is_repaired
+        a_failing_micromamba_falls_back_to_the_download
+        installer_errors_name_their_cause
+    }
+    wireguard {
+        either_side_can_start_the_handshake_and_packets_flow_both_ways
+        a_forged_inner_source_is_dropped
+    }
+};

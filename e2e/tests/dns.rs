@@ -1,0 +1,204 @@
+//! Names, as members resolve them.
+
+use std::{
+    io::{Read, Write},
+    net::{IpAddr, TcpListener, UdpSocket},
+    thread,
+};
+
+use hickory_proto::{
+    op::{Message, ResponseCode},
+    rr::{
+        RData, Record,
+        RecordType::{A, AAAA, MX},
+    },
+};
+use serde_json::json;
+
+use crate::harness::{
+    api::{NETWORK, SERVICE, TUNNEL},
+    host::{GATEWAY, Host},
+    process::{Process, run, try_run},
+    sandbox::{self, tool},
+    traffic::{self, Over, dns_query, outcome, resolve},
+    wait,
+    world::World,
+};
+
+const AGENT: &str = "198.19.0.1:53";
+
+/// A DNS server on the gateway that knows one name, over UDP and TCP.
+fn serve_name(port: u16, name: &'static str, address: [u8; 4]) {
+    let answer = move |query: &[u8]| {
+        let mut reply = Message::from_vec(query).unwrap().into_response();
+        let query = reply.queries[0].clone();
+        reply.metadata.recursion_available = true;
+        if query.name.to_ascii() != format!("{name}.") {
+            reply.metadata.response_code = ResponseCode::NXDomain;
+        } else if query.query_type == A {
+            reply.answers.push(Record::from_rdata(query.name, 60, RData::from(IpAddr::from(address))));
+        }
+        reply.to_vec().unwrap()
+    };
+    let (udp, tcp) = (UdpSocket::bind((GATEWAY, port)).unwrap(), TcpListener::bind((GATEWAY, port)).unwrap());
+    thread::spawn(move || {
+        let mut query = [0; 1500];
+        while let Ok((length, client)) = udp.recv_from(&mut query) {
+            udp.send_to(&answer(&query[..length]), client).unwrap();
+        }
+    });
+    thread::spawn(move || {
+        for mut stream in tcp.incoming().flatten() {
+            let mut query = [0; 1500];
+            let length = stream.read(&mut query).unwrap();
+            let reply = answer(&query[2..length]);
+            stream.write_all(&[&(reply.len() as u16).to_be_bytes(), reply.as_slice()].concat()).unwrap();
+        }
+    });
+}
+
+pub fn services_and_members_resolve_over_udp_and_tcp_and_follow_changes() {
+    let (world, _manager, _relay) = World::running();
+    let red = world.network("red", json!({}));
+    let (client, server) = (Host::new("client"), Host::new("server"));
+    let (_client, mut backend) = (red.join(&client, &[]), red.join(&server, &["--label=app=web"]));
+    assert_eq!(resolve(&client, "web.red.vpc.internal"), Err("NXDomain".into()));
+    world.service("web", "red", "web");
+    let [ipv6, ipv4] = world.addresses_of("server").try_into().unwrap();
+    wait::until_eq(Ok(vec![ipv4]), || resolve(&client, "web.red.vpc.internal"));
+    for over in [Over::Udp, Over::Tcp] {
+        for name in ["WEB.Red.vpc.internal", "server.member.red.vpc.internal"] {
+            let answers = [A, AAAA, MX].map(|kind| outcome(&dns_query(&client, AGENT, over, name, kind)).unwrap());
+            assert_eq!(answers, [vec![ipv4], vec![ipv6], vec![]], "{name}");
+        }
+    }
+
+    world.patch(SERVICE, "web", json!({"spec": {"hostname": "shop"}}));
+    wait::until_eq(Ok(vec![ipv4]), || resolve(&client, "shop.red.vpc.internal"));
+    assert_eq!(resolve(&client, "web.red.vpc.internal"), Err("NXDomain".into()));
+
+    let usurper = Host::new("usurper");
+    let second = red.join(&usurper, &["--name=server"]);
+    second.process.wait_for_log("another member holds the name server");
+    assert_eq!(resolve(&client, "server.member.red.vpc.internal"), Ok(vec![ipv4]));
+    backend.process.terminate();
+    wait::until_eq(Ok(vec![]), || resolve(&client, "shop.red.vpc.internal"));
+    assert_eq!(resolve(&client, "server.member.red.vpc.internal"), Ok(vec![world.addresses_of("server")[1]]));
+
+    let member = |n| {
+        let spec = json!({"networkRef": {"name": "red"}, "relayRef": {"name": "absent"}});
+        let labels = json!({"vpc.apoxy.dev/network": "red", "app": "web"});
+        (
+            format!("t-{n}"),
+            json!({"metadata": {"labels": labels}, "spec": spec, "status": {"addresses": [format!("198.19.9.{n}")]}}),
+        )
+    };
+    world.create_all(TUNNEL, (0..150).map(member));
+    wait::until_eq(150, || dns_query(&client, AGENT, Over::Tcp, "shop.red.vpc.internal", A).answers.len());
+    assert!(dns_query(&client, AGENT, Over::Udp, "shop.red.vpc.internal", A).metadata.truncation);
+}
+
+pub fn spec_dns_is_applied_and_other_names_resolve_as_before() {
+    let (world, _manager, _relay) = World::running();
+    serve_name(53, "www.example.test", [203, 0, 113, 1]);
+    serve_name(5353, "wiki.corp.test", [203, 0, 113, 2]);
+    let (red, host) = (world.network("red", json!({})), Host::new("a"));
+    host.set_resolv_conf(&format!("nameserver {GATEWAY}\n"));
+    let _agent = red.join(&host, &[]);
+    let own = world.addresses_of("a")[1];
+    for over in [Over::Udp, Over::Tcp] {
+        assert_eq!(outcome(&dns_query(&host, AGENT, over, "www.example.test", A)), Ok(vec![[203, 0, 113, 1].into()]));
+    }
+    assert_eq!(resolve(&host, "wiki"), Err("NXDomain".into()));
+
+    let dns = json!({"servers": ["192.0.2.1:9", "192.0.2.1:5353"], "searchDomains": ["red.vpc.internal", "corp.test"]});
+    world.patch(NETWORK, "red", json!({"spec": {"dns": dns}}));
+    wait::until_eq(Ok(vec![[203, 0, 113, 2].into()]), || resolve(&host, "wiki"));
+    assert_eq!(resolve(&host, "www.example.test"), Err("NXDomain".into()));
+    assert_eq!(resolve(&host, "a.member"), Err("NXDomain".into()));
+    world.patch(NETWORK, "red", json!({"spec": {"dns": {"ndots": 2}}}));
+    wait::until_eq(Ok(vec![own]), || resolve(&host, "a.member"));
+    traffic::serve_pages(&host);
+    assert_eq!(host.fetch("http://a.member/").unwrap(), "hello from a\n");
+}
+
+pub fn it_serves_where_it_is_told_or_beside_another_server() {
+    let (world, _manager, _relay) = World::running();
+    let red = world.network("red", json!({}));
+    let (told, crowded) = (Host::new("told"), Host::new("crowded"));
+    let _other_server = crowded.enter(|| UdpSocket::bind("0.0.0.0:53").unwrap());
+    for (host, flags) in [(&told, &["--dns-addr=127.0.0.1:5300"][..]), (&crowded, &[])] {
+        let agent = red.start_agent(host, flags).ready();
+        let advice = agent.process.wait_for_log("have your resolver forward that domain to");
+        let server = advice.rsplit(' ').next().unwrap();
+        assert!(flags.iter().all(|flag| flag.ends_with(server)));
+        let (expected, name) = (world.addresses_of(&host.name)[1], format!("{}.member.red.vpc.internal", host.name));
+        assert_eq!(outcome(&dns_query(host, server, Over::Udp, &name, A)), Ok(vec![expected]));
+        assert_eq!(outcome(&dns_query(host, server, Over::Udp, "example.test", A)), Err("Refused".into()));
+    }
+}
+
+/// The real one, on a bus of the host's own.
+fn start_resolved(host: &Host) -> [Process; 2] {
+    host.empty_run();
+    // It drops to this user, and a user namespace maps no other than root.
+    host.replace_file("/etc/passwd", "root:x:0:0::/:/bin/sh\nsystemd-resolve:x:0:0::/:/bin/false\n");
+    host.set_resolv_conf("nameserver 127.0.0.53\n");
+    let settings =
+        format!("[Resolve]\nDNS={GATEWAY}\nFallbackDNS=\nLLMNR=no\nMulticastDNS=no\nDNSSEC=no\nDNSOverTLS=no\n");
+    let script = r#"mkdir -p /run/dbus /run/systemd/resolved.conf.d && cp "$0" /run/systemd/resolved.conf.d/zz.conf"#;
+    run(host.command("sh").args(["-c", script, &sandbox::write("resolved.conf", settings)]));
+    let bus = r#"<busconfig><listen>unix:path=/run/dbus/system_bus_socket</listen><policy context="default">
+        <allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy></busconfig>"#;
+    let mut dbus = host.command(tool("dbus-daemon"));
+    let dbus = Process::start(
+        "dbus",
+        dbus.args(["--nofork", "--print-address", "--config-file", &sandbox::write("bus.conf", bus)]),
+    );
+    dbus.wait_for_log("unix:path=");
+    let resolved = Process::start("resolved", &mut host.command(tool("systemd-resolved")));
+    wait::until("systemd-resolved", || try_run(host.command(tool("resolvectl")).arg("dns")).is_ok());
+    [dbus, resolved]
+}
+
+pub fn systemd_resolved_gets_the_zone_of_each_network_and_forgets_it() {
+    let (world, _manager, _relay) = World::running();
+    serve_name(53, "www.example.test", [203, 0, 113, 1]);
+    let (red, blue) = (
+        world.network("red", json!({"dns": {"searchDomains": ["red.vpc.internal"]}})),
+        world.network("blue", json!({})),
+    );
+    world.service("web", "red", "web");
+    let [laptop, web, db] = ["laptop", "web", "db"].map(Host::new);
+    let _servers = [red.join(&web, &["--label=app=web"]), blue.join(&db, &[])];
+    [&web, &db].into_iter().for_each(traffic::serve_pages);
+    wait::until_eq(Ok(1), || resolve(&web, "web.red.vpc.internal").map(|addresses| addresses.len()));
+    let _resolved = start_resolved(&laptop);
+    let settings = || ["dns", "domain"].map(|verb| run(laptop.command(tool("resolvectl")).arg(verb)));
+    let before = settings();
+
+    let second_state = format!("--state-dir={}", sandbox::scratch().join("second").display());
+    let mut agents = [(&red, &[][..]), (&blue, &[second_state.as_str()][..])].map(|(network, flags)| {
+        let agent = network.start_agent(&laptop, flags).ready();
+        agent.process.wait_for_log("systemd-resolved now resolves");
+        agent
+    });
+    for (url, page) in [("web.red.vpc.internal", "web"), ("web", "web"), ("db.member.blue.vpc.internal", "db")] {
+        assert_eq!(laptop.fetch(&format!("http://{url}/")).unwrap(), format!("hello from {page}\n"));
+    }
+    let queries = || {
+        agents
+            .each_ref()
+            .map(|agent| agent.scrape().lines().filter(|l| l.starts_with("vpc_agent_dns")).collect::<String>())
+    };
+    let asked = queries();
+    assert_eq!(
+        outcome(&dns_query(&laptop, "127.0.0.53:53", Over::Udp, "www.example.test", A)),
+        Ok(vec![[203, 0, 113, 1].into()])
+    );
+    assert_eq!(queries(), asked, "another name was sent to an agent");
+
+    agents[0].process.terminate();
+    agents[1].process.kill();
+    wait::until_eq(before, settings);
+}

@@ -1,0 +1,93 @@
+//! What `kubectl apply` accepts and refuses, and what `kubectl get` shows.
+
+use serde_json::{Value, json};
+
+use crate::harness::{
+    api::{CLAIM, Kind, NETWORK, RELAY, SERVICE},
+    world::World,
+};
+
+fn service(changes: Value) -> Value {
+    let mut spec = json!({"networkRef": {"name": "red"}, "selector": {"matchLabels": {"app": "web"}}});
+    spec.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    spec
+}
+
+pub fn bad_ones_are_refused_with_the_field_named() {
+    let world = World::start();
+    let expression = |requirement| service(json!({"selector": {"matchExpressions": [requirement]}}));
+    let holder = json!({"kind": "Member", "name": "m"});
+    let cases: Vec<(Kind, &str, Value, &str)> = vec![
+        (NETWORK, "a.b", json!({}), "metadata.name must be a DNS label"),
+        (NETWORK, "n", json!({"ipv4CIDR": "banana"}), "spec.ipv4CIDR"),
+        (NETWORK, "n", json!({"ipv4CIDR": "10.0.0.1/16"}), "no host bits"),
+        (NETWORK, "n", json!({"ipv4CIDR": "10.0.0.0/31"}), "from /8 to /30"),
+        (NETWORK, "n", json!({"ipv4CIDR": "fd00::/16"}), "must be an IPv4 range"),
+        (NETWORK, "n", json!({"ipv4CIDR": "127.0.0.0/16"}), "must not be a loopback"),
+        (NETWORK, "n", json!({"dns": {"servers": ["dns.example"]}}), "spec.dns.servers"),
+        (NETWORK, "n", json!({"dns": {"servers": ["10.0.0.1:70000"]}}), "each server must be"),
+        (NETWORK, "n", json!({"dns": {"servers": ["10.0.0.999:53"]}}), "each server must be"),
+        (NETWORK, "n", json!({"dns": {"searchDomains": ["a b"]}}), "spec.dns.searchDomains"),
+        (NETWORK, "n", json!({"dns": {"ndots": 16}}), "spec.dns.ndots"),
+        (NETWORK, "n", json!({"ipv4Cidr": "10.0.0.0/16"}), "spec.ipv4Cidr"),
+        (SERVICE, "s", json!({"selector": {"matchLabels": {"a": "b"}}}), "spec.networkRef"),
+        (SERVICE, "s", service(json!({"networkRef": {"name": ""}})), "spec.networkRef.name"),
+        (SERVICE, "s", json!({"networkRef": {"name": "red"}}), "spec.selector"),
+        (SERVICE, "s", service(json!({"selector": null})), "selector is required"),
+        (SERVICE, "s", service(json!({"selector": {"matchLabels": {}}})), "must not be empty"),
+        (SERVICE, "s", service(json!({"selector": {"matchLabels": {"a b": "c"}}})), "spec.selector.matchLabels"),
+        (SERVICE, "s", service(json!({"selector": {"matchLabels": {"a": "b c"}}})), "must be a label value"),
+        (SERVICE, "s", expression(json!({"key": "a", "operator": "Like"})), "matchExpressions[0].operator"),
+        (SERVICE, "s", expression(json!({"key": "a", "operator": "In"})), "values is required"),
+        (SERVICE, "s", expression(json!({"key": "a/", "operator": "Exists"})), "matchExpressions[0].key"),
+        (SERVICE, "s", service(json!({"hostname": "Web"})), "spec.hostname"),
+        (SERVICE, "a.b", service(json!({})), "without spec.hostname, metadata.name"),
+        (SERVICE, "s", service(json!({"appProtocol": "http3"})), "spec.appProtocol"),
+        (RELAY, "r", json!({"addresses": ["no-port"]}), "spec.addresses"),
+        (CLAIM, "network-1-index-3", json!({"networkID": 1, "index": 2, "holder": holder}), "metadata.name must be"),
+    ];
+    for (kind, name, spec, expected) in cases {
+        let manifest = kind.manifest(name, json!({"spec": spec}));
+        let error = world.cluster.try_apply(&manifest).expect_err(&manifest.to_string());
+        assert!(error.contains(expected) && !error.contains("evaluating rule"), "{manifest}: {error}");
+    }
+
+    world.create(NETWORK, "fixed", json!({}));
+    let change = NETWORK.manifest("fixed", json!({"spec": {"ipv4CIDR": "10.0.0.0/16"}}));
+    assert!(world.cluster.try_apply(&change).unwrap_err().contains("cannot be changed"));
+}
+
+pub fn good_ones_apply_and_show_under_their_short_names() {
+    let (world, _manager, _relay) = World::running();
+    let dns = json!({"servers": ["10.0.0.2", "10.0.0.2:5353", "fd00::2", "[fd00::2]:53"], "searchDomains": ["a.b."], "ndots": 2});
+    let manifests = [
+        NETWORK.manifest("bare", json!({})),
+        NETWORK.manifest("red", json!({"spec": {"egressGateway": {"enabled": true}, "dns": dns}})),
+        SERVICE.manifest("shop.v2", json!({"spec": service(json!({"hostname": "shop", "appProtocol": "grpc"}))})),
+    ];
+    for manifest in manifests {
+        world.cluster.try_apply(&manifest).unwrap();
+    }
+    world.wait_for_condition(NETWORK, "red", "FieldsIgnored", "True/NotSupported");
+    world.wait_for_condition(SERVICE, "shop.v2", "FieldsIgnored", "True/NotSupported");
+    let bare = world.wait_for_condition(NETWORK, "bare", "Ready", "True/Provisioned");
+    assert_eq!(bare["spec"], json!({"ipv4CIDR": "198.19.0.0/16", "networkToken": {"enabled": true}}));
+
+    for names in ["vpc", "vpcnet,vpcsvc,vpcrelay,vpctun,vpcclaim,vpclease"] {
+        let table = world.cluster.kubectl(&["get", names, "--all-namespaces"]);
+        for expected in
+            ["/72", "198.19.0.0/16", "shop.red.vpc.internal", "192.0.2.1:6081", "network-1", "relay-relay-1"]
+        {
+            assert!(table.contains(expected), "no {expected} in {table}");
+        }
+    }
+    let selected = |network| {
+        world.cluster.kubectl(&[
+            "get",
+            "vpcsvc",
+            "-o=name",
+            &format!("--field-selector=spec.networkRef.name={network}"),
+        ])
+    };
+    assert_eq!([selected("red"), selected("bare")], ["vpcservice.vpc.apoxy.dev/shop.v2\n", ""]);
+}

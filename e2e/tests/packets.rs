@@ -1,0 +1,184 @@
+//! Real packets between agents.
+
+use std::{
+    io::Read,
+    net::{IpAddr, UdpSocket},
+    thread,
+};
+
+use serde_json::json;
+use socket2::{Domain, Protocol, Socket, Type};
+
+use crate::harness::{
+    api::NETWORK,
+    host::{self, GATEWAY_V6, Host},
+    process::Process,
+    traffic::{self, PLAINTEXT, Transfer, resolve},
+    wait,
+    world::World,
+};
+
+pub fn both_families_work_with_each_offload_on_and_off() {
+    let (world, _manager, _relay) = World::running();
+    let _plain_relay = world.relay("plain", &["--listen=:6082", "--advertise=192.0.2.1:6082", "--no-udp-offload"]);
+    let red = world.network("red", json!({}));
+    let off = ["--no-tun-offload", "--no-udp-offload"];
+    for (round, relay) in ["--relay=192.0.2.1:6081", "--relay=192.0.2.1:6082"].into_iter().enumerate() {
+        let hosts = ["fast", "faster", "plain"].map(|name| Host::new(&format!("{name}-{round}")));
+        let agents = [
+            red.join(&hosts[0], &[relay]),
+            red.join(&hosts[1], &[relay]),
+            red.join(&hosts[2], &[relay, off[0], off[1]]),
+        ];
+        let offloads = agents
+            .each_ref()
+            .map(|agent| (agent.metric("vpc_agent_tun_offload"), agent.metric("vpc_udp_gso_segments") > 1));
+        assert_eq!(offloads, [(1, true), (1, true), (0, false)]);
+        let mut transfers = Vec::new();
+        for (from, to) in [(0, 1), (1, 2), (2, 0)] {
+            let addresses = world.addresses_of(&hosts[to].name);
+            transfers.extend(addresses.into_iter().map(|address| Transfer::start(&hosts[from], &hosts[to], address)));
+        }
+        assert_eq!(transfers.len(), 6);
+        transfers.into_iter().for_each(|transfer| _ = transfer.finish());
+    }
+}
+
+pub fn members_meet_from_behind_nat_over_ipv6_and_after_moving() {
+    let world = World::start();
+    host::ip(&format!("address add {GATEWAY_V6}/64 dev bridge0 nodad"));
+    let over_ipv6 = format!("[{GATEWAY_V6}]:6081");
+    let (_manager, _relay) =
+        (world.manager(&[]), world.relay("relay-1", &["--advertise", "192.0.2.1:6081", &over_ipv6]));
+    let red = world.network("red", json!({}));
+    let router = Host::new("router");
+    let (hidden, modern) = (Host::behind(&router, "hidden"), Host::new("modern"));
+    modern.ip("address flush dev eth0");
+    modern.ip("address add 2001:db8::2/64 dev eth0 nodad");
+    let agent = |host, flags: &[&str]| Process::start("agent", red.agent_command(host).args(flags));
+    let _agents = [agent(&hidden, &[]), agent(&modern, &["--relay", "192.0.2.1:9", &over_ipv6])];
+    world.tunnel_of("modern");
+    let transfer = Transfer::start(&modern, &hidden, world.addresses_of("hidden")[1]);
+    transfer.wait_for_progress();
+
+    router.ip("address flush dev eth0");
+    router.ip("address add 192.0.2.200/24 dev eth0");
+    transfer.finish();
+}
+
+pub fn a_member_can_neither_reach_nor_name_another_network_even_at_the_same_address() {
+    let (world, _manager, _relay) = World::running();
+    // A /29 has five addresses, so five members of blue hold every address that a member of red can have.
+    let (red, blue) = (
+        world.network("red", json!({"ipv4CIDR": "198.19.0.0/29"})),
+        world.network("blue", json!({"ipv4CIDR": "198.19.0.0/29"})),
+    );
+    world.service("web", "blue", "web");
+    let (client, server) = (Host::new("red-client"), Host::new("red-server"));
+    let blues: Vec<_> = (0..5).map(|n| Host::new(&format!("blue-{n}"))).collect();
+    let (agent, _server) = (red.join(&client, &[]), red.join(&server, &[]));
+    let _blues: Vec<_> = blues.iter().map(|host| blue.join(host, &["--label=app=web"])).collect();
+    blues.iter().chain([&server]).for_each(traffic::serve_pages);
+    wait::until_eq(Ok(5), || resolve(&blues[0], "web.blue.vpc.internal").map(|addresses| addresses.len()));
+
+    let [own, shared] = ["red-client", "red-server"].map(|name| world.addresses_of(name)[1]);
+    let twin = blues.iter().find(|host| world.addresses_of(&host.name)[1] == shared).unwrap();
+    let stranger = blues.iter().find(|host| ![own, shared].contains(&world.addresses_of(&host.name)[1])).unwrap();
+    assert_eq!(client.fetch(&format!("http://{shared}/")).unwrap(), "hello from red-server\n");
+    assert_eq!(stranger.fetch(&format!("http://{shared}/")).unwrap(), format!("hello from {}\n", twin.name));
+
+    let inbox = traffic::udp_socket(stranger, ([0_u16; 8], 7000));
+    let [stranger_ipv6, stranger_ipv4] = world.addresses_of(&stranger.name).try_into().unwrap();
+    client.ip("route add fd61:706f:7879::/48 dev vpc0");
+    for (address, reason) in [(stranger_ipv4, "unknown_peer"), (stranger_ipv6, "no_route")] {
+        traffic::udp_socket(&client, ([0_u16; 8], 0)).send_to(b"from red", (address, 7000)).unwrap();
+        agent.wait_for_metric(&format!(r#"vpc_agent_dropped_packets_total{{reason="{reason}"}}"#), 1);
+    }
+    traffic::udp_socket(twin, ([0; 4], 0)).send_to(b"from blue", (stranger_ipv4, 7000)).unwrap();
+    assert_eq!(traffic::receive(&inbox).0, "from blue");
+
+    assert!(resolve(twin, "blue-0.member.blue.vpc.internal").is_ok());
+    for name in ["web.blue", "web.red", "blue-0.member.blue", "blue-0.member.red"] {
+        assert_eq!(resolve(&client, &format!("{name}.vpc.internal")), Err("NXDomain".into()), "{name}");
+    }
+}
+
+pub fn a_capture_at_the_relay_holds_no_plaintext() {
+    const CONTROL: &[u8] = b"sent in the clear, to end the capture and to show that it can see";
+    let (world, _manager, _relay) = World::running();
+    let red = world.network("red", json!({}));
+    let every_protocol = Protocol::from(i32::from(3_u16.to_be()));
+    let mut tap = Socket::new(Domain::PACKET, Type::RAW, Some(every_protocol)).unwrap();
+    tap.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+    let secrets = [PLAINTEXT[..12].to_vec(), red.token.clone().into_bytes()];
+    let capture = thread::spawn(move || {
+        let (mut frame, mut captured) = (vec![0; 1 << 17], 0);
+        loop {
+            let length = tap.read(&mut frame).unwrap();
+            let holds = |text: &[u8]| memchr::memmem::find(&frame[..length], text).is_some();
+            // The API server talks to etcd over loopback, whose frames have no addresses.
+            if frame[..12] != [0; 12] {
+                assert!(!secrets.iter().any(|secret| holds(secret)), "plaintext at the relay");
+                captured += length;
+            }
+            if holds(CONTROL) {
+                return captured;
+            }
+        }
+    });
+
+    let (a, b) = (Host::new("a"), Host::new("b"));
+    let _agents = [red.join(&a, &[]), red.join(&b, &[])];
+    let sent: usize =
+        world.addresses_of("b").into_iter().map(|address| Transfer::start(&a, &b, address).finish()).sum();
+    let clear = UdpSocket::bind("0.0.0.0:0").unwrap();
+    wait::until("the capture to see plain text", || {
+        clear.send_to(CONTROL, (a.address, 9)).is_ok() && capture.is_finished()
+    });
+    // A capture may miss frames on a busy machine.
+    assert!(capture.join().unwrap() > sent / 10);
+}
+
+pub fn a_transfer_goes_on_while_the_manager_and_the_api_server_are_stopped() {
+    let mut world = World::start();
+    let (mut manager, relay) = (world.manager(&[]), world.relay("relay-1", &["--lease-renew-interval=200ms"]));
+    let red = world.network("red", json!({}));
+    world.service("web", "red", "web");
+    let [client, server, late] = ["client", "server", "late"].map(Host::new);
+    traffic::serve_pages(&server);
+    let (_client, _server, mut returning) =
+        (red.join(&client, &[]), red.join(&server, &["--label=app=web"]), red.join(&late, &[]));
+    let address = world.addresses_of("server")[1];
+    wait::until_eq(Ok(vec![address]), || resolve(&late, "web.red.vpc.internal"));
+    let transfer = Transfer::start(&client, &server, address);
+    transfer.wait_for_progress();
+
+    manager.process.kill();
+    world.cluster.api_server.kill();
+    relay.process.wait_for_log("the Kubernetes API is unavailable");
+    transfer.wait_for_progress();
+    assert_eq!(relay.probe("/readyz"), "200 ok\n");
+    // Even a member that restarts gets back in, and can use a name and reach a peer that it has never talked to.
+    returning.process.kill();
+    let _returned = red.join(&late, &["--label=back=yes"]);
+    assert_eq!(late.fetch("http://web.red.vpc.internal/").unwrap(), "hello from server\n");
+    transfer.wait_for_progress();
+
+    world.cluster.restart_api_server();
+    transfer.finish();
+    wait::until_eq("yes", || world.tunnel_of("late")["metadata"]["labels"]["back"].take());
+}
+
+pub fn when_ipv4_runs_out_members_are_ipv6_only_and_the_network_says_so() {
+    let (world, _manager, _relay) = World::running();
+    let red = world.network("red", json!({"ipv4CIDR": "10.9.0.0/30"}));
+    world.wait_for_condition(NETWORK, "red", "IPv4Available", "True/AddressesFree");
+    let (first, second) = (Host::new("first"), Host::new("second"));
+    let (_first, agent) = (red.join(&first, &[]), red.join(&second, &[]));
+    assert_eq!(world.addresses_of("first")[1], IpAddr::from([10, 9, 0, 2]));
+    assert_eq!(world.addresses_of("second").len(), 1);
+    agent.process.wait_for_log("running IPv6-only: the network's ipv4CIDR 10.9.0.0/30 is used up");
+    world.wait_for_condition(NETWORK, "red", "IPv4Available", "False/Exhausted");
+    traffic::serve_pages(&second);
+    assert_eq!(first.fetch("http://second.member.red.vpc.internal/").unwrap(), "hello from second\n");
+}

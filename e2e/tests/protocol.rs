@@ -1,0 +1,122 @@
+//! Version 1 of the wire protocol, spoken to a real relay by a second implementation.
+
+use serde_json::{Value, json};
+
+use crate::harness::{
+    api::SERVICE,
+    member::{self, BOUND, CHALLENGE, DATA, Member, header},
+    world::World,
+};
+
+pub fn a_join_is_refused_with_its_reason() {
+    let (world, _manager, _relay) = World::running();
+    let (red, blue) = (world.network("red", json!({})), world.network("blue", json!({})));
+    let (earlier, _) = Member::up(&blue, "earlier", 1);
+    let many_labels: serde_json::Map<_, _> = (0..33).map(|n| (format!("k{n}"), json!(""))).collect();
+    let cases = [
+        ("credential", json!({"kind": "NetworkToken", "token": blue.token}), "BadCredential", "not the current one"),
+        ("credential", json!({"kind": "Passport"}), "BadCredential", "kind of credential"),
+        ("proof", earlier.request["proof"].clone(), "BadProof", "holds its key"),
+        ("publicKey", Member::connect(&red, "victim", 9).request["publicKey"].take(), "BadProof", "holds its key"),
+        ("publicKey", json!(red.token), "BadRequest", "malformed"),
+        ("capabilities", json!([]), "MissingCapability", "peer-removal"),
+        ("name", json!(""), "BadRequest", "no name"),
+        ("labels", json!({"vpc.apoxy.dev/network": "blue"}), "BadRequest", "only relays may set"),
+        ("labels", json!(many_labels), "BadRequest", "the limit is 32"),
+        ("routes", json!(["nonsense"]), "BadRequest", "not a CIDR"),
+        ("routes", json!(["fd61:706f:7879:5::/64"]), "BadRequest", "overlaps"),
+        ("routes", json!(vec!["10.0.0.0/8"; 65]), "BadRequest", "the limit is 64"),
+        ("padding", json!("x".repeat(66_000)), "BadRequest", "limit of 65536 bytes"),
+    ];
+    for (field, value, expected_reason, expected_words) in cases {
+        let mut member = Member::connect(&red, "m", 1);
+        member.request[field] = value;
+        let (reason, message) = member.join().expect_err(field);
+        assert!(reason == expected_reason && message.contains(expected_words), "{field}: {reason}: {message}");
+        assert!(!message.contains(&red.token) && !message.contains(&blue.token));
+    }
+    assert!(member::open(&red, "/v2/networks/red/connect").unwrap_err().contains("404"));
+
+    let mut from_the_future = Member::connect(&red, "m", 1);
+    from_the_future.send(json!({"type": "hello", "version": 9}));
+    from_the_future.request["colour"] = json!("green");
+    let welcome = from_the_future.join().unwrap();
+    assert_eq!(welcome["ranges"], json!({"ipv6": "fd61:706f:7879:0:100::/72", "ipv4": "198.19.0.0/16"}));
+    assert_eq!(welcome["udpAddresses"], json!(["192.0.2.1:6081"]));
+}
+
+pub fn a_member_gets_a_snapshot_then_changes_and_peers_only_on_request() {
+    let (world, _manager, _relay) = World::running();
+    let red = world.network("red", json!({"dns": {"ndots": 3}}));
+    world.service("foreign", "blue", "web");
+    let (mut watcher, _udp) = Member::up(&red, "watcher", 1);
+    let settings =
+        json!({"type": "network", "domain": "red.vpc.internal", "servers": [], "searchDomains": [], "ndots": 3});
+    assert_eq!(watcher.next(), settings);
+    assert_eq!(watcher.next(), json!({"type": "trust", "bundle": red.ca.trim()}));
+    assert_eq!([watcher.next(), watcher.next()], [json!({"type": "reset"}), json!({"type": "synced"})]);
+
+    let (peer, _udp) = Member::up(&red, "peer", 2);
+    let (index, addresses) = (peer.index, world.addresses_of("peer"));
+    let selector = json!({"matchLabels": {"tunnel.apoxy.dev/name": "peer"}});
+    world.create(SERVICE, "web", json!({"spec": {"networkRef": {"name": "red"}, "selector": selector}}));
+    let changes: Vec<Value> = (0..3).map(|_| watcher.next()).collect();
+    assert!(changes.contains(&json!({"type": "service", "name": "web", "hostname": "web"})), "{changes:?}");
+    for address in &addresses {
+        assert!(
+            changes.iter().any(|c| c["type"] == "slice" && c["service"] == "web" && c["addresses"] == json!([address]))
+        );
+    }
+    world.delete(SERVICE, "web");
+    let mut removals: Vec<_> = (0..3).map(|_| watcher.next()["type"].to_string()).collect();
+    removals.sort();
+    assert_eq!(removals, [r#""serviceGone""#, r#""sliceGone""#, r#""sliceGone""#]);
+
+    watcher.send(json!({"type": "resolve", "id": 7, "name": "peer.member"}));
+    assert_eq!(watcher.next(), json!({"type": "resolved", "id": 7, "addresses": addresses}));
+    watcher.send(json!({"type": "lookup", "index": index}));
+    assert_eq!(watcher.next(), json!({"type": "peer", "index": index, "key": peer.request["publicKey"]}));
+    drop(peer);
+    assert_eq!(watcher.next(), json!({"type": "peerGone", "index": index}));
+
+    let (mut returned, _udp) = Member::up(&red, "watcher", 1);
+    assert_eq!(watcher.expect("refused")["reason"], "Replaced");
+    returned.send(json!({"type": "lookup", "index": index}));
+    assert_eq!(returned.expect("peerGone")["index"], index);
+}
+
+pub fn a_datagram_counts_only_from_a_bound_address_and_stays_in_its_network() {
+    let (world, _manager, relay) = World::running();
+    let (red, blue) = (world.network("red", json!({})), world.network("blue", json!({})));
+    let ((mut sender, udp), (receiver, inbox)) = (Member::up(&red, "sender", 1), Member::up(&red, "receiver", 2));
+    let (outsider, outside) = Member::up(&blue, "outsider", 3);
+    let data = |session, text: &str| [header(DATA, 999, receiver.index, session).as_slice(), text.as_bytes()].concat();
+    let dropped =
+        |reason| relay.wait_for_metric(&format!(r#"vpc_relay_dropped_packets_total{{reason="{reason}"}}"#), 1);
+
+    outside.send(&data(outsider.session, "from another network")).unwrap();
+    dropped("unknown_destination");
+    let elsewhere = member::udp_to_relay();
+    elsewhere.send(&data(sender.session, "from another address")).unwrap();
+    dropped("unbound_sender");
+    let keepalive = sender.bind_request([0; 16]);
+    udp.send(&keepalive).unwrap();
+    udp.recv(&mut [0; 56]).unwrap();
+    elsewhere.send(&keepalive).unwrap();
+    dropped("replayed_binding");
+    let mut forged = sender.bind_request([0; 16]);
+    forged[55] ^= 1;
+    elsewhere.send(&forged).unwrap();
+    dropped("bad_binding");
+
+    // None of that drew a reply, so this one is the first that `elsewhere` gets.
+    let challenge = sender.exchange(&elsewhere, [0; 16], CHALLENGE);
+    sender.exchange(&elsewhere, challenge[24..40].try_into().unwrap(), BOUND);
+    elsewhere.send(&data(sender.session, "moved")).unwrap();
+    let mut buffer = [0; 100];
+    let length = inbox.recv(&mut buffer).unwrap();
+    assert_eq!(
+        buffer[..length],
+        [header(DATA, sender.index, receiver.index, receiver.session).as_slice(), b"moved"].concat()
+    );
+}
