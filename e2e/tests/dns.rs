@@ -143,7 +143,6 @@ fn start_resolved(host: &Host) -> [Process; 2] {
     host.empty_run();
     // It drops to this user, and a user namespace maps no other than root.
     host.replace_file("/etc/passwd", "root:x:0:0::/:/bin/sh\nsystemd-resolve:x:0:0::/:/bin/false\n");
-    host.set_resolv_conf("nameserver 127.0.0.53\n");
     let settings =
         format!("[Resolve]\nDNS={GATEWAY}\nFallbackDNS=\nLLMNR=no\nMulticastDNS=no\nDNSSEC=no\nDNSOverTLS=no\n");
     let script = r#"mkdir -p /run/dbus /run/systemd/resolved.conf.d && cp "$0" /run/systemd/resolved.conf.d/zz.conf"#;
@@ -183,6 +182,10 @@ pub fn systemd_resolved_gets_the_zone_of_each_network_and_forgets_it() {
         agent.process.wait_for_log("systemd-resolved now resolves");
         agent
     });
+    // What /etc/resolv.conf is a link to on such a host.
+    let stub_file = || run(laptop.command("cat").arg("/run/systemd/resolve/stub-resolv.conf"));
+    wait::until("the search domain", || stub_file().contains("search red.vpc.internal"));
+    laptop.set_resolv_conf(&stub_file());
     for (url, page) in [("web.red.vpc.internal", "web"), ("web", "web"), ("db.member.blue.vpc.internal", "db")] {
         assert_eq!(laptop.fetch(&format!("http://{url}/")).unwrap(), format!("hello from {page}\n"));
     }
