@@ -30,7 +30,8 @@ use crate::{
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// The C library waits 5 s for each dead server, and the first may be this agent's own, not yet running.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(16);
 /// From one of a name's addresses to the next, as RFC 8305 suggests.
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 32;
@@ -85,7 +86,8 @@ pub async fn join(
     state: &State,
 ) -> anyhow::Result<Connection> {
     let Credentials { token, ca_file, tls } = Credentials::read(options, Some(state))?;
-    let opened = timeout(CONNECT_TIMEOUT, open(relay, tls, &options.network)).await;
+    let addresses = resolve(relay.as_str()).await.context("its name does not resolve: check --relay")?;
+    let opened = timeout(CONNECT_TIMEOUT, open(addresses, tls, &options.network)).await;
     let (tcp_address, mut sender, mut receiver) =
         opened.ok().context("no answer: check --relay, and any firewall on the way")??;
     let exchange = async {
@@ -127,11 +129,10 @@ pub async fn join(
 }
 
 async fn open(
-    relay: &HostPort,
+    addresses: Vec<SocketAddr>,
     tls: Arc<ClientConfig>,
     network: &str,
 ) -> anyhow::Result<(SocketAddr, Sender, Receiver)> {
-    let addresses = resolve(relay.as_str()).await.context("its name does not resolve: check --relay")?;
     let attempts = (0..).zip(addresses).map(|(turn, address)| {
         Box::pin(async move {
             sleep(STAGGER * turn).await;

@@ -94,7 +94,7 @@ impl Resolver {
                 None => return request.failure(ResponseCode::ServFail),
             },
             Found::Outside => {
-                let servers = self.zone().servers.clone();
+                let servers = self.zone().servers();
                 return self.upstreams.ask(request, servers).await.unwrap_or_else(|code| request.failure(code));
             }
         };

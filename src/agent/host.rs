@@ -1,6 +1,9 @@
 //! What the agent sets up on its host. All of it hangs on the TUN device, and goes when that does.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+};
 
 use anyhow::{Context, bail};
 use ipnet::IpNet;
@@ -64,12 +67,20 @@ impl Host {
             self.remove(stale).await;
         }
         for attachment in wanted {
-            match self.add(attachment).await {
+            // Another agent may take the same range between our look at the routes and now.
+            let added = self.add(attachment).await;
+            let is_taken = added.as_ref().is_err_and(|error| {
+                error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
+            });
+            match added {
+                Err(_) if is_taken && before.contains(&attachment) => self.attached.push(attachment),
                 Ok(()) => self.attached.push(attachment),
                 Err(error) => {
                     self.remove(attachment).await;
+                    let cause =
+                        if is_taken { "another device has that route" } else { "that family may be turned off" };
                     reasons.push(format!(
-                        "{} cannot be set up on {} ({error}): is that address family turned off?",
+                        "{} cannot be set up on {} ({error}): {cause}",
                         attachment.range, self.link.name
                     ));
                 }
@@ -170,11 +181,11 @@ impl Host {
                 .await
                 .inspect_err(|error| self.complaints.raise(&format!("cannot configure systemd-resolved: {error:#}")))
                 .is_ok();
-        let advice = if through_resolved {
+        let advice = if through_resolved && resolver::asks_resolved() {
             format!("systemd-resolved now resolves *.{domain} through {server}")
         } else if server.port() == 53 {
             format!(
-                "to resolve *.{domain}, put `nameserver {}` first in /etc/resolv.conf; other names are passed on",
+                "to resolve *.{domain}, put `nameserver {}` first in /etc/resolv.conf; other names are passed on while the agent runs",
                 server.ip()
             )
         } else {

@@ -18,7 +18,7 @@ pub struct Options {
     /// The VPCNetwork to join
     #[arg(long, env = "VPC_NETWORK", value_parser = parse_dns_label)]
     pub network: String,
-    /// A relay to dial; several are tried in order
+    /// A relay to dial; several are tried in order. Members reach each other only through the same relay
     #[arg(long, env = "VPC_RELAY", required = true, num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
     pub relay: Vec<HostPort>,
     /// Holds the key token of the network's Secret; read again for every connection

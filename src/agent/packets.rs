@@ -89,7 +89,7 @@ pub fn start(
     let (outbox, requests) = mpsc::channel(2 * MAX_PEERS);
     let bound = watch::Sender::new(None);
     let handle = Packets { commands, waker: waker.clone(), requests, bound: bound.subscribe() };
-    let (engine, output, counters) = (Engine::new(key), Output::default(), Counters::new(metrics));
+    let (engine, output, counters) = (Engine::new(key), Output::new(tun.has_offload()), Counters::new(metrics));
     let packet_loop = Loop { tun, socket, waker, inbox, outbox, bound, engine, binder: None, output, counters };
     tasks.spawn_thread("packets", move || packet_loop.run())?;
     Ok(handle)
@@ -131,7 +131,7 @@ impl Loop {
             }
             if now >= next_tick {
                 next_tick = now + TICK;
-                self.engine.tick(now, &mut self.output);
+                self.counters.dropped("unknown_peer", self.engine.tick(now, &mut self.output));
                 self.counters.peers.set(self.engine.peer_count() as i64);
                 self.keep_binding(now);
             }
@@ -191,8 +191,8 @@ impl Loop {
                     self.flush_packets();
                 }
             }
-            self.flush_packets();
         }
+        self.flush_packets();
         Ok(())
     }
 
@@ -246,9 +246,7 @@ impl Loop {
     }
 
     fn flush_packets(&mut self) {
-        if self.tun.write(&mut self.output.packets).is_err() {
-            self.counters.dropped("device_refused", 1);
-        }
+        self.counters.dropped("device_refused", self.tun.write(&mut self.output.packets));
     }
 }
 

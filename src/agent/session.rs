@@ -44,7 +44,7 @@ pub struct Agent {
     pub questions: mpsc::Receiver<Question>,
     pub readiness: Readiness,
     pub connected: IntGauge,
-    /// The peers that the packet loop has been given.
+    /// The peers that we follow at the relay.
     pub peers: HashSet<Index>,
 }
 
@@ -89,7 +89,9 @@ impl Agent {
             open_questions: HashMap::new(),
             next_question: 0,
         };
+        session.agent.resolver.zone().connected = true;
         let Err(problem) = session.run().await;
+        self.resolver.zone().connected = false;
         self.connected.set(0);
         self.packets.send(Command::Disconnect).await;
         Ok(problem)
@@ -152,8 +154,9 @@ impl Session<'_> {
                 self.edit(|services| services.set_slice(name, Some((service, addresses))))?
             }
             ToAgent::SliceGone { name } => self.edit(|services| services.set_slice(name, None))?,
+            // We would not hear of the removal of a peer that we no longer follow.
+            ToAgent::Peer { index, .. } if !agent.peers.contains(&index) => {}
             ToAgent::Peer { index, key } => {
-                agent.peers.insert(index);
                 agent.packets.send(Command::Peer { index, key: Some(key) }).await;
             }
             ToAgent::PeerGone { index } => {
@@ -175,7 +178,10 @@ impl Session<'_> {
 
     async fn on_request(&mut self, request: Request) -> anyhow::Result<()> {
         let message = match request {
-            Request::Lookup(index) => ToRelay::Lookup { index },
+            Request::Lookup(index) => {
+                self.agent.peers.insert(index);
+                ToRelay::Lookup { index }
+            }
             Request::Forget(index) => {
                 // The packet loop may have been given this peer again since it asked. It must not keep one
                 // whose removal we would no longer hear of.

@@ -55,8 +55,9 @@ impl Netlink {
         in_time(self.0.address().del(address_message(link, address)).execute()).await
     }
 
+    /// Fails if the range has a route already, whichever link that is on.
     pub async fn add_route(&self, link: u32, range: IpNet, source: IpAddr) -> anyhow::Result<()> {
-        in_time(self.0.route().add(route(link, range)?.pref_source(source)?.build()).replace().execute()).await
+        in_time(self.0.route().add(route(link, range)?.pref_source(source)?.build()).execute()).await
     }
 
     pub async fn remove_route(&self, link: u32, range: IpNet) -> anyhow::Result<()> {

@@ -26,11 +26,18 @@ pub fn is_resolved_running() -> bool {
         && fs::read_to_string("/proc/self/net/udp").is_ok_and(|table| table.contains(&stub))
 }
 
+/// Whether programs that read /etc/resolv.conf go through systemd-resolved.
+pub fn asks_resolved() -> bool {
+    listed_in("/etc/resolv.conf").iter().any(|server| server.ip() == RESOLVED_STUB)
+}
+
 /// The servers that the host asks. Under systemd-resolved these are the ones behind it, since it asks us.
 pub fn upstreams() -> Vec<SocketAddr> {
-    let read = |path| nameservers(&text_file::read(Path::new(path)).unwrap_or_default());
-    let listed = read("/etc/resolv.conf");
-    if listed.iter().any(|server| server.ip() == RESOLVED_STUB) { read(RESOLVED_UPSTREAMS) } else { listed }
+    listed_in(if asks_resolved() { RESOLVED_UPSTREAMS } else { "/etc/resolv.conf" })
+}
+
+fn listed_in(path: &str) -> Vec<SocketAddr> {
+    nameservers(&text_file::read(Path::new(path)).unwrap_or_default())
 }
 
 fn nameservers(resolv_conf: &str) -> Vec<SocketAddr> {
@@ -47,7 +54,10 @@ pub async fn point_resolved_at(link: &Link, server: SocketAddr, domain: &str, se
     if !domains.iter().any(|searched| searched == domain) {
         domains.push(format!("~{domain}"));
     }
-    resolvectl("default-route", link, &["false".to_owned()]).await?;
+    // The link would inherit the host's choices for the last two, and our server has neither.
+    for feature in ["default-route", "dnsovertls", "dnssec"] {
+        resolvectl(feature, link, &["no".to_owned()]).await?;
+    }
     resolvectl("domain", link, &domains).await?;
     resolvectl("dns", link, &[server]).await
 }

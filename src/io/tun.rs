@@ -8,15 +8,14 @@ use std::{
 
 use anyhow::anyhow;
 use nix::errno::Errno;
-use tun_rs::{DeviceBuilder, ExpandBuffer, GROTable, SyncDevice, VIRTIO_NET_HDR_LEN};
+use tun_rs::{DeviceBuilder, SyncDevice, VIRTIO_NET_HDR_LEN};
+
+use super::coalesce::WriteBatch;
 
 const LARGEST_PACKET: usize = 65_535;
 /// Enough to split the largest packet at the smallest usual MSS, 536.
 const READ_SLOTS: usize = 128;
 const READ_SLOT_BYTES: usize = 2048;
-const WRITE_SLOTS: usize = 64;
-/// tun-rs coalesces only into spare capacity. Pages that are never touched cost nothing.
-const WRITE_SLOT_BYTES: usize = LARGEST_PACKET + 1 + 2 * VIRTIO_NET_HDR_LEN;
 
 /// Closing it, however the process ends, removes the device with its addresses, routes and resolver settings.
 pub struct Tun {
@@ -58,10 +57,11 @@ impl Tun {
         }
     }
 
-    /// Empties the batch, joining consecutive segments of a flow into one write.
-    pub fn write(&self, batch: &mut WriteBatch) -> io::Result<()> {
-        let filled = std::mem::take(&mut batch.filled);
-        self.device.send_multiple(&mut batch.flows, &mut batch.slots[..filled], VIRTIO_NET_HDR_LEN).map(drop)
+    /// Empties the batch. Returns how many writes the kernel refused.
+    pub fn write(&self, batch: &mut WriteBatch) -> usize {
+        let mut refused = 0;
+        batch.drain(|frame| refused += usize::from(self.device.send(frame).is_err()));
+        refused
     }
 }
 
@@ -104,73 +104,5 @@ impl Default for ReadBatch {
     fn default() -> Self {
         let slots = vec![vec![0; READ_SLOT_BYTES]; READ_SLOTS];
         Self { whole: vec![0; VIRTIO_NET_HDR_LEN + LARGEST_PACKET], slots, sizes: [0; READ_SLOTS] }
-    }
-}
-
-pub struct WriteBatch {
-    slots: Vec<Slot>,
-    filled: usize,
-    flows: GROTable,
-}
-
-impl Default for WriteBatch {
-    fn default() -> Self {
-        let slots = (0..WRITE_SLOTS).map(|_| Slot { bytes: vec![0; WRITE_SLOT_BYTES].into(), len: 0 }).collect();
-        Self { slots, filled: 0, flows: GROTable::default() }
-    }
-}
-
-impl WriteBatch {
-    /// Room for the next packet, as large as any datagram. The batch must not be full.
-    pub fn reserve(&mut self) -> &mut [u8] {
-        &mut self.slots[self.filled].bytes[VIRTIO_NET_HDR_LEN..]
-    }
-
-    pub fn commit(&mut self, size: usize) {
-        self.slots[self.filled].len = VIRTIO_NET_HDR_LEN + size;
-        self.filled += 1;
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.filled == WRITE_SLOTS
-    }
-
-    #[cfg(test)]
-    pub fn drain(&mut self) -> impl Iterator<Item = &[u8]> {
-        self.slots[..std::mem::take(&mut self.filled)].iter().map(|slot| &slot.as_ref()[VIRTIO_NET_HDR_LEN..])
-    }
-}
-
-/// Unlike a `Vec`, it can be written before its length is known without being zeroed first.
-struct Slot {
-    bytes: Box<[u8]>,
-    len: usize,
-}
-
-impl AsRef<[u8]> for Slot {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes[..self.len]
-    }
-}
-
-impl AsMut<[u8]> for Slot {
-    fn as_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes[..self.len]
-    }
-}
-
-impl ExpandBuffer for Slot {
-    fn buf_capacity(&self) -> usize {
-        self.bytes.len()
-    }
-
-    fn buf_resize(&mut self, len: usize, value: u8) {
-        self.bytes[self.len.min(len)..len].fill(value);
-        self.len = len;
-    }
-
-    fn buf_extend_from_slice(&mut self, more: &[u8]) {
-        self.bytes[self.len..][..more.len()].copy_from_slice(more);
-        self.len += more.len();
     }
 }

@@ -16,7 +16,7 @@ use nix::sys::socket::{setsockopt, sockopt};
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 
 use super::poll;
-use crate::process::metrics::Metrics;
+use crate::{process::metrics::Metrics, wire::datagram::MAX_DATAGRAM_BYTES};
 
 /// GRO can fill this much in one go.
 const RECEIVE_BYTES: usize = 1 << 16;
@@ -84,7 +84,8 @@ impl Socket {
     pub fn send(&self, path: Path, mut run: &[u8], size: usize) -> usize {
         let mut lost = 0;
         while !run.is_empty() {
-            let segments = self.gso_segments().min(MAX_SEND_BYTES / size).max(1);
+            // A segment over the link's MTU fails as if there were no GSO, which would turn it off for everyone.
+            let segments = if size > MAX_DATAGRAM_BYTES { 1 } else { self.gso_segments().min(MAX_SEND_BYTES / size) };
             let (batch, rest) = run.split_at(run.len().min(segments * size));
             match self.send_once(path, batch, size) {
                 Ok(()) => {}

@@ -9,6 +9,9 @@ use super::key::sha256_hex;
 /// Members that join with the network's token are `<name>.member.<domain>`.
 pub const MEMBER_SUBDOMAIN: &str = "member";
 
+/// With those kept for machines that have an identity of their own, and for pods.
+pub const MEMBER_SUBDOMAINS: [&str; 3] = [MEMBER_SUBDOMAIN, "node", "pod"];
+
 const MAX_LABEL: usize = 63;
 
 pub fn is_dns_label(text: &str) -> bool {

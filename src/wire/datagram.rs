@@ -8,6 +8,8 @@ use crate::{
 pub const HEADER_BYTES: usize = 16;
 /// The largest inner packet. IPv6 needs no less, and no more is safe without probing the path.
 pub const MTU: usize = 1280;
+pub const WIREGUARD_BYTES: usize = 32;
+pub const MAX_DATAGRAM_BYTES: usize = HEADER_BYTES + WIREGUARD_BYTES + MTU;
 pub const BINDING_BYTES: usize = HEADER_BYTES + 8 + 2 * TAG_BYTES;
 
 /// Version 1. The top bit tells it from a bare WireGuard datagram, so both can share a socket.

@@ -44,7 +44,8 @@ impl Upstreams {
 
     pub async fn ask(&self, request: &Request, configured: Vec<SocketAddr>) -> Result<Message, ResponseCode> {
         let _turn = self.in_flight.try_acquire().map_err(|_| ResponseCode::ServFail)?;
-        let servers = if configured.is_empty() { self.of_host() } else { self.without_us(configured) };
+        let mut servers = if configured.is_empty() { self.of_host() } else { configured };
+        servers.retain(|server| !self.is_us(server));
         let mut query = request.message.clone();
         query.metadata.id = u16::from_ne_bytes(random_bytes());
         // With nobody to ask, REFUSED sends the client on to its next server.
@@ -62,23 +63,25 @@ impl Upstreams {
     }
 
     fn of_host(&self) -> Vec<SocketAddr> {
-        let current = self.without_us(resolver::upstreams());
+        let mut listed = resolver::upstreams();
+        // A server that is listed before us may be another agent, which passes queries on to us.
+        let own_place = listed.iter().rposition(|server| self.is_us(server));
+        let current = listed.split_off(own_place.map_or(0, |place| place + 1));
         let mut last = self.last_of_host.lock();
         if !current.is_empty() {
             *last = current;
+        } else {
+            last.retain(|server| !listed.contains(server));
         }
         last.clone()
     }
 
-    fn without_us(&self, mut servers: Vec<SocketAddr>) -> Vec<SocketAddr> {
-        let own = self.own.lock();
+    fn is_us(&self, server: &SocketAddr) -> bool {
         // Only a local address can be bound.
-        let is_local = |address: IpAddr| std::net::UdpSocket::bind((address, 0)).is_ok();
-        let covers = |own: &SocketAddr, server: &SocketAddr| {
-            own == server || own.port() == server.port() && own.ip().is_unspecified() && is_local(server.ip())
-        };
-        servers.retain(|server| !own.iter().any(|own| covers(own, server)));
-        servers
+        let is_local = || std::net::UdpSocket::bind((server.ip(), 0)).is_ok();
+        let covers =
+            |own: &SocketAddr| own == server || own.port() == server.port() && own.ip().is_unspecified() && is_local();
+        self.own.lock().iter().any(covers)
     }
 }
 

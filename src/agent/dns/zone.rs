@@ -8,7 +8,7 @@ use std::{
 use anyhow::ensure;
 
 use crate::{
-    overlay::names::{MEMBER_SUBDOMAIN, is_dns_name},
+    overlay::names::{MEMBER_SUBDOMAINS, is_dns_name},
     wire::control::{Families, Settings},
 };
 
@@ -19,12 +19,14 @@ pub struct Zone {
     /// Empty until the relay has said.
     pub domain: String,
     pub search: Vec<String>,
-    pub servers: Vec<SocketAddr>,
+    servers: Vec<SocketAddr>,
     ndots: usize,
     /// An address of a family that this host does not route to the network would lead somewhere else.
     pub families: Families,
     /// `None` until the first snapshot.
     pub services: Option<Services>,
+    /// Whether the relay, and so the network, can be reached.
+    pub connected: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -42,7 +44,15 @@ pub enum Found {
 impl Default for Zone {
     fn default() -> Self {
         let families = Families { ipv4: false, ipv6: false };
-        Self { domain: String::new(), search: Vec::new(), servers: Vec::new(), ndots: 1, families, services: None }
+        Self {
+            domain: String::new(),
+            search: Vec::new(),
+            servers: Vec::new(),
+            ndots: 1,
+            families,
+            services: None,
+            connected: false,
+        }
     }
 }
 
@@ -66,12 +76,23 @@ impl Zone {
             (None, _) if name != zone => Found::Outside,
             (None | Some(""), _) => Found::Addresses(Vec::new()),
             (Some(_), None) => Found::Unknown,
-            (Some(relative), _) if relative.contains('.') => Found::AtRelay(relative.to_owned()),
+            (Some(relative), _) if is_member_name(relative) => {
+                if self.connected {
+                    Found::AtRelay(relative.to_owned())
+                } else {
+                    Found::Unknown
+                }
+            }
             (Some(hostname), Some(services)) => {
-                let parent = || (hostname == MEMBER_SUBDOMAIN).then(Vec::new);
+                let parent = || MEMBER_SUBDOMAINS.contains(&hostname).then(Vec::new);
                 services.addresses(hostname).or_else(parent).map_or(Found::Missing, Found::Addresses)
             }
         }
+    }
+
+    /// Empty while disconnected: they may be members, and the relay's own name must resolve without them.
+    pub fn servers(&self) -> Vec<SocketAddr> {
+        if self.connected { self.servers.clone() } else { Vec::new() }
     }
 
     /// The names to try before `name` itself.
@@ -83,6 +104,11 @@ impl Zone {
         }
         self.search.iter().map(|domain| format!("{name}.{domain}")).collect()
     }
+}
+
+/// Nothing else goes to the relay, or a search domain would show it every name that the host looks up.
+fn is_member_name(relative: &str) -> bool {
+    relative.rsplit_once('.').is_some_and(|(_, subdomain)| MEMBER_SUBDOMAINS.contains(&subdomain))
 }
 
 fn below<'a>(name: &'a str, domain: &str) -> Option<&'a str> {
@@ -149,7 +175,7 @@ mod tests {
 
     fn zone(ndots: u8) -> Zone {
         let search_domains = ["red.vpc.internal", "Corp.Example.", "--not a name"].map(String::from).to_vec();
-        let mut zone = Zone::default();
+        let mut zone = Zone { connected: true, ..Zone::default() };
         zone.configure(&Settings { domain: "red.vpc.internal".into(), servers: vec![], search_domains, ndots });
         let services = zone.services.insert(Services::default());
         services.set_service("shop".into(), Some("web".into())).unwrap();
@@ -165,10 +191,14 @@ mod tests {
         for name in ["vpc.internal", "red.vpc.internal", "member.red.vpc.internal"] {
             assert_eq!(zone.find(name), Found::Addresses(vec![]), "{name}");
         }
-        for name in ["shop.red.vpc.internal", "web.blue.vpc.internal", "web.bored.vpc.internal"] {
+        for name in
+            ["shop.red.vpc.internal", "web.blue.vpc.internal", "web.bored.vpc.internal", "example.com.red.vpc.internal"]
+        {
             assert_eq!(zone.find(name), Found::Missing, "{name}");
         }
         assert_eq!(zone.find("web.red.myvpc.internal"), Found::Outside);
+        zone.connected = false;
+        assert_eq!(zone.find("db.member.red.vpc.internal"), Found::Unknown);
         zone.services = None;
         assert_eq!(zone.find("web.red.vpc.internal"), Found::Unknown);
     }

@@ -10,7 +10,7 @@ use boringtun::noise::{Packet, Tunn, TunnResult};
 use super::peer::Peer;
 use crate::{
     auth::proof::PrivateKey,
-    io::{tun::WriteBatch, udp::SendBatch},
+    io::{coalesce::WriteBatch, udp::SendBatch},
     overlay::{
         address::{Index, Ranges},
         key::PublicKey,
@@ -22,7 +22,7 @@ use crate::{
 };
 
 const IDLE_LIMIT: Duration = Duration::from_secs(300);
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_LOOKUPS: usize = 1024;
 /// While peers are looked up: enough for a burst of new connections to one, and 2.6 MB over all.
 const MAX_HELD_PER_PEER: usize = 128;
@@ -38,7 +38,6 @@ pub enum Request {
 }
 
 /// What the engine has produced since the caller last emptied it.
-#[derive(Default)]
 pub struct Output {
     pub datagrams: SendBatch,
     pub packets: WriteBatch,
@@ -47,6 +46,15 @@ pub struct Output {
 }
 
 impl Output {
+    pub fn new(tun_offload: bool) -> Self {
+        Self {
+            datagrams: SendBatch::default(),
+            packets: WriteBatch::new(tun_offload),
+            requests: Vec::new(),
+            session: 0,
+        }
+    }
+
     /// Lets `write` put a WireGuard message right behind our header. Returns the message's type, if it did.
     pub fn send(&mut self, to: Index, room: usize, write: impl FnOnce(&mut [u8]) -> TunnResult<'_>) -> Option<u8> {
         let (header, body) = self.datagrams.reserve(HEADER_BYTES + room).split_at_mut(HEADER_BYTES);
@@ -169,12 +177,15 @@ impl Engine {
         self.end_lookup(index).map_or(0, |lookup| lookup.packets.len())
     }
 
-    pub fn tick(&mut self, now: Instant, output: &mut Output) {
+    /// Returns how many packets have waited in vain for a key.
+    pub fn tick(&mut self, now: Instant, output: &mut Output) -> usize {
         let expired = self.lookups.extract_if(|_, lookup| now.duration_since(lookup.started) >= LOOKUP_TIMEOUT);
-        self.held -= expired.map(|(_, lookup)| lookup.packets.len()).sum::<usize>();
+        let given_up: usize = expired.map(|(_, lookup)| lookup.packets.len()).sum();
+        self.held -= given_up;
         let idle = self.peers.extract_if(|_, peer| now.duration_since(peer.last_used) >= IDLE_LIMIT);
         output.requests.extend(idle.map(|(index, _)| Request::Forget(index)));
         self.peers.values_mut().for_each(|peer| peer.tick(now, output));
+        given_up
     }
 
     fn look_up(&mut self, index: Index, now: Instant, output: &mut Output) -> Result<&mut Lookup, Dropped> {
@@ -208,7 +219,7 @@ mod tests {
         fn new(at: u32, key: PrivateKey) -> Self {
             let mut engine = Engine::new(key);
             engine.set_address(ranges("198.19.0.0/16"), index(at));
-            Self { index: index(at), engine, output: Output::default(), drops: Vec::new() }
+            Self { index: index(at), engine, output: Output::new(false), drops: Vec::new() }
         }
 
         fn send(&mut self, packet: &[u8]) {
@@ -216,7 +227,9 @@ mod tests {
         }
 
         fn received(&mut self) -> Vec<Vec<u8>> {
-            self.output.packets.drain().map(<[u8]>::to_vec).collect()
+            let mut packets = Vec::new();
+            self.output.packets.drain(|packet| packets.push(packet.to_vec()));
+            packets
         }
 
         /// Plays the relay, in one direction.
@@ -310,7 +323,9 @@ mod tests {
         let mut burst = || {
             (0..50).for_each(|_| a.send(&packet));
             a.pass_to(&mut b);
-            assert_eq!(b.output.packets.drain().count(), 50);
+            let mut received = 0;
+            b.output.packets.drain(|_| received += 1);
+            assert_eq!(received, 50);
         };
         burst();
         assert_eq!(allocation_counter::measure(burst).count_total, 0);

@@ -11,12 +11,12 @@ use super::engine::{Dropped, Output};
 use crate::{
     auth::{proof::PrivateKey, random_bytes},
     overlay::{address::Index, key::PublicKey},
-    wire::datagram::MTU,
+    wire::datagram::{MTU, WIREGUARD_BYTES},
 };
 
-/// WireGuard's own 5 s would be felt on every connection whose first handshake is lost.
+/// WireGuard's own 5 s would be felt on every connection whose first handshake is lost. It doubles up to
+/// 4 s, since a reply counts only for the last two attempts.
 const HANDSHAKE_RETRY: Duration = Duration::from_secs(1);
-const OVERHEAD_BYTES: usize = 32;
 const HANDSHAKE_BYTES: usize = 148;
 
 pub struct Peer {
@@ -27,6 +27,8 @@ pub struct Peer {
     /// Whether boringtun holds packets back for a session.
     waiting: bool,
     last_initiation: Option<Instant>,
+    /// Initiations since a session last worked.
+    attempts: u32,
 }
 
 impl Peer {
@@ -34,12 +36,12 @@ impl Peer {
         // Random, so that datagrams of a session from before a restart are told from forgeries.
         let local_index = u32::from_ne_bytes(random_bytes()) >> 8;
         let tunnel = Box::new(Tunn::new(own.0.clone(), key.0.into(), None, None, local_index, None));
-        Self { key, last_used: now, index, tunnel, waiting: false, last_initiation: None }
+        Self { key, last_used: now, index, tunnel, waiting: false, last_initiation: None, attempts: 0 }
     }
 
     pub fn seal(&mut self, packet: &[u8], now: Instant, output: &mut Output) {
         self.last_used = now;
-        let room = (packet.len() + OVERHEAD_BYTES).max(HANDSHAKE_BYTES);
+        let room = (packet.len() + WIREGUARD_BYTES).max(HANDSHAKE_BYTES);
         let sent = output.send(self.index, room, |buffer| self.tunnel.encapsulate(packet, buffer));
         if sent.is_none_or(|kind| !is_data(kind)) {
             self.waiting = true;
@@ -83,13 +85,13 @@ impl Peer {
             });
         }
         if packet.is_some() {
-            self.last_used = now;
+            (self.last_used, self.attempts) = (now, 0);
         }
         if self.waiting && self.tunnel.time_since_last_handshake().is_some() {
-            self.waiting = false;
+            (self.waiting, self.attempts) = (false, 0);
             // An empty datagram asks for the next packet that was held back.
             while output
-                .send(self.index, MTU + OVERHEAD_BYTES, |buffer| self.tunnel.decapsulate(None, &[], buffer))
+                .send(self.index, MTU + WIREGUARD_BYTES, |buffer| self.tunnel.decapsulate(None, &[], buffer))
                 .is_some()
             {}
         }
@@ -97,8 +99,10 @@ impl Peer {
     }
 
     pub fn initiate(&mut self, now: Instant, output: &mut Output) {
-        if self.last_initiation.is_none_or(|last| now.duration_since(last) >= HANDSHAKE_RETRY) {
+        let pause = HANDSHAKE_RETRY * (1 << (self.attempts / 2).min(2));
+        if self.last_initiation.is_none_or(|last| now.duration_since(last) >= pause) {
             self.last_initiation = Some(now);
+            self.attempts = self.attempts.saturating_add(1);
             output.send(self.index, HANDSHAKE_BYTES, |buffer| self.tunnel.format_handshake_initiation(buffer, true));
         }
     }

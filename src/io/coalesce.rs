@@ -1,0 +1,274 @@
+//! Joins consecutive TCP segments into one write to the TUN device. Pure.
+//!
+//! tun-rs can do this too, but it allocates for every packet.
+
+use std::ops::Range;
+
+use tun_rs::{VIRTIO_NET_HDR_LEN, checksum};
+
+const LARGEST_PACKET: usize = 65_535;
+const TCP: u8 = 6;
+const ACK: u8 = 0x10;
+const PSH: u8 = 0x08;
+
+/// Packets on their way to the host.
+pub struct WriteBatch {
+    offload: bool,
+    next: Box<[u8]>,
+    bytes: Vec<u8>,
+    frames: Vec<Range<usize>>,
+    /// The last frame, while more may be joined to it.
+    open: Option<Train>,
+}
+
+struct Train {
+    /// Where its packet starts in `bytes`.
+    start: usize,
+    first: Segment,
+    next_sequence: u32,
+}
+
+/// A TCP segment that may be joined to others: it has data, valid checksums and nothing unusual.
+#[derive(Clone, Copy)]
+struct Segment {
+    tcp_start: usize,
+    headers: usize,
+    payload: usize,
+    sequence: u32,
+    pushed: bool,
+}
+
+impl WriteBatch {
+    /// With `offload`, each frame starts with a virtio header.
+    pub fn new(offload: bool) -> Self {
+        Self { offload, next: vec![0; LARGEST_PACKET].into(), bytes: Vec::new(), frames: Vec::new(), open: None }
+    }
+
+    /// Room for the next packet, as large as any datagram. It counts once it is committed.
+    pub fn reserve(&mut self) -> &mut [u8] {
+        &mut self.next
+    }
+
+    pub fn commit(&mut self, size: usize) {
+        let segment = Segment::parse(&self.next[..size]).filter(|_| self.offload);
+        if let (Some(segment), Some(train)) = (segment, &mut self.open)
+            && train.takes(&self.bytes[train.start..], segment, &self.next[..size])
+        {
+            self.bytes.extend_from_slice(&self.next[segment.headers..size]);
+            train.next_sequence = train.next_sequence.wrapping_add(segment.payload as u32);
+            if segment.pushed {
+                self.bytes[train.start + segment.tcp_start + 13] |= PSH;
+            }
+            if segment.pushed || segment.payload < train.first.payload {
+                self.close();
+            }
+            return;
+        }
+        self.close();
+        let frame = self.bytes.len();
+        let start = frame + if self.offload { VIRTIO_NET_HDR_LEN } else { 0 };
+        self.bytes.resize(start, 0);
+        self.bytes.extend_from_slice(&self.next[..size]);
+        self.frames.push(frame..self.bytes.len());
+        self.open = segment.filter(|first| !first.pushed).map(|first| Train {
+            start,
+            first,
+            next_sequence: first.sequence.wrapping_add(first.payload as u32),
+        });
+    }
+
+    /// Whether it should be written out now, while it is still in the processor's cache.
+    pub fn is_full(&self) -> bool {
+        self.open.is_none() && self.bytes.len() >= LARGEST_PACKET / 2 || self.bytes.len() >= 2 * LARGEST_PACKET
+    }
+
+    /// Empties the batch, one write at a time.
+    pub fn drain(&mut self, mut write: impl FnMut(&[u8])) {
+        self.close();
+        self.frames.drain(..).for_each(|frame| write(&self.bytes[frame]));
+        self.bytes.clear();
+    }
+
+    /// Makes the open frame's headers describe all that was joined to it.
+    fn close(&mut self) {
+        let (Some(Train { start, first, .. }), Some(frame)) = (self.open.take(), self.frames.last_mut()) else {
+            return;
+        };
+        if frame.end == self.bytes.len() {
+            return;
+        }
+        frame.end = self.bytes.len();
+        let (virtio, packet) = self.bytes[frame.start..].split_at_mut(start - frame.start);
+        let (length, is_ipv4) = (packet.len() as u16, first.tcp_start == 20);
+        let put = |packet: &mut [u8], at: usize, value: u16| packet[at..at + 2].copy_from_slice(&value.to_be_bytes());
+        if is_ipv4 {
+            put(packet, 2, length);
+            put(packet, 10, 0);
+            put(packet, 10, !checksum(&packet[..20], 0));
+        } else {
+            put(packet, 4, length - 40);
+        }
+        // The kernel finishes the checksum from here, if it ever needs it.
+        put(packet, first.tcp_start + 16, pseudo_header_sum(packet, first.tcp_start));
+        const NEEDS_CHECKSUM: u8 = 1;
+        virtio[..2].copy_from_slice(&[NEEDS_CHECKSUM, if is_ipv4 { 1 } else { 4 }]);
+        for (field, value) in virtio[2..].chunks_mut(2).zip([first.headers, first.payload, first.tcp_start, 16]) {
+            field.copy_from_slice(&(value as u16).to_ne_bytes());
+        }
+    }
+}
+
+impl Train {
+    fn takes(&self, joined: &[u8], segment: Segment, packet: &[u8]) -> bool {
+        let Segment { tcp_start: tcp, headers, payload, .. } = self.first;
+        // All of both headers but lengths, the IPv4 ID, the sequence number, the flags and checksums.
+        let ip = if tcp == 20 { [0..2, 6..10, 12..20] } else { [0..4, 6..8, 8..40] };
+        let same = ip.into_iter().chain([tcp..tcp + 4, tcp + 8..tcp + 13, tcp + 14..tcp + 16, tcp + 18..headers]);
+        (segment.tcp_start, segment.headers, segment.sequence) == (tcp, headers, self.next_sequence)
+            && segment.payload <= payload
+            && joined.len() + segment.payload <= LARGEST_PACKET
+            && same.into_iter().all(|range| joined[range.clone()] == packet[range])
+    }
+}
+
+impl Segment {
+    fn parse(packet: &[u8]) -> Option<Self> {
+        const DONT_FRAGMENT: [u8; 2] = [0x40, 0];
+        let ip: &[u8; 40] = packet.first_chunk()?;
+        let tcp_start = match ip[0] {
+            0x45 if ip[9] == TCP && ip[6..8] == DONT_FRAGMENT && checksum(&ip[..20], 0) == 0xffff => 20,
+            0x60..=0x6f if ip[6] == TCP => 40,
+            _ => return None,
+        };
+        let tcp: &[u8; 20] = packet[tcp_start..].first_chunk()?;
+        let headers = tcp_start + usize::from(tcp[12] >> 4) * 4;
+        let payload = packet.len().checked_sub(headers).filter(|payload| *payload > 0 && headers >= tcp_start + 20)?;
+        // Joining replaces the checksum, which must not make a damaged segment good.
+        let is_intact = || checksum(&packet[tcp_start..], pseudo_header_sum(packet, tcp_start).into()) == 0xffff;
+        let sequence = u32::from_be_bytes(*tcp[4..].first_chunk()?);
+        (tcp[13] & !PSH == ACK && is_intact()).then_some(Self {
+            tcp_start,
+            headers,
+            payload,
+            sequence,
+            pushed: tcp[13] & PSH != 0,
+        })
+    }
+}
+
+fn pseudo_header_sum(packet: &[u8], tcp_start: usize) -> u16 {
+    let addresses = if tcp_start == 20 { 12..20 } else { 8..40 };
+    checksum(&packet[addresses], u64::from(TCP) + (packet.len() - tcp_start) as u64)
+}
+
+#[cfg(test)]
+mod tests {
+    use tun_rs::{VirtioNetHdr, gso_split};
+
+    use super::*;
+
+    fn segment(ipv6: bool, port: u8, sequence: u32, payload: usize, flags: u8) -> Vec<u8> {
+        let mut tcp =
+            [&[0, port, 0, 80][..], &sequence.to_be_bytes(), &[0, 0, 0, 9, 0x60, flags, 1, 0, 0, 0, 0, 0, 1, 1, 1, 1]]
+                .concat();
+        tcp.extend((0..payload as u32).map(|n| sequence.wrapping_add(n) as u8));
+        let mut packet = if ipv6 {
+            [&[0x60, 0, 0, 0][..], &(tcp.len() as u16).to_be_bytes(), &[TCP, 64], &[0xfd; 32]].concat()
+        } else {
+            [&[0x45, 0][..], &(tcp.len() as u16 + 20).to_be_bytes(), &[0, 0, 0x40, 0, 64, TCP, 0, 0], &[10; 8]].concat()
+        };
+        let tcp_start = packet.len();
+        if !ipv6 {
+            let sum = !checksum(&packet, 0);
+            packet[10..12].copy_from_slice(&sum.to_be_bytes());
+        }
+        packet.extend(tcp);
+        let sum = !checksum(&packet[tcp_start..], pseudo_header_sum(&packet, tcp_start).into());
+        packet[tcp_start + 16..][..2].copy_from_slice(&sum.to_be_bytes());
+        packet
+    }
+
+    fn commit(batch: &mut WriteBatch, packets: &[Vec<u8>]) {
+        for packet in packets {
+            batch.reserve()[..packet.len()].copy_from_slice(packet);
+            batch.commit(packet.len());
+        }
+    }
+
+    /// Returns how many writes it takes, after checking that tun-rs cuts them into the same packets again.
+    fn writes_for(packets: &[Vec<u8>]) -> usize {
+        let (mut batch, mut writes, mut cut) = (WriteBatch::new(true), 0, Vec::new());
+        commit(&mut batch, packets);
+        batch.drain(|frame| {
+            writes += 1;
+            let (header, mut packet) = (VirtioNetHdr::decode(frame).unwrap(), frame[VIRTIO_NET_HDR_LEN..].to_vec());
+            if header.gso_type == 0 {
+                return cut.push(packet);
+            }
+            let (mut slots, mut sizes) = (vec![vec![0; 2000]; 200], [0; 200]);
+            let count = gso_split(&mut packet, header, &mut slots, &mut sizes, 0, header.gso_type == 4).unwrap();
+            cut.extend(slots.iter().zip(sizes).take(count).map(|(slot, size)| slot[..size].to_vec()));
+        });
+        // Cutting numbers the IPv4 IDs anew.
+        let without_id = |packet: &Vec<u8>| match packet.first() {
+            Some(0x45) if packet.len() >= 20 => [&packet[..4], &packet[6..10], &packet[12..]].concat(),
+            _ => packet.clone(),
+        };
+        assert!(cut.iter().map(without_id).eq(packets.iter().map(without_id)));
+        writes
+    }
+
+    #[test]
+    fn a_flow_becomes_one_write_per_64_kib_without_allocating() {
+        for ipv6 in [false, true] {
+            let flow: Vec<_> =
+                (0..100).map(|n| segment(ipv6, 1, (u32::MAX - 5000).wrapping_add(n * 1000), 1000, ACK)).collect();
+            assert_eq!(writes_for(&flow), 2);
+            let mut batch = WriteBatch::new(true);
+            let mut round = || {
+                commit(&mut batch, &flow);
+                batch.drain(|_| {});
+            };
+            round();
+            assert_eq!(allocation_counter::measure(round).count_total, 0);
+        }
+    }
+
+    #[test]
+    fn any_mix_of_flows_gaps_flags_and_damage_comes_out_as_it_went_in() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut sequence = 0;
+        let mut packet = |_| {
+            let mut rarely = || random.u8(..12) == 0;
+            let (payload, port, ipv6) = (
+                if rarely() {
+                    333
+                } else if rarely() {
+                    0
+                } else {
+                    1000
+                },
+                rarely().into(),
+                rarely(),
+            );
+            let flags = if rarely() {
+                ACK | PSH
+            } else if rarely() {
+                ACK | 1
+            } else {
+                ACK
+            };
+            let mut packet = segment(ipv6, port, sequence, payload, flags);
+            sequence += payload as u32 + u32::from(rarely());
+            if rarely() {
+                let at = random.usize(..packet.len().min(80));
+                packet[at] ^= random.u8(1..);
+            } else if rarely() {
+                packet.truncate(random.usize(1..44));
+            }
+            packet
+        };
+        let packets: Vec<_> = (0..5000).map(&mut packet).collect();
+        assert!(writes_for(&packets) < 4500);
+    }
+}
