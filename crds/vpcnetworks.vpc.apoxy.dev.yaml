@@ -115,8 +115,8 @@ spec:
                   enabled:
                     default: true
                     description: >-
-                      Whether the token exists. Turning it off revokes it; turning it on again makes
-                      a new one.
+                      Whether the token exists. Turning it off ends its members' traffic, and the
+                      manager deletes its Secret.
                     type: boolean
                 type: object
             type: object
@@ -196,6 +196,11 @@ spec:
                 description: The network's IPv6 /72. Written once; a value that is already here is adopted.
                 nullable: true
                 type: string
+              requiredCapabilities:
+                description: What relays and agents must be able to do in order to serve or join the network.
+                items:
+                  type: string
+                type: array
             type: object
         type: object
         x-kubernetes-validations:

@@ -32,6 +32,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
     dns {
         services_and_members_resolve_over_udp_and_tcp_and_follow_changes
         spec_dns_is_applied_and_other_names_resolve_as_before
+        an_agent_whose_own_server_comes_first_can_still_resolve_its_relay
         it_serves_where_it_is_told_or_beside_another_server
         systemd_resolved_gets_the_zone_of_each_network_and_forgets_it
     }
@@ -82,6 +83,9 @@ pub const ALL: &[crate::Scenario] = by_name! {
         its_network_selector_decides_who_joins_and_who_stays
         revoking_the_token_or_deleting_the_network_ends_its_members_traffic
         addresses_per_credential_are_limited_and_freed_after_the_quarantine
+        a_network_made_again_with_a_smaller_range_gives_its_members_new_addresses
+        a_damaged_ca_does_not_stop_a_revocation
+        a_finalizer_keeps_neither_a_deleted_services_name_nor_a_deleted_networks_members
         pending_handshakes_are_limited_and_time_out
         its_account_can_read_no_secret_but_its_certificate
     }
@@ -92,6 +96,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_relabelled_tunnel_leaves_one_service_and_enters_another_and_wakes_no_third
         a_hostname_stays_with_its_holder
         a_large_one_coalesces_its_status_and_rewrites_one_slice_per_change
+        slices_that_the_api_server_refuses_show_in_the_conditions
         a_name_too_long_for_a_label_still_gets_slices
     }
     setup {

@@ -1,5 +1,6 @@
 //! Packet I/O and the host's network settings. All that is specific to Linux is here.
 
+pub mod coalesce;
 pub mod netlink;
 pub mod poll;
 pub mod resolver;

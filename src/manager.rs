@@ -12,6 +12,7 @@ mod sweeper;
 use std::{pin::pin, sync::Arc};
 
 pub use options::Options;
+use tokio::sync::Notify;
 
 use self::{caches::Caches, clock::ObservedClock};
 use crate::{
@@ -83,9 +84,15 @@ fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
     let mut term = Tasks::default();
     let probed = cluster.within(&context.options.namespace);
     term.spawn("the clock", context.clock.clone().follow(probed, NAME));
-    term.spawn("certificates", authority::keep(context.clone()));
+    let attempted = Arc::new(Notify::new());
+    term.spawn("certificates", authority::keep(context.clone(), attempted.clone()));
     term.spawn("the sweeper", sweeper::run(context.clone()));
-    term.spawn("networks", controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone())));
+    let networks = controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone()));
+    term.spawn("networks", async move {
+        // Or every network of a new installation would first report that there is no CA.
+        attempted.notified().await;
+        networks.await
+    });
     term.spawn("services", controller::run(cluster.clone(), service::ServiceReconciler::new(context.clone())));
     term.spawn("relays", controller::run(cluster.clone(), liveness::RelayLeaseWatcher::new(context)));
     term

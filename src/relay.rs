@@ -41,6 +41,7 @@ struct Shared {
     feed: Feed,
     addresses: Addresses,
     keeper: Arc<TunnelKeeper>,
+    registration: Arc<Registration>,
     joins: prometheus::IntCounterVec,
 }
 
@@ -91,6 +92,7 @@ async fn start(
         addresses: Addresses::new(claims, options.max_claims_per_credential),
         joins: metrics.counters("relay_joins_total", "Joins, by their result.", &["result"]),
         keeper: keeper.clone(),
+        registration: registration.clone(),
         options,
         roster,
         feed,

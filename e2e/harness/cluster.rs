@@ -13,11 +13,13 @@ use super::{
 
 const ADMIN_TOKEN: &str = "admin-token";
 
+/// Calls are logged as they arrive, so before their effect shows; watches once they have been accepted.
 const AUDIT_POLICY: &str = "
 apiVersion: audit.k8s.io/v1
 kind: Policy
-omitStages: [ResponseStarted, ResponseComplete]
+omitStages: [ResponseComplete]
 rules:
+  - {level: Metadata, userGroups: ['system:serviceaccounts'], verbs: [watch], omitStages: [RequestReceived]}
   - {level: Metadata, userGroups: ['system:serviceaccounts']}
   - {level: None}
 ";
@@ -37,6 +39,8 @@ pub struct Call {
     /// With its subresource, as in `relays/status`.
     pub resource: String,
     pub name: String,
+    /// Only a watch has one.
+    pub code: u64,
 }
 
 impl Call {
@@ -125,6 +129,7 @@ impl Cluster {
                 verb: text(&entry["verb"]),
                 resource: resource.trim_end_matches('/').to_owned(),
                 name: text(&object["name"]),
+                code: entry["responseStatus"]["code"].as_u64().unwrap_or(0),
             }
         };
         log.lines().filter_map(|line| serde_json::from_str(line).ok()).map(call).collect()

@@ -116,9 +116,9 @@ impl Host {
     }
 
     pub fn empty_run(&self) {
-        // /etc/resolv.conf may be a link to one of these.
-        let script =
-            "mount -t tmpfs tmpfs /run && mkdir -p /run/systemd/resolve && touch /run/systemd/resolve/stub-resolv.conf";
+        // /etc/resolv.conf may be a link to a file in there.
+        let script = r#"file=$(readlink -m /etc/resolv.conf) && mount -t tmpfs tmpfs /run &&
+            { [ -e "$file" ] || { mkdir -p "${file%/*}" && touch "$file"; }; }"#;
         run(self.command("sh").args(["-c", script]));
     }
 

@@ -2,12 +2,16 @@
 //! the relay to version 1, and it can send what our agent never would.
 
 use std::{
+    io::Write,
     net::{TcpStream, UdpSocket},
     sync::Arc,
+    thread,
+    time::Duration,
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use boringtun::x25519::{PublicKey, StaticSecret};
+use parking_lot::Mutex;
 use ring::{hkdf, hmac};
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned,
@@ -27,8 +31,11 @@ pub const BIND: u8 = 2;
 pub const CHALLENGE: u8 = 3;
 pub const BOUND: u8 = 4;
 
+type Socket = WebSocket<StreamOwned<ClientConnection, TcpStream>>;
+
+/// It pings, and so stays connected, until it is dropped.
 pub struct Member {
-    socket: WebSocket<StreamOwned<ClientConnection, TcpStream>>,
+    socket: Arc<Mutex<Socket>>,
     /// A correct join, to change before `join` sends it.
     pub request: Value,
     binding_key: hmac::Key,
@@ -42,6 +49,16 @@ impl Member {
     pub fn connect(credential: &Credential, name: &str, key: u8) -> Self {
         let mut socket = open(credential, &format!("/v1/networks/{}/connect", credential.network)).unwrap();
         let challenge: Value = serde_json::from_str(socket.read().unwrap().to_text().unwrap()).unwrap();
+        socket.get_ref().sock.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
+        let socket = Arc::new(Mutex::new(socket));
+        let pinged = Arc::downgrade(&socket);
+        thread::spawn(move || {
+            loop {
+                thread::sleep(Duration::from_secs(5));
+                let Some(socket) = pinged.upgrade() else { return };
+                socket.lock().send(Message::Ping(Default::default())).ok();
+            }
+        });
         let ephemeral: [u8; 32] = BASE64_STANDARD.decode(text(&challenge["key"])).unwrap().try_into().unwrap();
         let private = StaticSecret::from([key; 32]);
         let public = PublicKey::from(&private).to_bytes();
@@ -73,8 +90,7 @@ impl Member {
 
     /// Returns the welcome, or the reason and message of the refusal.
     pub fn join(&mut self) -> Result<Value, (String, String)> {
-        // The relay may hang up before it has read an oversized message.
-        self.socket.send(Message::text(self.request.to_string())).ok();
+        self.send(self.request.clone());
         let answer = self.next();
         if answer["type"] == "refused" {
             return Err((text(&answer["reason"]), text(&answer["message"])));
@@ -99,7 +115,14 @@ impl Member {
     }
 
     pub fn send(&mut self, message: Value) {
-        self.socket.send(Message::text(message.to_string())).unwrap();
+        self.socket.lock().send(Message::text(message.to_string())).unwrap();
+    }
+
+    /// Sends only the header of a text frame.
+    pub fn announce(&mut self, length: u64) {
+        let mut socket = self.socket.lock();
+        socket.get_mut().write_all(&[&[0x81, 0x80 | 127][..], &length.to_be_bytes(), &[0; 4]].concat()).unwrap();
+        socket.get_mut().flush().unwrap();
     }
 
     /// Skips messages of other types.
@@ -108,21 +131,12 @@ impl Member {
         std::iter::repeat_with(|| self.next()).find(|message| message["type"] == kind).unwrap()
     }
 
+    #[track_caller]
     pub fn next(&mut self) -> Value {
-        loop {
-            if let Message::Text(text) = self.socket.read().expect("a message from the relay") {
-                return serde_json::from_str(&text).unwrap();
-            }
-        }
-    }
-
-    /// Keeps the connection from falling silent, for as long as the sandbox lasts.
-    pub fn stay(mut self) {
-        std::thread::spawn(move || {
-            while self.socket.send(Message::Ping(Default::default())).is_ok() {
-                std::thread::sleep(std::time::Duration::from_secs(5));
-            }
-        });
+        wait::until_some("a message from the relay", || match self.socket.lock().read() {
+            Ok(Message::Text(text)) => Some(serde_json::from_str(&text).unwrap()),
+            _ => None,
+        })
     }
 
     pub fn bind_request(&mut self, cookie: [u8; 16]) -> Vec<u8> {
@@ -155,10 +169,7 @@ pub fn udp_to_relay() -> UdpSocket {
     udp
 }
 
-pub fn open(
-    credential: &Credential,
-    path: &str,
-) -> Result<WebSocket<StreamOwned<ClientConnection, TcpStream>>, String> {
+pub fn open(credential: &Credential, path: &str) -> Result<Socket, String> {
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_slice(credential.ca.as_bytes()).unwrap()).unwrap();
     #[expect(deprecated, reason = "the provider that the product uses")]

@@ -1,6 +1,7 @@
 //! Names, as members resolve them.
 
 use std::{
+    fs,
     io::{Read, Write},
     net::{IpAddr, TcpListener, UdpSocket},
     thread,
@@ -122,6 +123,22 @@ pub fn spec_dns_is_applied_and_other_names_resolve_as_before() {
     assert_eq!(host.fetch("http://a.member/").unwrap(), "hello from a\n");
 }
 
+pub fn an_agent_whose_own_server_comes_first_can_still_resolve_its_relay() {
+    let (world, _manager, mut relay) = World::running();
+    serve_name(53, "relay.example.test", GATEWAY.octets());
+    // A server that is a member, or is simply down.
+    let (red, host) = (world.network("red", json!({"dns": {"servers": ["198.19.9.9"]}})), Host::new("a"));
+    // Until the agent has joined, queries to it leave this way and get no answer.
+    host.ip(&format!("route add default via {GATEWAY}"));
+    host.set_resolv_conf(&format!("nameserver 198.19.0.1\nnameserver {GATEWAY}\n"));
+    let _agent = red.start_agent(&host, &["--relay=relay.example.test:6081"]).ready();
+
+    host.set_resolv_conf("nameserver 198.19.0.1\n");
+    relay.process.terminate();
+    let _relay = world.relay("relay-1", &[]);
+    world.tunnel_of("a");
+}
+
 pub fn it_serves_where_it_is_told_or_beside_another_server() {
     let (world, _manager, _relay) = World::running();
     let red = world.network("red", json!({}));
@@ -138,11 +155,19 @@ pub fn it_serves_where_it_is_told_or_beside_another_server() {
     }
 }
 
+/// On a machine that runs systemd-resolved itself, /etc/resolv.conf already is a link to the file that it writes.
+fn point_at_resolved(host: &Host, contents: &str) {
+    if !fs::read_link("/etc/resolv.conf").is_ok_and(|target| target.ends_with("stub-resolv.conf")) {
+        host.set_resolv_conf(contents);
+    }
+}
+
 /// The real one, on a bus of the host's own.
 fn start_resolved(host: &Host) -> [Process; 2] {
     host.empty_run();
     // It drops to this user, and a user namespace maps no other than root.
     host.replace_file("/etc/passwd", "root:x:0:0::/:/bin/sh\nsystemd-resolve:x:0:0::/:/bin/false\n");
+    point_at_resolved(host, "nameserver 127.0.0.53\n");
     let settings =
         format!("[Resolve]\nDNS={GATEWAY}\nFallbackDNS=\nLLMNR=no\nMulticastDNS=no\nDNSSEC=no\nDNSOverTLS=no\n");
     let script = r#"mkdir -p /run/dbus /run/systemd/resolved.conf.d && cp "$0" /run/systemd/resolved.conf.d/zz.conf"#;
@@ -185,7 +210,7 @@ pub fn systemd_resolved_gets_the_zone_of_each_network_and_forgets_it() {
     // What /etc/resolv.conf is a link to on such a host.
     let stub_file = || run(laptop.command("cat").arg("/run/systemd/resolve/stub-resolv.conf"));
     wait::until("the search domain", || stub_file().contains("search red.vpc.internal"));
-    laptop.set_resolv_conf(&stub_file());
+    point_at_resolved(&laptop, &stub_file());
     for (url, page) in [("web.red.vpc.internal", "web"), ("web", "web"), ("db.member.blue.vpc.internal", "db")] {
         assert_eq!(laptop.fetch(&format!("http://{url}/")).unwrap(), format!("hello from {page}\n"));
     }

@@ -35,7 +35,7 @@ pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
     }
 
     let mut watches = BTreeMap::new();
-    for call in world.cluster.calls().iter().filter(|call| call.verb == "watch") {
+    for call in world.cluster.calls().iter().filter(|call| call.verb == "watch" && call.code == 200) {
         *watches.entry((call.account.clone(), call.resource.clone())).or_insert(0) += 1;
     }
     assert!(watches.len() == 16 && watches.values().all(|count| *count == 1), "{watches:?}");

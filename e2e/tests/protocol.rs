@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{
-    api::SERVICE,
+    api::{NETWORK, SERVICE},
     member::{self, BOUND, CHALLENGE, DATA, Member, header},
     world::World,
 };
@@ -15,7 +15,7 @@ pub fn a_join_is_refused_with_its_reason() {
     let many_labels: serde_json::Map<_, _> = (0..33).map(|n| (format!("k{n}"), json!(""))).collect();
     let cases = [
         ("credential", json!({"kind": "NetworkToken", "token": blue.token}), "BadCredential", "not the current one"),
-        ("credential", json!({"kind": "Passport"}), "BadCredential", "kind of credential"),
+        ("credential", json!({"kind": "Passport"}), "MissingCapability", "kind of credential"),
         ("proof", earlier.request["proof"].clone(), "BadProof", "holds its key"),
         ("publicKey", Member::connect(&red, "victim", 9).request["publicKey"].take(), "BadProof", "holds its key"),
         ("publicKey", json!(red.token), "BadRequest", "malformed"),
@@ -26,7 +26,6 @@ pub fn a_join_is_refused_with_its_reason() {
         ("routes", json!(["nonsense"]), "BadRequest", "not a CIDR"),
         ("routes", json!(["fd61:706f:7879:5::/64"]), "BadRequest", "overlaps"),
         ("routes", json!(vec!["10.0.0.0/8"; 65]), "BadRequest", "the limit is 64"),
-        ("padding", json!("x".repeat(66_000)), "BadRequest", "limit of 65536 bytes"),
     ];
     for (field, value, expected_reason, expected_words) in cases {
         let mut member = Member::connect(&red, "m", 1);
@@ -35,6 +34,9 @@ pub fn a_join_is_refused_with_its_reason() {
         assert!(reason == expected_reason && message.contains(expected_words), "{field}: {reason}: {message}");
         assert!(!message.contains(&red.token) && !message.contains(&blue.token));
     }
+    let mut verbose = Member::connect(&red, "m", 1);
+    verbose.announce(65_537);
+    assert_eq!(verbose.expect("refused")["message"], "a control message is over the limit of 65536 bytes");
     assert!(member::open(&red, "/v2/networks/red/connect").unwrap_err().contains("404"));
 
     let mut from_the_future = Member::connect(&red, "m", 1);
@@ -43,6 +45,13 @@ pub fn a_join_is_refused_with_its_reason() {
     let welcome = from_the_future.join().unwrap();
     assert_eq!(welcome["ranges"], json!({"ipv6": "fd61:706f:7879:0:100::/72", "ipv4": "198.19.0.0/16"}));
     assert_eq!(welcome["udpAddresses"], json!(["192.0.2.1:6081"]));
+
+    // As a later manager would write it.
+    world.patch_status(NETWORK, "red", json!({"requiredCapabilities": ["peer-removal", "teleport"]}));
+    assert_eq!(
+        from_the_future.expect("refused")["message"],
+        "network red needs the capability teleport: upgrade the relay"
+    );
 }
 
 pub fn a_member_gets_a_snapshot_then_changes_and_peers_only_on_request() {

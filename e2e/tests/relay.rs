@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    api::{CLAIM, LEASE, NAMESPACE, NETWORK, RELAY, SECRET, TUNNEL, text},
+    api::{CLAIM, LEASE, NAMESPACE, NETWORK, RELAY, SECRET, SERVICE, TUNNEL, text},
     host::Host,
     member::Member,
     process::try_run,
@@ -44,6 +44,10 @@ pub fn it_writes_its_objects_restores_them_and_takes_them_along() {
         world.delete(kind, name);
         wait::until(&format!("{name} to come back"), || !uid().is_null() && uid() != lost);
     }
+    world.wait_for_condition(RELAY, "relay-1", "Ready", "True/LeaseRenewed");
+    for member in ["a", "b"] {
+        world.tunnel_of(member);
+    }
     // While the relay is frozen, the manager collects everything at once.
     relay.process.signal(Signal::SIGSTOP);
     world.delete(LEASE, "relay-relay-1");
@@ -75,7 +79,10 @@ pub fn a_restart_updates_its_relay_and_members_return_with_their_connections() {
     relay.process.kill();
     let addresses = ["192.0.2.1:9", RELAY_ADDRESS];
     let _relay = world.relay("relay-1", &["--advertise", &addresses.join(",")]);
-    assert_eq!(world.get(RELAY, "relay-1")["spec"]["addresses"], json!(addresses));
+    assert_eq!(
+        world.wait_for_condition(RELAY, "relay-1", "Ready", "True/LeaseRenewed")["spec"]["addresses"],
+        json!(addresses)
+    );
     transfer.finish();
     wait::until("new Tunnels in place of the old", || {
         let names = world.names(TUNNEL, "");
@@ -91,6 +98,7 @@ pub fn of_two_with_one_name_the_older_stands_down() {
     older.process.wait_for_log("another relay runs as twin: give each its own --name");
     let address = || world.get(RELAY, "twin")["spec"]["addresses"][0].take();
     wait::until_eq("192.0.2.1:6082", address);
+    wait::until("the older to turn unready", || older.probe("/readyz").starts_with("503 "));
     newer.process.kill();
     wait::until_eq(RELAY_ADDRESS, address);
 
@@ -168,7 +176,7 @@ pub fn addresses_per_credential_are_limited_and_freed_after_the_quarantine() {
     let (red, blue) = (world.network("red", json!({})), world.network("blue", json!({})));
     let (stays, leaves) = (Member::up(&red, "stays", 1).0, Member::up(&red, "leaves", 2).0);
     let kept = format!("-index-{}", stays.index);
-    stays.stay();
+
     let (reason, message) = Member::connect(&red, "third", 3).join().unwrap_err();
     assert!(reason == "LimitReached" && message.contains("limit of 2 addresses"), "{message}");
     Member::up(&blue, "elsewhere", 3);
@@ -180,6 +188,39 @@ pub fn addresses_per_credential_are_limited_and_freed_after_the_quarantine() {
     drop(leaves);
     Member::up(&red, "third", 3);
     assert_eq!(uid(), before);
+}
+
+pub fn a_network_made_again_with_a_smaller_range_gives_its_members_new_addresses() {
+    let (world, _manager, _relay) = World::running();
+    let (old, _) = Member::up(&world.network("red", json!({})), "m", 1);
+    assert!(old.index > 255);
+    world.delete(NETWORK, "red");
+    let (new, _) = Member::up(&world.network("red", json!({"ipv4CIDR": "10.9.0.0/24"})), "m", 1);
+    assert!(new.index < 255);
+}
+
+pub fn a_damaged_ca_does_not_stop_a_revocation() {
+    let (world, manager, _relay) = World::running();
+    let (mut member, _) = Member::up(&world.network("red", json!({})), "m", 1);
+    world.patch(SECRET, "vpc-ca", json!({"stringData": {"ca.crt": "damaged"}}));
+    manager.process.wait_for_log("Secret vpc-ca is damaged: restore it, or delete it");
+    world.delete(SECRET, "vpc-network-red");
+    member.expect("refused");
+    world.wait_for_condition(NETWORK, "red", "Ready", "False/CredentialUnavailable");
+    world.delete(SECRET, "vpc-ca");
+    Member::up(&world.credential("red"), "m", 1);
+}
+
+pub fn a_finalizer_keeps_neither_a_deleted_services_name_nor_a_deleted_networks_members() {
+    let (world, _manager, _relay) = World::running();
+    let (mut member, _) = Member::up(&world.network("red", json!({})), "m", 1);
+    world.service("web", "red", "web");
+    member.expect("service");
+    for (kind, name, message) in [(SERVICE, "web", "serviceGone"), (NETWORK, "red", "refused")] {
+        world.patch(kind, name, json!({"metadata": {"finalizers": ["example.com/keep"]}}));
+        world.delete(kind, name);
+        member.expect(message);
+    }
 }
 
 pub fn pending_handshakes_are_limited_and_time_out() {

@@ -5,7 +5,7 @@ use std::{net::Ipv4Addr, time::Instant};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    api::{NETWORK, SERVICE, SLICE, TUNNEL, condition, items, text},
+    api::{EVENT, NAMESPACE, NETWORK, SERVICE, SLICE, TUNNEL, condition, items, text},
     wait,
     world::{Role, World},
 };
@@ -164,12 +164,18 @@ pub fn a_hostname_stays_with_its_holder() {
 
     // Of many that ask at once, one is granted the name, once.
     world.network("green", json!({}));
-    let from = world.cluster.calls().len();
     world.create_all(SERVICE, (0..20).rev().map(|n| (format!("rival-{n:02}"), spec("green"))));
     wait::until_eq(19, || {
         world.list(SERVICE, "").iter().filter(|s| condition(s, "Ready") == "False/HostnameConflict").count()
     });
-    assert_eq!(world.cluster.writes(from, "vpcservices/status").len(), 20);
+    let granted = || {
+        world
+            .list(EVENT, "")
+            .into_iter()
+            .filter(|e| e["reason"] == "NoEndpoints" && text(&e["regarding"]["name"]).starts_with("rival-"))
+            .count()
+    };
+    wait::until_eq(1, granted);
 }
 
 pub fn a_large_one_coalesces_its_status_and_rewrites_one_slice_per_change() {
@@ -195,6 +201,21 @@ pub fn a_large_one_coalesces_its_status_and_rewrites_one_slice_per_change() {
     assert_eq!(slices(&world, "web").iter().filter(|slice| !before.contains(slice)).count(), 1);
     // One every two seconds, however long this machine took.
     assert!(world.cluster.writes(from, "vpcservices/status").len() as u64 <= 1 + started.elapsed().as_secs() / 2);
+}
+
+pub fn slices_that_the_api_server_refuses_show_in_the_conditions() {
+    let (world, manager) = start();
+    let rule = |verbs: &str| format!(r#"[{{"op": "replace", "path": "/rules/1/verbs", "value": [{verbs}]}}]"#);
+    let allow = |verbs| {
+        world.cluster.kubectl(&["-n", NAMESPACE, "patch", "role", "vpc-manager", "--type=json", "-p", &rule(verbs)])
+    };
+    allow(r#""list", "watch""#);
+    world.create(TUNNEL, "a", tunnel("red", "web", &["10.0.0.2"]));
+    world.service("web", "red", "web");
+    wait_for_row(&world, "web", &["a"], "False/SlicesRefused", "False/SlicesRefused");
+    manager.process.wait_for_log("no permission to create endpointslices.discovery.k8s.io in namespace vpc-system");
+    allow(r#""*""#);
+    wait_for_row(&world, "web", &["a"], "True/EndpointsComputed", "True/EndpointsAvailable");
 }
 
 pub fn a_name_too_long_for_a_label_still_gets_slices() {

@@ -30,6 +30,7 @@ struct Stock {
     host: Host,
     addresses: Vec<IpAddr>,
     _process: Process,
+    _member: Member,
 }
 
 impl Stock {
@@ -40,7 +41,6 @@ impl Stock {
         let process = Process::start("wireguard-go", host.command(tool("wireguard-go")).args(["-f", "wg0"]));
         let (member, relay) = Member::up(credential, "stock", KEY);
         let session = member.session;
-        member.stay();
 
         let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
         let mut settings = format!("set=1\nprivate_key={}\nlisten_port={PORT}\n", hex(&[KEY; 32]));
@@ -76,7 +76,7 @@ impl Stock {
         wait::until("wireguard-go to listen", || {
             fs::read_to_string(&sockets).unwrap().contains(&format!(":{PORT:04X} "))
         });
-        Self { host, addresses, _process: process }
+        Self { host, addresses, _process: process, _member: member }
     }
 }
 

@@ -1,3 +1,5 @@
+use std::collections::BTreeSet;
+
 use anyhow::Context;
 use ipnet::Ipv4Net;
 use kube::{CustomResource, KubeSchema};
@@ -60,7 +62,7 @@ fn default_ipv4_cidr() -> String {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct NetworkToken {
-    /// Whether the token exists. Turning it off revokes it; turning it on again makes a new one.
+    /// Whether the token exists. Turning it off ends its members' traffic, and the manager deletes its Secret.
     #[serde(default = "enabled_by_default")]
     pub enabled: bool,
 }
@@ -118,6 +120,10 @@ pub struct NetworkStatus {
     /// The DNS domain of the network's services and members.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub domain: Option<String>,
+    /// What relays and agents must be able to do in order to serve or join the network.
+    #[serde(rename = "requiredCapabilities", default, skip_serializing_if = "BTreeSet::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub required_capabilities: BTreeSet<String>,
     /// The network's token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub credentials: Option<Credentials>,

@@ -98,6 +98,11 @@ impl Service {
         explicit.or(self.metadata.name.as_deref()).unwrap_or_default()
     }
 
+    /// Deleted, but kept by a finalizer.
+    pub fn is_terminating(&self) -> bool {
+        self.metadata.deletion_timestamp.is_some()
+    }
+
     /// Whether the manager has granted the hostname that the spec asks for now.
     pub fn holds_hostname(&self) -> bool {
         let granted = self.status.as_ref().and_then(|status| status.dns_name.as_deref());

@@ -40,8 +40,11 @@ impl Elector {
         loop {
             let result = self.attempt().await;
             report(result.as_ref().err().map(ToString::to_string));
-            if matches!(result, Ok(true)) && self.renewed.elapsed() < RENEW_INTERVAL {
-                return;
+            match result {
+                // There must be time left to renew.
+                Ok(true) if self.renewed.elapsed() < RENEW_DEADLINE / 2 => return,
+                Ok(true) => self.complaints.raise("the Kubernetes API is too slow to hold the leader Lease"),
+                _ => {}
             }
             sleep(POLL_INTERVAL).await;
         }
@@ -75,13 +78,8 @@ impl Elector {
         let started = Instant::now();
         let result = self.take_or_renew().await;
         match &result {
-            Ok(leading) => {
-                self.complaints.clear();
-                if *leading {
-                    self.renewed = started;
-                }
-            }
-            Err(ApiError::Stale) => {}
+            Ok(true) => self.renewed = started,
+            Ok(false) | Err(ApiError::Stale) => {}
             Err(error) => self.complaints.raise(&error.to_string()),
         }
         result

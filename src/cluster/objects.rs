@@ -142,7 +142,7 @@ impl<K: Kind> Objects<K> {
         let subject = status.details.as_ref().filter(|details| !details.name.is_empty());
         ApiError::Refused(match status.code {
             404 if subject.is_some_and(|subject| subject.kind == "namespaces") => format!(
-                "namespace {namespace} does not exist: run `kubectl create namespace {namespace}`, or pass --namespace"
+                "namespace {namespace} does not exist: run `kubectl create namespace {namespace}`, or name another"
             ),
             404 if subject.is_none() => format!("the CRD {resource} is not installed: run `kubectl apply -f crds/`"),
             404 | 409 => return ApiError::Stale,
@@ -152,7 +152,11 @@ impl<K: Kind> Objects<K> {
                 format!("no permission to {verb} {resource}{place}: grant it, as the roles in charts/vpc-operator do")
             }
             429 | 500.. => return unreachable_because(&status.message),
-            _ => format!("cannot {verb} {resource}: {}", status.message),
+            // Without the object's name, one cause stays one complaint.
+            _ => {
+                let name = subject.map_or_else(String::new, |subject| format!(" \"{}\"", subject.name));
+                format!("cannot {verb} {resource}: {}", status.message.replace(&name, ""))
+            }
         })
     }
 }

@@ -20,7 +20,8 @@ use crate::{
 
 const RECHECK: Duration = Duration::from_secs(3600);
 
-pub async fn keep(context: Arc<Context>) -> anyhow::Result<()> {
+/// `attempted` hears when the first attempt is over.
+pub async fn keep(context: Arc<Context>, attempted: Arc<Notify>) -> anyhow::Result<()> {
     let secrets = &context.caches.secrets;
     let changed = Arc::new(Notify::new());
     let notify = changed.clone();
@@ -33,6 +34,7 @@ pub async fn keep(context: Arc<Context>) -> anyhow::Result<()> {
     let mut complaints = Complaints::default();
     loop {
         let result = ensure(secrets).await;
+        attempted.notify_one();
         match &result {
             Ok(()) => backoff.reset(),
             Err(error) if ApiError::is_stale(error) => {}

@@ -39,14 +39,14 @@ impl Caches {
     /// One after the other, so that a cluster with no CRDs at all draws one complaint and not six.
     pub async fn start(cluster: &Cluster, options: &Options, tasks: &mut Tasks) -> Self {
         let namespace = &options.namespace;
-        let lease_namespace = options.relay_lease_namespace.as_ref().unwrap_or(namespace);
+
         let (managed_by, manager) = secrets::MANAGED;
         Self {
             networks: cluster.all().watch().indexed(network_keys).start(cluster, tasks).await,
             services: cluster.all().watch().indexed(service_keys).start(cluster, tasks).await,
             relays: cluster.all().watch().start(cluster, tasks).await,
             tunnels: cluster.all().watch().indexed(tunnel_keys).start(cluster, tasks).await,
-            leases: cluster.within(lease_namespace).watch().start(cluster, tasks).await,
+            leases: cluster.within(options.lease_namespace()).watch().start(cluster, tasks).await,
             claims: claims::watch(cluster, tasks).await,
             slices: slices::watch(cluster, namespace, tasks).await,
             secrets: cluster.within(namespace).watch().labelled(managed_by, manager).start(cluster, tasks).await,
@@ -61,6 +61,7 @@ fn network_keys(network: &Stored<Network>) -> Vec<Key> {
 fn service_keys(service: &Stored<Service>) -> Vec<Key> {
     service
         .readable()
+        .filter(|service| !service.is_terminating())
         .map_or_else(Vec::new, |service| vec![Key::Network(service.network().to_owned()), hostname_key(service)])
 }
 

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::cluster::objects::Objects;
 
-/// How late a probe may return and still vouch for the time since the one before.
+/// A probe vouches for the interval and this much more, however late it returns.
 const SLACK: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
@@ -46,7 +46,7 @@ impl ObservedClock {
     fn record(&self, in_contact: bool) {
         let mut state = self.state.lock();
         let gap = state.last_contact.map(|contact| contact.elapsed());
-        state.confirmed += gap.filter(|gap| in_contact && *gap <= self.interval + SLACK).unwrap_or_default();
+        state.confirmed += gap.filter(|_| in_contact).unwrap_or_default().min(self.interval + SLACK);
         state.last_contact = in_contact.then(Instant::now);
     }
 }
@@ -56,7 +56,7 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn only_time_between_two_prompt_contacts_counts() {
+    async fn an_outage_counts_for_nothing_and_a_freeze_for_one_probe() {
         let clock = ObservedClock::new(Duration::from_secs(1));
         // Two good seconds, an outage, a good second, a freeze, a good second.
         let probes =
@@ -65,8 +65,8 @@ mod tests {
             sleep(Duration::from_secs(seconds)).await;
             clock.record(in_contact);
         }
-        assert_eq!(clock.now(), Duration::from_secs(4));
+        assert_eq!(clock.now(), Duration::from_millis(5500));
         sleep(Duration::from_secs(90)).await;
-        assert_eq!(clock.now(), Duration::from_secs(5));
+        assert_eq!(clock.now(), Duration::from_millis(6500));
     }
 }

@@ -72,9 +72,16 @@ impl Reconciler for RelayLeaseWatcher {
 
         let was_ready = relay.as_ref().and_then(|relay| relay.readable()?.status.as_ref()?.ready);
         let mut verdict = self.judge(name, relay.as_deref(), lease.as_deref());
-        // Taken before the second look, so that nothing which a returning relay writes afterwards is deleted.
-        let doomed = if verdict == Verdict::Gone { tunnels() } else { Vec::new() };
-        if verdict == Verdict::Gone || verdict == Verdict::Silent && was_ready == Some(true) {
+        let mut doomed = Vec::new();
+        let is_bad_news = match verdict {
+            Verdict::Alive => false,
+            Verdict::Unproven => relay.is_some() && was_ready.is_none(),
+            Verdict::Silent => was_ready == Some(true),
+            Verdict::Gone => true,
+        };
+        if is_bad_news {
+            // Taken before the second look, so that nothing which a returning relay writes afterwards is deleted.
+            doomed = tunnels();
             // The watch may be behind.
             lease = caches.leases.api.get(&lease::lease_name(name)).await?.map(Arc::new);
             verdict = self.judge(name, relay.as_deref(), lease.as_deref());
@@ -114,13 +121,18 @@ impl RelayLeaseWatcher {
 
     async fn set_ready(&self, stored: &Stored<Relay>, was_ready: Option<bool>, verdict: Verdict) -> anyhow::Result<()> {
         let ready = verdict == Verdict::Alive;
-        let Some(relay) = stored.readable().filter(|_| was_ready != Some(ready)) else { return Ok(()) };
+        let Some(relay) = stored.readable() else { return Ok(()) };
+        let before = relay.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        let is_outdated =
+            condition::find(before, READY).is_some_and(|old| old.observed_generation != relay.metadata.generation);
+        if was_ready == Some(ready) && !is_outdated {
+            return Ok(());
+        }
         let (reason, message) = match verdict {
             Verdict::Alive => ("LeaseRenewed", "the relay renews its Lease"),
             Verdict::Unproven => ("AwaitingRenewal", "no renewal of the relay's Lease has been seen yet"),
             Verdict::Silent | Verdict::Gone => ("LeaseExpired", "the relay has stopped renewing its Lease"),
         };
-        let before = relay.status.as_ref().map_or(&[][..], |status| &status.conditions);
         let wanted = vec![Condition::new(READY, ready, reason, message)];
         let conditions = condition::merge(before, wanted, relay.metadata.generation, &condition::timestamp());
         let status = RelayStatus { ready: Some(ready), conditions };
@@ -140,14 +152,17 @@ impl RelayLeaseWatcher {
         let caches = &self.context.caches;
         if let Some(relay) = relay.filter(|relay| relay.meta().deletion_timestamp.is_none()) {
             caches.relays.delete(relay.meta(), Only::ThisObject).await?;
-            let note = format!("its Lease has expired or is gone, so it is deleted with its {} Tunnels", tunnels.len());
+            let lease = format!("{}/{}", self.context.options.lease_namespace(), lease::lease_name(name));
+            let note = format!(
+                "Lease {lease} has expired or is gone, so the Relay and its {} Tunnels are deleted",
+                tunnels.len()
+            );
             self.context.events.warning(relay, "Collected", &note).await;
         }
         self.delete_tunnels(tunnels).await?;
         if let Some(lease) = lease {
             caches.leases.delete(lease.meta(), Only::ThisVersion).await?;
         }
-        self.records.lock().remove(name);
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use kube::{Resource, ResourceExt};
 
 use self::plan::{Facts, Problem};
-use super::{Context, authority, sweeper};
+use super::{Context, sweeper};
 use crate::{
     api::{
         claim::{Claim, Holder, NETWORK_HOLDER},
@@ -68,21 +68,16 @@ impl Reconciler for NetworkReconciler {
             return Ok(Next::AwaitChange);
         };
         let Some(network) = events.readable(&stored).await else { return Ok(Next::AwaitChange) };
-        let Some(ca_bundle) = authority::bundle(&caches.secrets) else { return Ok(Next::AwaitChange) };
 
         let prefix = self.ensure_prefix(network).await?;
-        let (token, failure) = match credential::ensure(&self.context, &stored, network, &ca_bundle).await {
+        let (token, failure) = match credential::ensure(&self.context, &stored, network).await {
             Ok(token) => (token, None),
             Err(error @ ApiError::Refused(_)) => (credential::cached(&self.context, network), Some(error)),
             Err(error) => return Err(error.into()),
         };
         let ranges = prefix.as_ref().ok().zip(network.ipv4_range().ok()).map(|(&prefix, ipv4)| Ranges { prefix, ipv4 });
-        let facts = Facts {
-            prefix,
-            ipv4_exhausted: ranges.is_some_and(|ranges| self.is_ipv4_exhausted(ranges)),
-            token,
-            credential_failure: failure.as_ref().map(ToString::to_string),
-        };
+        let facts =
+            Facts { prefix, ipv4_exhausted: ranges.is_some_and(|ranges| self.is_ipv4_exhausted(ranges)), token };
         let status = plan::status(network, facts, options, &condition::timestamp());
         if network.status.as_ref() != Some(&status) {
             caches.networks.replace_status(network.meta(), &status).await?;

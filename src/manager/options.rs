@@ -46,6 +46,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub(super) fn lease_namespace(&self) -> &str {
+        self.relay_lease_namespace.as_ref().unwrap_or(&self.namespace)
+    }
+
     /// An outage shorter than this can go unnoticed, so it is well below the lease duration.
     pub(super) fn probe_interval(&self) -> Duration {
         (self.relay_lease_duration / 8).clamp(Duration::from_millis(50), Duration::from_secs(2))

@@ -24,7 +24,7 @@ use crate::{
         cache::Subscription,
         controller::{Next, Queue, Reconciler},
         index::Key,
-        objects::{Only, Readable, Stored},
+        objects::{self, ApiError, Only, Readable, Stored},
         random_suffix, slices,
     },
     overlay::names::shorten,
@@ -80,7 +80,7 @@ impl Reconciler for ServiceReconciler {
             return Ok(Next::AwaitChange);
         };
         let Some(service) = events.readable(&stored).await else { return Ok(Next::AwaitChange) };
-        if service.meta().deletion_timestamp.is_some() {
+        if service.is_terminating() {
             // A foreground delete waits for the slices to go, so they must not be made again.
             return Ok(Next::AwaitChange);
         }
@@ -90,7 +90,8 @@ impl Reconciler for ServiceReconciler {
         let _choosing = if service.holds_hostname() { None } else { Some(lock.lock().await) };
         let contenders = caches.services.by(&hostname);
         let tunnels = caches.tunnels.by(&Key::Network(service.network().to_owned()));
-        let facts = Facts {
+        let mut facts = Facts {
+            slices_refused: false,
             network_exists: caches.networks.get(service.network()).is_some(),
             contenders: contenders.iter().filter_map(|service| service.readable()).collect(),
             tunnels: tunnels.iter().filter_map(|tunnel| tunnel.readable()).collect(),
@@ -98,8 +99,15 @@ impl Reconciler for ServiceReconciler {
         };
         let plan = plan::plan(service, &facts, &condition::timestamp());
         // Slices come first, since traffic follows them, and Ready must not run ahead of them.
-        if let Some(members) = &plan.members {
-            self.write_slices(service, members).await?;
+        if let Some(members) = &plan.members
+            && let Err(error) = self.write_slices(service, members).await
+        {
+            if let ApiError::Refused(_) = error {
+                facts.slices_refused = true;
+                self.write_status(&stored, service, &plan::plan(service, &facts, &condition::timestamp()).status)
+                    .await?;
+            }
+            return Err(error.into());
         }
         self.write_status(&stored, service, &plan.status).await
     }
@@ -115,7 +123,7 @@ impl ServiceReconciler {
         })
     }
 
-    async fn write_slices(&self, service: &Service, members: &[Endpoint]) -> anyhow::Result<()> {
+    async fn write_slices(&self, service: &Service, members: &[Endpoint]) -> objects::Result<()> {
         let (slices, name) = (&self.context.caches.slices, service.name_any());
         let existing = slices.by(&Key::Service(name.clone()));
         let existing: Vec<_> = existing.iter().filter_map(|slice| slice.readable()).collect();

@@ -7,7 +7,7 @@ use tokio::{sync::Semaphore, time::timeout};
 use super::{admission::Pass, tally::Tally};
 use crate::{
     api::claim::{Claim, Holder},
-    cluster::{claims::Claims, index::Key, objects::ApiError},
+    cluster::{claims::Claims, index::Key},
     overlay::address::Index,
     process::logging::Complaints,
     wire::control::{Reason, Refusal},
@@ -52,7 +52,13 @@ impl Addresses {
     /// Without the API the cached claim has to do, so that an outage does not lock out members that had an address.
     async fn reclaim(&self, pass: &Pass) -> Option<Index> {
         let held = self.claims.held_by(&holder(pass));
-        let index = held.iter().find(|claim| claim.spec.network_id == pass.ranges.prefix.id())?.spec.index?;
+        // A claim from before the network was made again may lie outside its new IPv4 range.
+        let fits = |claim: &&Claim| {
+            claim.spec.index.is_some_and(|index| pass.ranges.ipv4_of(index).is_some())
+                || claim.spec.credential.as_ref() == Some(&pass.token_id)
+        };
+        let index =
+            held.iter().filter(fits).find(|claim| claim.spec.network_id == pass.ranges.prefix.id())?.spec.index?;
         let renew = async {
             let _call = self.calls.acquire().await;
             self.claims.acquire(&claim_for(pass, index)).await
@@ -77,9 +83,11 @@ impl Addresses {
                 .and_then(|claim| claim.spec.index)
                 .ok_or_else(|| Reason::LimitReached.because("the network has no free address")),
             failure => {
-                if let Ok(Err(error @ (ApiError::Refused(_) | ApiError::Unreachable(_)))) = failure {
-                    self.complaints.lock().raise(&error.to_string());
-                }
+                let cause = failure
+                    .ok()
+                    .and_then(Result::err)
+                    .map_or("the Kubernetes API is too slow".to_owned(), |error| error.to_string());
+                self.complaints.lock().raise(&format!("cannot claim an address: {cause}"));
                 Err(Reason::Unavailable
                     .because("the relay cannot claim an address from the Kubernetes API: see the relay's log"))
             }

@@ -1,5 +1,7 @@
 //! Who may join a network, and who may stay. Pure.
 
+use std::collections::BTreeSet;
+
 use anyhow::ensure;
 use kube::ResourceExt;
 
@@ -19,7 +21,8 @@ use crate::{
     wire::control::{Join, MAX_ROUTES, NETWORK_TOKEN, PEER_REMOVAL, Reason, Refusal, Settings},
 };
 
-const REQUIRED_CAPABILITIES: [&str; 1] = [PEER_REMOVAL];
+/// What this relay can do. It serves no network that requires more.
+pub const CAPABILITIES: [&str; 1] = [PEER_REMOVAL];
 
 /// The terms on which this relay serves a network.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,6 +31,7 @@ pub struct Terms {
     pub ranges: Ranges,
     pub token_id: Option<String>,
     pub settings: Settings,
+    pub required: BTreeSet<String>,
 }
 
 /// What a member was admitted as.
@@ -41,6 +45,7 @@ pub struct Pass {
     pub name: String,
     pub labels: Labels,
     pub routes: Vec<String>,
+    capabilities: Vec<&'static str>,
 }
 
 pub fn unknown_network(name: &str) -> Refusal {
@@ -65,7 +70,11 @@ pub fn terms(
     let previous = previous.filter(|previous| previous.uid == stored.uid()).ok_or_else(not_ready);
     let Some(network) = stored.readable() else { return previous.cloned() };
     let status = network.status.clone().unwrap_or_default();
-    let (ranges, domain, token_id) = match condition::find(&status.conditions, READY) {
+    if let Some(missing) = status.required_capabilities.iter().find(|needed| !CAPABILITIES.contains(&needed.as_str())) {
+        return Err(Reason::NetworkNotServed
+            .because(format!("network {name} needs the capability {missing}: upgrade the relay")));
+    }
+    let (ranges, domain, token_id, required) = match condition::find(&status.conditions, READY) {
         Some(ready) if ready.holds() => {
             let (prefix, ipv4) =
                 network.prefix().and_then(Result::ok).zip(network.ipv4_range().ok()).ok_or_else(not_ready)?;
@@ -73,18 +82,20 @@ pub fn terms(
                 Ranges { prefix, ipv4 },
                 status.domain.ok_or_else(not_ready)?,
                 status.credentials.and_then(|credentials| credentials.id),
+                status.required_capabilities,
             )
         }
         Some(_) => return Err(not_ready()),
         None => {
             let previous = previous?;
-            (previous.ranges, previous.settings.domain.clone(), previous.token_id.clone())
+            (previous.ranges, previous.settings.domain.clone(), previous.token_id.clone(), previous.required.clone())
         }
     };
     let dns = network.spec.dns.clone().unwrap_or_default();
     let ndots = dns.ndots.map_or(1, |ndots| ndots.clamp(0, 15) as u8);
     Ok(Terms {
         uid: network.uid(),
+        required,
         ranges,
         token_id: token_id.filter(|_| network.spec.network_token.enabled),
         settings: Settings { domain, servers: dns.servers, search_domains: dns.search_domains, ndots },
@@ -94,9 +105,7 @@ pub fn terms(
 /// The key's proof is checked before this.
 pub fn admit(network: &str, terms: &Terms, join: Join) -> Result<Pass, Refusal> {
     if join.credential.kind != NETWORK_TOKEN {
-        return Err(
-            Reason::BadCredential.because("this relay does not know that kind of credential: use the network's token")
-        );
+        return Err(Reason::MissingCapability.because("this relay does not know that kind of credential: upgrade it"));
     }
     let Some(token_id) = terms.token_id.clone() else {
         return Err(
@@ -109,15 +118,13 @@ pub fn admit(network: &str, terms: &Terms, join: Join) -> Result<Pass, Refusal> 
             Reason::BadCredential.because(format!("the token is not the current one of network {network}: {cure}"))
         );
     }
-    if let Some(missing) =
-        REQUIRED_CAPABILITIES.iter().find(|needed| !join.capabilities.iter().any(|has| has == *needed))
-    {
-        return Err(Reason::MissingCapability
-            .because(format!("network {network} needs the capability {missing}: upgrade the agent")));
-    }
     let routes = check_declarations(&join, terms.ranges)
         .map_err(|error| Reason::BadRequest.because(format!("{:.512}", error.to_string())))?;
-    Ok(Pass {
+    let pass = Pass {
+        capabilities: CAPABILITIES
+            .into_iter()
+            .filter(|known| join.capabilities.iter().any(|has| has == known))
+            .collect(),
         network: network.to_owned(),
         network_uid: terms.uid.clone(),
         ranges: terms.ranges,
@@ -126,7 +133,8 @@ pub fn admit(network: &str, terms: &Terms, join: Join) -> Result<Pass, Refusal> 
         name: join.name,
         labels: join.labels,
         routes,
-    })
+    };
+    review(&pass, terms).map(|()| pass)
 }
 
 /// Whether a pass still holds under the network's present terms.
@@ -136,6 +144,10 @@ pub fn review(pass: &Pass, terms: &Terms) -> Result<(), Refusal> {
         return Err(
             Reason::Revoked.because(format!("the token of network {network} has been revoked: get the new one"))
         );
+    }
+    if let Some(missing) = terms.required.iter().find(|needed| !pass.capabilities.contains(&needed.as_str())) {
+        return Err(Reason::MissingCapability
+            .because(format!("network {network} needs the capability {missing}: upgrade the agent")));
     }
     if pass.ranges != terms.ranges {
         return Err(Reason::AddressChanged.because(format!("the ranges of network {network} have changed")));
@@ -163,7 +175,7 @@ pub mod tests {
         let id = Token::parse("secret".into()).unwrap().id();
         let status = ready.map(|ready| {
             json!({
-                "overlayCIDR": "fd61:706f:7879:0:100::/72", "domain": "red.z", "credentials": {"id": id},
+                "overlayCIDR": "fd61:706f:7879:0:100::/72", "domain": "red.z", "requiredCapabilities": [PEER_REMOVAL], "credentials": {"id": id},
                 "conditions": [{"type": "Ready", "status": ready}],
             })
         });
@@ -190,7 +202,7 @@ pub mod tests {
         let cases = [
             (json!({"credential": {"kind": "NetworkToken", "token": "wrong"}}), Reason::BadCredential),
             (json!({"credential": {"kind": "NetworkToken"}}), Reason::BadCredential),
-            (json!({"credential": {"kind": "Later", "token": "secret"}}), Reason::BadCredential),
+            (json!({"credential": {"kind": "Later", "token": "secret"}}), Reason::MissingCapability),
             (json!({"capabilities": []}), Reason::MissingCapability),
             (json!({"name": ""}), Reason::BadRequest),
             (json!({"name": "x".repeat(9000)}), Reason::BadRequest),

@@ -109,7 +109,13 @@ async fn join(
     let (relay, challenge) = (&shared.options.name, PrivateKey::generate());
     let key = challenge.public();
     let exchange = async {
-        sender.send(&ToAgent::Challenge { relay: relay.clone(), key, capabilities: Vec::new() }).await?;
+        sender
+            .send(&ToAgent::Challenge {
+                relay: relay.clone(),
+                key,
+                capabilities: admission::CAPABILITIES.map(String::from).to_vec(),
+            })
+            .await?;
         loop {
             match receiver.receive().await? {
                 ToRelay::Join(join) => return Ok(*join),
@@ -126,6 +132,9 @@ async fn join(
     let terms = shared.roster.lock().terms(network)?.clone();
     let pass = admission::admit(network, &terms, join)?;
     drop(pending);
+    if !shared.registration.owns_name() {
+        bail!(Reason::Unavailable.because("another relay has taken this one's name: see its log"));
+    }
 
     let index = shared.addresses.index_for(&pass).await?;
     Ok(shared.roster.lock().join(pass, index, keys.binding)?)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::{core::v1::Secret, discovery::v1::EndpointSlice};
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 use rustls::ServerConfig;
 use tokio::sync::watch;
@@ -63,8 +63,9 @@ impl Feed {
         let secrets = cluster.within(&options.namespace).watch().named(RELAY_CERTIFICATE).start(cluster, tasks).await;
 
         let namespace = &options.namespace;
-        let missing =
-            format!("Secret {RELAY_CERTIFICATE} is not in {namespace}: start vpc-manager, or pass its --namespace");
+        let missing = format!(
+            "there is no usable Secret {RELAY_CERTIFICATE} in {namespace}: start vpc-manager, or pass its --namespace"
+        );
         readiness.wait(CERTIFICATE_TOPIC, &missing);
         if secrets.get(RELAY_CERTIFICATE).is_none() {
             tracing::warn!("{missing}");
@@ -142,7 +143,10 @@ impl Feed {
 
 /// The network and hostname of a service that has been granted its hostname.
 fn published(service: &Stored<Service>) -> Option<(&str, &str)> {
-    service.readable().filter(|service| service.holds_hostname()).map(|service| (service.network(), service.hostname()))
+    service
+        .readable()
+        .filter(|service| service.holds_hostname() && !service.is_terminating())
+        .map(|service| (service.network(), service.hostname()))
 }
 
 fn follow_networks(networks: &Cache<Network>, options: &Options, roster: Arc<Mutex<Roster>>) -> Subscription {
@@ -150,7 +154,11 @@ fn follow_networks(networks: &Cache<Network>, options: &Options, roster: Arc<Mut
     networks.subscribe(move |change| {
         let mut roster = roster.lock();
         let previous = roster.terms(change.name()).ok();
-        let terms = change.new.as_deref().map(|stored| admission::terms(stored, selector.as_ref(), previous));
+        let terms = change
+            .new
+            .as_deref()
+            .filter(|stored| stored.meta().deletion_timestamp.is_none())
+            .map(|stored| admission::terms(stored, selector.as_ref(), previous));
         roster.set_network(change.name(), terms);
     })
 }

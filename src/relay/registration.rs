@@ -115,7 +115,7 @@ impl Registration {
                 Err(error) => {
                     complaints.raise(&error.to_string());
                     // Once registered, a relay stays ready: it forwards without the API.
-                    if !registered {
+                    if !registered || !self.owns_name() {
                         readiness.wait(TOPIC, &error.to_string());
                     }
                     backoff.wait().await;
@@ -173,8 +173,8 @@ impl Registration {
         };
         let started = Instant::now();
         match stored {
-            Some(stored) => drop(self.leases.patch(stored.meta(), json!({"spec": spec})).await?),
-            None => drop(self.leases.create(&RelayLease::new(&name, spec)).await?),
+            Some(stored) => drop(self.leases.api.patch(stored.meta(), json!({"spec": spec})).await?),
+            None => drop(self.leases.api.create(&RelayLease::new(&name, spec)).await?),
         }
         *progress = Progress { renewed: Some(started), usurped: None };
         self.holds_lease.store(true, Ordering::Relaxed);

@@ -15,19 +15,14 @@ use crate::{
         objects::{ApiError, Only, Result, Stored},
         secrets::{self, CA_CERT, TOKEN},
     },
-    manager::Context,
+    manager::{Context, authority},
 };
 
 /// `<the Secret's UID>/<the network's UID>`.
 const BOUND_TO: &str = "vpc.apoxy.dev/bound-to";
 
 /// Returns the token, unless the network has turned it off.
-pub async fn ensure(
-    context: &Context,
-    stored: &Stored<Network>,
-    network: &Network,
-    ca_bundle: &str,
-) -> Result<Option<Token>> {
+pub async fn ensure(context: &Context, stored: &Stored<Network>, network: &Network) -> Result<Option<Token>> {
     let (secrets, name) = (&context.caches.secrets, network.name_any());
     let secret_name = secrets::credential_name(&name);
     revoke_if_orphaned(context, &name).await?;
@@ -39,6 +34,8 @@ pub async fn ensure(
         return Ok(None);
     }
 
+    let no_authority = || ApiError::Refused(format!("there is no usable CA in Secret {} yet", secrets::AUTHORITY));
+    let ca_bundle = authority::bundle(secrets).ok_or_else(no_authority)?;
     let current = secrets.get_or_fetch(&secret_name).await?;
     if current.as_ref().is_some_and(|secret| is_revoked(secret, network.uid())) {
         return Err(ApiError::Refused(format!(
@@ -48,7 +45,7 @@ pub async fn ensure(
     let kept = current.as_deref().and_then(token_in);
     let token = kept.clone().unwrap_or_else(Token::generate);
     let existed = current.is_some();
-    let secret = secrets.ensure(&secret_name, current, &[(TOKEN, token.reveal()), (CA_CERT, ca_bundle)]).await?;
+    let secret = secrets.ensure(&secret_name, current, &[(TOKEN, token.reveal()), (CA_CERT, &ca_bundle)]).await?;
     if kept.is_none() && existed {
         let note = format!("Secret {secret_name} held no token of at least 32 characters, so it has a new one");
         context.events.warning(stored, "TokenReplaced", &note).await;

@@ -12,13 +12,13 @@ use crate::{
     cluster::secrets,
     manager::Options,
     overlay::address::NetworkPrefix,
+    wire::control::PEER_REMOVAL,
 };
 
 pub struct Facts {
     pub prefix: Result<NetworkPrefix, Problem>,
     pub ipv4_exhausted: bool,
     pub token: Option<Token>,
-    pub credential_failure: Option<String>,
 }
 
 /// Why a network has no /72 of its own.
@@ -37,6 +37,8 @@ pub fn status(network: &Network, facts: Facts, options: &Options, now: &str) -> 
     NetworkStatus {
         overlay_cidr: current.overlay_cidr.filter(|text| !text.is_empty()).or(facts.prefix.ok().map(String::from)),
         domain: Some(format!("{name}.{}", options.dns_zone)),
+        // What a later release requires stays, so that an upgrade under way cannot open a network.
+        required_capabilities: current.required_capabilities.into_iter().chain([PEER_REMOVAL.to_owned()]).collect(),
         credentials: facts.token.map(|token| Credentials {
             secret_ref: Some(SecretRef { namespace: options.namespace.clone(), name: secrets::credential_name(&name) }),
             id: Some(token.id()),
@@ -48,13 +50,13 @@ pub fn status(network: &Network, facts: Facts, options: &Options, now: &str) -> 
 
 fn ready(network: &Network, facts: &Facts) -> Condition {
     const CURE: &str = "remove status.overlayCIDR to get a free one";
-    let (reason, message) = match (&facts.prefix, network.ipv4_range(), &facts.credential_failure) {
+    let (reason, message) = match (&facts.prefix, network.ipv4_range()) {
         (Err(Problem::Invalid(why)), ..) => ("InvalidOverlayCIDR", format!("{why}: {CURE}")),
         (Err(Problem::HeldBy(other)), ..) => ("OverlayConflict", format!("network {other} holds this ID: {CURE}")),
         (Err(Problem::Exhausted), ..) => ("OverlayExhausted", "every network ID is taken".to_owned()),
-        (_, Err(error), _) => ("InvalidIPv4CIDR", error.to_string()),
-        (.., Some(failure)) if facts.token.is_none() && network.spec.network_token.enabled => {
-            ("CredentialUnavailable", failure.clone())
+        (_, Err(error)) => ("InvalidIPv4CIDR", error.to_string()),
+        _ if facts.token.is_none() && network.spec.network_token.enabled => {
+            ("CredentialUnavailable", "the token's Secret cannot be written: see the manager's log".to_owned())
         }
         _ => return Condition::new(READY, true, "Provisioned", "members can join"),
     };

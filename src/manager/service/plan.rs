@@ -24,6 +24,7 @@ pub struct Facts<'a> {
     /// The network's Tunnels, in order of name.
     pub tunnels: Vec<&'a Tunnel>,
     pub zone: &'a str,
+    pub slices_refused: bool,
 }
 
 pub struct Plan {
@@ -44,6 +45,8 @@ pub fn plan(service: &Service, facts: &Facts, now: &str) -> Plan {
         Some(("NetworkNotFound", format!("VPCNetwork {network} does not exist")))
     } else if let Some(problem) = selector_problem {
         Some(("InvalidSelector", format!("spec.selector: {problem}")))
+    } else if facts.slices_refused {
+        Some(("SlicesRefused", "the API server refuses the service's EndpointSlices: see the manager's log".to_owned()))
     } else {
         let cure = "set another spec.hostname";
         rival
@@ -151,6 +154,7 @@ pub mod tests {
             contenders: contenders.to_vec(),
             tunnels: tunnels.iter().collect(),
             zone: "z",
+            slices_refused: false,
         };
         plan(service, &facts, now)
     }
