@@ -48,10 +48,12 @@ spec:
                   again.
                 properties:
                   kind:
-                    description: VPCNetwork or Member.
+                    description: VPCNetwork, Member, TunnelNodeAgent or ProxyReplica.
                     type: string
                   name:
-                    description: The network's name, or the member's vpc.apoxy.dev/agent-instance label.
+                    description: >-
+                      The network's name, the member's vpc.apoxy.dev/agent-instance label, or else
+                      owner/entry.
                     type: string
                   network:
                     description: The network that a member is in.

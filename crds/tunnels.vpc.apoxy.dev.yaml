@@ -47,7 +47,7 @@ spec:
                     description: The object that issued the credential.
                     type: string
                   kind:
-                    description: "The kind of credential: NetworkToken."
+                    description: "The kind of credential: NetworkToken or TunnelNode."
                     type: string
                   name:
                     default: ""

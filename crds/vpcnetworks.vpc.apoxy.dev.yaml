@@ -166,11 +166,13 @@ spec:
                 nullable: true
                 properties:
                   id:
-                    description: The token's SHA-256, which relays check joins against.
+                    description: "Names the credential: the token's SHA-256, or for a TunnelNode an ID that all its tokens carry."
                     nullable: true
                     type: string
                   secretRef:
-                    description: The Secret that holds the keys token and ca.crt. Deleting it rotates the token.
+                    description: >-
+                      The Secret that holds the keys token and ca.crt. Deleting it revokes the
+                      credential, and a new one is made.
                     nullable: true
                     properties:
                       name:

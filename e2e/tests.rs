@@ -6,11 +6,14 @@ mod liveness;
 mod manager;
 mod manifests;
 mod networks;
+mod nodes;
 mod packets;
 mod protocol;
 mod relay;
+mod replicas;
 mod services;
 mod setup;
+mod tokens;
 mod tools;
 mod wireguard;
 
@@ -47,7 +50,6 @@ pub const ALL: &[crate::Scenario] = by_name! {
     }
     manager {
         a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
-        only_the_leader_acts_and_it_hands_over_when_stopped
         a_missing_crd_namespace_or_permission_is_one_line_and_heals
         an_object_that_cannot_be_read_affects_only_itself
         secrets_reach_no_log_event_or_metric
@@ -62,6 +64,15 @@ pub const ALL: &[crate::Scenario] = by_name! {
         two_hundred_get_distinct_ids_though_the_manager_is_killed_midway
         deleting_one_revokes_its_token_at_once_and_frees_its_id_after_the_quarantine
         a_restore_with_new_uids_and_no_status_gives_the_same_id_and_token
+    }
+    nodes {
+        an_agent_joins_within_its_grant_and_shows_in_the_status
+        without_a_network_joins_are_refused_and_a_condition_says_why
+        max_agents_counts_enrolled_keys_whose_claims_outlast_the_quarantine
+        each_way_of_revoking_it_ends_its_traffic_within_two_seconds
+        with_lifetimes_of_seconds_an_agent_stays_and_an_enrolled_one_returns
+        entries_that_others_write_get_system_addresses_once_and_lose_them_with_their_place
+        with_a_ttl_it_goes_after_its_agents_or_its_network_unless_it_never_connected
     }
     packets {
         both_families_work_with_each_offload_on_and_off
@@ -89,6 +100,10 @@ pub const ALL: &[crate::Scenario] = by_name! {
         pending_handshakes_are_limited_and_time_out
         its_account_can_read_no_secret_but_its_certificate
     }
+    replicas {
+        only_the_leader_acts_and_it_hands_over_within_two_seconds
+        freezing_and_killing_the_leader_under_churn_yields_no_duplicate_address
+    }
     services {
         usable_members_of_the_network_are_its_endpoints
         a_missing_network_keeps_the_endpoints_as_they_were
@@ -102,6 +117,10 @@ pub const ALL: &[crate::Scenario] = by_name! {
     setup {
         the_demo_works
         a_restriction_on_user_namespaces_is_named
+    }
+    tokens {
+        one_verifies_from_every_replica_across_a_restart_and_a_key_rotation
+        expired_unsigned_wrong_key_and_wrong_subject_ones_are_refused
     }
     tools {
         a_bare_binary_is_downloaded_once

@@ -7,8 +7,10 @@ pub mod common;
 pub mod condition;
 #[cfg(test)]
 mod generated;
+pub mod grant;
 pub mod lease;
 pub mod network;
+pub mod node;
 pub mod relay;
 pub mod selector;
 pub mod service;

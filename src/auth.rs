@@ -1,6 +1,7 @@
 //! Tokens, certificates and proofs. The cryptography is ring's, rustls's and x25519-dalek's.
 
 pub mod certificates;
+pub mod jwt;
 pub mod proof;
 pub mod tls;
 pub mod token;

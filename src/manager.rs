@@ -3,16 +3,20 @@
 mod authority;
 mod caches;
 mod clock;
+mod credential;
+mod gauges;
 mod liveness;
 mod network;
+mod node;
 mod options;
 mod service;
 mod sweeper;
+mod system;
 
 use std::{pin::pin, sync::Arc};
 
 pub use options::Options;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 
 use self::{caches::Caches, clock::ObservedClock};
 use crate::{
@@ -44,7 +48,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
     let cluster = Cluster::connect(&metrics, &readiness).await?;
     let Some(caches) = unless(&mut stop, Caches::start(&cluster, &options, &mut tasks)).await else { return Ok(()) };
-    authority::export_expiry(&metrics, caches.secrets.clone());
+    gauges::export(&metrics, caches.clone());
+    admin::serve(&mut tasks, "--jwks-addr", options.jwks_addr, authority::jwks_routes(caches.secrets.clone()))?;
     let identity = cluster::process_identity();
     let events = Events::new(&cluster, NAME, &identity);
     let mut elector = Elector::new(cluster.within(&options.namespace), NAME, identity);
@@ -84,16 +89,23 @@ fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
     let mut term = Tasks::default();
     let probed = cluster.within(&context.options.namespace);
     term.spawn("the clock", context.clock.clone().follow(probed, NAME));
-    let attempted = Arc::new(Notify::new());
-    term.spawn("certificates", authority::keep(context.clone(), attempted.clone()));
+    let (attempted, first_attempt) = watch::channel(false);
+    term.spawn("certificates", authority::keep(context.clone(), attempted));
     term.spawn("the sweeper", sweeper::run(context.clone()));
     let networks = controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone()));
-    term.spawn("networks", async move {
-        // Or every network of a new installation would first report that there is no CA.
-        attempted.notified().await;
-        networks.await
-    });
+    term.spawn("networks", after(first_attempt.clone(), networks));
+    let nodes = controller::run(cluster.clone(), node::NodeReconciler::new(context.clone()));
+    term.spawn("TunnelNodes", after(first_attempt, nodes));
     term.spawn("services", controller::run(cluster.clone(), service::ServiceReconciler::new(context.clone())));
     term.spawn("relays", controller::run(cluster.clone(), liveness::RelayLeaseWatcher::new(context)));
     term
+}
+
+/// Or every credential of a new installation would first be reported as unavailable, for lack of a CA.
+async fn after(
+    mut attempted: watch::Receiver<bool>,
+    work: impl Future<Output = anyhow::Result<()>>,
+) -> anyhow::Result<()> {
+    attempted.wait_for(|attempted| *attempted).await?;
+    work.await
 }

@@ -7,6 +7,7 @@ mod feed;
 mod forwarder;
 mod listener;
 mod mailbox;
+mod nodes;
 mod options;
 mod registration;
 mod roster;
@@ -84,7 +85,14 @@ async fn start(
     let claims = claims::watch(&cluster, tasks).await;
     let tunnels = cluster.all().watch().labelled(labels::RELAY, &options.name).start(&cluster, tasks).await;
     let registration = Registration::start(&cluster, &options, readiness, tasks).await;
-    let keeper = TunnelKeeper::new(&options.name, roster.clone(), tunnels, claims.clone(), registration.clone());
+    let keeper = TunnelKeeper::new(
+        &options.name,
+        roster.clone(),
+        tunnels,
+        claims.clone(),
+        feed.nodes.clone(),
+        registration.clone(),
+    );
     tasks.spawn("Tunnels", controller::run(cluster, keeper.clone()));
 
     tracing::info!("relay {} listens on {}, over TCP and UDP", options.name, options.listen);

@@ -27,6 +27,7 @@ pub const SERVICE: Kind = Kind::ours("VPCService");
 pub const RELAY: Kind = Kind::ours("Relay");
 pub const TUNNEL: Kind = Kind::ours("Tunnel");
 pub const CLAIM: Kind = Kind::ours("AddressClaim");
+pub const NODE: Kind = Kind { group: "core.apoxy.dev", version: "v1alpha", name: "TunnelNode", namespace: None };
 pub const LEASE: Kind = Kind::v1("coordination.apoxy.dev", "Lease").within(NAMESPACE);
 pub const LEADER_LEASE: Kind = Kind::v1("coordination.k8s.io", "Lease").within(NAMESPACE);
 pub const SECRET: Kind = Kind::v1("", "Secret").within(NAMESPACE);

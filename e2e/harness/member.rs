@@ -72,7 +72,7 @@ impl Member {
         };
         let request = json!({
             "type": "join",
-            "credential": {"kind": "NetworkToken", "token": credential.token},
+            "credential": {"kind": if credential.token.contains('.') { "TunnelNode" } else { "NetworkToken" }, "token": credential.token},
             "publicKey": BASE64_STANDARD.encode(public),
             "proof": BASE64_STANDARD.encode(derive("proof")),
             "name": name,

@@ -12,7 +12,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::{Value, json};
 
 use super::{
-    api::{Admin, NETWORK, SECRET, SERVICE, TUNNEL, items, text},
+    api::{Admin, NETWORK, NODE, SECRET, SERVICE, TUNNEL, items, text},
     cluster::Cluster,
     host::{self, GATEWAY, Host},
     process::Process,
@@ -43,6 +43,8 @@ pub struct Role {
     pub process: Process,
     health: String,
     metrics: String,
+    /// Only a manager has these.
+    jwks: String,
 }
 
 /// The files that an agent joins with.
@@ -91,13 +93,23 @@ impl World {
     /// Finds the Secret as a user would, and writes its keys to files.
     pub fn credential(&self, network: &str) -> Credential {
         let status = &self.wait_for_condition(NETWORK, network, "Ready", "True/Provisioned")["status"];
-        let name = text(&status["credentials"]["secretRef"]["name"]);
+        self.files(network, &text(&status["credentials"]["secretRef"]["name"]))
+    }
+
+    pub fn node(&self, name: &str, network: &str, mut spec: Value) -> Credential {
+        spec["networkRef"] = json!({"name": network});
+        self.create(NODE, name, json!({"spec": spec}));
+        let status = &self.wait_for_condition(NODE, name, "Ready", "True/Provisioned")["status"];
+        self.files(network, &text(&status["credentials"]["secretRef"]["name"]))
+    }
+
+    pub fn files(&self, network: &str, name: &str) -> Credential {
         let secret = wait::until_some("the network's Secret", || {
-            Some(self.get(SECRET, &name)).filter(|secret| !secret.is_null())
+            Some(self.get(SECRET, name)).filter(|secret| !secret.is_null())
         });
         let [token, ca] = ["token", "ca.crt"].map(|key| secret_text(&secret, key));
         let (token_file, ca_file) =
-            (sandbox::write(&format!("{network}.token"), &token), sandbox::write(&format!("{network}.crt"), &ca));
+            (sandbox::write(&format!("{name}.token"), &token), sandbox::write(&format!("{name}.crt"), &ca));
         Credential { network: network.to_owned(), token, ca, token_file, ca_file }
     }
 
@@ -130,10 +142,13 @@ pub fn secret_text(secret: &Value, key: &str) -> String {
 }
 
 pub fn start_manager(kubeconfig: &str, flags: &[&str]) -> Role {
-    let (health, metrics) = (free_address(GATEWAY.into()), free_address(GATEWAY.into()));
+    let [health, metrics, jwks] = [(); 3].map(|()| free_address(GATEWAY.into()));
     let mut command = Command::new(MANAGER);
-    command.env("KUBECONFIG", kubeconfig).args(["--health-addr", &health, "--metrics-addr", &metrics]).args(flags);
-    Role { process: Process::start("manager", &mut command), health, metrics }
+    command
+        .env("KUBECONFIG", kubeconfig)
+        .args(["--health-addr", &health, "--metrics-addr", &metrics, "--jwks-addr", &jwks])
+        .args(flags);
+    Role { process: Process::start("manager", &mut command), health, metrics, jwks }
 }
 
 pub fn start_relay(kubeconfig: &str, name: &str, flags: &[&str]) -> Role {
@@ -190,6 +205,7 @@ impl Role {
             process: Process::start(name, command.args(["--admin-addr", &address])),
             health: address.clone(),
             metrics: address,
+            jwks: String::new(),
         }
     }
 
@@ -202,6 +218,10 @@ impl Role {
     /// The status code and the body.
     pub fn probe(&self, path: &str) -> String {
         http_get(&self.health, path).unwrap_or_default()
+    }
+
+    pub fn jwks(&self) -> String {
+        http_get(&self.jwks, "/.well-known/jwks.json").unwrap_or_default()
     }
 
     pub fn scrape(&self) -> String {

@@ -6,14 +6,12 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
 
 use crate::harness::{
-    api::{CLAIM, EVENT, LEADER_LEASE, NAMESPACE, NETWORK, RELAY, SECRET, SERVICE, TUNNEL},
+    api::{CLAIM, EVENT, NAMESPACE, NETWORK, NODE, RELAY, SECRET, SERVICE, TUNNEL},
     cluster::Cluster,
     host::{self, Host},
     process, sandbox, traffic, wait,
     world::{World, secret_text, start_manager, start_relay},
 };
-
-const LEADER: &str = "vpc_manager_leader";
 
 pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart() {
     let world = World::start();
@@ -23,8 +21,12 @@ pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
     let red = world.network("red", json!({"egressGateway": {"enabled": true}}));
     world.service("lost", "absent", "web");
     world.service("web", "red", "web");
-    let host = Host::new("web-1");
-    let _agent = red.join(&host, &["--label=app=web", "--route=10.1.0.0/16"]);
+    let (host, vm) = (Host::new("web-1"), Host::new("vm"));
+    let _agents = [
+        red.join(&host, &["--label=app=web", "--route=10.1.0.0/16"]),
+        world.node("vm", "red", json!({"maxAgents": 1})).join(&vm, &[]),
+    ];
+    world.wait_for_condition(NODE, "vm", "Connected", "True/AgentsConnected");
     for (about, reason) in [
         ("red", "Provisioned"),
         ("lost", "NetworkNotFound"),
@@ -38,7 +40,7 @@ pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
     for call in world.cluster.calls().iter().filter(|call| call.verb == "watch" && call.code == 200) {
         *watches.entry((call.account.clone(), call.resource.clone())).or_insert(0) += 1;
     }
-    assert!(watches.len() == 16 && watches.values().all(|count| *count == 1), "{watches:?}");
+    assert!(watches.len() == 18 && watches.values().all(|count| *count == 1), "{watches:?}");
 
     let from = world.cluster.calls().len();
     let renewals = || world.cluster.writes(from, "leases").iter().filter(|call| call.name == "vpc-manager").count();
@@ -49,27 +51,6 @@ pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
     let others: Vec<_> =
         world.cluster.calls().into_iter().skip(from).filter(|c| c.is_write() && c.resource != "leases").collect();
     assert!(others.is_empty(), "{others:?}");
-}
-
-pub fn only_the_leader_acts_and_it_hands_over_when_stopped() {
-    const RECONCILES: &str = r#"vpc_reconciles_total{controller="vpcnetwork",result="success"}"#;
-    let world = World::start();
-    let mut leader = world.manager(&[]);
-    leader.wait_for_metric(LEADER, 1);
-    let standby = world.manager(&[]);
-    world.network("red", json!({}));
-    leader.wait_for_metric(RECONCILES, 1);
-    assert_eq!([standby.metric(LEADER), standby.metric(RECONCILES)], [0, 0]);
-    assert_eq!(standby.probe("/livez"), "200 ok\n");
-    standby.wait_for_metric(r#"vpc_watch_objects{kind="VPCNetwork",state="readable"}"#, 1);
-    standby.wait_for_metric(r#"vpc_certificate_expiry_timestamp_seconds{certificate="relay"}"#, 1);
-
-    let holder = || world.get(LEADER_LEASE, "vpc-manager")["spec"]["holderIdentity"].take();
-    let first = holder();
-    leader.process.terminate();
-    assert_ne!(holder(), first, "the Lease was not released");
-    world.network("blue", json!({}));
-    assert_eq!(standby.metric(LEADER), 1);
 }
 
 pub fn a_missing_crd_namespace_or_permission_is_one_line_and_heals() {

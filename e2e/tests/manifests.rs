@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{
-    api::{CLAIM, Kind, NETWORK, RELAY, SERVICE},
+    api::{CLAIM, Kind, NETWORK, NODE, RELAY, SERVICE},
     world::World,
 };
 
@@ -43,6 +43,13 @@ pub fn bad_ones_are_refused_with_the_field_named() {
         (SERVICE, "s", service(json!({"hostname": "Web"})), "spec.hostname"),
         (SERVICE, "a.b", service(json!({})), "without spec.hostname, metadata.name"),
         (SERVICE, "s", service(json!({"appProtocol": "http3"})), "spec.appProtocol"),
+        (NODE, "a.b", json!({}), "metadata.name must be a DNS label"),
+        (NODE, "n", json!({"labels": {"vpc.apoxy.dev/network": "blue"}}), "spec.labels"),
+        (NODE, "n", json!({"allowedLabels": {"a b": ["*"]}}), "spec.allowedLabels"),
+        (NODE, "n", json!({"allowedRoutes": ["10.0.0.1"]}), "spec.allowedRoutes"),
+        (NODE, "n", json!({"maxAgents": 0}), "spec.maxAgents"),
+        (NODE, "n", json!({"expiresAt": "tomorrow"}), "spec.expiresAt"),
+        (NODE, "n", json!({"ttlAfterDisconnect": "1d"}), "must be a duration"),
         (RELAY, "r", json!({"addresses": ["no-port"]}), "spec.addresses"),
         (CLAIM, "network-1-index-3", json!({"networkID": 1, "index": 2, "holder": holder}), "metadata.name must be"),
     ];

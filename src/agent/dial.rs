@@ -16,6 +16,7 @@ use super::{Options, options::Declared, state::State};
 use crate::{
     auth::{
         certificates::RELAY_NAME,
+        jwt,
         proof::{MacKey, Transcript},
         tls,
         token::Token,
@@ -24,7 +25,7 @@ use crate::{
     process::text_file,
     wire::{
         channel,
-        control::{self, Credential, Join, NETWORK_TOKEN, PEER_REMOVAL, ToAgent, ToRelay, Welcome},
+        control::{self, Credential, Join, NETWORK_TOKEN, PEER_REMOVAL, TUNNEL_NODE, ToAgent, ToRelay, Welcome},
     },
 };
 
@@ -100,7 +101,10 @@ pub async fn join(
                         Transcript { network: &options.network, relay: &relay, challenge: key, agent: public_key };
                     let keys = transcript.as_agent(&state.key)?;
                     let join = Join {
-                        credential: Credential { kind: NETWORK_TOKEN.to_owned(), token: Some(token.clone()) },
+                        credential: Credential {
+                            kind: if jwt::is_jwt(&token) { TUNNEL_NODE } else { NETWORK_TOKEN }.to_owned(),
+                            token: Some(token.clone()),
+                        },
                         public_key,
                         proof: keys.proof(),
                         name: declared.name.clone(),

@@ -21,7 +21,7 @@ pub struct Options {
     /// A relay to dial; several are tried in order. Members reach each other only through the same relay
     #[arg(long, env = "VPC_RELAY", required = true, num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
     pub relay: Vec<HostPort>,
-    /// Holds the key token of the network's Secret; read again for every connection
+    /// Holds the key token of the network's or a TunnelNode's Secret; read again for every connection
     #[arg(long, env = "VPC_TOKEN_FILE", value_name = "FILE")]
     pub token_file: PathBuf,
     /// Holds the key ca.crt of the same Secret

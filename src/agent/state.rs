@@ -90,7 +90,7 @@ mod tests {
     use std::os::unix::fs::PermissionsExt;
 
     use super::*;
-    use crate::auth::certificates::Pair;
+    use crate::auth::certificates::tests::authorities;
 
     #[test]
     fn the_key_is_private_lasts_and_serves_one_agent_at_a_time() {
@@ -122,7 +122,7 @@ mod tests {
     fn learned_authorities_count_only_under_the_ca_file_that_vouched_for_them() {
         let dir = tempfile::tempdir().unwrap();
         let state = State::open(dir.path()).unwrap();
-        let bundle = Pair::new_authority(time::OffsetDateTime::now_utc()).unwrap().certificate;
+        let bundle = authorities(time::OffsetDateTime::now_utc()).stored().certificate;
         state.learn_trust("first", bundle.clone()).unwrap();
         assert!(state.learn_trust("first", "nonsense".into()).is_err());
         assert_eq!(state.learned_trust("first"), Some(bundle));

@@ -6,6 +6,7 @@ use crate::overlay::{address::Index, labels};
 
 pub const NETWORK_HOLDER: &str = "VPCNetwork";
 pub const MEMBER_HOLDER: &str = "Member";
+pub const AGENT_HOLDER: &str = "TunnelNodeAgent";
 
 /// What is claimed, and by whom.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -53,9 +54,9 @@ pub struct ClaimSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, KubeSchema)]
 pub struct Holder {
-    /// VPCNetwork or Member.
+    /// VPCNetwork, Member, TunnelNodeAgent or ProxyReplica.
     pub kind: String,
-    /// The network's name, or the member's vpc.apoxy.dev/agent-instance label.
+    /// The network's name, the member's vpc.apoxy.dev/agent-instance label, or else owner/entry.
     pub name: String,
     /// The network that a member is in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -63,6 +64,19 @@ pub struct Holder {
 }
 
 impl Holder {
+    /// An entry in the status of the object `owner`.
+    pub fn entry(kind: &str, owner: &str, name: &str) -> Self {
+        Self { kind: kind.to_owned(), name: format!("{owner}/{name}"), network: None }
+    }
+
+    pub fn owner(&self, kind: &str) -> Option<&str> {
+        self.name.split_once('/').filter(|_| self.kind == kind).map(|(owner, _)| owner)
+    }
+
+    pub fn entry_name(&self) -> Option<&str> {
+        self.name.split_once('/').map(|(_, name)| name)
+    }
+
     pub fn network(name: &str) -> Self {
         Self { kind: NETWORK_HOLDER.to_owned(), name: name.to_owned(), network: None }
     }

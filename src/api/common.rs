@@ -39,3 +39,11 @@ pub fn rule(expression: impl Into<String>, message: impl AsRef<str>) -> Rule {
 pub fn name_is_dns_label() -> Rule {
     rule(is_dns_label("self.metadata.name"), format!("metadata.name must be {DNS_LABEL_ADVICE}"))
 }
+
+pub fn names_a_network() -> Rule {
+    rule(is_dns_label("self.name"), format!("must be {DNS_LABEL_ADVICE}")).field_path(".name")
+}
+
+pub fn is_duration() -> Rule {
+    rule("self.matches('^(0|([0-9]{1,5}([.][0-9]+)?(ms|s|m|h))+)$')", "must be a duration such as 30s or 1h30m")
+}

@@ -7,10 +7,13 @@ use serde::{Deserialize, Serialize};
 pub const READY: &str = "Ready";
 pub const RECONCILED: &str = "Reconciled";
 pub const IPV4_AVAILABLE: &str = "IPv4Available";
+pub const CONNECTED: &str = "Connected";
 pub const FIELDS_IGNORED: &str = "FieldsIgnored";
 
+pub const CREDENTIAL_UNAVAILABLE: &str = "CredentialUnavailable";
+
 /// Conditions of any other type belong to someone else, and are kept.
-const OWNED: [&str; 4] = [READY, RECONCILED, IPV4_AVAILABLE, FIELDS_IGNORED];
+const OWNED: [&str; 5] = [READY, CONNECTED, RECONCILED, IPV4_AVAILABLE, FIELDS_IGNORED];
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -47,10 +50,35 @@ impl Condition {
         Self::new(FIELDS_IGNORED, true, "NotSupported", format!("this version does not act on {field}"))
     }
 
+    pub fn credential_unavailable() -> Self {
+        Self::new(READY, false, CREDENTIAL_UNAVAILABLE, "the token's Secret cannot be written: see the manager's log")
+    }
+
+    pub fn network_not_found(kind: &str, network: &str) -> Self {
+        Self::new(kind, false, "NetworkNotFound", format!("VPCNetwork {network} does not exist"))
+    }
+
     pub fn holds(&self) -> bool {
         self.status == "True"
     }
 }
+
+/// A kind whose status has conditions.
+pub trait Conditioned {
+    fn conditions(&self) -> &[Condition];
+}
+
+macro_rules! conditioned {
+    ($($kind:ty),*) => {$(
+        impl Conditioned for $kind {
+            fn conditions(&self) -> &[Condition] {
+                self.status.as_ref().map_or(&[], |status| &status.conditions)
+            }
+        }
+    )*};
+}
+
+conditioned!(super::network::Network, super::service::Service, super::relay::Relay, super::node::Node);
 
 pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
     conditions.iter().find(|condition| condition.kind == kind)

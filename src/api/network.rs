@@ -136,10 +136,10 @@ pub struct NetworkStatus {
 #[derive(Clone, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Credentials {
-    /// The Secret that holds the keys token and ca.crt. Deleting it rotates the token.
+    /// The Secret that holds the keys token and ca.crt. Deleting it revokes the credential, and a new one is made.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub secret_ref: Option<SecretRef>,
-    /// The token's SHA-256, which relays check joins against.
+    /// Names the credential: the token's SHA-256, or for a TunnelNode an ID that all its tokens carry.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub id: Option<String>,
     /// The token itself, only when the manager runs with --credentials-in-status.

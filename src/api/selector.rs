@@ -53,11 +53,11 @@ pub struct Requirement {
 const KEY_ADVICE: &str = "a label key, such as app or example.com/tier";
 const VALUE_MESSAGE: &str = "each value must be a label value: at most 63 letters, digits and inner -_.";
 
-fn is_key(expression: &str) -> String {
+pub fn is_key(expression: &str) -> String {
     format!("!format.qualifiedName().validate({expression}).hasValue()")
 }
 
-fn is_value(expression: &str) -> String {
+pub fn is_value(expression: &str) -> String {
     format!("!format.labelValue().validate({expression}).hasValue()")
 }
 

@@ -2,7 +2,7 @@ use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    common::{DNS_LABEL_ADVICE, NameRef, is_dns_label, rule},
+    common::{DNS_LABEL_ADVICE, NameRef, is_dns_label, names_a_network, rule},
     condition::Condition,
     selector::Selector,
 };
@@ -37,7 +37,7 @@ pub const MAX_LISTED_ENDPOINTS: usize = 1000;
 #[serde(rename_all = "camelCase")]
 pub struct ServiceSpec {
     /// The VPCNetwork that the service is in. It need not exist yet.
-    #[x_kube(validation = rule(is_dns_label("self.name"), format!("must be {DNS_LABEL_ADVICE}")).field_path(".name"))]
+    #[x_kube(validation = names_a_network())]
     pub network_ref: NameRef,
     /// The first label of the service's DNS name. Absent means the object's name.
     #[serde(default, skip_serializing_if = "Option::is_none")]

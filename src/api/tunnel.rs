@@ -38,7 +38,7 @@ pub struct TunnelSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct Identity {
-    /// The kind of credential: NetworkToken.
+    /// The kind of credential: NetworkToken or TunnelNode.
     pub kind: String,
     /// The object that issued the credential.
     #[serde(default)]

@@ -1,4 +1,4 @@
-//! The certificate authority, and the relays' certificate that it signs.
+//! The certificate authorities, and the servers' certificates that they sign.
 
 use anyhow::{Context, ensure};
 use rcgen::{
@@ -6,15 +6,14 @@ use rcgen::{
     PublicKeyData,
 };
 use time::{Duration, OffsetDateTime};
-use x509_parser::pem::parse_x509_pem;
+use x509_parser::{certificate::X509Certificate, pem::parse_x509_pem};
 
 /// Agents verify this name, whatever address they dialled.
 pub const RELAY_NAME: &str = "relay.vpc.internal";
+/// The same for Envoys and the manager.
+pub const XDS_NAME: &str = "xds.vpc.internal";
 
-const AUTHORITY_LIFETIME: Duration = Duration::days(3650);
-const RELAY_LIFETIME: Duration = Duration::days(90);
-const RENEW_BEFORE: Duration = Duration::days(30);
-/// Lets a machine whose clock is behind join.
+/// Lets a machine whose clock is behind connect.
 const BACKDATE: Duration = Duration::days(1);
 
 /// A certificate and its key, in PEM.
@@ -23,46 +22,91 @@ pub struct Pair {
     pub key: String,
 }
 
-impl Pair {
-    pub fn new_authority(now: OffsetDateTime) -> anyhow::Result<Self> {
-        let key = KeyPair::generate()?;
-        let mut params = params("vpc-operator CA", now, AUTHORITY_LIFETIME);
-        params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-        params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        Ok(Self::from_parts(&params.self_signed(&key)?, &key))
+/// The authorities to trust, oldest first.
+///
+/// One gets a successor when half of its life is left, and hands over to it when a quarter is. Whoever connects once
+/// in between learns of the successor in time.
+#[derive(Default)]
+pub struct Authorities(Vec<Pair>);
+
+impl Authorities {
+    /// From two lists of PEM blocks in the same order.
+    pub fn parse(stored: &Pair) -> anyhow::Result<Self> {
+        let blocks = |pem: &str| {
+            pem.split("-----BEGIN ").skip(1).map(|block| format!("-----BEGIN {}\n", block.trim())).collect::<Vec<_>>()
+        };
+        let (certificates, keys) = (blocks(&stored.certificate), blocks(&stored.key));
+        ensure!(!keys.is_empty() && keys.len() == certificates.len(), "it needs one key for each certificate");
+        let pairs: Vec<_> =
+            certificates.into_iter().zip(keys).map(|(certificate, key)| Pair { certificate, key }).collect();
+        pairs.iter().try_for_each(|pair| pair.checked_key().map(drop))?;
+        Ok(Self(pairs))
     }
 
-    pub fn issue_for_relays(&self, now: OffsetDateTime) -> anyhow::Result<Self> {
-        let issuer = Issuer::from_ca_cert_pem(&self.certificate, self.checked_key()?)?;
+    pub fn stored(&self) -> Pair {
+        let join = |part: fn(&Pair) -> &str| self.0.iter().map(part).collect();
+        Pair { certificate: join(|pair| &pair.certificate), key: join(|pair| &pair.key) }
+    }
+
+    pub fn rotate(&mut self, now: OffsetDateTime, lifetime: Duration) -> anyhow::Result<()> {
+        self.0.retain(|authority| authority.life_left(now) > 0.0);
+        if self.0.last().is_none_or(|newest| newest.life_left(now) <= 0.5) {
+            let key = KeyPair::generate()?;
+            // Verifiers tell authorities apart by name.
+            let mut params = params(&format!("vpc-operator CA {}", now.unix_timestamp()), now, lifetime);
+            params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+            params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+            self.0.push(Pair::from_parts(&params.self_signed(&key)?, &key));
+        }
+        Ok(())
+    }
+
+    /// Keeps `current` while it is whole, from the signing authority, and has a third of its life left.
+    pub fn certify(
+        &self,
+        name: &str,
+        current: Option<Pair>,
+        now: OffsetDateTime,
+        lifetime: Duration,
+    ) -> anyhow::Result<Pair> {
+        let signer =
+            self.0.iter().find(|authority| authority.life_left(now) > 0.25).context("no authority is valid")?;
+        let is_signed = |pair: &Pair| {
+            inspect(&pair.certificate, |own| {
+                inspect(&signer.certificate, |issuer| own.verify_signature(Some(issuer.public_key())).is_ok())
+            })
+        };
+        let is_good = |pair: &Pair| pair.checked_key().is_ok() && is_signed(pair) == Some(Some(true));
+        if let Some(pair) = current.filter(|pair| is_good(pair) && pair.life_left(now) > 1.0 / 3.0) {
+            return Ok(pair);
+        }
+        let issuer = Issuer::from_ca_cert_pem(&signer.certificate, signer.checked_key()?)?;
         let key = KeyPair::generate()?;
-        let mut params = params(RELAY_NAME, now, RELAY_LIFETIME);
-        params.subject_alt_names = vec![rcgen::SanType::DnsName(RELAY_NAME.try_into()?)];
+        let mut params = params(name, now, lifetime);
+        params.subject_alt_names = vec![rcgen::SanType::DnsName(name.try_into()?)];
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         params.use_authority_key_identifier_extension = true;
-        Ok(Self::from_parts(&params.signed_by(&key, &issuer)?, &key))
+        Ok(Pair::from_parts(&params.signed_by(&key, &issuer)?, &key))
     }
+}
 
-    /// Whether it is whole, signed by `authority`, and far from expiry.
-    pub fn is_current(&self, authority: &Self, now: OffsetDateTime) -> bool {
-        let check = || {
-            self.checked_key().ok()?;
-            let (own, issuer) = (
-                parse_x509_pem(self.certificate.as_bytes()).ok()?.1,
-                parse_x509_pem(authority.certificate.as_bytes()).ok()?.1,
-            );
-            let (own, issuer) = (own.parse_x509().ok()?, issuer.parse_x509().ok()?);
-            own.verify_signature(Some(issuer.public_key())).ok()?;
-            Some(own.validity().not_after.to_datetime() - now > RENEW_BEFORE)
+impl Pair {
+    /// As a share of the lifetime that it was issued with, so that changing a flag hurries nothing.
+    fn life_left(&self, now: OffsetDateTime) -> f64 {
+        let share = |certificate: &X509Certificate| {
+            let validity = certificate.validity();
+            let (start, end) = (validity.not_before.to_datetime() + BACKDATE, validity.not_after.to_datetime());
+            (end - now) / (end - start).max(Duration::SECOND)
         };
-        check().unwrap_or(false)
+        inspect(&self.certificate, share).unwrap_or(0.0)
     }
 
     fn checked_key(&self) -> anyhow::Result<KeyPair> {
-        let key = KeyPair::from_pem(&self.key).ok().context("the key is not PKCS #8 in PEM")?;
-        let (_, pem) = parse_x509_pem(self.certificate.as_bytes()).ok().context("the certificate is not PEM")?;
-        let certificate = pem.parse_x509().ok().context("the certificate is not X.509")?;
-        ensure!(certificate.public_key().raw == key.subject_public_key_info(), "the key is not the certificate's");
+        let key = KeyPair::from_pem(&self.key).ok().context("a key is not PKCS #8 in PEM")?;
+        let matches =
+            inspect(&self.certificate, |certificate| certificate.public_key().raw == key.subject_public_key_info());
+        ensure!(matches.context("a certificate is not X.509 in PEM")?, "a key is not its certificate's");
         Ok(key)
     }
 
@@ -73,7 +117,11 @@ impl Pair {
 
 /// When the first certificate in `pem` expires, in seconds since the epoch.
 pub fn expiry(pem: &str) -> Option<i64> {
-    Some(parse_x509_pem(pem.as_bytes()).ok()?.1.parse_x509().ok()?.validity().not_after.timestamp())
+    inspect(pem, |certificate| certificate.validity().not_after.timestamp())
+}
+
+fn inspect<T>(pem: &str, look: impl FnOnce(&X509Certificate) -> T) -> Option<T> {
+    Some(look(&parse_x509_pem(pem.as_bytes()).ok()?.1.parse_x509().ok()?))
 }
 
 fn params(common_name: &str, now: OffsetDateTime, lifetime: Duration) -> CertificateParams {
@@ -85,17 +133,43 @@ fn params(common_name: &str, now: OffsetDateTime, lifetime: Duration) -> Certifi
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
+    pub fn authorities(now: OffsetDateTime) -> Authorities {
+        let mut authorities = Authorities::default();
+        authorities.rotate(now, Duration::days(1000)).unwrap();
+        authorities
+    }
+
     #[test]
-    fn a_relay_certificate_is_replaced_when_old_foreign_or_damaged() {
+    fn a_successor_is_trusted_long_before_it_signs_and_an_expired_authority_goes() {
+        let start = OffsetDateTime::now_utc();
+        let mut authorities = authorities(start);
+        let first = authorities.stored().certificate;
+        let mut pair = authorities.certify(RELAY_NAME, None, start, Duration::days(5000)).unwrap();
+        for (day, trusted, reissued) in [(499, 1, false), (501, 2, false), (749, 2, false), (751, 2, true)] {
+            let (now, before) = (start + Duration::days(day), pair.key.clone());
+            authorities = Authorities::parse(&authorities.stored()).unwrap();
+            authorities.rotate(now, Duration::days(1000)).unwrap();
+            pair = authorities.certify(RELAY_NAME, Some(pair), now, Duration::days(5000)).unwrap();
+            assert_eq!((authorities.0.len(), pair.key != before), (trusted, reissued), "on day {day}");
+        }
+        authorities.rotate(start + Duration::days(1001), Duration::days(1000)).unwrap();
+        assert!(!authorities.stored().certificate.contains(&first));
+    }
+
+    #[test]
+    fn a_certificate_is_replaced_when_old_or_damaged() {
         let now = OffsetDateTime::now_utc();
-        let authority = Pair::new_authority(now).unwrap();
-        let issued = authority.issue_for_relays(now).unwrap();
-        assert!(issued.is_current(&authority, now + Duration::days(59)));
-        assert!(!issued.is_current(&authority, now + Duration::days(61)));
-        assert!(!issued.is_current(&Pair::new_authority(now).unwrap(), now));
-        assert!(!Pair { key: authority.key.clone(), ..issued }.is_current(&authority, now));
+        let authorities = authorities(now);
+        let certify = |current, day| {
+            authorities.certify(RELAY_NAME, current, now + Duration::days(day), Duration::days(90)).unwrap()
+        };
+        let issued = certify(None, 0);
+        let copy = |key: &str| Some(Pair { certificate: issued.certificate.clone(), key: key.to_owned() });
+        assert_eq!(certify(copy(&issued.key), 59).certificate, issued.certificate);
+        assert_ne!(certify(copy(&issued.key), 61).certificate, issued.certificate);
+        assert_ne!(certify(copy(&authorities.stored().key), 0).certificate, issued.certificate);
     }
 }

@@ -221,6 +221,17 @@ impl<K: Kind> Cache<K> {
         Ok(())
     }
 
+    /// Returns whether that took a write.
+    pub async fn set_finalizer(&self, object: &Stored<K>, finalizer: &str, present: bool) -> Result<bool> {
+        let mut finalizers = object.finalizers().to_vec();
+        if finalizers.iter().any(|listed| listed == finalizer) == present {
+            return Ok(false);
+        }
+        finalizers.retain(|listed| listed != finalizer);
+        finalizers.extend(present.then(|| finalizer.to_owned()));
+        self.patch(object.meta(), serde_json::json!({"metadata": {"finalizers": finalizers}})).await.map(|_| true)
+    }
+
     async fn write<T: Resource>(&self, read: &ObjectMeta, request: impl Future<Output = Result<T>>) -> Result<T> {
         let before = self.version_of(name_of(read));
         let written = request.await?;

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     api::claim::{Claim, Holder},
+    overlay::address::Ranges,
     process::tasks::Tasks,
 };
 
@@ -29,8 +30,10 @@ pub async fn watch(cluster: &Cluster, tasks: &mut Tasks) -> Arc<Claims> {
 fn keys(claim: &Stored<Claim>) -> Vec<Key> {
     let Some(Claim { spec, .. }) = claim.readable() else { return Vec::new() };
     let in_network = spec.index.map(|_| Key::NetworkId(spec.network_id));
+    let kind = &spec.holder.kind;
+    let entries = spec.holder.owner(kind).map(|owner| Key::Entries { kind: kind.clone(), owner: owner.to_owned() });
     let credential = spec.credential.clone().map(Key::Credential);
-    [Some(Key::Holder(spec.holder.clone())), in_network, credential].into_iter().flatten().collect()
+    [Some(Key::Holder(spec.holder.clone())), in_network, credential, entries].into_iter().flatten().collect()
 }
 
 impl Claims {
@@ -40,6 +43,16 @@ impl Claims {
             self.by(&Key::Holder(holder.clone())).iter().filter_map(|c| c.readable().cloned()).collect();
         held.sort_by_key(ResourceExt::creation_timestamp);
         held
+    }
+
+    /// How many of a network's IPv4 addresses are claimed.
+    pub fn dual_stack_count(&self, ranges: Ranges) -> usize {
+        let claims = self.by(&Key::NetworkId(ranges.prefix.id()));
+        claims
+            .iter()
+            .filter_map(|claim| claim.readable()?.spec.index)
+            .filter(|index| ranges.dual_stack_indexes().contains(&index.get()))
+            .count()
     }
 
     /// Wins the first candidate that is free. `None` means that there is none.

@@ -15,11 +15,20 @@ use crate::api::claim::Holder;
 pub enum Key {
     Network(String),
     NetworkId(u32),
-    Hostname { network: String, hostname: String },
+    Hostname {
+        network: String,
+        hostname: String,
+    },
     Relay(String),
     Service(String),
     Holder(Holder),
     Credential(String),
+    Node(String),
+    /// The claims of the entries in one object's status.
+    Entries {
+        kind: String,
+        owner: String,
+    },
 }
 
 pub type KeysOf<K> = fn(&Stored<K>) -> Vec<Key>;

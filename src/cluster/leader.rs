@@ -19,7 +19,8 @@ const LEASE_DURATION: Duration = Duration::from_secs(15);
 /// Shorter than the Lease, so that a leader stops before another may start.
 const RENEW_DEADLINE: Duration = Duration::from_secs(10);
 const RENEW_INTERVAL: Duration = Duration::from_secs(2);
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Bounds the time of a handover.
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Elector {
     leases: Objects<Lease>,

@@ -11,6 +11,7 @@ use super::{
     objects::{Readable, Result, Stored, named},
 };
 use crate::{
+    auth::certificates::Pair,
     overlay::labels::{self, Labels},
     process::text_file,
 };
@@ -21,25 +22,55 @@ pub const MANAGED: (&str, &str) = ("app.kubernetes.io/managed-by", "vpc-manager"
 pub const AUTHORITY: &str = "vpc-ca";
 /// The only Secret that relays may read.
 pub const RELAY_CERTIFICATE: &str = "vpc-relay-tls";
-const CREDENTIAL_PREFIX: &str = "vpc-network-";
+pub const XDS_CERTIFICATE: &str = "vpc-xds-tls";
+pub const SIGNING_KEYS: &str = "vpc-signing-keys";
 
 pub const TOKEN: &str = "token";
+pub const CREDENTIAL_ID: &str = "id";
+pub const KEYRING: &str = "keys.json";
+pub const JWKS: &str = "jwks.json";
 pub const CA_CERT: &str = "ca.crt";
 pub const CA_KEY: &str = "ca.key";
 pub const TLS_CERT: &str = "tls.crt";
 pub const TLS_KEY: &str = "tls.key";
 
-pub fn credential_name(network: &str) -> String {
-    format!("{CREDENTIAL_PREFIX}{network}")
+/// The kinds that have a credential.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Owner {
+    Network,
+    Node,
 }
 
-pub fn network_of(secret_name: &str) -> Option<&str> {
-    secret_name.strip_prefix(CREDENTIAL_PREFIX)
+impl Owner {
+    pub fn secret_name(self, owner: &str) -> String {
+        format!("{}{owner}", self.prefix())
+    }
+
+    pub fn of(secret_name: &str) -> Option<(Self, &str)> {
+        [Self::Network, Self::Node].into_iter().find_map(|kind| Some((kind, secret_name.strip_prefix(kind.prefix())?)))
+    }
+
+    fn prefix(self) -> &'static str {
+        match self {
+            Self::Network => "vpc-network-",
+            Self::Node => "vpc-node-",
+        }
+    }
 }
 
 /// One key's text, read as leniently as a file: it may have come from one.
 pub fn text(secret: &Stored<Secret>, key: &str) -> Option<String> {
     text_file::tidy(&secret.readable()?.data.as_ref()?.get(key)?.0)
+}
+
+pub fn json<T: serde::de::DeserializeOwned>(secret: &Stored<Secret>, key: &str) -> Option<T> {
+    serde_json::from_str(&text(secret, key)?).ok()
+}
+
+/// A missing key reads as empty.
+pub fn pair(secret: &Stored<Secret>, certificate: &str, key: &str) -> Pair {
+    let [certificate, key] = [certificate, key].map(|key| text(secret, key).unwrap_or_default() + "\n");
+    Pair { certificate, key }
 }
 
 impl Cache<Secret> {

@@ -7,7 +7,9 @@ use kube::ResourceExt;
 
 use super::Options;
 use crate::{
-    api::{claim::Holder, lease::RelayLease, network::Network, relay::Relay, service::Service, tunnel::Tunnel},
+    api::{
+        claim::Holder, lease::RelayLease, network::Network, node::Node, relay::Relay, service::Service, tunnel::Tunnel,
+    },
     cluster::{
         Cluster,
         cache::Cache,
@@ -18,6 +20,7 @@ use crate::{
     },
     overlay::{labels, names::is_dns_name},
     process::tasks::Tasks,
+    wire::control::TUNNEL_NODE,
 };
 
 /// Stands in for the relay of a Tunnel that names none. No Relay can be called this.
@@ -29,6 +32,7 @@ pub struct Caches {
     pub services: Arc<Cache<Service>>,
     pub relays: Arc<Cache<Relay>>,
     pub tunnels: Arc<Cache<Tunnel>>,
+    pub nodes: Arc<Cache<Node>>,
     pub leases: Arc<Cache<RelayLease>>,
     pub claims: Arc<Claims>,
     pub slices: Arc<Cache<EndpointSlice>>,
@@ -36,7 +40,7 @@ pub struct Caches {
 }
 
 impl Caches {
-    /// One after the other, so that a cluster with no CRDs at all draws one complaint and not six.
+    /// One after the other, so that a cluster with no CRDs at all draws one complaint and not one for each.
     pub async fn start(cluster: &Cluster, options: &Options, tasks: &mut Tasks) -> Self {
         let namespace = &options.namespace;
 
@@ -46,10 +50,17 @@ impl Caches {
             services: cluster.all().watch().indexed(service_keys).start(cluster, tasks).await,
             relays: cluster.all().watch().start(cluster, tasks).await,
             tunnels: cluster.all().watch().indexed(tunnel_keys).start(cluster, tasks).await,
+            nodes: cluster.all().watch().indexed(node_keys).start(cluster, tasks).await,
             leases: cluster.within(options.lease_namespace()).watch().start(cluster, tasks).await,
             claims: claims::watch(cluster, tasks).await,
             slices: slices::watch(cluster, namespace, tasks).await,
-            secrets: cluster.within(namespace).watch().labelled(managed_by, manager).start(cluster, tasks).await,
+            secrets: cluster
+                .within(namespace)
+                .watch()
+                .labelled(managed_by, manager)
+                .indexed(secret_keys)
+                .start(cluster, tasks)
+                .await,
         }
     }
 }
@@ -65,6 +76,20 @@ fn service_keys(service: &Stored<Service>) -> Vec<Key> {
         .map_or_else(Vec::new, |service| vec![Key::Network(service.network().to_owned()), hostname_key(service)])
 }
 
+fn node_keys(node: &Stored<Node>) -> Vec<Key> {
+    node.readable().and_then(Node::network).map(|network| Key::Network(network.to_owned())).into_iter().collect()
+}
+
+fn secret_keys(secret: &Stored<Secret>) -> Vec<Key> {
+    secrets::text(secret, secrets::CREDENTIAL_ID).map(Key::Credential).into_iter().collect()
+}
+
+/// The TunnelNode that admitted it.
+pub fn node_of(tunnel: &Stored<Tunnel>) -> Option<&str> {
+    let identity = tunnel.readable()?.spec.identity.as_ref()?;
+    (identity.kind == TUNNEL_NODE).then_some(&identity.issuer)
+}
+
 pub fn hostname_key(service: &Service) -> Key {
     Key::Hostname { network: service.network().to_owned(), hostname: service.hostname().to_owned() }
 }
@@ -72,6 +97,7 @@ pub fn hostname_key(service: &Service) -> Key {
 /// Goes by labels, so that a Tunnel that cannot be read still holds its address and is still collected.
 fn tunnel_keys(tunnel: &Stored<Tunnel>) -> Vec<Key> {
     let mut keys = vec![Key::Relay(relay_of(tunnel).to_owned())];
+    keys.extend(node_of(tunnel).map(|node| Key::Node(node.to_owned())));
     if let Some(network) = tunnel.labels().get(labels::NETWORK) {
         keys.push(Key::Network(network.clone()));
         let instance = tunnel.labels().get(labels::AGENT_INSTANCE);

@@ -13,7 +13,7 @@ use self::plan::{Heartbeat, Limits, Record, Verdict};
 use super::{Context, caches::relay_of};
 use crate::{
     api::{
-        condition::{self, Condition, READY},
+        condition::{self, Condition, Conditioned, READY},
         lease::{self, RelayLease},
         relay::{Relay, RelayStatus},
         tunnel::Tunnel,
@@ -122,7 +122,7 @@ impl RelayLeaseWatcher {
     async fn set_ready(&self, stored: &Stored<Relay>, was_ready: Option<bool>, verdict: Verdict) -> anyhow::Result<()> {
         let ready = verdict == Verdict::Alive;
         let Some(relay) = stored.readable() else { return Ok(()) };
-        let before = relay.status.as_ref().map_or(&[][..], |status| &status.conditions);
+        let before = relay.conditions();
         let is_outdated =
             condition::find(before, READY).is_some_and(|old| old.observed_generation != relay.metadata.generation);
         if was_ready == Some(ready) && !is_outdated {

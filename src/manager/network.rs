@@ -1,6 +1,5 @@
 //! VPCNetworkReconciler: the only writer of a network's ID and token.
 
-mod credential;
 mod plan;
 
 use std::sync::Arc;
@@ -8,20 +7,25 @@ use std::sync::Arc;
 use kube::{Resource, ResourceExt};
 
 use self::plan::{Facts, Problem};
-use super::{Context, sweeper};
+use super::{
+    Context,
+    credential::{self, Credential, token_in},
+    sweeper,
+};
 use crate::{
     api::{
         claim::{Claim, Holder, NETWORK_HOLDER},
-        condition,
+        condition::{self, Conditioned},
         network::Network,
     },
+    auth::token::Token,
     cluster::{
         cache::Subscription,
         claims::is_held_by,
         controller::{Next, Queue, Reconciler},
         index::Key,
-        objects::{ApiError, Readable},
-        secrets,
+        objects::{self, ApiError, Readable, Stored},
+        secrets::{self, Owner},
     },
     overlay::address::{ID_LIMIT, NetworkPrefix, Ranges},
 };
@@ -46,10 +50,10 @@ impl Reconciler for NetworkReconciler {
                     queue.push_all(this.context.caches.networks.by(&Key::NetworkId(id)));
                 }
             }),
-            self.map(&caches.secrets, queue, |this, change, queue| match secrets::network_of(change.name()) {
-                Some(network) => queue.push(network),
-                None if change.name() == secrets::AUTHORITY => queue.push_all(this.context.caches.networks.all()),
-                None => {}
+            self.map(&caches.secrets, queue, |this, change, queue| match Owner::of(change.name()) {
+                Some((Owner::Network, network)) => queue.push(network),
+                _ if change.name() == secrets::AUTHORITY => queue.push_all(this.context.caches.networks.all()),
+                _ => {}
             }),
             self.map(&caches.claims, queue, |this, change, queue| {
                 for claim in change.sides().filter_map(Readable::readable) {
@@ -63,34 +67,63 @@ impl Reconciler for NetworkReconciler {
 
     async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
         let Context { caches, options, events, .. } = &*self.context;
+        let credential = Credential::of(&self.context, Owner::Network, &caches.networks, name);
         let Some(stored) = caches.networks.get(name) else {
-            credential::revoke_if_orphaned(&self.context, name).await?;
+            credential.revoke_if_orphaned().await?;
             return Ok(Next::AwaitChange);
         };
         let Some(network) = events.readable(&stored).await else { return Ok(Next::AwaitChange) };
 
         let prefix = self.ensure_prefix(network).await?;
-        let (token, failure) = match credential::ensure(&self.context, &stored, network).await {
-            Ok(token) => (token, None),
-            Err(error @ ApiError::Refused(_)) => (credential::cached(&self.context, network), Some(error)),
-            Err(error) => return Err(error.into()),
-        };
+        let cached =
+            || credential.cached(&stored).as_deref().and_then(token_in).filter(|_| network.spec.network_token.enabled);
+        let (token, refusal) = credential::or_else(self.ensure_token(&credential, &stored, network).await, cached)?;
         let ranges = prefix.as_ref().ok().zip(network.ipv4_range().ok()).map(|(&prefix, ipv4)| Ranges { prefix, ipv4 });
-        let facts =
-            Facts { prefix, ipv4_exhausted: ranges.is_some_and(|ranges| self.is_ipv4_exhausted(ranges)), token };
-        let status = plan::status(network, facts, options, &condition::timestamp());
+        let facts = Facts {
+            prefix,
+            ipv4_exhausted: ranges.is_some_and(|ranges| self.is_ipv4_exhausted(ranges)),
+            credentials: token.map(|token| credential.status(token.id(), Some(&token))),
+        };
+        let status = plan::status(network, facts, &options.dns_zone, &condition::timestamp());
         if network.status.as_ref() != Some(&status) {
             caches.networks.replace_status(network.meta(), &status).await?;
-            let before = network.status.as_ref().map_or(&[][..], |status| &status.conditions);
-            events.readiness(&stored, before, &status.conditions).await;
+            events.readiness(&stored, network.conditions(), &status.conditions).await;
         }
-        failure.map_or(Ok(Next::AwaitChange), |error| Err(error.into()))
+        refusal?;
+        Ok(Next::AwaitChange)
     }
 }
 
 impl NetworkReconciler {
     pub fn new(context: Arc<Context>) -> Arc<Self> {
         Arc::new(Self { context, allocating: tokio::sync::Mutex::default() })
+    }
+
+    /// Returns the token, unless the network has turned it off.
+    async fn ensure_token(
+        &self,
+        credential: &Credential<'_, Network>,
+        stored: &Stored<Network>,
+        network: &Network,
+    ) -> objects::Result<Option<Token>> {
+        let (events, secret) = (&self.context.events, &credential.secret_name);
+        if !network.spec.network_token.enabled {
+            if credential.revoke().await? {
+                events.normal(stored, "TokenRevoked", "spec.networkToken.enabled is false").await;
+            }
+            return Ok(None);
+        }
+        let current = credential.current(stored).await?;
+        let (existed, kept) = (current.is_some(), current.as_deref().and_then(token_in));
+        let token = kept.clone().unwrap_or_else(Token::generate);
+        credential.store(stored, current, &token, &[]).await?;
+        if kept.is_none() && existed {
+            let note = format!("Secret {secret} held no token of at least 32 characters, so it has a new one");
+            events.warning(stored, "TokenReplaced", &note).await;
+        } else if kept.is_none() && network.status.as_ref().is_some_and(|status| status.credentials.is_some()) {
+            events.normal(stored, "TokenRotated", &format!("Secret {secret} holds a new token")).await;
+        }
+        Ok(Some(token))
     }
 
     async fn ensure_prefix(&self, network: &Network) -> anyhow::Result<Result<NetworkPrefix, Problem>> {
@@ -136,14 +169,6 @@ impl NetworkReconciler {
     fn is_ipv4_exhausted(&self, ranges: Ranges) -> bool {
         let (claims, key) = (&self.context.caches.claims, Key::NetworkId(ranges.prefix.id()));
         let capacity = ranges.dual_stack_indexes().len();
-        let in_range = |index: u32| ranges.dual_stack_indexes().contains(&index);
-        claims.count(&key) >= capacity
-            && claims
-                .by(&key)
-                .iter()
-                .filter_map(|claim| claim.readable()?.spec.index)
-                .filter(|i| in_range(i.get()))
-                .count()
-                >= capacity
+        claims.count(&key) >= capacity && claims.dual_stack_count(ranges) >= capacity
     }
 }

@@ -5,7 +5,7 @@ use crate::{
         address::Overlay,
         names::{parse_dns_label, parse_zone},
     },
-    process::flags::{ListenAddr, parse_duration, parse_interval},
+    process::flags::{ListenAddr, parse_duration, parse_interval, parse_lifetime},
 };
 
 #[derive(clap::Args, Clone, Debug)]
@@ -19,6 +19,9 @@ pub struct Options {
     /// Serves /livez and /readyz
     #[arg(long, env = "VPC_HEALTH_ADDR", default_value = ":8081", value_name = "ADDR")]
     pub health_addr: ListenAddr,
+    /// Serves /.well-known/jwks.json
+    #[arg(long, env = "VPC_JWKS_ADDR", default_value = ":8444", value_name = "ADDR")]
+    pub jwks_addr: ListenAddr,
     /// The IPv6 /48 that new networks are cut from
     #[arg(long, env = "VPC_OVERLAY_PREFIX", default_value = "fd61:706f:7879::/48", value_name = "CIDR")]
     pub overlay_prefix: Overlay,
@@ -31,7 +34,7 @@ pub struct Options {
     /// A relay that is silent for this long is not ready
     #[arg(long, env = "VPC_RELAY_LEASE_DURATION", default_value = "40s", value_name = "DURATION", value_parser = parse_interval)]
     pub relay_lease_duration: Duration,
-    /// After this much more, its Relay, Tunnels and Lease are deleted
+    /// After this much more, its Relay, Tunnels and Lease are deleted. Also how long a TunnelNode lists an agent that has left
     #[arg(long, env = "VPC_RELAY_GRACE_PERIOD", default_value = "60s", value_name = "DURATION", value_parser = parse_duration)]
     pub relay_grace_period: Duration,
     /// How often each relay's silence is checked
@@ -40,12 +43,29 @@ pub struct Options {
     /// How long an address or a network ID stays reserved after its holder has gone
     #[arg(long, env = "VPC_CLAIM_QUARANTINE", default_value = "10m", value_name = "DURATION", value_parser = parse_interval)]
     pub claim_quarantine: Duration,
-    /// Also put each network's token in its status, where all who may view the network can read it
+    /// A TunnelNode's token lasts twice this long, and is reissued when this much is left
+    #[arg(long, env = "VPC_TOKEN_REFRESH_THRESHOLD", default_value = "24h", value_name = "DURATION", value_parser = parse_lifetime)]
+    pub token_refresh_threshold: Duration,
+    /// How long one key signs TunnelNodes' tokens
+    #[arg(long, env = "VPC_SIGNING_KEY_LIFETIME", default_value = "720h", value_name = "DURATION", value_parser = parse_lifetime)]
+    pub signing_key_lifetime: Duration,
+    /// The lifetime of the relays' and the xDS server's certificates
+    #[arg(long, env = "VPC_CERTIFICATE_LIFETIME", default_value = "2160h", value_name = "DURATION", value_parser = parse_lifetime)]
+    pub certificate_lifetime: Duration,
+    /// The lifetime of a CA. An agent must connect at least once in a quarter of it
+    #[arg(long, env = "VPC_CA_LIFETIME", default_value = "87600h", value_name = "DURATION", value_parser = parse_lifetime)]
+    pub ca_lifetime: Duration,
+    /// Also put each token in its owner's status, where all who may view the object can read it
     #[arg(long, env = "VPC_CREDENTIALS_IN_STATUS")]
     pub credentials_in_status: bool,
 }
 
 impl Options {
+    /// In seconds.
+    pub(super) fn token_lifetime(&self) -> i64 {
+        2 * self.token_refresh_threshold.as_secs() as i64
+    }
+
     pub(super) fn lease_namespace(&self) -> &str {
         self.relay_lease_namespace.as_ref().unwrap_or(&self.namespace)
     }

@@ -6,12 +6,15 @@ use kube::{Resource, ResourceExt};
 
 use super::{Context, caches::Caches};
 use crate::{
-    api::claim::{Claim, MEMBER_HOLDER, NETWORK_HOLDER},
+    api::{
+        claim::{AGENT_HOLDER, Claim, MEMBER_HOLDER, NETWORK_HOLDER},
+        node::Node,
+    },
     cluster::{
         cache::Cache,
         index::Key,
         objects::{ApiError, Kind, Only, Readable, Stored},
-        secrets,
+        secrets::Owner,
     },
     process::logging::Complaints,
 };
@@ -24,9 +27,7 @@ pub async fn run(context: Arc<Context>) -> anyhow::Result<()> {
         claims
             .sweep(&context, &caches.claims, |claim| claim.readable().is_some_and(|claim| is_abandoned(caches, claim)))
             .await;
-        let network_is_gone =
-            |name: &str| secrets::network_of(name).is_some_and(|name| caches.networks.get(name).is_none());
-        credentials.sweep(&context, &caches.secrets, |secret| network_is_gone(&secret.name_any())).await;
+        credentials.sweep(&context, &caches.secrets, |secret| has_no_owner(caches, &secret.name_any())).await;
         tokio::time::sleep(interval).await;
     }
 }
@@ -43,10 +44,32 @@ pub fn is_abandoned(caches: &Caches, claim: &Claim) -> bool {
     match holder.kind.as_str() {
         NETWORK_HOLDER => !may_use_id(&holder.name),
         MEMBER_HOLDER => {
-            caches.tunnels.count(&Key::Holder(holder.clone())) == 0
-                || !holder.network.as_deref().is_some_and(may_use_id)
+            let is_connected = caches.tunnels.count(&Key::Holder(holder.clone())) > 0
+                && holder.network.as_deref().is_some_and(may_use_id);
+            !is_connected && !is_enrolment(caches, claim)
         }
+        // While the TunnelNode exists, its reconciler frees these.
+        AGENT_HOLDER => holder.owner(AGENT_HOLDER).is_none_or(|node| caches.nodes.get(node).is_none()),
         _ => false,
+    }
+}
+
+/// Goes by the TunnelNode's Secret, which outlasts a lost status.
+fn is_enrolment(caches: &Caches, claim: &Claim) -> bool {
+    let secrets = claim.spec.credential.iter().flat_map(|id| caches.secrets.by(&Key::Credential(id.clone())));
+    let mut nodes = secrets.filter_map(|secret| caches.nodes.get(Owner::of(&secret.name_any())?.1));
+    nodes.any(|node| {
+        node.readable()
+            .and_then(Node::network)
+            .is_none_or(|network| Some(network) == claim.spec.holder.network.as_deref())
+    })
+}
+
+fn has_no_owner(caches: &Caches, secret: &str) -> bool {
+    match Owner::of(secret) {
+        Some((Owner::Network, name)) => caches.networks.get(name).is_none(),
+        Some((Owner::Node, name)) => caches.nodes.get(name).is_none(),
+        None => false,
     }
 }
 

@@ -164,10 +164,7 @@ impl Ranges {
     pub fn probe_order(&self, seed: u64) -> impl Iterator<Item = Index> + use<> {
         let dual_stack = self.dual_stack_indexes();
         let ipv6_only = dual_stack.end + 1..ID_LIMIT;
-        [dual_stack, ipv6_only].into_iter().filter(|range| !range.is_empty()).flat_map(move |range| {
-            let start = range.start + (seed % range.len() as u64) as u32;
-            (start..range.end).chain(range.start..start).map(Index)
-        })
+        rotated(dual_stack, seed).chain(rotated(ipv6_only, seed))
     }
 
     /// Refuses a route that would take addresses from the overlay.
@@ -183,6 +180,12 @@ impl Ranges {
     fn last_ipv4_index(&self) -> u32 {
         self.ipv4.hostmask().to_bits().min(ID_LIMIT - 1)
     }
+}
+
+/// Every index of `range` once, from a start that `seed` picks.
+pub fn rotated(range: Range<u32>, seed: u64) -> impl Iterator<Item = Index> {
+    let start = range.start + (seed % range.len().max(1) as u64) as u32;
+    (start..range.end).chain(range.start..start).map(Index)
 }
 
 pub fn parse_route(text: &str) -> anyhow::Result<IpNet> {

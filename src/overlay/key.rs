@@ -20,7 +20,7 @@ impl PublicKey {
 
     /// Where the search for a free index starts, so that all relays agree on one member.
     pub fn seed(&self) -> u64 {
-        digest(&SHA256, &self.0).as_ref()[..8].iter().fold(0, |seed, byte| seed << 8 | u64::from(*byte))
+        seed_of(&self.0)
     }
 }
 
@@ -46,6 +46,10 @@ impl fmt::Display for PublicKey {
 
 pub fn decode_key(text: &str) -> anyhow::Result<[u8; 32]> {
     BASE64_STANDARD.decode(text).ok().and_then(|bytes| bytes.try_into().ok()).context("not 32 bytes in base64")
+}
+
+pub fn seed_of(bytes: &[u8]) -> u64 {
+    digest(&SHA256, bytes).as_ref()[..8].iter().fold(0, |seed, byte| seed << 8 | u64::from(*byte))
 }
 
 pub fn sha256_hex(bytes: &[u8]) -> String {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 
 use super::names::is_dns_name;
 
@@ -51,13 +51,18 @@ pub fn check_declared(labels: &Labels) -> anyhow::Result<()> {
     for (key, value) in labels {
         check_key(key)?;
         check_value(value)?;
-        let prefix = key.split_once('/').map_or("", |(prefix, _)| prefix);
-        for domain in RESERVED_DOMAINS {
-            let reserved = prefix.strip_suffix(domain).is_some_and(|head| head.is_empty() || head.ends_with('.'));
-            ensure!(!reserved, "label {key:?} is under {domain}, which only relays may set: choose another key");
+        if let Some(domain) = reserved_domain(key) {
+            bail!("label {key:?} is under {domain}, which only relays may set: choose another key");
         }
     }
     Ok(())
+}
+
+pub fn reserved_domain(key: &str) -> Option<&'static str> {
+    let (prefix, _) = key.split_once('/')?;
+    RESERVED_DOMAINS
+        .into_iter()
+        .find(|domain| prefix.strip_suffix(domain).is_some_and(|head| head.is_empty() || head.ends_with('.')))
 }
 
 pub fn parse_pair(text: &str) -> anyhow::Result<(String, String)> {

@@ -9,8 +9,11 @@ use super::key::sha256_hex;
 /// Members that join with the network's token are `<name>.member.<domain>`.
 pub const MEMBER_SUBDOMAIN: &str = "member";
 
-/// With those kept for machines that have an identity of their own, and for pods.
-pub const MEMBER_SUBDOMAINS: [&str; 3] = [MEMBER_SUBDOMAIN, "node", "pod"];
+/// Those of a TunnelNode are `[<name>.]<tunnelnode>.node.<domain>`.
+pub const NODE_SUBDOMAIN: &str = "node";
+
+/// With the one that is kept for pods.
+pub const MEMBER_SUBDOMAINS: [&str; 3] = [MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, "pod"];
 
 const MAX_LABEL: usize = 63;
 

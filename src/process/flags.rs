@@ -24,6 +24,13 @@ pub fn parse_interval(text: &str) -> anyhow::Result<Duration> {
     Ok(interval)
 }
 
+/// Certificates and tokens count in whole seconds.
+pub fn parse_lifetime(text: &str) -> anyhow::Result<Duration> {
+    let lifetime = parse_duration(text)?;
+    ensure!(lifetime >= Duration::from_secs(1), "must be at least 1s");
+    Ok(lifetime)
+}
+
 /// `IP:PORT`, or `:PORT` for every address of both families.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ListenAddr {

@@ -1,14 +1,15 @@
 //! Finds or claims a member's index.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
+use kube::ResourceExt;
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{admission::Pass, tally::Tally};
 use crate::{
     api::claim::{Claim, Holder},
-    cluster::{claims::Claims, index::Key},
-    overlay::address::Index,
+    cluster::{claims::Claims, index::Key, objects::Readable},
+    overlay::{address::Index, key::PublicKey},
     process::logging::Complaints,
     wire::control::{Reason, Refusal},
 };
@@ -32,6 +33,26 @@ pub fn claim_for(pass: &Pass, index: Index) -> Claim {
     Claim::on(pass.ranges.prefix.id(), Some(index), holder(pass), Some(pass.token_id.clone()))
 }
 
+/// The first `max_agents` keys to have enrolled have a place. Every relay ranks them alike.
+pub fn check_place(claims: &Claims, pass: &Pass, max_agents: Option<usize>) -> Result<(), Refusal> {
+    let (Some(max), Some(node)) = (max_agents, &pass.node) else { return Ok(()) };
+    let mut enrolled = claims.by(&Key::Credential(pass.token_id.clone()));
+    enrolled.sort_by_key(|claim| claim.creation_timestamp());
+    let own = holder(pass);
+    let holders = enrolled.iter().filter_map(|claim| Some(&claim.readable()?.spec.holder));
+    if holders
+        .filter(|other| other.network == own.network)
+        .take_while(|other| **other != own)
+        .collect::<HashSet<_>>()
+        .len()
+        < max
+    {
+        return Ok(());
+    }
+    let cure = "raise its spec.maxAgents, or delete the AddressClaim of one that is gone for good";
+    Err(Reason::LimitReached.because(format!("TunnelNode {node} has enrolled its limit of {max} agents: {cure}")))
+}
+
 fn holder(pass: &Pass) -> Holder {
     Holder::member(&pass.network, &pass.key.instance())
 }
@@ -42,11 +63,20 @@ impl Addresses {
         Self { claims, max_per_credential, calls, allocating: Tally::default(), complaints: Default::default() }
     }
 
-    pub async fn index_for(&self, pass: &Pass) -> Result<Index, Refusal> {
-        match self.reclaim(pass).await {
-            Some(index) => Ok(index),
-            None => self.allocate(pass).await,
-        }
+    /// The credentials that a key has joined this network with. For a TunnelNode, that is its enrolment.
+    pub fn credentials_of(&self, network: &str, key: PublicKey) -> Vec<String> {
+        let held = self.claims.held_by(&Holder::member(network, &key.instance()));
+        held.into_iter().filter_map(|claim| claim.spec.credential).collect()
+    }
+
+    pub async fn index_for(&self, pass: &Pass, max_agents: Option<usize>) -> Result<Index, Refusal> {
+        check_place(&self.claims, pass, max_agents)?;
+        let index = match self.reclaim(pass).await {
+            Some(index) => index,
+            None => self.allocate(pass).await?,
+        };
+        // Another key may have enrolled at the same moment.
+        check_place(&self.claims, pass, max_agents).map(|()| index)
     }
 
     /// Without the API the cached claim has to do, so that an outage does not lock out members that had an address.

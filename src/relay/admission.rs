@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 use kube::ResourceExt;
 
+use super::nodes::NodeTerms;
 use crate::{
     api::{
-        condition::{self, READY},
+        condition::{self, CREDENTIAL_UNAVAILABLE, READY},
         network::Network,
         selector::Selector,
     },
@@ -16,7 +17,7 @@ use crate::{
         address::Ranges,
         key::PublicKey,
         labels::{self, Labels},
-        names::parse_dns_label,
+        names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, parse_dns_label},
     },
     wire::control::{Join, MAX_ROUTES, NETWORK_TOKEN, PEER_REMOVAL, Reason, Refusal, Settings},
 };
@@ -41,11 +42,24 @@ pub struct Pass {
     pub network_uid: Option<String>,
     pub ranges: Ranges,
     pub token_id: String,
+    /// The TunnelNode that admitted it, unless the network's token did.
+    pub node: Option<String>,
+    pub declared: Labels,
     pub key: PublicKey,
     pub name: String,
     pub labels: Labels,
     pub routes: Vec<String>,
     capabilities: Vec<&'static str>,
+}
+
+impl Pass {
+    /// Its names below the network's domain, its own one first.
+    pub fn dns_names(&self) -> Vec<String> {
+        match &self.node {
+            Some(node) => vec![format!("{}.{node}.{NODE_SUBDOMAIN}", self.name), format!("{node}.{NODE_SUBDOMAIN}")],
+            None => vec![format!("{}.{MEMBER_SUBDOMAIN}", self.name)],
+        }
+    }
 }
 
 pub fn unknown_network(name: &str) -> Refusal {
@@ -75,7 +89,8 @@ pub fn terms(
             .because(format!("network {name} needs the capability {missing}: upgrade the relay")));
     }
     let (ranges, domain, token_id, required) = match condition::find(&status.conditions, READY) {
-        Some(ready) if ready.holds() => {
+        // TunnelNodes do not need the network's token.
+        Some(ready) if ready.holds() || ready.reason == CREDENTIAL_UNAVAILABLE => {
             let (prefix, ipv4) =
                 network.prefix().and_then(Result::ok).zip(network.ipv4_range().ok()).ok_or_else(not_ready)?;
             (
@@ -102,8 +117,8 @@ pub fn terms(
     })
 }
 
-/// The key's proof is checked before this.
-pub fn admit(network: &str, terms: &Terms, join: Join) -> Result<Pass, Refusal> {
+/// Returns the token's ID.
+fn check_network_token(network: &str, terms: &Terms, join: &Join) -> Result<String, Refusal> {
     if join.credential.kind != NETWORK_TOKEN {
         return Err(Reason::MissingCapability.because("this relay does not know that kind of credential: upgrade it"));
     }
@@ -118,6 +133,14 @@ pub fn admit(network: &str, terms: &Terms, join: Join) -> Result<Pass, Refusal> 
             Reason::BadCredential.because(format!("the token is not the current one of network {network}: {cure}"))
         );
     }
+    Ok(token_id)
+}
+
+/// The key's proof is checked before this, and `node` is the TunnelNode that the join has been found to be of.
+/// What that allows is for `Nodes::review` to say.
+pub fn admit(network: &str, terms: &Terms, node: Option<&NodeTerms>, join: Join) -> Result<Pass, Refusal> {
+    let token_id =
+        node.map_or_else(|| check_network_token(network, terms, &join), |node| Ok(node.credential_id.clone()))?;
     let routes = check_declarations(&join, terms.ranges)
         .map_err(|error| Reason::BadRequest.because(format!("{:.512}", error.to_string())))?;
     let pass = Pass {
@@ -131,7 +154,11 @@ pub fn admit(network: &str, terms: &Terms, join: Join) -> Result<Pass, Refusal> 
         token_id,
         key: join.public_key,
         name: join.name,
-        labels: join.labels,
+        labels: node
+            .and_then(|node| node.grant.apply(&join.labels, &routes).ok())
+            .unwrap_or_else(|| join.labels.clone()),
+        declared: join.labels,
+        node: node.map(|node| node.name.clone()),
         routes,
     };
     review(&pass, terms).map(|()| pass)
@@ -140,7 +167,7 @@ pub fn admit(network: &str, terms: &Terms, join: Join) -> Result<Pass, Refusal> 
 /// Whether a pass still holds under the network's present terms.
 pub fn review(pass: &Pass, terms: &Terms) -> Result<(), Refusal> {
     let network = &pass.network;
-    if pass.network_uid != terms.uid || terms.token_id.as_ref() != Some(&pass.token_id) {
+    if pass.node.is_none() && (pass.network_uid != terms.uid || terms.token_id.as_ref() != Some(&pass.token_id)) {
         return Err(
             Reason::Revoked.because(format!("the token of network {network} has been revoked: get the new one"))
         );
@@ -193,7 +220,7 @@ pub mod tests {
             "name": "web", "capabilities": [PEER_REMOVAL, "later"],
         });
         join.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        admit("red", &served(), from_value(join).unwrap())
+        admit("red", &served(), None, from_value(join).unwrap())
     }
 
     #[test]

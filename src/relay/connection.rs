@@ -3,6 +3,7 @@
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
+use chrono::Utc;
 use tokio::{
     net::TcpStream,
     time::{Instant, timeout, timeout_at},
@@ -13,13 +14,19 @@ use tokio_tungstenite::tungstenite::{
     http::StatusCode,
 };
 
-use super::{Shared, admission, listener::Pending, mailbox::Topic, roster::Member};
+use super::{
+    Shared,
+    admission::{self, Pass},
+    listener::Pending,
+    mailbox::Topic,
+    roster::Member,
+};
 use crate::{
     auth::proof::{PrivateKey, Transcript},
     overlay::names::{is_dns_label, is_dns_name},
     wire::{
         channel::{self, Malformed},
-        control::{self, Reason, Refusal, ToAgent, ToRelay, Welcome},
+        control::{self, Join, Reason, Refusal, TUNNEL_NODE, ToAgent, ToRelay, Welcome},
     },
 };
 
@@ -129,15 +136,27 @@ async fn join(
     let keys = Transcript { network, relay, challenge: key, agent: join.public_key }.as_relay(&challenge);
     let keys = keys.ok().filter(|keys| keys.accepts(&join.proof));
     let keys = keys.ok_or_else(|| Reason::BadProof.because("the agent did not prove that it holds its key"))?;
-    let terms = shared.roster.lock().terms(network)?.clone();
-    let pass = admission::admit(network, &terms, join)?;
+    let (pass, max_agents) = authenticate(shared, network, join)?;
     drop(pending);
     if !shared.registration.owns_name() {
         bail!(Reason::Unavailable.because("another relay has taken this one's name: see its log"));
     }
 
-    let index = shared.addresses.index_for(&pass).await?;
-    Ok(shared.roster.lock().join(pass, index, keys.binding)?)
+    let index = shared.addresses.index_for(&pass, max_agents).await?;
+    Ok(shared.roster.lock().join(pass, index, keys.binding, Utc::now().timestamp())?)
+}
+
+/// Returns the pass, and how many keys its credential may enrol.
+fn authenticate(shared: &Shared, network: &str, join: Join) -> Result<(Pass, Option<usize>), Refusal> {
+    let enrolled = shared.addresses.credentials_of(network, join.public_key);
+    let (roster, now) = (shared.roster.lock(), Utc::now().timestamp());
+    let terms = roster.terms(network)?;
+    let token = join.credential.token.as_ref();
+    let node =
+        (join.credential.kind == TUNNEL_NODE).then(|| roster.nodes.identify(token, &enrolled, now)).transpose()?;
+    let pass = admission::admit(network, terms, node, join)?;
+    roster.nodes.review(&pass, now)?;
+    Ok((pass, node.and_then(|node| node.max_agents)))
 }
 
 /// Never waits for the writer, so an agent that is busy sending cannot deadlock with us.

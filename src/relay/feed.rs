@@ -1,7 +1,8 @@
 //! From the cluster to the members: watches post to mailboxes, and mail is rendered from the caches.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use chrono::Utc;
 use k8s_openapi::api::{core::v1::Secret, discovery::v1::EndpointSlice};
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
@@ -14,14 +15,14 @@ use super::{
     roster::{Member, Roster},
 };
 use crate::{
-    api::{network::Network, service::Service},
-    auth::{certificates::Pair, tls},
+    api::{network::Network, node::Node, service::Service},
+    auth::tls,
     cluster::{
         Cluster,
         cache::{Cache, Subscription},
         index::Key,
         objects::{Readable, Stored},
-        secrets::{self, CA_CERT, RELAY_CERTIFICATE, TLS_CERT, TLS_KEY},
+        secrets::{self, CA_CERT, JWKS, RELAY_CERTIFICATE, TLS_CERT, TLS_KEY},
         slices,
     },
     process::{admin::Readiness, tasks::Tasks},
@@ -29,6 +30,8 @@ use crate::{
 };
 
 const CERTIFICATE_TOPIC: &str = "the certificate";
+
+const EXPIRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Identity {
     pub tls: Arc<ServerConfig>,
@@ -38,10 +41,11 @@ pub struct Identity {
 pub struct Feed {
     /// The last good one. Losing the Secret changes nothing.
     pub identity: watch::Receiver<Option<Identity>>,
+    pub nodes: Arc<Cache<Node>>,
     roster: Arc<Mutex<Roster>>,
     services: Arc<Cache<Service>>,
     slices: Arc<Cache<EndpointSlice>>,
-    _subscriptions: [Subscription; 4],
+    _subscriptions: [Subscription; 5],
 }
 
 impl Feed {
@@ -59,6 +63,12 @@ impl Feed {
         let services =
             services.trimmed(|service| service.status.iter_mut().for_each(|status| status.endpoints = Vec::new()));
         let services = services.start(cluster, tasks).await;
+        let nodes = cluster
+            .all::<Node>()
+            .watch()
+            .trimmed(|node| node.status.iter_mut().for_each(|status| status.agents = Vec::new()));
+        let nodes = nodes.start(cluster, tasks).await;
+        tasks.spawn("expiry", expire_nodes(roster.clone()));
         let slices = slices::watch(cluster, &options.namespace, tasks).await;
         let secrets = cluster.within(&options.namespace).watch().named(RELAY_CERTIFICATE).start(cluster, tasks).await;
 
@@ -75,11 +85,13 @@ impl Feed {
             identity: identity.subscribe(),
             _subscriptions: [
                 follow_networks(&networks, options, roster.clone()),
+                follow_nodes(&nodes, roster.clone()),
                 follow_services(&services, roster.clone()),
                 follow_slices(&slices, roster.clone()),
                 follow_certificate(&secrets, identity, roster.clone(), readiness.clone()),
             ],
             roster: roster.clone(),
+            nodes,
             services,
             slices,
         }
@@ -163,6 +175,27 @@ fn follow_networks(networks: &Cache<Network>, options: &Options, roster: Arc<Mut
     })
 }
 
+fn follow_nodes(nodes: &Cache<Node>, roster: Arc<Mutex<Roster>>) -> Subscription {
+    nodes.subscribe(move |change| {
+        let mut roster = roster.lock();
+        if roster.nodes.set(change.name(), change.new.as_deref()) && change.old.is_some() {
+            roster.review_nodes(Utc::now().timestamp());
+        }
+    })
+}
+
+/// By the relay's own clock, so that it needs neither the manager nor the API.
+async fn expire_nodes(roster: Arc<Mutex<Roster>>) -> anyhow::Result<()> {
+    let mut checked = Utc::now().timestamp();
+    loop {
+        tokio::time::sleep(EXPIRY_INTERVAL).await;
+        let (mut roster, now) = (roster.lock(), Utc::now().timestamp());
+        if roster.nodes.any_expires_within(std::mem::replace(&mut checked, now), now) {
+            roster.review_nodes(now);
+        }
+    }
+}
+
 fn follow_services(services: &Cache<Service>, roster: Arc<Mutex<Roster>>) -> Subscription {
     services.subscribe(move |change| {
         // Most changes are to the list of endpoints, which members get from the slices.
@@ -196,9 +229,11 @@ fn follow_certificate(
 ) -> Subscription {
     secrets.subscribe(move |change| {
         let Some(secret) = &change.new else { return };
-        let [certificate, key, bundle] =
-            [TLS_CERT, TLS_KEY, CA_CERT].map(|key| secrets::text(secret, key).unwrap_or_default());
-        match tls::server_config(&Pair { certificate, key }) {
+        if let Some(jwks) = secrets::json(secret, JWKS) {
+            roster.lock().nodes.jwks = jwks;
+        }
+        let bundle = secrets::text(secret, CA_CERT).unwrap_or_default();
+        match tls::server_config(&secrets::pair(secret, TLS_CERT, TLS_KEY)) {
             Ok(tls) => {
                 identity.send_replace(Some(Identity { tls, bundle }));
                 readiness.done(CERTIFICATE_TOPIC);

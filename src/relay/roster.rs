@@ -12,12 +12,13 @@ use parking_lot::Mutex;
 use super::{
     admission::{self, Pass, Terms},
     mailbox::{Mailbox, Topic},
+    nodes::Nodes,
     switch::{Segment, Switch},
 };
 use crate::{
     auth::proof::MacKey,
     cluster::random_suffix,
-    overlay::{address::Index, key::PublicKey, names::MEMBER_SUBDOMAIN},
+    overlay::{address::Index, key::PublicKey},
     wire::control::{Families, MAX_PEERS, Reason, Refusal},
 };
 
@@ -49,6 +50,7 @@ pub struct Roster {
     by_tunnel: HashMap<String, Arc<Member>>,
     switch: Arc<Mutex<Switch>>,
     next_segment: Segment,
+    pub nodes: Nodes,
 }
 
 struct Room {
@@ -67,7 +69,7 @@ struct Seat {
 
 impl Roster {
     pub fn new(switch: Arc<Mutex<Switch>>) -> Self {
-        Self { networks: HashMap::new(), by_tunnel: HashMap::new(), switch, next_segment: 0 }
+        Self { networks: HashMap::new(), by_tunnel: HashMap::new(), switch, next_segment: 0, nodes: Nodes::default() }
     }
 
     pub fn len(&self) -> usize {
@@ -123,11 +125,23 @@ impl Roster {
         self.networks.insert(name.to_owned(), room);
     }
 
-    pub fn join(&mut self, pass: Pass, index: Index, binding_key: MacKey) -> Result<Arc<Member>, Refusal> {
+    /// Expels whom their TunnelNode no longer admits.
+    pub fn review_nodes(&mut self, now: i64) {
+        let refused =
+            self.everyone().filter_map(|member| Some((member.clone(), self.nodes.review(&member.pass, now).err()?)));
+        for (member, refusal) in refused.collect::<Vec<_>>() {
+            self.expel(&member, refusal);
+        }
+    }
+
+    pub fn join(&mut self, pass: Pass, index: Index, binding_key: MacKey, now: i64) -> Result<Arc<Member>, Refusal> {
         // The terms may have changed while the address was being claimed.
         admission::review(&pass, self.terms(&pass.network)?)?;
+        self.nodes.review(&pass, now)?;
+        let names = pass.dns_names();
         let place_in_line =
-            self.room(&pass.network).and_then(|room| room.names.get(&pass.name)?.iter().position(|i| *i == index));
+            |name| self.room(&pass.network)?.names.get(name)?.iter().position(|waiting| *waiting == index);
+        let places: Vec<_> = names.iter().map(place_in_line).collect();
         if let Some(earlier) = self.at(&pass.network, index).cloned() {
             let refusal = if earlier.pass.key == pass.key {
                 Reason::Replaced.because("another agent has joined with this key: give each its own --state-dir")
@@ -143,9 +157,11 @@ impl Roster {
         let tunnel = format!("{}-{}", pass.name, random_suffix());
         let member =
             Arc::new(Member { tunnel, pass, index, session, mailbox: Mailbox::default(), families: OnceLock::new() });
-        let line = room.names.entry(member.pass.name.clone()).or_default();
-        line.insert(place_in_line.unwrap_or(line.len()), index);
-        if line[0] != index {
+        for (name, place) in names.iter().zip(places) {
+            let line = room.names.entry(name.clone()).or_default();
+            line.insert(place.unwrap_or(line.len()), index);
+        }
+        if room.names[&names[0]][0] != index {
             member.mailbox.post(Topic::NameTaken);
         }
         room.seats.insert(index, Seat { member: member.clone(), follows: HashSet::new(), followers: HashSet::new() });
@@ -175,11 +191,11 @@ impl Roster {
                 follower.member.mailbox.post(Topic::Peer(member.index));
             });
         }
-        if room.names.get_mut(&member.pass.name).is_some_and(|line| {
-            line.retain(|index| *index != member.index);
-            line.is_empty()
-        }) {
-            room.names.remove(&member.pass.name);
+        for name in member.pass.dns_names() {
+            room.names.entry(name.clone()).and_modify(|line| line.retain(|index| *index != member.index));
+            if room.names.get(&name).is_some_and(Vec::is_empty) {
+                room.names.remove(&name);
+            }
         }
     }
 
@@ -204,10 +220,7 @@ impl Roster {
 
     /// The addresses of a name below the member's own network's domain.
     pub fn resolve(&mut self, member: &Member, name: &str) -> Vec<IpAddr> {
-        let holder = self.room_of(member).and_then(|room| {
-            let (name, _) = name.split_once('.').filter(|(_, subdomain)| *subdomain == MEMBER_SUBDOMAIN)?;
-            room.seats.get(room.names.get(name)?.first()?)
-        });
+        let holder = self.room_of(member).and_then(|room| room.seats.get(room.names.get(name)?.first()?));
         holder.iter().flat_map(|seat| seat.member.prefixes()).map(|prefix| prefix.network()).collect()
     }
 
@@ -238,7 +251,7 @@ mod tests {
 
     fn join(roster: &mut Roster, name: &str, at: u8) -> Result<Arc<Member>, Refusal> {
         let pass = admission::tests::join(json!({"name": name, "publicKey": PublicKey([at; 32])}))?;
-        let member = roster.join(pass, index(at.into()), MacKey::new(&[0; 32]))?;
+        let member = roster.join(pass, index(at.into()), MacKey::new(&[0; 32]), 0)?;
         member.mark_up(Families { ipv4: true, ipv6: false });
         Ok(member)
     }

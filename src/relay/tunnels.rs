@@ -11,23 +11,25 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use super::{
-    addresses::claim_for,
+    addresses::{check_place, claim_for},
     registration::Registration,
     roster::{Member, Roster},
 };
 use crate::{
     api::{
+        claim::Claim,
         common::NameRef,
+        node::Node,
         tunnel::{Identity, Tunnel, TunnelSpec, TunnelStatus},
     },
     cluster::{
         cache::{Cache, Subscription},
-        claims::{Claims, is_held_by},
+        claims::Claims,
         controller::{Next, Queue, Reconciler},
-        objects::{self, ApiError, Only, Readable},
+        objects::{self, ApiError, Only, Readable, Stored},
     },
     overlay::labels,
-    wire::control::{NETWORK_TOKEN, Reason},
+    wire::control::{NETWORK_TOKEN, Reason, TUNNEL_NODE},
 };
 
 const RECHECK_WITHOUT_NAME: Duration = Duration::from_secs(2);
@@ -38,6 +40,7 @@ pub struct TunnelKeeper {
     roster: Arc<Mutex<Roster>>,
     tunnels: Arc<Cache<Tunnel>>,
     claims: Arc<Claims>,
+    nodes: Arc<Cache<Node>>,
     registration: Arc<Registration>,
     queue: OnceLock<Queue<Tunnel>>,
 }
@@ -51,7 +54,29 @@ impl Reconciler for TunnelKeeper {
         self.roster.lock().everyone().for_each(|member| queue.push(&member.tunnel));
         vec![
             self.map(&self.tunnels, queue, |_, change, queue| queue.push(change.name())),
+            self.map(&self.nodes, queue, |this, change, queue| {
+                let max_agents = |node: &Option<Arc<Stored<Node>>>| node.as_ref()?.readable()?.spec.max_agents;
+                if max_agents(&change.old) != max_agents(&change.new) {
+                    this.roster
+                        .lock()
+                        .everyone()
+                        .filter(|member| member.pass.node.as_deref() == Some(change.name()))
+                        .for_each(|member| queue.push(&member.tunnel));
+                }
+            }),
             self.map(&self.claims, queue, |this, change, queue| {
+                // A key that another relay has just enrolled may rank before one of ours.
+                if let (None, Some(id)) =
+                    (&change.old, change.new.as_ref().and_then(|new| new.readable()?.spec.credential.as_ref()))
+                {
+                    let roster = this.roster.lock();
+                    if roster.nodes.get(id).is_some_and(|node| node.max_agents.is_some()) {
+                        roster
+                            .everyone()
+                            .filter(|member| member.pass.token_id == *id)
+                            .for_each(|member| queue.push(&member.tunnel));
+                    }
+                }
                 if let Some(claim) = change.old.as_ref().and_then(|old| old.readable())
                     && let (Some(network), Some(index)) = (&claim.spec.holder.network, claim.spec.index)
                     && let Some(member) = this.roster.lock().at(network, index)
@@ -83,9 +108,10 @@ impl TunnelKeeper {
         roster: Arc<Mutex<Roster>>,
         tunnels: Arc<Cache<Tunnel>>,
         claims: Arc<Claims>,
+        nodes: Arc<Cache<Node>>,
         registration: Arc<Registration>,
     ) -> Arc<Self> {
-        Arc::new(Self { relay: relay.to_owned(), roster, tunnels, claims, registration, queue: OnceLock::new() })
+        Arc::new(Self { relay: relay.to_owned(), roster, tunnels, claims, nodes, registration, queue: OnceLock::new() })
     }
 
     pub fn refresh(&self, tunnel: &str) {
@@ -104,14 +130,22 @@ impl TunnelKeeper {
     /// A member whose address has gone to another is sent away, to come back for a new one.
     async fn ensure_claim(&self, member: &Member) -> objects::Result<bool> {
         let wanted = claim_for(&member.pass, member.index);
-        let cached = self.claims.get(&wanted.name_any()).is_some_and(|claim| is_held_by(&claim, &wanted.spec.holder));
-        let held = cached || self.claims.acquire(&wanted).await?;
-        if !held {
-            self.roster
-                .lock()
-                .expel(member, Reason::AddressChanged.because("its address has passed to another member"));
-        }
-        Ok(held)
+        let is_current = |claim: &Stored<Claim>| {
+            let Some(Claim { spec, .. }) = claim.readable() else { return false };
+            // An enrolment must be on record. Any will do, or two relays could keep undoing each other.
+            spec.holder == wanted.spec.holder
+                && (member.pass.node.is_none() || self.is_enrolment(spec.credential.as_deref()))
+        };
+        let held = self.claims.get(&wanted.name_any()).is_some_and(|claim| is_current(&claim))
+            || self.claims.acquire(&wanted).await?;
+        let max_agents = self.roster.lock().nodes.get(&member.pass.token_id).and_then(|node| node.max_agents);
+        let lost = || Err(Reason::AddressChanged.because("its address has passed to another member"));
+        let verdict = if held { check_place(&self.claims, &member.pass, max_agents) } else { lost() };
+        Ok(verdict.map_err(|refusal| self.roster.lock().expel(member, refusal)).is_ok())
+    }
+
+    fn is_enrolment(&self, credential: Option<&str>) -> bool {
+        credential.is_some_and(|id| self.roster.lock().nodes.get(id).is_some())
     }
 
     async fn ensure_tunnel(&self, member: &Member) -> objects::Result<()> {
@@ -144,8 +178,8 @@ fn describe(member: &Member, relay: &str) -> (Tunnel, TunnelStatus) {
         relay_ref: Some(NameRef::to(relay)),
         public_key: Some(pass.key.to_string()),
         identity: Some(Identity {
-            kind: NETWORK_TOKEN.to_owned(),
-            issuer: pass.network.clone(),
+            kind: if pass.node.is_some() { TUNNEL_NODE } else { NETWORK_TOKEN }.to_owned(),
+            issuer: pass.node.as_ref().unwrap_or(&pass.network).clone(),
             name: pass.name.clone(),
         }),
     };

@@ -23,6 +23,7 @@ pub const PING_INTERVAL: Duration = Duration::from_secs(5);
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(20);
 
 pub const NETWORK_TOKEN: &str = "NetworkToken";
+pub const TUNNEL_NODE: &str = "TunnelNode";
 /// The agent stops talking to a peer on `peerGone`. Revocation rests on it, so every network requires it.
 pub const PEER_REMOVAL: &str = "peer-removal";
 
@@ -185,6 +186,7 @@ pub enum Reason {
     BadProof,
     MissingCapability,
     BadRequest,
+    NotAllowed,
     LimitReached,
     Unavailable,
     Revoked,

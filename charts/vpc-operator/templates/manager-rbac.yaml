@@ -17,6 +17,12 @@ rules:
   - apiGroups: [vpc.apoxy.dev]
     resources: [addressclaims]
     verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [core.apoxy.dev]
+    resources: [tunnelnodes]
+    verbs: [get, list, watch, patch, delete]
+  - apiGroups: [core.apoxy.dev]
+    resources: [tunnelnodes/status]
+    verbs: [update]
   # Events about cluster-scoped objects go to the namespace "default".
   - apiGroups: [events.k8s.io]
     resources: [events]

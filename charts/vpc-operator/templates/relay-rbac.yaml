@@ -5,6 +5,9 @@ kind: ClusterRole
 metadata:
   name: vpc-relay
 rules:
+  - apiGroups: [core.apoxy.dev]
+    resources: [tunnelnodes]
+    verbs: [list, watch]
   - apiGroups: [vpc.apoxy.dev]
     resources: [vpcnetworks, vpcservices]
     verbs: [list, watch]

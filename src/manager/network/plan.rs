@@ -4,13 +4,9 @@ use kube::ResourceExt;
 
 use crate::{
     api::{
-        common::SecretRef,
         condition::{self, Condition, IPV4_AVAILABLE, READY},
         network::{Credentials, Network, NetworkStatus},
     },
-    auth::token::Token,
-    cluster::secrets,
-    manager::Options,
     overlay::address::NetworkPrefix,
     wire::control::PEER_REMOVAL,
 };
@@ -18,7 +14,7 @@ use crate::{
 pub struct Facts {
     pub prefix: Result<NetworkPrefix, Problem>,
     pub ipv4_exhausted: bool,
-    pub token: Option<Token>,
+    pub credentials: Option<Credentials>,
 }
 
 /// Why a network has no /72 of its own.
@@ -28,7 +24,7 @@ pub enum Problem {
     Exhausted,
 }
 
-pub fn status(network: &Network, facts: Facts, options: &Options, now: &str) -> NetworkStatus {
+pub fn status(network: &Network, facts: Facts, zone: &str, now: &str) -> NetworkStatus {
     let current = network.status.clone().unwrap_or_default();
     let name = network.name_any();
     let ignored = network.spec.egress_gateway.as_ref().filter(|gateway| gateway.enabled);
@@ -36,14 +32,10 @@ pub fn status(network: &Network, facts: Facts, options: &Options, now: &str) -> 
     conditions.extend(ignored.map(|_| Condition::ignored("spec.egressGateway")));
     NetworkStatus {
         overlay_cidr: current.overlay_cidr.filter(|text| !text.is_empty()).or(facts.prefix.ok().map(String::from)),
-        domain: Some(format!("{name}.{}", options.dns_zone)),
+        domain: Some(format!("{name}.{zone}")),
         // What a later release requires stays, so that an upgrade under way cannot open a network.
         required_capabilities: current.required_capabilities.into_iter().chain([PEER_REMOVAL.to_owned()]).collect(),
-        credentials: facts.token.map(|token| Credentials {
-            secret_ref: Some(SecretRef { namespace: options.namespace.clone(), name: secrets::credential_name(&name) }),
-            id: Some(token.id()),
-            token: options.credentials_in_status.then(|| token.reveal().to_owned()),
-        }),
+        credentials: facts.credentials,
         conditions: condition::merge(&current.conditions, conditions, network.metadata.generation, now),
     }
 }
@@ -55,8 +47,8 @@ fn ready(network: &Network, facts: &Facts) -> Condition {
         (Err(Problem::HeldBy(other)), ..) => ("OverlayConflict", format!("network {other} holds this ID: {CURE}")),
         (Err(Problem::Exhausted), ..) => ("OverlayExhausted", "every network ID is taken".to_owned()),
         (_, Err(error)) => ("InvalidIPv4CIDR", error.to_string()),
-        _ if facts.token.is_none() && network.spec.network_token.enabled => {
-            ("CredentialUnavailable", "the token's Secret cannot be written: see the manager's log".to_owned())
+        _ if facts.credentials.is_none() && network.spec.network_token.enabled => {
+            return Condition::credential_unavailable();
         }
         _ => return Condition::new(READY, true, "Provisioned", "members can join"),
     };

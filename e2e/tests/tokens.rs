@@ -1,0 +1,98 @@
+//! TunnelNodes' tokens and the JWKS, checked with a JWT library that the product does not use.
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
+use jsonwebtoken::{
+    Algorithm, DecodingKey, EncodingKey, Header, Validation, decode, decode_header, encode, jwk::JwkSet,
+};
+use ring::{
+    rand::SystemRandom,
+    signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair},
+};
+use serde_json::{Value, json};
+
+use crate::harness::{
+    api::{NODE, SECRET, text},
+    member::Member,
+    wait,
+    world::{Credential, Role, World, secret_text},
+};
+
+fn verify(manager: &Role, token: &str) -> Option<Value> {
+    let jwks: JwkSet = serde_json::from_str(manager.jwks().strip_prefix("200 ")?).unwrap();
+    let key = DecodingKey::from_jwk(jwks.find(&key_id(token))?).unwrap();
+    decode(token, &key, &Validation::new(Algorithm::ES256)).ok().map(|token| token.claims)
+}
+
+fn key_id(token: &str) -> String {
+    decode_header(token).unwrap().kid.unwrap()
+}
+
+pub fn one_verifies_from_every_replica_across_a_restart_and_a_key_rotation() {
+    let world = World::start();
+    let mut managers = [world.manager(&[]), world.manager(&[])];
+    world.network("red", json!({}));
+    let token = world.node("vm", "red", json!({})).token;
+    for manager in &managers {
+        let claims = wait::until_some("the token to verify", || verify(manager, &token));
+        assert_eq!(claims["sub"], world.get(NODE, "vm")["metadata"]["uid"]);
+        assert_eq!(claims["exp"].as_i64().unwrap() - claims["iat"].as_i64().unwrap(), 48 * 3600);
+    }
+    assert!(key_id(&token).starts_with("ES256-") && key_id(&token).len() == 70);
+    managers.iter_mut().for_each(|manager| manager.process.terminate());
+
+    let manager = world.manager(&["--signing-key-lifetime=2s"]);
+    assert!(verify(&manager, &token).is_some());
+    let reissued = wait::until_some("a token from a later key", || {
+        world.patch(SECRET, "vpc-node-vm", json!({"stringData": {"token": "damaged"}}));
+        let current =
+            || Some(secret_text(&world.get(SECRET, "vpc-node-vm"), "token")).filter(|token| token != "damaged");
+        Some(wait::until_some("a damaged token to be replaced", current)).filter(|new| key_id(new) != key_id(&token))
+    });
+    assert!(verify(&manager, &reissued).is_some() && verify(&manager, &token).is_some());
+}
+
+pub fn expired_unsigned_wrong_key_and_wrong_subject_ones_are_refused() {
+    let (world, manager, _relay) = World::running();
+    world.network("red", json!({}));
+    let node = world.node("vm", "red", json!({}));
+    world.node("other", "red", json!({}));
+    Member::up(&node, "m", 1);
+    let claims = verify(&manager, &node.token).unwrap();
+    let keyring: Value =
+        serde_json::from_str(&secret_text(&world.get(SECRET, "vpc-signing-keys"), "keys.json")).unwrap();
+    let real_key = EncodingKey::from_ec_der(&BASE64.decode(text(&keyring["keys"][0]["pkcs8"])).unwrap());
+    let sign = |algorithm, key: &EncodingKey, field: &str, value: Value| {
+        let mut claims = claims.clone();
+        claims[field] = value;
+        encode(&Header { kid: Some(key_id(&node.token)), ..Header::new(algorithm) }, &claims, key).unwrap()
+    };
+    let join = |token: String, key| Member::connect(&Credential { token, ..node.clone() }, "m", key).join();
+    assert!(join(sign(Algorithm::ES256, &real_key, "extra", json!(1)), 2).is_ok());
+
+    let wrong_key = EncodingKey::from_ec_der(
+        EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &SystemRandom::new()).unwrap().as_ref(),
+    );
+    let unsigned = [json!({"alg": "none", "kid": key_id(&node.token)}), claims.clone()]
+        .map(|part| BASE64.encode(part.to_string()));
+    let cases = [
+        (sign(Algorithm::ES256, &real_key, "exp", claims["iat"].clone()), "has expired"),
+        (sign(Algorithm::ES256, &real_key, "exp", Value::Null), "is not signed"),
+        (format!("{}.", unsigned.join(".")), "is not signed"),
+        (sign(Algorithm::ES256, &wrong_key, "extra", json!(1)), "is not signed"),
+        (
+            sign(Algorithm::HS256, &EncodingKey::from_secret(manager.jwks().as_bytes()).unwrap(), "extra", json!(1)),
+            "is not signed",
+        ),
+        (
+            sign(Algorithm::ES256, &real_key, "sub", world.get(NODE, "other")["metadata"]["uid"].take()),
+            "for no TunnelNode",
+        ),
+    ];
+    for (token, words) in cases {
+        let (reason, message) = join(token.clone(), 3).expect_err(words);
+        assert!(reason == "BadCredential" && message.contains(words), "{words}: {message}");
+        // The manager does not leave such a token in the Secret either.
+        world.patch(SECRET, "vpc-node-vm", json!({"stringData": {"token": token}}));
+        wait::until("it to be reissued", || secret_text(&world.get(SECRET, "vpc-node-vm"), "token") != token);
+    }
+}

@@ -1,0 +1,134 @@
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::{CustomResource, KubeSchema};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    common::{NameRef, is_duration, name_is_dns_label, names_a_network, rule},
+    condition::Condition,
+    grant::Grant,
+    network::{Credentials, EgressGateway},
+    selector::{is_key, is_value},
+};
+use crate::overlay::labels::Labels;
+
+pub const FINALIZER: &str = "apiserver.apoxy.dev/finalizer";
+pub const MAX_LISTED_AGENTS: usize = 1000;
+
+/// Where the machine may join, and as what.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "core.apoxy.dev",
+    version = "v1alpha",
+    kind = "TunnelNode",
+    root = "Node",
+    status = "NodeStatus",
+    shortname = "vpcnode",
+    category = "vpc",
+    doc = "An identity for one machine, or a group of them. Its token enrols an agent's key, which admits it from then on.",
+    validation = name_is_dns_label(),
+    printcolumn(name = "Network", type_ = "string", json_path = ".spec.networkRef.name"),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Connected", type_ = "string", json_path = ".status.conditions[?(@.type==\"Connected\")].status"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeSpec {
+    /// The VPCNetwork that its agents join. Without one, they are refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = names_a_network())]
+    pub network_ref: Option<NameRef>,
+    /// Labels that its agents get.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    #[schemars(extend("maxProperties" = 32, "additionalProperties" = {"type": "string", "maxLength": 63}))]
+    #[x_kube(validation = rule(format!("self.all(key, {} && {})", is_free_key(), is_value("self[key]")), LABELS_MESSAGE))]
+    pub labels: Labels,
+    /// Labels that its agents may declare: for each key the allowed values, or * for any.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 32))]
+    #[x_kube(validation = rule(format!("self.all(key, {})", is_free_key()), LABELS_MESSAGE))]
+    pub allowed_labels: BTreeMap<String, Vec<String>>,
+    /// The ranges within which its agents may declare routes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 49)))]
+    #[x_kube(validation = rule("self.all(route, isCIDR(route))", "each route must be a CIDR, such as 10.1.0.0/16"))]
+    pub allowed_routes: Vec<String>,
+    /// How many keys may be enrolled, connected or not. Deleting a key's AddressClaim frees its place.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1))]
+    pub max_agents: Option<i32>,
+    /// When its agents stop being admitted, enrolled ones too.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Time>,
+    /// Deletes the TunnelNode this long after its last agent, or its network, has gone. One that has never connected stays.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 32))]
+    #[x_kube(validation = is_duration())]
+    pub ttl_after_disconnect: Option<String>,
+    /// Egress through this machine. Accepted, and reported in the condition FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress_gateway: Option<EgressGateway>,
+}
+
+const LABELS_MESSAGE: &str = "must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev";
+
+fn is_free_key() -> String {
+    format!("{} && !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/')", is_key("key"))
+}
+
+/// Its credential, and who uses it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct NodeStatus {
+    /// The ready relays that serve its network, as host:port.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<String>,
+    /// Its token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<Credentials>,
+    /// Up to 1,000 of its agents. One that has left stays for the manager's --relay-grace-period.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub agents: Vec<Agent>,
+    /// Ready, Connected and FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Agent {
+    /// The agent's name.
+    pub name: String,
+    /// When it connected.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connected_at: Option<Time>,
+    /// Its address outside the overlay, if whoever wrote the entry gave one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub private_address: Option<String>,
+    /// Its first address, the base of an IPv6 /96. An entry without one gets addresses of the system network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub agent_address: Option<String>,
+    /// Its further addresses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub agent_addresses: Vec<String>,
+    /// The labels that it was given or has declared.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub labels: Labels,
+}
+
+impl Node {
+    pub fn network(&self) -> Option<&str> {
+        self.spec.network_ref.as_ref().map(|network| network.name.as_str())
+    }
+
+    pub fn agents(&self) -> &[Agent] {
+        self.status.as_ref().map_or(&[], |status| &status.agents)
+    }
+
+    pub fn grant(&self) -> Grant {
+        let NodeSpec { labels, allowed_labels, allowed_routes, .. } = self.spec.clone();
+        Grant { labels, allowed_labels, allowed_routes }
+    }
+}

@@ -1,0 +1,79 @@
+//! Metrics that are read from the caches at each scrape, so every replica has them and they cannot drift.
+
+use kube::ResourceExt;
+use prometheus::IntGaugeVec;
+
+use super::{authority, caches::Caches, credential::token_in};
+use crate::{
+    api::condition::{self, Conditioned, READY},
+    auth::certificates,
+    cluster::{
+        cache::Cache,
+        objects::{Kind, Readable},
+        secrets::{self, AUTHORITY, CA_CERT, Owner, RELAY_CERTIFICATE, TLS_CERT, XDS_CERTIFICATE},
+    },
+    overlay::address::Ranges,
+    process::metrics::Metrics,
+};
+
+pub fn export(metrics: &Metrics, caches: Caches) {
+    let objects = metrics.gauges("objects", "Objects, by their Ready condition.", &["kind", "state"]);
+    let addresses = metrics.gauges("network_ipv4_addresses", "A network's IPv4 addresses.", &["network", "state"]);
+    let certificates =
+        metrics.gauges("certificate_expiry_timestamp_seconds", "When a certificate expires.", &["certificate"]);
+    let credentials = metrics.gauges("credential_expiry_timestamp_seconds", "When the first token expires.", &["kind"]);
+    metrics.on_scrape(move || {
+        [&addresses, &certificates, &credentials].into_iter().for_each(IntGaugeVec::reset);
+        count_states(&objects, &caches.networks);
+        count_states(&objects, &caches.services);
+        count_states(&objects, &caches.relays);
+        count_states(&objects, &caches.nodes);
+        count_addresses(&addresses, &caches);
+        let stored =
+            [("ca", AUTHORITY, CA_CERT), ("relay", RELAY_CERTIFICATE, TLS_CERT), ("xds", XDS_CERTIFICATE, TLS_CERT)];
+        for (label, name, key) in stored {
+            if let Some(expiry) =
+                caches.secrets.get(name).and_then(|secret| certificates::expiry(&secrets::text(&secret, key)?))
+            {
+                certificates.with_label_values(&[label]).set(expiry);
+            }
+        }
+        if let Some(expiry) = first_token_expiry(&caches) {
+            credentials.with_label_values(&["TunnelNode"]).set(expiry);
+        }
+    });
+}
+
+fn count_states<K: Kind + Conditioned>(gauges: &IntGaugeVec, cache: &Cache<K>) {
+    let objects = cache.all();
+    let is_ready = |object: &K| condition::find(object.conditions(), READY).is_some_and(|ready| ready.holds());
+    let ready = objects.iter().filter(|object| object.readable().is_some_and(is_ready)).count();
+    for (state, count) in [("ready", ready), ("not_ready", objects.len() - ready)] {
+        gauges.with_label_values(&[K::kind(&()).as_ref(), state]).set(count as i64);
+    }
+}
+
+fn count_addresses(gauges: &IntGaugeVec, caches: &Caches) {
+    for network in caches.networks.all().iter().filter_map(|network| network.readable()) {
+        if let (Some(Ok(prefix)), Ok(ipv4)) = (network.prefix(), network.ipv4_range()) {
+            let ranges = Ranges { prefix, ipv4 };
+            let claimed = caches.claims.dual_stack_count(ranges);
+            for (state, count) in [("claimed", claimed), ("free", ranges.dual_stack_indexes().len() - claimed)] {
+                gauges.with_label_values(&[network.name_any().as_str(), state]).set(count as i64);
+            }
+        }
+    }
+}
+
+/// A token that does not verify counts as expired.
+fn first_token_expiry(caches: &Caches) -> Option<i64> {
+    let jwks = authority::keyring(&caches.secrets)?.jwks().ok()?;
+    let secrets = caches
+        .nodes
+        .all()
+        .into_iter()
+        .filter_map(|node| caches.secrets.get(&Owner::Node.secret_name(&node.name_any())));
+    secrets
+        .map(|secret| token_in(&secret).and_then(|token| jwks.verify(&token, 0).ok()).map_or(0, |claims| claims.exp))
+        .min()
+}

@@ -1,0 +1,187 @@
+//! TunnelNodeReconciler: a TunnelNode's token and list of agents, and its collection.
+
+mod plan;
+mod token;
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use chrono::Utc;
+use kube::{Resource, ResourceExt};
+use parking_lot::Mutex;
+
+use self::plan::{Facts, Timers};
+use super::{
+    Context,
+    caches::node_of,
+    credential::{self, Credential},
+    system,
+};
+use crate::{
+    api::{
+        claim::{AGENT_HOLDER, Holder},
+        condition::{self, Conditioned},
+        node::{Agent, FINALIZER, Node, NodeStatus},
+        relay::Relay,
+    },
+    cluster::{
+        cache::Subscription,
+        controller::{Next, Queue, Reconciler},
+        index::Key,
+        objects::{Only, Readable, Stored},
+        secrets::{self, Owner},
+    },
+    overlay::labels::Labels,
+};
+
+/// Timers on the wall clock are checked at least this often, since it can jump.
+const LONGEST_WAIT: Duration = Duration::from_secs(600);
+const SHORTEST_WAIT: Duration = Duration::from_millis(100);
+
+pub struct NodeReconciler {
+    context: Arc<Context>,
+    timers: Mutex<HashMap<String, Timers>>,
+}
+
+impl Reconciler for NodeReconciler {
+    type Primary = Node;
+    const NAME: &str = "tunnelnode";
+
+    fn subscribe(self: &Arc<Self>, queue: &Queue<Node>) -> Vec<Subscription> {
+        let caches = &self.context.caches;
+        vec![
+            self.map(&caches.nodes, queue, |this, change, queue| {
+                if change.new.as_ref().map(|new| new.uid()) != change.old.as_ref().map(|old| old.uid()) {
+                    this.timers.lock().remove(change.name());
+                }
+                queue.push(change.name());
+            }),
+            self.map(&caches.secrets, queue, |this, change, queue| match Owner::of(change.name()) {
+                Some((Owner::Node, name)) => queue.push(name),
+                _ if [secrets::AUTHORITY, secrets::SIGNING_KEYS].contains(&change.name()) => {
+                    queue.push_all(this.context.caches.nodes.all())
+                }
+                _ => {}
+            }),
+            self.map(&caches.tunnels, queue, |_, change, queue| {
+                change.sides().filter_map(node_of).for_each(|name| queue.push(name))
+            }),
+            self.map(&caches.networks, queue, |this, change, queue| {
+                queue.push_all(this.context.caches.nodes.by(&Key::Network(change.name().to_owned())));
+            }),
+            self.map(&caches.relays, queue, |this, _, queue| queue.push_all(this.context.caches.nodes.all())),
+            self.map(&caches.claims, queue, |_, change, queue| {
+                change
+                    .old
+                    .iter()
+                    .filter_map(|claim| claim.readable()?.spec.holder.owner(AGENT_HOLDER))
+                    .for_each(|name| queue.push(name));
+            }),
+        ]
+    }
+
+    async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
+        let Context { caches, options, events, clock } = &*self.context;
+        let credential = Credential::of(&self.context, Owner::Node, &caches.nodes, name);
+        let Some(stored) = caches.nodes.get(name) else {
+            credential.revoke_if_orphaned().await?;
+            return Ok(Next::AwaitChange);
+        };
+        if stored.meta().deletion_timestamp.is_some() {
+            credential.revoke().await?;
+            system::release(&caches.claims, AGENT_HOLDER, name, |_| true).await?;
+            caches.nodes.set_finalizer(&stored, FINALIZER, false).await?;
+            return Ok(Next::AwaitChange);
+        }
+        let Some(node) = events.readable(&stored).await else { return Ok(Next::AwaitChange) };
+        if caches.nodes.set_finalizer(&stored, FINALIZER, true).await? {
+            return Ok(Next::AwaitChange);
+        }
+
+        let now = Utc::now().timestamp();
+        let issued = token::ensure(&self.context, &credential, &stored, now).await;
+        let (issued, refusal) = credential::or_else(issued, || token::cached(&credential, &stored))?;
+        let (tunnels, network) =
+            (caches.tunnels.by(&Key::Node(name.to_owned())), node.network().and_then(|name| caches.networks.get(name)));
+        let facts = Facts {
+            network_exists: network.is_some(),
+            relay_addresses: network.map(|network| self.relay_addresses(network.labels())).unwrap_or_default(),
+            has_enrolled: issued
+                .credentials
+                .as_ref()
+                .and_then(|c| c.id.clone())
+                .is_some_and(|id| caches.claims.count(&Key::Credential(id)) > 0),
+            credentials: issued.credentials,
+            tunnels: tunnels.iter().filter_map(|tunnel| tunnel.readable()).collect(),
+            grace: options.relay_grace_period,
+            observed: clock.now(),
+            wall_clock: now,
+        };
+        let mut plan =
+            plan::plan(node, facts, self.timers.lock().entry(name.to_owned()).or_default(), &condition::timestamp());
+        if plan.collect {
+            caches.nodes.delete(stored.meta(), Only::ThisVersion).await?;
+            events.normal(&stored, "Collected", "it has been disconnected for spec.ttlAfterDisconnect").await;
+            return Ok(Next::AwaitChange);
+        }
+        for agent in &mut plan.status.agents {
+            self.give_addresses(name, agent).await?;
+        }
+        self.write_status(&stored, node, plan.status).await?;
+        refusal?;
+        let next = [plan.recheck, issued.reissue_in].into_iter().flatten().fold(LONGEST_WAIT, Duration::min);
+        Ok(Next::After(next.max(SHORTEST_WAIT)))
+    }
+}
+
+impl NodeReconciler {
+    pub fn new(context: Arc<Context>) -> Arc<Self> {
+        Arc::new(Self { context, timers: Mutex::default() })
+    }
+
+    fn relay_addresses(&self, network_labels: &Labels) -> Vec<String> {
+        let serves = |relay: &&Relay| {
+            relay.status.as_ref().is_some_and(|status| status.ready == Some(true))
+                && relay.spec.network_selector.as_ref().is_none_or(|selector| selector.matches(network_labels))
+        };
+        let relays = self.context.caches.relays.all();
+        let mut addresses: Vec<_> = relays
+            .iter()
+            .filter_map(|relay| relay.readable())
+            .filter(serves)
+            .flat_map(|relay| relay.spec.addresses.clone())
+            .collect();
+        addresses.sort();
+        addresses.dedup();
+        addresses
+    }
+
+    /// An entry with an address of another network is left as it is.
+    async fn give_addresses(&self, node: &str, agent: &mut Agent) -> anyhow::Result<()> {
+        let ranges = system::agent_ranges(self.context.options.overlay_prefix);
+        let listed = agent.agent_address.as_deref().filter(|address| !address.is_empty());
+        let known = listed.and_then(|address| ranges.owner_of(address.parse().ok()?));
+        if listed.is_some() && known.is_none() {
+            return Ok(());
+        }
+        let holder = Holder::entry(AGENT_HOLDER, node, &agent.name);
+        let index = system::claim(&self.context.caches.claims, holder, known, ranges.dual_stack_indexes()).await?;
+        if Some(index) != known {
+            agent
+                .agent_addresses
+                .retain(|address| address.parse().ok().and_then(|address| ranges.owner_of(address)).is_none());
+            agent.agent_addresses.extend(ranges.ipv4_of(index).map(|address| address.to_string()));
+            agent.agent_address = Some(ranges.ipv6_of(index).to_string());
+        }
+        Ok(())
+    }
+
+    async fn write_status(&self, stored: &Stored<Node>, node: &Node, status: NodeStatus) -> anyhow::Result<()> {
+        let Context { caches, events, .. } = &*self.context;
+        if node.status.as_ref() != Some(&status) {
+            caches.nodes.replace_status(node.meta(), &status).await?;
+            events.readiness(stored, node.conditions(), &status.conditions).await;
+        }
+        let is_gone = |name: &str| status.agents.iter().all(|agent| agent.name != name);
+        Ok(system::release(&caches.claims, AGENT_HOLDER, &node.name_any(), is_gone).await?)
+    }
+}

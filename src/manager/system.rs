@@ -1,0 +1,52 @@
+//! Addresses of the system network, ID 0, for the entries in a TunnelNode's or a Proxy's status.
+
+use std::{net::Ipv4Addr, ops::Range};
+
+use anyhow::Context;
+use ipnet::Ipv4Net;
+use kube::{Resource, ResourceExt};
+
+use crate::{
+    api::claim::{Claim, Holder},
+    cluster::{
+        claims::{Claims, is_held_by},
+        index::Key,
+        objects::{Only, Readable, Result},
+    },
+    overlay::{
+        address::{Index, Overlay, Ranges, rotated},
+        key::seed_of,
+    },
+};
+
+/// Indexes below 65,536: the /96s of the overlay's first /80, each with an address of the shared range of RFC 6598.
+pub fn agent_ranges(overlay: Overlay) -> Ranges {
+    Ranges { prefix: overlay.network(0), ipv4: Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 16) }
+}
+
+/// Prefers the index that the status shows, then one that the holder has claimed. It writes only if it must.
+pub async fn claim(claims: &Claims, holder: Holder, listed: Option<Index>, pool: Range<u32>) -> anyhow::Result<Index> {
+    let on = |index| Claim::on(0, Some(index), holder.clone(), None);
+    if let Some(index) =
+        listed.filter(|index| claims.get(&on(*index).name_any()).is_some_and(|claim| is_held_by(&claim, &holder)))
+    {
+        return Ok(index);
+    }
+    let held = claims.held_by(&holder).into_iter().filter_map(|claim| claim.spec.index);
+    let candidates = listed.into_iter().chain(held).chain(rotated(pool, seed_of(holder.name.as_bytes())));
+    claims
+        .allocate(candidates.map(on))
+        .await?
+        .and_then(|claim| claim.spec.index)
+        .context("the system network has no free address")
+}
+
+/// Frees the addresses of those entries of `owner` whose name `is_gone`.
+pub async fn release(claims: &Claims, kind: &str, owner: &str, is_gone: impl Fn(&str) -> bool) -> Result<()> {
+    for claim in claims.by(&Key::Entries { kind: kind.to_owned(), owner: owner.to_owned() }) {
+        if claim.readable().and_then(|claim| claim.spec.holder.entry_name()).is_some_and(&is_gone) {
+            claims.delete(claim.meta(), Only::ThisVersion).await?;
+        }
+    }
+    Ok(())
+}

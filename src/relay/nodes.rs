@@ -1,0 +1,117 @@
+//! TunnelNodes as credentials. Pure. Times are seconds since the epoch.
+
+use std::collections::HashMap;
+
+use kube::{Resource, ResourceExt};
+
+use super::admission::Pass;
+use crate::{
+    api::{grant::Grant, node::Node},
+    auth::{jwt::Jwks, token::Token},
+    cluster::objects::{Readable, Stored},
+    wire::control::{Reason, Refusal},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeTerms {
+    pub name: String,
+    uid: String,
+    pub credential_id: String,
+    network: Option<String>,
+    pub grant: Grant,
+    pub max_agents: Option<usize>,
+    expires_at: Option<i64>,
+}
+
+#[derive(Default)]
+pub struct Nodes {
+    by_credential: HashMap<String, NodeTerms>,
+    credential_of: HashMap<String, String>,
+    pub jwks: Jwks,
+}
+
+impl Nodes {
+    /// Returns whether its terms have changed.
+    pub fn set(&mut self, name: &str, stored: Option<&Stored<Node>>) -> bool {
+        let old = self.credential_of.remove(name).and_then(|id| self.by_credential.remove(&id));
+        let new =
+            stored.filter(|node| node.meta().deletion_timestamp.is_none()).and_then(|node| terms(node, old.as_ref()));
+        // A copy of another's status must not take over its agents.
+        let new = new.filter(|new| !self.by_credential.contains_key(&new.credential_id));
+        let changed = new != old;
+        if let Some(new) = new {
+            self.credential_of.insert(name.to_owned(), new.credential_id.clone());
+            self.by_credential.insert(new.credential_id.clone(), new);
+        }
+        changed
+    }
+
+    pub fn get(&self, credential_id: &str) -> Option<&NodeTerms> {
+        self.by_credential.get(credential_id)
+    }
+
+    pub fn any_expires_within(&self, after: i64, until: i64) -> bool {
+        self.by_credential.values().filter_map(|node| node.expires_at).any(|time| after < time && time <= until)
+    }
+
+    /// By a valid token, or else by one of the credentials that the agent's key is enrolled under.
+    pub fn identify(&self, token: Option<&Token>, enrolled: &[String], now: i64) -> Result<&NodeTerms, Refusal> {
+        let by_token = match token.map(|token| self.jwks.verify(token, now)) {
+            Some(Ok(claims)) => self
+                .get(&claims.cid)
+                .filter(|node| node.uid == claims.sub)
+                .ok_or("is revoked, or for no TunnelNode".to_owned()),
+            Some(Err(invalid)) => Err(invalid.to_string()),
+            None => Err("is missing".to_owned()),
+        };
+        by_token.or_else(|problem| {
+            let cure = "copy the current one from the TunnelNode's Secret";
+            let refusal =
+                || Reason::BadCredential.because(format!("the token {problem}, and this key is not enrolled: {cure}"));
+            enrolled.iter().find_map(|id| self.get(id)).ok_or_else(refusal)
+        })
+    }
+
+    /// Whether a pass still holds under its TunnelNode's present terms.
+    pub fn review(&self, pass: &Pass, now: i64) -> Result<(), Refusal> {
+        let Some(name) = &pass.node else { return Ok(()) };
+        let refuse = |reason: Reason, why: &str| Err(reason.because(format!("TunnelNode {name} {why}")));
+        let Some(node) = self.get(&pass.token_id) else {
+            return refuse(Reason::Revoked, "or its Secret has been deleted: get a new token");
+        };
+        match &node.network {
+            _ if node.expires_at.is_some_and(|time| time <= now) => {
+                refuse(Reason::Revoked, "has expired: extend its spec.expiresAt")
+            }
+            None => refuse(Reason::Revoked, "is for no network: set its spec.networkRef"),
+            Some(network) if *network != pass.network => {
+                refuse(Reason::Revoked, &format!("is for network {network}: check --network"))
+            }
+            Some(_) => match node.grant.apply(&pass.declared, &pass.routes) {
+                Ok(labels) if labels == pass.labels => Ok(()),
+                Ok(_) => refuse(Reason::NotAllowed, "gives other labels now"),
+                Err(error) => refuse(Reason::NotAllowed, &format!("does not allow this join: {error}")),
+            },
+        }
+    }
+}
+
+/// `previous` stands in for an object that cannot be read or has lost its status.
+fn terms(stored: &Stored<Node>, previous: Option<&NodeTerms>) -> Option<NodeTerms> {
+    let uid = stored.uid()?;
+    let previous = previous.filter(|previous| previous.uid == uid);
+    let Some(node) = stored.readable() else { return previous.cloned() };
+    let credential_id = match node.status.as_ref().filter(|status| !status.conditions.is_empty()) {
+        Some(status) => status.credentials.as_ref()?.id.clone()?,
+        None => previous?.credential_id.clone(),
+    };
+    Some(NodeTerms {
+        name: node.name_any(),
+        uid,
+        credential_id,
+        network: node.network().map(str::to_owned),
+        grant: node.grant(),
+        max_agents: node.spec.max_agents.map(|max| max.max(0) as usize),
+        expires_at: node.spec.expires_at.as_ref().map(|time| time.0.as_second()),
+    })
+}
