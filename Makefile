@@ -20,15 +20,16 @@ lint: ## Format, clippy, shellcheck and helm lint
 	@hack/tools.sh shellcheck helm
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	$(BIN)/shellcheck hack/*.sh .ci/run
+	$(BIN)/shellcheck hack/*.sh .ci/run src/manager/proxy/run.sh
 	$(BIN)/helm lint --strict --kube-version 1.34.0 charts/vpc-operator
 
 unit: ## Unit tests, and the check that generated files are current
 	cargo test --locked --lib
 
-# Without one of Debian's programs its tests are skipped, and say so. With CI set, they fail.
+# Without one of these programs its tests are skipped, and say so. With CI set, they fail.
 e2e: cluster-tools ## End-to-end tests; ONLY=text picks those whose name contains it
 	@for tool in nft wireguard-go dbus-daemon systemd-resolved resolvectl; do hack/debian-tools.sh $$tool || true; done
+	@hack/envoy.sh || true
 	$(E2E) $(ONLY)
 
 generate: ## Write crds/ and the chart's copy from the Rust types

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod cluster;
+pub mod envoy;
 pub mod host;
 pub mod member;
 pub mod process;

@@ -9,6 +9,7 @@ mod networks;
 mod nodes;
 mod packets;
 mod protocol;
+mod proxies;
 mod relay;
 mod replicas;
 mod services;
@@ -69,6 +70,8 @@ pub const ALL: &[crate::Scenario] = by_name! {
         an_agent_joins_within_its_grant_and_shows_in_the_status
         without_a_network_joins_are_refused_and_a_condition_says_why
         max_agents_counts_enrolled_keys_whose_claims_outlast_the_quarantine
+        of_keys_that_race_for_one_place_one_stays_enrolled
+        after_a_restore_an_enrolled_machine_returns_with_its_old_files
         each_way_of_revoking_it_ends_its_traffic_within_two_seconds
         with_lifetimes_of_seconds_an_agent_stays_and_an_enrolled_one_returns
         entries_that_others_write_get_system_addresses_once_and_lose_them_with_their_place
@@ -86,6 +89,13 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_join_is_refused_with_its_reason
         a_member_gets_a_snapshot_then_changes_and_peers_only_on_request
         a_datagram_counts_only_from_a_bound_address_and_stays_in_its_network
+    }
+    proxies {
+        envoy_serves_http_grpc_and_tcp_from_members_and_follows_them
+        tls_needs_the_secrets_consent_and_a_rejected_update_is_a_condition
+        on_sigterm_it_serves_for_the_minimum_and_waits_for_connections_up_to_the_timeout
+        a_credential_yields_only_its_own_proxys_configuration
+        a_replica_keeps_its_address_across_managers_and_leaves_no_ghost
     }
     relay {
         it_writes_its_objects_restores_them_and_takes_them_along
@@ -120,6 +130,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
     }
     tokens {
         one_verifies_from_every_replica_across_a_restart_and_a_key_rotation
+        one_is_reissued_by_timer_before_it_expires
         expired_unsigned_wrong_key_and_wrong_subject_ones_are_refused
     }
     tools {

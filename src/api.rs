@@ -11,6 +11,7 @@ pub mod grant;
 pub mod lease;
 pub mod network;
 pub mod node;
+pub mod proxy;
 pub mod relay;
 pub mod selector;
 pub mod service;

@@ -19,7 +19,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Keeps VPCNetworks, VPCServices and relays in order. It reaches Kubernetes through KUBECONFIG, or from its pod.
+/// Keeps networks, services, relays, TunnelNodes and Proxies in order. It reaches Kubernetes through KUBECONFIG, or from its pod.
 #[derive(Parser)]
 #[command(name = "vpc-manager", version)]
 struct Manager {

@@ -9,16 +9,20 @@ mod liveness;
 mod network;
 mod node;
 mod options;
+mod presence;
+mod proxy;
 mod service;
 mod sweeper;
 mod system;
+mod tls_secrets;
+mod xds;
 
 use std::{pin::pin, sync::Arc};
 
 pub use options::Options;
 use tokio::sync::watch;
 
-use self::{caches::Caches, clock::ObservedClock};
+use self::{caches::Caches, clock::ObservedClock, tls_secrets::TlsSecrets};
 use crate::{
     cluster::{self, Cluster, controller, events::Events, leader::Elector},
     process::{
@@ -36,6 +40,7 @@ struct Context {
     caches: Caches,
     events: Events,
     clock: ObservedClock,
+    tls_secrets: Arc<TlsSecrets>,
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -52,22 +57,30 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     admin::serve(&mut tasks, "--jwks-addr", options.jwks_addr, authority::jwks_routes(caches.secrets.clone()))?;
     let identity = cluster::process_identity();
     let events = Events::new(&cluster, NAME, &identity);
-    let mut elector = Elector::new(cluster.within(&options.namespace), NAME, identity);
+    let tls_secrets = TlsSecrets::new(cluster.clone());
+    xds::start(&options, &caches, &tls_secrets, &identity, &metrics, &mut tasks)?;
+    let mut elector = Elector::new(cluster.within(&options.namespace), NAME, identity.clone());
 
-    loop {
+    let result = loop {
         let report = |problem: Option<String>| match problem {
             Some(problem) => readiness.wait(ELECTION, &problem),
             None => readiness.done(ELECTION),
         };
         tokio::select! {
             () = elector.acquire(report) => {}
-            error = tasks.failure() => return Err(error),
-            () = &mut stop => return Ok(()),
+            error = tasks.failure() => break Err(error),
+            () = &mut stop => break Ok(()),
         }
         tracing::info!("leading: the controllers start");
         leading.set(1);
         let clock = ObservedClock::new(options.probe_interval());
-        let context = Context { options: options.clone(), caches: caches.clone(), events: events.clone(), clock };
+        let context = Context {
+            options: options.clone(),
+            caches: caches.clone(),
+            events: events.clone(),
+            clock,
+            tls_secrets: tls_secrets.clone(),
+        };
         let mut term = start_term(&cluster, Arc::new(context));
         let exit = tokio::select! {
             () = elector.hold() => None,
@@ -79,10 +92,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         leading.set(0);
         if let Some(exit) = exit {
             elector.release().await;
-            return exit;
+            break exit;
         }
         tracing::warn!("could not renew the leader Lease: the controllers have stopped until it is won again");
-    }
+    };
+    tasks.stop().await;
+    presence::withdraw(&caches.managers.api, &identity).await;
+    result
 }
 
 fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
@@ -95,7 +111,10 @@ fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
     let networks = controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone()));
     term.spawn("networks", after(first_attempt.clone(), networks));
     let nodes = controller::run(cluster.clone(), node::NodeReconciler::new(context.clone()));
-    term.spawn("TunnelNodes", after(first_attempt, nodes));
+    term.spawn("TunnelNodes", after(first_attempt.clone(), nodes));
+    let proxies = controller::run(cluster.clone(), proxy::ProxyReconciler::new(context.clone()));
+    term.spawn("Proxies", after(first_attempt, proxies));
+    term.spawn("other managers", sweeper::expire_managers(context.clone()));
     term.spawn("services", controller::run(cluster.clone(), service::ServiceReconciler::new(context.clone())));
     term.spawn("relays", controller::run(cluster.clone(), liveness::RelayLeaseWatcher::new(context)));
     term

@@ -28,6 +28,7 @@ pub const RELAY: Kind = Kind::ours("Relay");
 pub const TUNNEL: Kind = Kind::ours("Tunnel");
 pub const CLAIM: Kind = Kind::ours("AddressClaim");
 pub const NODE: Kind = Kind { group: "core.apoxy.dev", version: "v1alpha", name: "TunnelNode", namespace: None };
+pub const PROXY: Kind = Kind { version: "v1alpha2", name: "Proxy", ..NODE };
 pub const LEASE: Kind = Kind::v1("coordination.apoxy.dev", "Lease").within(NAMESPACE);
 pub const LEADER_LEASE: Kind = Kind::v1("coordination.k8s.io", "Lease").within(NAMESPACE);
 pub const SECRET: Kind = Kind::v1("", "Secret").within(NAMESPACE);
@@ -129,6 +130,17 @@ impl Admin {
     #[track_caller]
     pub fn delete(&self, kind: Kind, name: &str) {
         self.runtime.block_on(self.api(kind).delete(name, &Default::default())).unwrap();
+    }
+
+    /// Puts back every object of a kind as a backup tool does: with a new UID and no status.
+    pub fn restore(&self, kind: Kind) {
+        for mut object in self.list(kind, "") {
+            let name = text(&object["metadata"]["name"]);
+            self.delete(kind, &name);
+            (object["metadata"]["uid"], object["metadata"]["resourceVersion"]) = (Value::Null, Value::Null);
+            object.as_object_mut().unwrap().remove("status");
+            self.create(kind, &name, object);
+        }
     }
 
     /// Waits for a condition, written as `True/Reason`, of the object's present generation. Returns the object.

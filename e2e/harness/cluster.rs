@@ -36,6 +36,7 @@ pub struct Cluster {
 pub struct Call {
     pub account: String,
     pub verb: String,
+    pub group: String,
     /// With its subresource, as in `relays/status`.
     pub resource: String,
     pub name: String,
@@ -127,6 +128,7 @@ impl Cluster {
             Call {
                 account: text(&entry["user"]["username"]).rsplit(':').next().unwrap().to_owned(),
                 verb: text(&entry["verb"]),
+                group: text(&object["apiGroup"]),
                 resource: resource.trim_end_matches('/').to_owned(),
                 name: text(&object["name"]),
                 code: entry["responseStatus"]["code"].as_u64().unwrap_or(0),

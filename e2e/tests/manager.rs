@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
 
 use crate::harness::{
-    api::{CLAIM, EVENT, NAMESPACE, NETWORK, NODE, RELAY, SECRET, SERVICE, TUNNEL},
+    api::{CLAIM, EVENT, NAMESPACE, NETWORK, NODE, PROXY, RELAY, SECRET, SERVICE, TUNNEL},
     cluster::Cluster,
     host::{self, Host},
     process, sandbox, traffic, wait,
@@ -19,6 +19,8 @@ pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
     let mut manager = world.manager(&flags);
     let _relay = world.relay("relay-1", &["--lease-renew-interval=200ms"]);
     let red = world.network("red", json!({"egressGateway": {"enabled": true}}));
+    world.create(PROXY, "door", json!({}));
+    world.wait_for_event("door", "NoReplicas");
     world.service("lost", "absent", "web");
     world.service("web", "red", "web");
     let (host, vm) = (Host::new("web-1"), Host::new("vm"));
@@ -38,9 +40,9 @@ pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
 
     let mut watches = BTreeMap::new();
     for call in world.cluster.calls().iter().filter(|call| call.verb == "watch" && call.code == 200) {
-        *watches.entry((call.account.clone(), call.resource.clone())).or_insert(0) += 1;
+        *watches.entry((call.account.clone(), call.group.clone(), call.resource.clone())).or_insert(0) += 1;
     }
-    assert!(watches.len() == 18 && watches.values().all(|count| *count == 1), "{watches:?}");
+    assert!(watches.len() == 20 && watches.values().all(|count| *count == 1), "{watches:?}");
 
     let from = world.cluster.calls().len();
     let renewals = || world.cluster.writes(from, "leases").iter().filter(|call| call.name == "vpc-manager").count();

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{
-    api::{CLAIM, Kind, NETWORK, NODE, RELAY, SERVICE},
+    api::{CLAIM, Kind, NETWORK, NODE, PROXY, RELAY, SERVICE},
     world::World,
 };
 
@@ -17,6 +17,8 @@ pub fn bad_ones_are_refused_with_the_field_named() {
     let world = World::start();
     let expression = |requirement| service(json!({"selector": {"matchExpressions": [requirement]}}));
     let holder = json!({"kind": "Member", "name": "m"});
+    let backend = json!({"name": "web", "port": 80});
+    let listeners = |listeners| json!({"networkRef": {"name": "red"}, "listeners": listeners});
     let cases: Vec<(Kind, &str, Value, &str)> = vec![
         (NETWORK, "a.b", json!({}), "metadata.name must be a DNS label"),
         (NETWORK, "n", json!({"ipv4CIDR": "banana"}), "spec.ipv4CIDR"),
@@ -49,7 +51,28 @@ pub fn bad_ones_are_refused_with_the_field_named() {
         (NODE, "n", json!({"allowedRoutes": ["10.0.0.1"]}), "spec.allowedRoutes"),
         (NODE, "n", json!({"maxAgents": 0}), "spec.maxAgents"),
         (NODE, "n", json!({"expiresAt": "tomorrow"}), "spec.expiresAt"),
+        (NODE, "n", json!({"expiresAt": "9999-12-31T23:59:59Z"}), "leave it out for never"),
+        (NODE, "n", json!({"ttlAfterDisconnect": "99999h"}), "at most ten years"),
         (NODE, "n", json!({"ttlAfterDisconnect": "1d"}), "must be a duration"),
+        (PROXY, "p", json!({"provider": "mine"}), "spec.provider"),
+        (PROXY, "p", json!({"shutdown": {"drainTimeout": "10s"}}), "spec.shutdown.minimumDrainTime"),
+        (PROXY, "p", json!({"telemetry": {"accessLogs": {}}}), "cannot be set for the provider cloud"),
+        (PROXY, "p", json!({"provider": "cloud", "telemetry": {"tracing": {"enabled": true}}}), "spec.telemetry"),
+        (PROXY, "p", json!({"listeners": [{"port": 1, "service": backend}]}), "spec.networkRef"),
+        (PROXY, "p", listeners(json!([{"port": 1}])), "give either service"),
+        (
+            PROXY,
+            "p",
+            listeners(json!([{"port": 1, "service": backend}, {"port": 1, "service": backend}])),
+            "Duplicate value",
+        ),
+        (PROXY, "p", listeners(json!([{"port": 1, "service": {"name": "web"}}])), "service.port"),
+        (
+            PROXY,
+            "p",
+            listeners(json!([{"port": 1, "routes": [{"pathPrefix": "api", "service": backend}]}])),
+            "routes[0].pathPrefix",
+        ),
         (RELAY, "r", json!({"addresses": ["no-port"]}), "spec.addresses"),
         (CLAIM, "network-1-index-3", json!({"networkID": 1, "index": 2, "holder": holder}), "metadata.name must be"),
     ];
@@ -59,6 +82,9 @@ pub fn bad_ones_are_refused_with_the_field_named() {
         assert!(error.contains(expected) && !error.contains("evaluating rule"), "{manifest}: {error}");
     }
 
+    world.create(PROXY, "updated", json!({}));
+    let update = PROXY.manifest("updated", json!({"spec": {"shutdown": {"minimumDrainTime": "1m"}}}));
+    assert!(world.cluster.try_apply(&update).unwrap_err().contains("must not be longer than drainTimeout"));
     world.create(NETWORK, "fixed", json!({}));
     let change = NETWORK.manifest("fixed", json!({"spec": {"ipv4CIDR": "10.0.0.0/16"}}));
     assert!(world.cluster.try_apply(&change).unwrap_err().contains("cannot be changed"));
@@ -69,6 +95,7 @@ pub fn good_ones_apply_and_show_under_their_short_names() {
     let dns = json!({"servers": ["10.0.0.2", "10.0.0.2:5353", "fd00::2", "[fd00::2]:53"], "searchDomains": ["a.b."], "ndots": 2});
     let manifests = [
         NETWORK.manifest("bare", json!({})),
+PROXY.manifest("door", json!({"spec": {"provider": "kubernetes", "telemetry": {"tracing": {"enabled": true, "tags": {"a": {"value": "b"}}}}}})),
         NETWORK.manifest("red", json!({"spec": {"egressGateway": {"enabled": true}, "dns": dns}})),
         SERVICE.manifest("shop.v2", json!({"spec": service(json!({"hostname": "shop", "appProtocol": "grpc"}))})),
     ];
@@ -76,11 +103,12 @@ pub fn good_ones_apply_and_show_under_their_short_names() {
         world.cluster.try_apply(&manifest).unwrap();
     }
     world.wait_for_condition(NETWORK, "red", "FieldsIgnored", "True/NotSupported");
-    world.wait_for_condition(SERVICE, "shop.v2", "FieldsIgnored", "True/NotSupported");
+    world.wait_for_condition(PROXY, "door", "FieldsIgnored", "True/NotSupported");
+    world.wait_for_condition(SERVICE, "shop.v2", "Ready", "False/NoEndpoints");
     let bare = world.wait_for_condition(NETWORK, "bare", "Ready", "True/Provisioned");
     assert_eq!(bare["spec"], json!({"ipv4CIDR": "198.19.0.0/16", "networkToken": {"enabled": true}}));
 
-    for names in ["vpc", "vpcnet,vpcsvc,vpcrelay,vpctun,vpcclaim,vpclease"] {
+    for names in ["vpc", "vpcnet,vpcsvc,vpcrelay,vpctun,vpcclaim,vpclease,vpcnode,vpcproxy"] {
         let table = world.cluster.kubectl(&["get", names, "--all-namespaces"]);
         for expected in
             ["/72", "198.19.0.0/16", "shop.red.vpc.internal", "192.0.2.1:6081", "network-1", "relay-relay-1"]

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeSet, thread, time::Instant};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::{
     api::{CLAIM, NETWORK, SECRET, condition, text},
@@ -117,18 +117,8 @@ pub fn a_restore_with_new_uids_and_no_status_gives_the_same_id_and_token() {
     let before = world.network("red", json!({}));
     manager.process.terminate();
 
-    for name in ["gone", "red"] {
-        world.delete(NETWORK, name);
-    }
-    for kind in [SECRET, CLAIM] {
-        for mut object in world.list(kind, "vpc.apoxy.dev/backup") {
-            let name = text(&object["metadata"]["name"]);
-            world.delete(kind, &name);
-            (object["metadata"]["uid"], object["metadata"]["resourceVersion"]) = (Value::Null, Value::Null);
-            world.create(kind, &name, object);
-        }
-    }
-    world.create(NETWORK, "red", json!({}));
+    world.delete(NETWORK, "gone");
+    [NETWORK, SECRET, CLAIM].into_iter().for_each(|kind| world.restore(kind));
     let _manager = world.manager(&["--claim-quarantine=1s"]);
     let after = world.credential("red");
     assert_eq!((prefix_of(&world, "red"), after.token, after.ca), (prefix(2), before.token, before.ca));

@@ -115,6 +115,37 @@ pub fn max_agents_counts_enrolled_keys_whose_claims_outlast_the_quarantine() {
     });
 }
 
+pub fn of_keys_that_race_for_one_place_one_stays_enrolled() {
+    let world = World::start();
+    let (_manager, _relay) = (world.manager(&["--claim-quarantine=1s"]), world.relay("relay-1", &[]));
+    world.network("red", json!({}));
+    let node = world.node("vm", "red", json!({"maxAgents": 1}));
+    wait_for_refusal(&node, 1, &json!({"labels": {"a": "b"}}), "is not allowed");
+    let mut members: Vec<_> = (1..=8).map(|key| Member::connect(&node, "m", key)).collect();
+    members.iter_mut().for_each(|member| member.send(member.request.clone()));
+    let first_messages: Vec<_> = members.iter_mut().map(|member| member.next()["type"].take()).collect();
+    assert!(first_messages.contains(&json!("welcome")), "{first_messages:?}");
+    wait::until_eq((1, 1), || (claims(&world, "Member").len(), world.list(TUNNEL, "").len()));
+}
+
+pub fn after_a_restore_an_enrolled_machine_returns_with_its_old_files() {
+    let (world, mut manager, mut relay) = World::running();
+    world.network("red", json!({}));
+    let node = world.node("vm", "red", json!({}));
+    let index = Member::up(&node, "m", 1).0.index;
+    relay.process.terminate();
+    manager.process.terminate();
+    world.patch(NODE, "vm", json!({"metadata": {"finalizers": null}}));
+    [NETWORK, NODE, SECRET, CLAIM].into_iter().for_each(|kind| world.restore(kind));
+
+    let _roles = (world.manager(&["--claim-quarantine=1s"]), world.relay("relay-1", &[]));
+    world.wait_for_condition(NODE, "vm", "Connected", "False/Disconnected");
+    assert_eq!(Member::up(&node, "m", 1).0.index, index);
+    // The old token names the old UID, so it enrols nobody else.
+    wait_for_refusal(&node, 2, &json!({}), "for no TunnelNode");
+    Member::up(&world.files("red", "vpc-node-vm"), "new", 2);
+}
+
 pub fn each_way_of_revoking_it_ends_its_traffic_within_two_seconds() {
     let (world, _manager, relay) = World::running();
     world.network("red", json!({}));
@@ -149,7 +180,7 @@ pub fn each_way_of_revoking_it_ends_its_traffic_within_two_seconds() {
 pub fn with_lifetimes_of_seconds_an_agent_stays_and_an_enrolled_one_returns() {
     let world = World::start();
     let lifetimes =
-        ["--token-refresh-threshold=3s", "--signing-key-lifetime=4s", "--certificate-lifetime=9s", "--ca-lifetime=24s"];
+        ["--token-refresh-threshold=8s", "--signing-key-lifetime=4s", "--certificate-lifetime=9s", "--ca-lifetime=24s"];
     let (_manager, relay) = (world.manager(&lifetimes), world.relay("relay-1", &[]));
     world.network("red", json!({}));
     let (a, b) = (Host::new("a"), Host::new("b"));

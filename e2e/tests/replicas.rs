@@ -33,9 +33,10 @@ pub fn only_the_leader_acts_and_it_hands_over_within_two_seconds() {
 
     let holder = || world.get(LEADER_LEASE, "vpc-manager")["spec"]["holderIdentity"].take();
     let (first, stopped) = (holder(), Instant::now());
-    leader.process.terminate();
+    leader.process.signal(Signal::SIGTERM);
     standby.wait_for_metric(LEADER, 1);
     assert!(stopped.elapsed() < Duration::from_secs(2), "{:?}", stopped.elapsed());
+    assert!(leader.process.exit_status().success());
     assert_ne!(holder(), first);
     world.network("blue", json!({}));
 }

@@ -51,6 +51,18 @@ pub fn one_verifies_from_every_replica_across_a_restart_and_a_key_rotation() {
     assert!(verify(&manager, &reissued).is_some() && verify(&manager, &token).is_some());
 }
 
+pub fn one_is_reissued_by_timer_before_it_expires() {
+    let world = World::start();
+    let manager = world.manager(&["--token-refresh-threshold=5s"]);
+    world.network("red", json!({}));
+    let first = world.node("vm", "red", json!({})).token;
+    let current = || Some(secret_text(&world.get(SECRET, "vpc-node-vm"), "token")).filter(|token| *token != first);
+    let [first, second] =
+        [&first, &wait::until_some("a new token", current)].map(|token| verify(&manager, token).unwrap());
+    let age = second["iat"].as_i64().unwrap() - first["iat"].as_i64().unwrap();
+    assert!((5..10).contains(&age), "reissued after {age} s of 10");
+}
+
 pub fn expired_unsigned_wrong_key_and_wrong_subject_ones_are_refused() {
     let (world, manager, _relay) = World::running();
     world.network("red", json!({}));

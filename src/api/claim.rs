@@ -6,6 +6,7 @@ use crate::overlay::{address::Index, labels};
 
 pub const NETWORK_HOLDER: &str = "VPCNetwork";
 pub const MEMBER_HOLDER: &str = "Member";
+pub const REPLICA_HOLDER: &str = "ProxyReplica";
 pub const AGENT_HOLDER: &str = "TunnelNodeAgent";
 
 /// What is claimed, and by whom.

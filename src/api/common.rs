@@ -45,5 +45,8 @@ pub fn names_a_network() -> Rule {
 }
 
 pub fn is_duration() -> Rule {
-    rule("self.matches('^(0|([0-9]{1,5}([.][0-9]+)?(ms|s|m|h))+)$')", "must be a duration such as 30s or 1h30m")
+    rule(
+        "self.matches('^(0|([0-9]{1,5}([.][0-9]+)?(ms|s|m|h))+)$') && duration(self) <= duration('87600h')",
+        "must be a duration such as 30s or 1h30m, of at most ten years",
+    )
 }

@@ -8,12 +8,14 @@ pub const READY: &str = "Ready";
 pub const RECONCILED: &str = "Reconciled";
 pub const IPV4_AVAILABLE: &str = "IPv4Available";
 pub const CONNECTED: &str = "Connected";
+pub const RESOLVED_REFS: &str = "ResolvedRefs";
+pub const CONFIG_ACCEPTED: &str = "ConfigAccepted";
 pub const FIELDS_IGNORED: &str = "FieldsIgnored";
 
 pub const CREDENTIAL_UNAVAILABLE: &str = "CredentialUnavailable";
 
 /// Conditions of any other type belong to someone else, and are kept.
-const OWNED: [&str; 5] = [READY, CONNECTED, RECONCILED, IPV4_AVAILABLE, FIELDS_IGNORED];
+const OWNED: [&str; 7] = [READY, RESOLVED_REFS, CONFIG_ACCEPTED, CONNECTED, RECONCILED, IPV4_AVAILABLE, FIELDS_IGNORED];
 
 /// One aspect of an object's state.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -78,7 +80,13 @@ macro_rules! conditioned {
     )*};
 }
 
-conditioned!(super::network::Network, super::service::Service, super::relay::Relay, super::node::Node);
+conditioned!(
+    super::network::Network,
+    super::service::Service,
+    super::relay::Relay,
+    super::node::Node,
+    super::proxy::Proxy
+);
 
 pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
     conditions.iter().find(|condition| condition.kind == kind)

@@ -6,14 +6,23 @@ use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
 use super::{
-    claim::Claim, lease::RelayLease, network::Network, node::Node, relay::Relay, service::Service, tunnel::Tunnel,
+    claim::Claim, lease::RelayLease, network::Network, node::Node, proxy::Proxy, relay::Relay, service::Service,
+    tunnel::Tunnel,
 };
 
 const HEADER: &str = "# Generated from src/api by `make generate`. Do not edit.\n";
 
 fn definitions() -> Vec<Value> {
-    let definitions =
-        [Network::crd(), Service::crd(), Relay::crd(), Tunnel::crd(), Claim::crd(), RelayLease::crd(), Node::crd()];
+    let definitions = [
+        Network::crd(),
+        Service::crd(),
+        Relay::crd(),
+        Tunnel::crd(),
+        Claim::crd(),
+        RelayLease::crd(),
+        Node::crd(),
+        Proxy::crd(),
+    ];
     let finish = |definition| {
         let mut definition = serde_json::to_value(definition).unwrap();
         let schema = &mut definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"];

@@ -16,6 +16,11 @@ use crate::overlay::labels::Labels;
 pub const FINALIZER: &str = "apiserver.apoxy.dev/finalizer";
 pub const MAX_LISTED_AGENTS: usize = 1000;
 
+/// A credential's ID starts with this, so that a copied Secret or status stands for no other TunnelNode.
+pub fn credential_prefix(node: &str) -> String {
+    format!("node:{node}:")
+}
+
 /// Where the machine may join, and as what.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[kube(
@@ -61,6 +66,7 @@ pub struct NodeSpec {
     pub max_agents: Option<i32>,
     /// When its agents stop being admitted, enrolled ones too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = rule("self < timestamp('9999-01-01T00:00:00Z')", "must be before the year 9999; leave it out for never"))]
     pub expires_at: Option<Time>,
     /// Deletes the TunnelNode this long after its last agent, or its network, has gone. One that has never connected stays.
     #[serde(default, skip_serializing_if = "Option::is_none")]

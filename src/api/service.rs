@@ -51,7 +51,7 @@ pub struct ServiceSpec {
         "must not be empty: give matchLabels or matchExpressions"
     ))]
     pub selector: Option<Selector>,
-    /// What the members speak: kubernetes.io/h2c or grpc. Accepted, and reported in the condition FieldsIgnored.
+    /// What the members speak: kubernetes.io/h2c or grpc. A Proxy then uses HTTP/2 to them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 253))]
     #[x_kube(validation = rule("self in ['', 'kubernetes.io/h2c', 'grpc']", "must be kubernetes.io/h2c or grpc"))]
@@ -71,7 +71,7 @@ pub struct ServiceStatus {
     /// How many members there are.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint_count: Option<i64>,
-    /// Ready, Reconciled and FieldsIgnored.
+    /// Ready and Reconciled.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,

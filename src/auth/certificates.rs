@@ -3,7 +3,7 @@
 use anyhow::{Context, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
-    PublicKeyData,
+    PKCS_ECDSA_P256_SHA256, PublicKeyData,
 };
 use time::{Duration, OffsetDateTime};
 use x509_parser::{certificate::X509Certificate, pem::parse_x509_pem};
@@ -51,7 +51,7 @@ impl Authorities {
     pub fn rotate(&mut self, now: OffsetDateTime, lifetime: Duration) -> anyhow::Result<()> {
         self.0.retain(|authority| authority.life_left(now) > 0.0);
         if self.0.last().is_none_or(|newest| newest.life_left(now) <= 0.5) {
-            let key = KeyPair::generate()?;
+            let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
             // Verifiers tell authorities apart by name.
             let mut params = params(&format!("vpc-operator CA {}", now.unix_timestamp()), now, lifetime);
             params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -81,7 +81,7 @@ impl Authorities {
             return Ok(pair);
         }
         let issuer = Issuer::from_ca_cert_pem(&signer.certificate, signer.checked_key()?)?;
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
         let mut params = params(name, now, lifetime);
         params.subject_alt_names = vec![rcgen::SanType::DnsName(name.try_into()?)];
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -115,9 +115,9 @@ impl Pair {
     }
 }
 
-/// When the first certificate in `pem` expires, in seconds since the epoch.
+/// When the last, and so newest, certificate in `pem` expires, in seconds since the epoch.
 pub fn expiry(pem: &str) -> Option<i64> {
-    inspect(pem, |certificate| certificate.validity().not_after.timestamp())
+    inspect(&pem[pem.rfind("-----BEGIN ")?..], |certificate| certificate.validity().not_after.timestamp())
 }
 
 fn inspect<T>(pem: &str, look: impl FnOnce(&X509Certificate) -> T) -> Option<T> {

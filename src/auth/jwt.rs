@@ -127,7 +127,7 @@ impl Jwk {
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub enum Invalid {
-    #[error("is not signed by this cluster's manager")]
+    #[error("is not signed by a key that this cluster's manager still uses")]
     Signature,
     #[error("has expired")]
     Expired,

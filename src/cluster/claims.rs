@@ -1,6 +1,6 @@
 //! The one allocator. Creating the AddressClaim that is named after a thing is the atomic step that wins it.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
 use chrono::{SecondsFormat, Utc};
 use kube::{Resource, ResourceExt};
@@ -43,6 +43,18 @@ impl Claims {
             self.by(&Key::Holder(holder.clone())).iter().filter_map(|c| c.readable().cloned()).collect();
         held.sort_by_key(ResourceExt::creation_timestamp);
         held
+    }
+
+    /// How many other keys of its network have enrolled under `credential` before `holder`. Everyone ranks them alike.
+    pub fn enrolled_before(&self, credential: &str, holder: &Holder) -> usize {
+        let mut enrolled = self.by(&Key::Credential(credential.to_owned()));
+        enrolled.sort_by_key(|claim| claim.creation_timestamp());
+        let holders = enrolled.iter().filter_map(|claim| Some(&claim.readable()?.spec.holder));
+        holders
+            .filter(|other| other.network == holder.network)
+            .take_while(|other| *other != holder)
+            .collect::<HashSet<_>>()
+            .len()
     }
 
     /// How many of a network's IPv4 addresses are claimed.

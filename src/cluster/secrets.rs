@@ -39,6 +39,7 @@ pub const TLS_KEY: &str = "tls.key";
 pub enum Owner {
     Network,
     Node,
+    Proxy,
 }
 
 impl Owner {
@@ -47,13 +48,16 @@ impl Owner {
     }
 
     pub fn of(secret_name: &str) -> Option<(Self, &str)> {
-        [Self::Network, Self::Node].into_iter().find_map(|kind| Some((kind, secret_name.strip_prefix(kind.prefix())?)))
+        [Self::Network, Self::Node, Self::Proxy]
+            .into_iter()
+            .find_map(|kind| Some((kind, secret_name.strip_prefix(kind.prefix())?)))
     }
 
     fn prefix(self) -> &'static str {
         match self {
             Self::Network => "vpc-network-",
             Self::Node => "vpc-node-",
+            Self::Proxy => "vpc-proxy-",
         }
     }
 }

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use k8s_openapi::api::{core::v1::Secret, discovery::v1::EndpointSlice};
+use k8s_openapi::api::{coordination::v1::Lease, core::v1::Secret, discovery::v1::EndpointSlice};
 use kube::ResourceExt;
 
-use super::Options;
+use super::{Options, presence};
 use crate::{
     api::{
-        claim::Holder, lease::RelayLease, network::Network, node::Node, relay::Relay, service::Service, tunnel::Tunnel,
+        claim::Holder, lease::RelayLease, network::Network, node::Node, proxy::Proxy, relay::Relay, service::Service,
+        tunnel::Tunnel,
     },
     cluster::{
         Cluster,
@@ -33,6 +34,9 @@ pub struct Caches {
     pub relays: Arc<Cache<Relay>>,
     pub tunnels: Arc<Cache<Tunnel>>,
     pub nodes: Arc<Cache<Node>>,
+    pub proxies: Arc<Cache<Proxy>>,
+    /// The Leases of the managers that have Envoys connected.
+    pub managers: Arc<Cache<Lease>>,
     pub leases: Arc<Cache<RelayLease>>,
     pub claims: Arc<Claims>,
     pub slices: Arc<Cache<EndpointSlice>>,
@@ -51,6 +55,13 @@ impl Caches {
             relays: cluster.all().watch().start(cluster, tasks).await,
             tunnels: cluster.all().watch().indexed(tunnel_keys).start(cluster, tasks).await,
             nodes: cluster.all().watch().indexed(node_keys).start(cluster, tasks).await,
+            proxies: cluster.all().watch().indexed(proxy_keys).start(cluster, tasks).await,
+            managers: cluster
+                .within(namespace)
+                .watch()
+                .labelled(presence::LABEL.0, presence::LABEL.1)
+                .start(cluster, tasks)
+                .await,
             leases: cluster.within(options.lease_namespace()).watch().start(cluster, tasks).await,
             claims: claims::watch(cluster, tasks).await,
             slices: slices::watch(cluster, namespace, tasks).await,
@@ -78,6 +89,12 @@ fn service_keys(service: &Stored<Service>) -> Vec<Key> {
 
 fn node_keys(node: &Stored<Node>) -> Vec<Key> {
     node.readable().and_then(Node::network).map(|network| Key::Network(network.to_owned())).into_iter().collect()
+}
+
+fn proxy_keys(proxy: &Stored<Proxy>) -> Vec<Key> {
+    let Some(proxy) = proxy.readable() else { return Vec::new() };
+    let services = proxy.backends().map(|backend| Key::Service(backend.name.clone()));
+    services.chain(proxy.network().map(|network| Key::Network(network.to_owned()))).collect()
 }
 
 fn secret_keys(secret: &Stored<Secret>) -> Vec<Key> {

@@ -10,7 +10,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 
-use super::{Context, authority};
+use super::{Context, authority, system};
 use crate::{
     api::{common::SecretRef, network::Credentials},
     auth::token::Token,
@@ -76,6 +76,20 @@ impl<'a, K: Kind> Credential<'a, K> {
     pub fn ca_bundle(&self) -> Result<String> {
         let missing = || ApiError::Refused(format!("there is no usable CA in Secret {} yet", secrets::AUTHORITY));
         authority::bundle(&self.context.caches.secrets).ok_or_else(missing)
+    }
+
+    /// The owner, once it has `finalizer` and unless it is being deleted. A deleted one loses its Secret, the claims of
+    /// its entries, and then the finalizer.
+    pub async fn live_owner(&self, finalizer: &str, entry_kind: &str) -> Result<Option<Arc<Stored<K>>>> {
+        let Some(owner) = self.owners.get(self.owner) else { return self.revoke_if_orphaned().await.map(|()| None) };
+        let is_live = owner.meta().deletion_timestamp.is_none();
+        if !is_live {
+            self.revoke().await?;
+            system::release(&self.context.caches.claims, entry_kind, self.owner, |_| true).await?;
+        }
+        // A write brings the owner back to the queue.
+        let written = self.owners.set_finalizer(&owner, finalizer, is_live).await?;
+        Ok(Some(owner).filter(|_| is_live && !written))
     }
 
     /// Returns whether there was a Secret.

@@ -28,6 +28,7 @@ pub fn export(metrics: &Metrics, caches: Caches) {
         count_states(&objects, &caches.services);
         count_states(&objects, &caches.relays);
         count_states(&objects, &caches.nodes);
+        count_states(&objects, &caches.proxies);
         count_addresses(&addresses, &caches);
         let stored =
             [("ca", AUTHORITY, CA_CERT), ("relay", RELAY_CERTIFICATE, TLS_CERT), ("xds", XDS_CERTIFICATE, TLS_CERT)];

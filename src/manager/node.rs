@@ -80,22 +80,10 @@ impl Reconciler for NodeReconciler {
     }
 
     async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
-        let Context { caches, options, events, clock } = &*self.context;
+        let Context { caches, options, events, clock, .. } = &*self.context;
         let credential = Credential::of(&self.context, Owner::Node, &caches.nodes, name);
-        let Some(stored) = caches.nodes.get(name) else {
-            credential.revoke_if_orphaned().await?;
-            return Ok(Next::AwaitChange);
-        };
-        if stored.meta().deletion_timestamp.is_some() {
-            credential.revoke().await?;
-            system::release(&caches.claims, AGENT_HOLDER, name, |_| true).await?;
-            caches.nodes.set_finalizer(&stored, FINALIZER, false).await?;
-            return Ok(Next::AwaitChange);
-        }
+        let Some(stored) = credential.live_owner(FINALIZER, AGENT_HOLDER).await? else { return Ok(Next::AwaitChange) };
         let Some(node) = events.readable(&stored).await else { return Ok(Next::AwaitChange) };
-        if caches.nodes.set_finalizer(&stored, FINALIZER, true).await? {
-            return Ok(Next::AwaitChange);
-        }
 
         let now = Utc::now().timestamp();
         let issued = token::ensure(&self.context, &credential, &stored, now).await;
@@ -111,6 +99,7 @@ impl Reconciler for NodeReconciler {
                 .and_then(|c| c.id.clone())
                 .is_some_and(|id| caches.claims.count(&Key::Credential(id)) > 0),
             credentials: issued.credentials,
+            can_issue: refusal.is_ok(),
             tunnels: tunnels.iter().filter_map(|tunnel| tunnel.readable()).collect(),
             grace: options.relay_grace_period,
             observed: clock.now(),
@@ -123,7 +112,10 @@ impl Reconciler for NodeReconciler {
             events.normal(&stored, "Collected", "it has been disconnected for spec.ttlAfterDisconnect").await;
             return Ok(Next::AwaitChange);
         }
-        for agent in &mut plan.status.agents {
+        // Relays learn of a revocation from this write, so nothing may hold it up. It brings us back for the rest.
+        let id_in = |status: &NodeStatus| status.credentials.as_ref()?.id.clone();
+        let is_revocation = node.status.as_ref().and_then(id_in).is_some_and(|old| Some(old) != id_in(&plan.status));
+        for agent in plan.status.agents.iter_mut().filter(|_| !is_revocation) {
             self.give_addresses(name, agent).await?;
         }
         self.write_status(&stored, node, plan.status).await?;

@@ -3,7 +3,7 @@ use std::time::Duration;
 use crate::{
     overlay::{
         address::Overlay,
-        names::{parse_dns_label, parse_zone},
+        names::{HostPort, parse_dns_label, parse_zone},
     },
     process::flags::{ListenAddr, parse_duration, parse_interval, parse_lifetime},
 };
@@ -22,6 +22,12 @@ pub struct Options {
     /// Serves /.well-known/jwks.json
     #[arg(long, env = "VPC_JWKS_ADDR", default_value = ":8444", value_name = "ADDR")]
     pub jwks_addr: ListenAddr,
+    /// Serves xDS to Proxies' Envoys
+    #[arg(long, env = "VPC_XDS_ADDR", default_value = ":18000", value_name = "ADDR")]
+    pub xds_addr: ListenAddr,
+    /// Where Envoys reach the managers, for their bootstrap files; may be repeated [default: vpc-manager.NAMESPACE.svc:18000]
+    #[arg(long, env = "VPC_XDS_ADVERTISE", num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
+    xds_advertise: Vec<HostPort>,
     /// The IPv6 /48 that new networks are cut from
     #[arg(long, env = "VPC_OVERLAY_PREFIX", default_value = "fd61:706f:7879::/48", value_name = "CIDR")]
     pub overlay_prefix: Overlay,
@@ -61,6 +67,11 @@ pub struct Options {
 }
 
 impl Options {
+    pub(super) fn xds_addresses(&self) -> Vec<HostPort> {
+        let in_cluster = || format!("vpc-manager.{}.svc:18000", self.namespace).parse().into_iter().collect();
+        if self.xds_advertise.is_empty() { in_cluster() } else { self.xds_advertise.clone() }
+    }
+
     /// In seconds.
     pub(super) fn token_lifetime(&self) -> i64 {
         2 * self.token_refresh_threshold.as_secs() as i64

@@ -4,11 +4,12 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use kube::{Resource, ResourceExt};
 
-use super::{Context, caches::Caches};
+use super::{Context, caches::Caches, presence};
 use crate::{
     api::{
-        claim::{AGENT_HOLDER, Claim, MEMBER_HOLDER, NETWORK_HOLDER},
+        claim::{AGENT_HOLDER, Claim, MEMBER_HOLDER, NETWORK_HOLDER, REPLICA_HOLDER},
         node::Node,
+        proxy::Proxy,
     },
     cluster::{
         cache::Cache,
@@ -21,14 +22,24 @@ use crate::{
 
 pub async fn run(context: Arc<Context>) -> anyhow::Result<()> {
     let caches = &context.caches;
-    let interval = (context.options.claim_quarantine / 4).min(Duration::from_secs(30));
-    let (mut claims, mut credentials) = (Quarantine::default(), Quarantine::default());
+    let quarantine = context.options.claim_quarantine;
+    let interval = (quarantine / 4).min(Duration::from_secs(30));
+    let (mut claims, mut credentials) = (Quarantine::new(quarantine), Quarantine::new(quarantine));
     loop {
         claims
             .sweep(&context, &caches.claims, |claim| claim.readable().is_some_and(|claim| is_abandoned(caches, claim)))
             .await;
         credentials.sweep(&context, &caches.secrets, |secret| has_no_owner(caches, &secret.name_any())).await;
         tokio::time::sleep(interval).await;
+    }
+}
+
+/// Every renewal is a new version, so only the Lease of a manager that has stopped comes to the end of its wait.
+pub async fn expire_managers(context: Arc<Context>) -> anyhow::Result<()> {
+    let mut leases = Quarantine::new(presence::DURATION);
+    loop {
+        leases.sweep(&context, &context.caches.managers, |_| true).await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
 
@@ -50,37 +61,52 @@ pub fn is_abandoned(caches: &Caches, claim: &Claim) -> bool {
         }
         // While the TunnelNode exists, its reconciler frees these.
         AGENT_HOLDER => holder.owner(AGENT_HOLDER).is_none_or(|node| caches.nodes.get(node).is_none()),
+        REPLICA_HOLDER => {
+            let is_unlisted = |proxy: &Proxy| {
+                proxy.replicas().iter().all(|replica| Some(replica.name.as_str()) != holder.entry_name())
+            };
+            holder
+                .owner(REPLICA_HOLDER)
+                .and_then(|proxy| caches.proxies.get(proxy))
+                .is_none_or(|proxy| proxy.readable().is_some_and(is_unlisted))
+        }
         _ => false,
     }
 }
 
-/// Goes by the TunnelNode's Secret, which outlasts a lost status.
+/// Goes by the TunnelNode's Secret, which outlasts a lost status. A key that lost the race for a place has none.
 fn is_enrolment(caches: &Caches, claim: &Claim) -> bool {
-    let secrets = claim.spec.credential.iter().flat_map(|id| caches.secrets.by(&Key::Credential(id.clone())));
-    let mut nodes = secrets.filter_map(|secret| caches.nodes.get(Owner::of(&secret.name_any())?.1));
-    nodes.any(|node| {
-        node.readable()
-            .and_then(Node::network)
-            .is_none_or(|network| Some(network) == claim.spec.holder.network.as_deref())
-    })
+    let (Some(id), holder) = (&claim.spec.credential, &claim.spec.holder) else { return false };
+    let has_place = |node: &Node| {
+        node.network().is_none_or(|network| Some(network) == holder.network.as_deref())
+            && node.spec.max_agents.is_none_or(|max| (caches.claims.enrolled_before(id, holder) as i64) < max.into())
+    };
+    let secrets = caches.secrets.by(&Key::Credential(id.clone()));
+    let mut nodes = secrets.iter().filter_map(|secret| caches.nodes.get(Owner::of(&secret.name_any())?.1));
+    nodes.any(|node| node.readable().is_none_or(has_place))
 }
 
 fn has_no_owner(caches: &Caches, secret: &str) -> bool {
     match Owner::of(secret) {
         Some((Owner::Network, name)) => caches.networks.get(name).is_none(),
         Some((Owner::Node, name)) => caches.nodes.get(name).is_none(),
+        Some((Owner::Proxy, name)) => caches.proxies.get(name).is_none(),
         None => false,
     }
 }
 
 /// Since when each abandoned object has been so, by version: any change to it starts the wait again.
-#[derive(Default)]
 struct Quarantine {
+    length: Duration,
     since: HashMap<Option<String>, Duration>,
     complaints: Complaints,
 }
 
 impl Quarantine {
+    fn new(length: Duration) -> Self {
+        Self { length, since: HashMap::new(), complaints: Complaints::default() }
+    }
+
     async fn sweep<K: Kind>(&mut self, context: &Context, cache: &Cache<K>, abandoned: impl Fn(&Stored<K>) -> bool) {
         let now = context.clock.now();
         let earlier = std::mem::take(&mut self.since);
@@ -88,7 +114,7 @@ impl Quarantine {
             let since = earlier.get(&object.resource_version()).copied().unwrap_or(now);
             self.since.insert(object.resource_version(), since);
             // Asked again, since the deletes before this one took time.
-            if now.saturating_sub(since) >= context.options.claim_quarantine && abandoned(&object) {
+            if now.saturating_sub(since) >= self.length && abandoned(&object) {
                 match cache.delete(object.meta(), Only::ThisVersion).await {
                     Ok(()) => tracing::debug!(kind = &*K::kind(&()), name = object.name_any(), "freed"),
                     Err(ApiError::Stale) => {}

@@ -1,6 +1,9 @@
 //! Addresses of the system network, ID 0, for the entries in a TunnelNode's or a Proxy's status.
 
-use std::{net::Ipv4Addr, ops::Range};
+use std::{
+    net::{Ipv4Addr, Ipv6Addr},
+    ops::Range,
+};
 
 use anyhow::Context;
 use ipnet::Ipv4Net;
@@ -14,7 +17,7 @@ use crate::{
         objects::{Only, Readable, Result},
     },
     overlay::{
-        address::{Index, Overlay, Ranges, rotated},
+        address::{ID_LIMIT, Index, Overlay, Ranges, rotated},
         key::seed_of,
     },
 };
@@ -22,6 +25,19 @@ use crate::{
 /// Indexes below 65,536: the /96s of the overlay's first /80, each with an address of the shared range of RFC 6598.
 pub fn agent_ranges(overlay: Overlay) -> Ranges {
     Ranges { prefix: overlay.network(0), ipv4: Ipv4Net::new_assert(Ipv4Addr::new(100, 64, 0, 0), 16) }
+}
+
+/// Above the agents' indexes. They stand for /128s of the overlay's first /96, which no agent gets.
+pub const REPLICA_INDEXES: Range<u32> = 1 << 16..ID_LIMIT;
+
+pub fn replica_address(overlay: Overlay, index: Index) -> Ipv6Addr {
+    (overlay.network(0).net().network().to_bits() + u128::from(index.get())).into()
+}
+
+pub fn replica_index(overlay: Overlay, address: &str) -> Option<Index> {
+    let offset =
+        address.parse::<Ipv6Addr>().ok()?.to_bits().checked_sub(overlay.network(0).net().network().to_bits())?;
+    u32::try_from(offset).ok().filter(|index| REPLICA_INDEXES.contains(index))?.try_into().ok()
 }
 
 /// Prefers the index that the status shows, then one that the holder has claimed. It writes only if it must.

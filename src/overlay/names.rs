@@ -64,6 +64,12 @@ pub fn shorten(name: &str) -> String {
 pub struct HostPort(String);
 
 impl HostPort {
+    /// The host has no brackets.
+    pub fn parts(&self) -> (&str, u16) {
+        let (host, port) = self.0.rsplit_once(':').unwrap_or_default();
+        (host.trim_matches(['[', ']']), port.parse().unwrap_or_default())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

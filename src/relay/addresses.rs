@@ -1,14 +1,13 @@
 //! Finds or claims a member's index.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use kube::ResourceExt;
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{admission::Pass, tally::Tally};
 use crate::{
     api::claim::{Claim, Holder},
-    cluster::{claims::Claims, index::Key, objects::Readable},
+    cluster::{claims::Claims, index::Key},
     overlay::{address::Index, key::PublicKey},
     process::logging::Complaints,
     wire::control::{Reason, Refusal},
@@ -33,20 +32,10 @@ pub fn claim_for(pass: &Pass, index: Index) -> Claim {
     Claim::on(pass.ranges.prefix.id(), Some(index), holder(pass), Some(pass.token_id.clone()))
 }
 
-/// The first `max_agents` keys to have enrolled have a place. Every relay ranks them alike.
+/// The first `max_agents` keys to have enrolled have a place.
 pub fn check_place(claims: &Claims, pass: &Pass, max_agents: Option<usize>) -> Result<(), Refusal> {
     let (Some(max), Some(node)) = (max_agents, &pass.node) else { return Ok(()) };
-    let mut enrolled = claims.by(&Key::Credential(pass.token_id.clone()));
-    enrolled.sort_by_key(|claim| claim.creation_timestamp());
-    let own = holder(pass);
-    let holders = enrolled.iter().filter_map(|claim| Some(&claim.readable()?.spec.holder));
-    if holders
-        .filter(|other| other.network == own.network)
-        .take_while(|other| **other != own)
-        .collect::<HashSet<_>>()
-        .len()
-        < max
-    {
+    if claims.enrolled_before(&pass.token_id, &holder(pass)) < max {
         return Ok(());
     }
     let cure = "raise its spec.maxAgents, or delete the AddressClaim of one that is gone for good";

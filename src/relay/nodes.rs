@@ -6,7 +6,10 @@ use kube::{Resource, ResourceExt};
 
 use super::admission::Pass;
 use crate::{
-    api::{grant::Grant, node::Node},
+    api::{
+        grant::Grant,
+        node::{Node, credential_prefix},
+    },
     auth::{jwt::Jwks, token::Token},
     cluster::objects::{Readable, Stored},
     wire::control::{Reason, Refusal},
@@ -37,7 +40,7 @@ impl Nodes {
         let new =
             stored.filter(|node| node.meta().deletion_timestamp.is_none()).and_then(|node| terms(node, old.as_ref()));
         // A copy of another's status must not take over its agents.
-        let new = new.filter(|new| !self.by_credential.contains_key(&new.credential_id));
+        let new = new.filter(|new| new.credential_id.starts_with(&credential_prefix(name)));
         let changed = new != old;
         if let Some(new) = new {
             self.credential_of.insert(name.to_owned(), new.credential_id.clone());
@@ -77,7 +80,7 @@ impl Nodes {
         let Some(name) = &pass.node else { return Ok(()) };
         let refuse = |reason: Reason, why: &str| Err(reason.because(format!("TunnelNode {name} {why}")));
         let Some(node) = self.get(&pass.token_id) else {
-            return refuse(Reason::Revoked, "or its Secret has been deleted: get a new token");
+            return refuse(Reason::Revoked, "is deleted or unreadable, or its Secret was deleted: get a new token");
         };
         match &node.network {
             _ if node.expires_at.is_some_and(|time| time <= now) => {
@@ -96,11 +99,11 @@ impl Nodes {
     }
 }
 
-/// `previous` stands in for an object that cannot be read or has lost its status.
+/// `previous` stands in for a lost status. One that cannot be read admits nobody, since it could not be revoked.
 fn terms(stored: &Stored<Node>, previous: Option<&NodeTerms>) -> Option<NodeTerms> {
     let uid = stored.uid()?;
     let previous = previous.filter(|previous| previous.uid == uid);
-    let Some(node) = stored.readable() else { return previous.cloned() };
+    let node = stored.readable()?;
     let credential_id = match node.status.as_ref().filter(|status| !status.conditions.is_empty()) {
         Some(status) => status.credentials.as_ref()?.id.clone()?,
         None => previous?.credential_id.clone(),

@@ -24,6 +24,7 @@ pub struct Facts<'a> {
     pub network_exists: bool,
     pub relay_addresses: Vec<String>,
     pub credentials: Option<Credentials>,
+    pub can_issue: bool,
     /// It outlasts a lost status.
     pub has_enrolled: bool,
     pub tunnels: Vec<&'a Tunnel>,
@@ -68,8 +69,11 @@ pub fn plan(node: &Node, facts: Facts, timers: &mut Timers, now: &str) -> Plan {
     agents.truncate(MAX_LISTED_AGENTS);
 
     let was_connected = condition::find(node.conditions(), CONNECTED).is_some_and(|old| old.reason != NEVER_CONNECTED);
-    let has_connected = is_connected || was_connected || facts.has_enrolled || !node.agents().is_empty();
-    let is_deserted = has_connected && !(is_connected && facts.network_exists);
+    let has_connected = is_connected
+        || was_connected
+        || facts.has_enrolled && node.conditions().is_empty()
+        || !node.agents().is_empty();
+    let is_deserted = has_connected && (facts.tunnels.is_empty() || !facts.network_exists);
     timers.everyone = is_deserted.then(|| timers.everyone.unwrap_or(facts.observed));
     let ttl = node.spec.ttl_after_disconnect.as_deref().and_then(|ttl| parse_duration(ttl).ok());
     let collect = timers.everyone.zip(ttl).is_some_and(|(since, ttl)| is_over(since, ttl));
@@ -93,7 +97,7 @@ pub fn plan(node: &Node, facts: Facts, timers: &mut Timers, now: &str) -> Plan {
 
 fn ready(node: &Node, facts: &Facts, has_expired: bool) -> Condition {
     let (reason, message) = match node.network() {
-        _ if facts.credentials.is_none() => return Condition::credential_unavailable(),
+        _ if !facts.can_issue => return Condition::credential_unavailable(),
         _ if has_expired => ("Expired", "spec.expiresAt has passed".to_owned()),
         None => ("NoNetwork", "joins are refused: set spec.networkRef".to_owned()),
         Some(network) if !facts.network_exists => return Condition::network_not_found(READY, network),
@@ -148,6 +152,7 @@ mod tests {
                 network_exists,
                 relay_addresses: vec![],
                 credentials: None,
+                can_issue: true,
                 has_enrolled: false,
                 tunnels: if connected { vec![&tunnel, &tunnel] } else { vec![] },
                 grace: Duration::from_secs(60),

@@ -5,7 +5,10 @@ use std::time::Duration;
 use kube::ResourceExt;
 
 use crate::{
-    api::{network::Credentials, node::Node},
+    api::{
+        network::Credentials,
+        node::{Node, credential_prefix},
+    },
     auth::{jwt::Claims, token::Token},
     cluster::{
         objects::{ApiError, Result, Stored},
@@ -33,8 +36,10 @@ pub async fn ensure(
     let keyring = authority::keyring(&context.caches.secrets).ok_or_else(unusable)?;
     let jwks = keyring.jwks().map_err(|_| unusable())?;
 
-    let kept_id = current.as_ref().and_then(|secret| secrets::text(secret, CREDENTIAL_ID)).filter(|id| !id.is_empty());
-    let id = kept_id.unwrap_or_else(|| format!("node:{}", &Token::generate().reveal()[..22]));
+    let prefix = credential_prefix(&node.name_any());
+    let kept_id =
+        current.as_ref().and_then(|secret| secrets::text(secret, CREDENTIAL_ID)).filter(|id| id.starts_with(&prefix));
+    let id = kept_id.unwrap_or_else(|| format!("{prefix}{}", &Token::generate().reveal()[..22]));
     let (subject, lifetime) = (node.uid().unwrap_or_default(), context.options.token_lifetime());
     let kept = current.as_deref().and_then(token_in).and_then(|token| {
         let claims = jwks.verify(&token, now + lifetime / 2).ok()?;

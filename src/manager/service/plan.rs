@@ -53,7 +53,7 @@ pub fn plan(service: &Service, facts: &Facts, now: &str) -> Plan {
             .as_ref()
             .map(|rival| ("HostnameConflict", format!("VPCService {rival} holds the hostname {hostname}: {cure}")))
     };
-    let mut conditions = match failure {
+    let conditions = match failure {
         Some((reason, message)) => {
             [READY, RECONCILED].map(|kind| Condition::new(kind, false, reason, &message)).to_vec()
         }
@@ -66,9 +66,6 @@ pub fn plan(service: &Service, facts: &Facts, now: &str) -> Plan {
             Condition::new(RECONCILED, true, "EndpointsComputed", "the endpoints follow the selector"),
         ],
     };
-    if service.spec.app_protocol.as_ref().is_some_and(|protocol| !protocol.is_empty()) {
-        conditions.push(Condition::ignored("spec.appProtocol"));
-    }
 
     let (endpoints, count) = match &members {
         Some(members) => (members.iter().take(MAX_LISTED_ENDPOINTS).cloned().collect(), members.len() as i64),

@@ -83,6 +83,9 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+                x-kubernetes-validations:
+                - message: must be before the year 9999; leave it out for never
+                  rule: self < timestamp('9999-01-01T00:00:00Z')
               labels:
                 additionalProperties:
                   maxLength: 63
@@ -127,8 +130,10 @@ spec:
                 nullable: true
                 type: string
                 x-kubernetes-validations:
-                - message: must be a duration such as 30s or 1h30m
-                  rule: self.matches('^(0|([0-9]{1,5}([.][0-9]+)?(ms|s|m|h))+)$')
+                - message: must be a duration such as 30s or 1h30m, of at most ten years
+                  rule: >-
+                    self.matches('^(0|([0-9]{1,5}([.][0-9]+)?(ms|s|m|h))+)$') && duration(self) <=
+                    duration('87600h')
             type: object
           status:
             description: Its credential, and who uses it.

@@ -45,7 +45,7 @@ spec:
             description: Which members the service stands for, and under which name.
             properties:
               appProtocol:
-                description: "What the members speak: kubernetes.io/h2c or grpc. Accepted, and reported in the condition FieldsIgnored."
+                description: "What the members speak: kubernetes.io/h2c or grpc. A Proxy then uses HTTP/2 to them."
                 maxLength: 253
                 nullable: true
                 type: string
@@ -148,7 +148,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: Ready, Reconciled and FieldsIgnored.
+                description: Ready and Reconciled.
                 items:
                   description: One aspect of an object's state.
                   properties:

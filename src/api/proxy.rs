@@ -1,0 +1,279 @@
+use std::collections::BTreeMap;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::{CustomResource, KubeSchema};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    common::{NameRef, is_dns_label, is_duration, names_a_network, rule},
+    condition::Condition,
+    network::Credentials,
+};
+
+pub const FINALIZER: &str = "proxy.core.apoxy.dev/finalizer";
+pub const INTERNAL_ULA: &str = "InternalULA";
+pub const EXTERNAL_IP: &str = "ExternalIP";
+pub const INTERNAL_IP: &str = "InternalIP";
+pub const MAX_REPLICAS: usize = 256;
+
+/// What its Envoys serve.
+#[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[kube(
+    group = "core.apoxy.dev",
+    version = "v1alpha2",
+    kind = "Proxy",
+    status = "ProxyStatus",
+    shortname = "vpcproxy",
+    category = "vpc",
+    doc = "Envoy as the front door of a network. You run the Envoys, each beside an agent, and the manager configures them.",
+    validation = rule("size(self.metadata.name) <= 243", "metadata.name must have at most 243 characters, to name its Secret"),
+    printcolumn(name = "Network", type_ = "string", json_path = ".spec.networkRef.name"),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
+    printcolumn(name = "Addresses", type_ = "string", json_path = ".status.addresses"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[x_kube(validation = rule(
+    "has(self.provider) && self.provider in ['kubernetes', 'unmanaged'] || !has(self.telemetry) \
+     || !(has(self.telemetry.accessLogs) || has(self.telemetry.contentLogs) || has(self.telemetry.tracing) \
+     || has(self.telemetry.otelCollectorConfig) || has(self.telemetry.thirdPartySinks))",
+    "cannot be set for the provider cloud, which is the default: set provider to kubernetes or unmanaged"
+).field_path(".telemetry"))]
+#[x_kube(validation = rule(
+    "has(self.networkRef) || !has(self.listeners) || size(self.listeners) == 0",
+    "is required with listeners"
+).field_path(".networkRef"))]
+#[serde(rename_all = "camelCase")]
+pub struct ProxySpec {
+    /// cloud, kubernetes or unmanaged. Absent means cloud, which allows no telemetry. It has no other effect.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    #[x_kube(validation = rule("self in ['', 'cloud', 'kubernetes', 'unmanaged']", "must be cloud, kubernetes or unmanaged"))]
+    pub provider: Option<String>,
+    /// The VPCNetwork whose services it leads to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[x_kube(validation = names_a_network())]
+    pub network_ref: Option<NameRef>,
+    /// The ports that its Envoys listen on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["port".into()]))]
+    pub listeners: Vec<Listener>,
+    /// How an Envoy that was started by the Secret's run.sh drains.
+    #[serde(default)]
+    pub shutdown: Shutdown,
+    /// Logs and traces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub telemetry: Option<Telemetry>,
+}
+
+/// One port: TCP to a service, or HTTP by routes.
+#[derive(Clone, Debug, Hash, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = rule("has(self.service) != has(self.routes)", "give either service, for TCP, or routes, for HTTP"))]
+pub struct Listener {
+    /// The TCP port.
+    #[schemars(with = "i32", range(min = 1, max = 65535))]
+    pub port: u16,
+    /// The address to listen on. Absent means 0.0.0.0; :: takes both families.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 45))]
+    #[x_kube(validation = rule("isIP(self)", "must be an IP address"))]
+    pub address: Option<String>,
+    /// Where each TCP connection goes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<Backend>,
+    /// Where HTTP requests go. A route for the request's host wins, and then the longest path prefix.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(min = 1, max = 128))]
+    pub routes: Vec<Route>,
+    /// Ends TLS at the Envoy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<Tls>,
+}
+
+#[derive(Clone, Debug, Hash, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Route {
+    /// The request's host, without a port. It may start with *. and absent means any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    #[x_kube(validation = rule("self.matches('^([*][.])?[-a-z0-9.]+$')", "must be a lower-case host name, such as *.example.com"))]
+    pub host: Option<String>,
+    /// Matches whole segments: /api takes /api/v1 but not /apis. Absent means /.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    #[x_kube(validation = rule("self.matches('^/[^?# ]*$')", "must be a path that starts with /"))]
+    pub path_prefix: Option<String>,
+    /// Where such requests go.
+    pub service: Backend,
+}
+
+#[derive(Clone, Debug, Hash, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, KubeSchema)]
+pub struct Backend {
+    /// A VPCService of the network.
+    #[schemars(length(min = 1, max = 253))]
+    pub name: String,
+    /// The service's port, which is the one that its members listen on unless the service maps it to another.
+    #[schemars(with = "i32", range(min = 1, max = 65535))]
+    pub port: u16,
+}
+
+#[derive(Clone, Debug, Hash, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Tls {
+    /// A Secret with tls.crt and tls.key. Its annotation vpc.apoxy.dev/allow-networks must list the network.
+    pub secret_ref: TlsSecret,
+}
+
+#[derive(Clone, Debug, Hash, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, KubeSchema)]
+pub struct TlsSecret {
+    /// The Secret's namespace.
+    #[schemars(length(max = 63))]
+    #[x_kube(validation = rule(is_dns_label("self"), "must be the name of a namespace"))]
+    pub namespace: String,
+    /// The Secret's name.
+    #[schemars(length(max = 253))]
+    #[x_kube(validation = rule("self.matches('^[a-z0-9][-a-z0-9.]*$')", "must be the name of a Secret"))]
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = rule(
+    "duration(self.minimumDrainTime) <= duration(self.drainTimeout)",
+    "must not be longer than drainTimeout; each is 30s by default"
+).field_path(".minimumDrainTime"))]
+#[serde(rename_all = "camelCase")]
+pub struct Shutdown {
+    /// The longest that open connections are waited for, at shutdown and when their listener changes.
+    #[serde(default = "default_drain")]
+    #[schemars(length(max = 32))]
+    #[x_kube(validation = is_duration())]
+    pub drain_timeout: String,
+    /// How long it keeps serving after SIGTERM, even with no connection open.
+    #[serde(default = "default_drain")]
+    #[schemars(length(max = 32))]
+    #[x_kube(validation = is_duration())]
+    pub minimum_drain_time: String,
+}
+
+fn default_drain() -> String {
+    "30s".to_owned()
+}
+
+impl Default for Shutdown {
+    fn default() -> Self {
+        Self { drain_timeout: default_drain(), minimum_drain_time: default_drain() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Telemetry {
+    /// One line for each request or TCP connection, on Envoy's standard output.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub access_logs: Option<AccessLogs>,
+    /// Accepted, and reported in the condition FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub content_logs: Option<Opaque>,
+    /// Accepted, and reported in the condition FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tracing: Option<Opaque>,
+    /// Accepted, and reported in the condition FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub otel_collector_config: Option<Opaque>,
+    /// Accepted, and reported in the condition FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub third_party_sinks: Option<Opaque>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
+pub struct Opaque {}
+
+#[derive(Clone, Debug, Hash, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct AccessLogs {
+    /// For each field of the JSON line, an Envoy format string. Without any, lines have Envoy's default form.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub json: BTreeMap<String, String>,
+}
+
+/// Its credential, and its Envoys.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct ProxyStatus {
+    /// Each replica's external address, or else its internal one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<String>,
+    /// The Envoys that are connected to a manager.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replicas: Vec<Replica>,
+    /// Its token. The Secret also holds envoy.json, a bootstrap file, and run.sh, which starts Envoy with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub credentials: Option<Credentials>,
+    /// Ready, ResolvedRefs, ConfigAccepted and FieldsIgnored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Replica {
+    /// The name in its node metadata, or else its node ID.
+    pub name: String,
+    /// When it made its first request to this manager.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub connected_at: Option<MicroTime>,
+    /// The region and zone that it gave.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub locality: Option<String>,
+    /// Its addresses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<ReplicaAddress>,
+    /// The manager that it is connected to, which keeps this entry.
+    #[serde(default)]
+    pub manager: String,
+    /// Why it has rejected its latest configuration, if it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rejection: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct ReplicaAddress {
+    /// ExternalIP, InternalIP or InternalULA.
+    #[serde(rename = "type")]
+    pub kind: String,
+    /// The address.
+    pub address: String,
+}
+
+impl Proxy {
+    pub fn network(&self) -> Option<&str> {
+        self.spec.network_ref.as_ref().map(|network| network.name.as_str())
+    }
+
+    pub fn replicas(&self) -> &[Replica] {
+        self.status.as_ref().map_or(&[], |status| &status.replicas)
+    }
+
+    pub fn backends(&self) -> impl Iterator<Item = &Backend> {
+        self.spec
+            .listeners
+            .iter()
+            .flat_map(|listener| listener.service.iter().chain(listener.routes.iter().map(|route| &route.service)))
+    }
+
+    pub fn tls_secrets(&self) -> impl Iterator<Item = &TlsSecret> {
+        self.spec.listeners.iter().filter_map(|listener| listener.tls.as_ref()).map(|tls| &tls.secret_ref)
+    }
+}
+
+impl Replica {
+    pub fn address(&self, kind: &str) -> Option<&str> {
+        self.addresses.iter().find(|address| address.kind == kind).map(|address| address.address.as_str())
+    }
+
+    pub fn set_address(&mut self, kind: &str, address: &str) {
+        self.addresses.retain(|old| old.kind != kind);
+        self.addresses.push(ReplicaAddress { kind: kind.to_owned(), address: address.to_owned() });
+    }
+}

@@ -1,0 +1,46 @@
+//! A Lease for each manager that has Envoys connected. When it goes, the leader removes that manager's entries.
+
+use std::time::Duration;
+
+use k8s_openapi::{
+    api::coordination::v1::{Lease, LeaseSpec},
+    apimachinery::pkg::apis::meta::v1::MicroTime,
+    jiff::Timestamp,
+};
+use kube::{Resource, api::ObjectMeta};
+
+use crate::{
+    cluster::objects::{Objects, Only, Result, named},
+    overlay::{key::sha256_hex, labels},
+};
+
+pub const LABEL: (&str, &str) = ("vpc.apoxy.dev/lease", "xds");
+pub const RENEW_INTERVAL: Duration = Duration::from_secs(4);
+/// Of observed time without a renewal.
+pub const DURATION: Duration = Duration::from_secs(15);
+
+pub fn lease_name(manager: &str) -> String {
+    format!("vpc-manager-{}", &sha256_hex(manager.as_bytes())[..16])
+}
+
+pub async fn renew(leases: &Objects<Lease>, manager: &str) -> Result<()> {
+    let spec = Some(LeaseSpec {
+        holder_identity: Some(manager.to_owned()),
+        lease_duration_seconds: Some(DURATION.as_secs() as i32),
+        renew_time: Some(MicroTime(Timestamp::now())),
+        ..LeaseSpec::default()
+    });
+    let name = lease_name(manager);
+    let metadata = ObjectMeta { labels: Some(labels::from_pairs([LABEL])), ..named(&name) };
+    match leases.get(&name).await? {
+        Some(lease) => leases.replace(&Lease { metadata: lease.meta().clone(), spec }).await.map(drop),
+        None => leases.create(&Lease { metadata, spec }).await.map(drop),
+    }
+}
+
+/// If this fails, the Lease runs out by itself.
+pub async fn withdraw(leases: &Objects<Lease>, manager: &str) {
+    tokio::time::timeout(Duration::from_secs(2), leases.delete(&named(&lease_name(manager)), Only::ThisObject))
+        .await
+        .ok();
+}

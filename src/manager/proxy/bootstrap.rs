@@ -1,0 +1,72 @@
+//! The files that start an Envoy. Pure.
+
+use kube::ResourceExt;
+use serde_json::{Value, json};
+
+use crate::{
+    api::proxy::{Proxy, Shutdown},
+    auth::{certificates::XDS_NAME, token::Token},
+    manager::xds::UNNAMED,
+    overlay::names::HostPort,
+    process::flags::parse_duration,
+};
+
+/// Not /config_dump, which would show the token to every local user.
+const ADMIN_PATHS: [&str; 5] = ["/ready", "/stats", "/clusters", "/listeners", "/drain_listeners"];
+
+pub fn file(proxy: &Proxy, token: &Token, ca_bundle: &str, managers: &[HostPort]) -> String {
+    let address = |(host, port): (&str, u16)| json!({"socket_address": {"address": host, "port_value": port}});
+    let endpoints: Vec<Value> =
+        managers.iter().map(|manager| json!({"endpoint": {"address": address(manager.parts())}})).collect();
+    let over_ads = json!({"ads": {}, "resource_api_version": "V3"});
+    let cluster = json!({
+        "name": "vpc-manager",
+        "type": "STRICT_DNS",
+        "connect_timeout": "5s",
+        "load_assignment": {"cluster_name": "vpc-manager", "endpoints": [{"lb_endpoints": endpoints}]},
+        "typed_extension_protocol_options": {"envoy.extensions.upstreams.http.v3.HttpProtocolOptions": {
+            "@type": "type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions",
+            // Notices a manager that has frozen.
+            "explicit_http_config": {"http2_protocol_options": {"connection_keepalive": {"interval": "10s", "timeout": "5s"}}},
+        }},
+        "transport_socket": {"name": "envoy.transport_sockets.tls", "typed_config": {
+            "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
+            "sni": XDS_NAME,
+            "common_tls_context": {
+                "tls_params": {"tls_minimum_protocol_version": "TLSv1_3", "tls_maximum_protocol_version": "TLSv1_3"},
+                "validation_context": {
+                    "trusted_ca": {"inline_string": ca_bundle},
+                    "match_typed_subject_alt_names": [{"san_type": "DNS", "matcher": {"exact": XDS_NAME}}],
+                },
+            },
+        }},
+    });
+    let bootstrap = json!({
+        "node": {"cluster": proxy.name_any(), "id": UNNAMED},
+        "admin": {"address": address(("127.0.0.1", 9901)), "allow_paths": ADMIN_PATHS.map(|path| json!({"prefix": path}))},
+        "dynamic_resources": {
+            "ads_config": {
+                "api_type": "GRPC",
+                "transport_api_version": "V3",
+                "set_node_on_first_message_only": true,
+                "grpc_services": [{
+                    "envoy_grpc": {"cluster_name": "vpc-manager"},
+                    "initial_metadata": [{"key": "authorization", "value": format!("Bearer {}", token.reveal())}],
+                }],
+            },
+            "cds_config": over_ads,
+            "lds_config": over_ads,
+        },
+        "static_resources": {"clusters": [cluster]},
+    });
+    format!("{bootstrap:#}\n")
+}
+
+/// Only numbers go into it.
+pub fn script(shutdown: &Shutdown) -> String {
+    let seconds =
+        |text: &str| parse_duration(text).map_or(30, |duration| duration.as_millis().div_ceil(1000)).to_string();
+    include_str!("run.sh")
+        .replace("@DRAIN_TIMEOUT@", &seconds(&shutdown.drain_timeout))
+        .replace("@MINIMUM_DRAIN_TIME@", &seconds(&shutdown.minimum_drain_time))
+}

@@ -1,0 +1,58 @@
+//! A Proxy's status. Pure.
+
+use crate::{
+    api::{
+        condition::{self, CONFIG_ACCEPTED, Condition, Conditioned, READY, RESOLVED_REFS},
+        network::Credentials,
+        proxy::{EXTERNAL_IP, INTERNAL_IP, Proxy, ProxyStatus, Replica},
+    },
+    manager::tls_secrets::Unusable,
+};
+
+pub struct Facts {
+    pub credentials: Option<Credentials>,
+    pub network_exists: bool,
+    pub unresolved: Option<Unusable>,
+    pub replicas: Vec<Replica>,
+}
+
+pub fn status(proxy: &Proxy, facts: Facts, now: &str) -> ProxyStatus {
+    let resolved = match (proxy.network(), facts.unresolved) {
+        (Some(network), _) if !facts.network_exists => Condition::network_not_found(RESOLVED_REFS, network),
+        (_, Some((reason, message))) => Condition::new(RESOLVED_REFS, false, reason, message),
+        _ => Condition::new(RESOLVED_REFS, true, "Resolved", "all that it names exists"),
+    };
+    let accepted = match facts.replicas.iter().find_map(|replica| Some((&replica.name, replica.rejection.as_ref()?))) {
+        Some((replica, why)) => Condition::new(CONFIG_ACCEPTED, false, "Rejected", format!("replica {replica}: {why}")),
+        None => Condition::new(CONFIG_ACCEPTED, true, "NoRejection", "no replica has rejected its configuration"),
+    };
+    let ready = match [&resolved, &accepted].into_iter().find(|condition| !condition.holds()) {
+        _ if facts.credentials.is_none() => Condition::credential_unavailable(),
+        Some(failed) => Condition::new(READY, false, &failed.reason, &failed.message),
+        None if facts.replicas.is_empty() => Condition::new(READY, false, "NoReplicas", "no Envoy is connected"),
+        None => Condition::new(READY, true, "ReplicasConnected", "at least one Envoy is connected"),
+    };
+    let mut conditions = vec![ready, resolved, accepted];
+    conditions.extend(ignored_fields(proxy).map(|fields| Condition::ignored(&fields)));
+
+    let reachable_at =
+        |replica: &Replica| replica.address(EXTERNAL_IP).or(replica.address(INTERNAL_IP)).map(str::to_owned);
+    let mut addresses: Vec<_> = facts.replicas.iter().filter_map(reachable_at).collect();
+    addresses.sort();
+    addresses.dedup();
+    let conditions = condition::merge(proxy.conditions(), conditions, proxy.metadata.generation, now);
+    ProxyStatus { addresses, replicas: facts.replicas, credentials: facts.credentials, conditions }
+}
+
+fn ignored_fields(proxy: &Proxy) -> Option<String> {
+    let telemetry = proxy.spec.telemetry.as_ref()?;
+    let fields = [
+        ("contentLogs", &telemetry.content_logs),
+        ("tracing", &telemetry.tracing),
+        ("otelCollectorConfig", &telemetry.otel_collector_config),
+        ("thirdPartySinks", &telemetry.third_party_sinks),
+    ];
+    let set: Vec<_> =
+        fields.iter().filter(|(_, value)| value.is_some()).map(|(name, _)| format!("spec.telemetry.{name}")).collect();
+    (!set.is_empty()).then(|| set.join(", "))
+}

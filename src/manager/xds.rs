@@ -1,0 +1,186 @@
+//! The xDS server: ADS, state of the world, over TLS. Every replica runs it from its own caches.
+
+mod render;
+mod replicas;
+mod session;
+mod subscriptions;
+
+use std::{
+    net::IpAddr,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use anyhow::Context as _;
+use envoy_types::pb::envoy::service::discovery::v3::{
+    DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse,
+    aggregated_discovery_service_server::{AggregatedDiscoveryService, AggregatedDiscoveryServiceServer},
+};
+use futures::{StreamExt, stream::BoxStream};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::watch,
+    task::JoinSet,
+};
+use tokio_rustls::TlsAcceptor;
+use tonic::{Request, Response, Status, Streaming};
+
+use self::{replicas::Replicas, session::Session};
+use super::{Options, caches::Caches, tls_secrets::TlsSecrets};
+use crate::{
+    auth::{tls, token::Token},
+    cluster::secrets::{self, TLS_CERT, TLS_KEY, XDS_CERTIFICATE},
+    process::{
+        logging::Complaints,
+        metrics::Metrics,
+        tasks::{Tasks, unless},
+    },
+};
+
+/// The node ID in the bootstrap file, which all replicas share. One that keeps it is named after its address.
+pub const UNNAMED: &str = "unnamed";
+
+const MAX_CONNECTIONS: usize = 4096;
+const MAX_REQUEST_BYTES: usize = 1 << 20;
+/// From connecting to an authenticated stream.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const KEEPALIVE: Duration = Duration::from_secs(10);
+
+struct Server {
+    caches: Caches,
+    tls_secrets: Arc<TlsSecrets>,
+    replicas: Arc<Replicas>,
+    changed: watch::Sender<()>,
+    complaints: parking_lot::Mutex<Complaints>,
+}
+
+pub fn start(
+    options: &Options,
+    caches: &Caches,
+    tls_secrets: &Arc<TlsSecrets>,
+    identity: &str,
+    metrics: &Metrics,
+    tasks: &mut Tasks,
+) -> anyhow::Result<()> {
+    let address = options.xds_addr;
+    let listener = address.tcp().with_context(|| format!("cannot listen on {address}; choose another --xds-addr"))?;
+    let replicas = Arc::new(Replicas::new(identity));
+    let (streams, counted) =
+        (metrics.gauge("xds_streams", "Envoys that are connected to this replica."), replicas.clone());
+    metrics.on_scrape(move || streams.set(counted.len() as i64));
+    tasks.spawn("Proxies' replicas", replicas.clone().publish(caches.clone()));
+    let server = Server {
+        caches: caches.clone(),
+        tls_secrets: tls_secrets.clone(),
+        replicas,
+        changed: watch::Sender::new(()),
+        complaints: Default::default(),
+    };
+    tasks.spawn("xDS", serve(listener, Arc::new(server)));
+    Ok(())
+}
+
+async fn serve(listener: TcpListener, server: Arc<Server>) -> anyhow::Result<()> {
+    let [for_proxies, for_services, for_slices] = [(); 3].map(|()| server.changed.clone());
+    let _subscriptions = [
+        server.caches.proxies.subscribe(move |_| for_proxies.send_replace(())),
+        server.caches.services.subscribe(move |_| for_services.send_replace(())),
+        server.caches.slices.subscribe(move |_| for_slices.send_replace(())),
+    ];
+    let mut connections = JoinSet::new();
+    loop {
+        let Ok((stream, remote)) = listener.accept().await else {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        while connections.try_join_next().is_some() {}
+        if connections.len() < MAX_CONNECTIONS {
+            let streams = Arc::new(());
+            let (idle, server) = (without_streams(Arc::downgrade(&streams)), server.clone());
+            let connection = Connection { server: server.clone(), remote: remote.ip().to_canonical(), streams };
+            connections.spawn(async move {
+                if let Some(Err(error)) = unless(idle, connection.run(stream)).await {
+                    server.complain(&format!("{error}"));
+                }
+            });
+        } else {
+            server.complain(&format!("the limit of {MAX_CONNECTIONS} connections is reached"));
+        }
+    }
+}
+
+/// Resolves when a connection is found to have no authenticated stream.
+async fn without_streams(streams: Weak<()>) {
+    loop {
+        tokio::time::sleep(HANDSHAKE_TIMEOUT).await;
+        if streams.strong_count() <= 1 {
+            return;
+        }
+    }
+}
+
+impl Server {
+    fn complain(&self, problem: &str) {
+        self.complaints.lock().raise(&format!("an xDS client was turned away: {problem}"));
+    }
+}
+
+struct Connection {
+    server: Arc<Server>,
+    remote: IpAddr,
+    /// Each authenticated stream holds a copy.
+    streams: Arc<()>,
+}
+
+impl Connection {
+    async fn run(self, stream: TcpStream) -> anyhow::Result<()> {
+        stream.set_nodelay(true)?;
+        let secret = self.server.caches.secrets.get(XDS_CERTIFICATE).context("no certificate yet")?;
+        let mut config = Arc::unwrap_or_clone(tls::server_config(&secrets::pair(&secret, TLS_CERT, TLS_KEY))?);
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        let stream = TlsAcceptor::from(Arc::new(config)).accept(stream).await.context("the TLS handshake failed")?;
+        let service = AggregatedDiscoveryServiceServer::new(self).max_decoding_message_size(MAX_REQUEST_BYTES);
+        let mut http = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
+        http.timer(TokioTimer::new())
+            .keep_alive_interval(KEEPALIVE)
+            .keep_alive_timeout(KEEPALIVE)
+            .max_concurrent_streams(4);
+        // How an Envoy leaves is no news.
+        http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(service)).await.ok();
+        Ok(())
+    }
+}
+
+#[tonic::async_trait]
+impl AggregatedDiscoveryService for Connection {
+    type StreamAggregatedResourcesStream = BoxStream<'static, Result<DiscoveryResponse, Status>>;
+    type DeltaAggregatedResourcesStream = BoxStream<'static, Result<DeltaDiscoveryResponse, Status>>;
+
+    async fn stream_aggregated_resources(
+        &self,
+        request: Request<Streaming<DiscoveryRequest>>,
+    ) -> Result<Response<Self::StreamAggregatedResourcesStream>, Status> {
+        let bearer =
+            request.metadata().get("authorization").and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        let token = bearer.and_then(|token| Token::parse(token.to_owned())).ok_or_else(session::unauthenticated)?;
+        let session = Session::open(self.server.clone(), token, self.remote, request.into_inner()).await;
+        let (session, counted) =
+            (session.inspect_err(|status| self.server.complain(status.message()))?, self.streams.clone());
+        // The session lives in the response, so it ends with the stream, and a slow Envoy holds up only itself.
+        let responses = futures::stream::try_unfold((session, counted), |(mut session, counted)| async move {
+            Ok(session.next().await?.map(|response| (response, (session, counted))))
+        });
+        Ok(Response::new(responses.boxed()))
+    }
+
+    async fn delta_aggregated_resources(
+        &self,
+        _: Request<Streaming<DeltaDiscoveryRequest>>,
+    ) -> Result<Response<Self::DeltaAggregatedResourcesStream>, Status> {
+        Err(Status::unimplemented("delta xDS is not served: set api_type to GRPC"))
+    }
+}

@@ -1,0 +1,280 @@
+//! Our resources as Envoy's. Pure.
+
+use std::{cmp::Reverse, collections::BTreeSet};
+
+use envoy_types::{
+    pb::{
+        envoy::{
+            config::{
+                accesslog::v3 as accesslog, cluster::v3 as cluster, core::v3 as core, endpoint::v3 as endpoint,
+                listener::v3 as listener, route::v3 as route,
+            },
+            extensions::{
+                access_loggers::stream::v3 as stream,
+                filters::{
+                    http::router::v3::Router,
+                    network::{http_connection_manager::v3 as http, tcp_proxy::v3 as tcp},
+                },
+                transport_sockets::tls::v3 as tls,
+                upstreams::http::v3::{HttpProtocolOptions, http_protocol_options as upstream},
+            },
+            service::discovery::v3::DiscoveryResponse,
+        },
+        google::protobuf::{self, Any},
+    },
+    util::pack_any,
+};
+use prost::Name;
+
+use super::subscriptions::{Kind, Resource, Response, cluster_name, port_name, secret_name};
+use crate::api::proxy::{AccessLogs, Backend, Listener, Route, Tls};
+
+pub fn kind_of(url: &str) -> Option<Kind> {
+    Kind::ALL.into_iter().find(|kind| type_url(*kind) == url)
+}
+
+fn type_url(kind: Kind) -> String {
+    match kind {
+        Kind::Cluster => cluster::Cluster::type_url(),
+        Kind::Endpoints => endpoint::ClusterLoadAssignment::type_url(),
+        Kind::Secret => tls::Secret::type_url(),
+        Kind::Listener => listener::Listener::type_url(),
+        Kind::Routes => route::RouteConfiguration::type_url(),
+    }
+}
+
+pub fn response(Response { kind, version, nonce, resources }: Response) -> DiscoveryResponse {
+    let resources = resources.into_iter().map(resource).collect();
+    DiscoveryResponse {
+        version_info: format!("{version:016x}"),
+        resources,
+        type_url: type_url(kind),
+        nonce,
+        ..Default::default()
+    }
+}
+
+fn resource(resource: Resource) -> Any {
+    match resource {
+        Resource::Cluster { backend, http2 } => pack_any(cluster(&backend, http2)),
+        Resource::Endpoints { backend, members } => {
+            let lb_endpoints = members.iter().map(|addresses| member(addresses, backend.port)).collect();
+            let endpoints = vec![endpoint::LocalityLbEndpoints { lb_endpoints, ..Default::default() }];
+            pack_any(endpoint::ClusterLoadAssignment {
+                cluster_name: cluster_name(&backend),
+                endpoints,
+                ..Default::default()
+            })
+        }
+        Resource::Secret { secret, certificate, key } => {
+            let inline = |text| {
+                Some(core::DataSource {
+                    specifier: Some(core::data_source::Specifier::InlineString(text)),
+                    ..Default::default()
+                })
+            };
+            let pair = tls::TlsCertificate {
+                certificate_chain: inline(certificate),
+                private_key: inline(key),
+                ..Default::default()
+            };
+            pack_any(tls::Secret { name: secret_name(&secret), r#type: Some(tls::secret::Type::TlsCertificate(pair)) })
+        }
+        Resource::Listener { listener: wanted, access_logs } => pack_any(listener(&wanted, access_logs.as_ref())),
+        Resource::Routes { port, routes } => {
+            let hosts: BTreeSet<_> = routes.iter().map(|route| route.host.as_deref()).collect();
+            let virtual_hosts = hosts.into_iter().map(|host| virtual_host(host, &routes)).collect();
+            pack_any(route::RouteConfiguration {
+                name: port_name(port),
+                virtual_hosts,
+                ignore_port_in_host_matching: true,
+                ..Default::default()
+            })
+        }
+    }
+}
+
+fn cluster(backend: &Backend, http2: bool) -> cluster::Cluster {
+    let protocol_config =
+        Some(upstream::explicit_http_config::ProtocolConfig::Http2ProtocolOptions(Default::default()));
+    let explicit =
+        upstream::UpstreamProtocolOptions::ExplicitHttpConfig(upstream::ExplicitHttpConfig { protocol_config });
+    let options = HttpProtocolOptions { upstream_protocol_options: Some(explicit), ..Default::default() };
+    // Envoy's default would cap a whole service at 1,024 connections or requests.
+    let limit = Some(protobuf::UInt32Value { value: 1 << 20 });
+    let thresholds = cluster::circuit_breakers::Thresholds {
+        max_connections: limit,
+        max_pending_requests: limit,
+        max_requests: limit,
+        ..Default::default()
+    };
+    cluster::Cluster {
+        name: cluster_name(backend),
+        circuit_breakers: Some(cluster::CircuitBreakers { thresholds: vec![thresholds], ..Default::default() }),
+        cluster_discovery_type: Some(cluster::cluster::ClusterDiscoveryType::Type(
+            cluster::cluster::DiscoveryType::Eds.into(),
+        )),
+        eds_cluster_config: Some(cluster::cluster::EdsClusterConfig { eds_config: over_ads(), ..Default::default() }),
+        typed_extension_protocol_options: http2
+            .then(|| (HttpProtocolOptions::full_name(), pack_any(options)))
+            .into_iter()
+            .collect(),
+        ..Default::default()
+    }
+}
+
+/// Envoy tries a member's further addresses when the first does not answer.
+fn member(addresses: &[std::net::IpAddr], port: u16) -> endpoint::LbEndpoint {
+    let mut addresses = addresses.iter().map(|address| socket_address(&address.to_string(), port));
+    let endpoint = endpoint::Endpoint {
+        address: addresses.next(),
+        additional_addresses: addresses
+            .map(|address| endpoint::endpoint::AdditionalAddress { address: Some(address) })
+            .collect(),
+        ..Default::default()
+    };
+    endpoint::LbEndpoint {
+        host_identifier: Some(endpoint::lb_endpoint::HostIdentifier::Endpoint(endpoint)),
+        ..Default::default()
+    }
+}
+
+fn listener(wanted: &Listener, access_logs: Option<&AccessLogs>) -> listener::Listener {
+    let (name, access_log) = (port_name(wanted.port), access_logs.map(access_log).into_iter().collect());
+    let (filter, config) = match &wanted.service {
+        Some(backend) => {
+            let cluster_specifier = Some(tcp::tcp_proxy::ClusterSpecifier::Cluster(cluster_name(backend)));
+            (
+                "envoy.filters.network.tcp_proxy",
+                pack_any(tcp::TcpProxy {
+                    stat_prefix: name.clone(),
+                    cluster_specifier,
+                    access_log,
+                    ..Default::default()
+                }),
+            )
+        }
+        None => ("envoy.filters.network.http_connection_manager", pack_any(connection_manager(&name, access_log))),
+    };
+    let filters = vec![listener::Filter {
+        name: filter.to_owned(),
+        config_type: Some(listener::filter::ConfigType::TypedConfig(config)),
+    }];
+    let transport_socket = wanted.tls.as_ref().map(|tls| transport_socket(tls, wanted.service.is_none()));
+    listener::Listener {
+        name,
+        address: Some(socket_address(wanted.address.as_deref().unwrap_or("0.0.0.0"), wanted.port)),
+        filter_chains: vec![listener::FilterChain { filters, transport_socket, ..Default::default() }],
+        // Envoy's default of 1 MiB is meant for trusted clients.
+        per_connection_buffer_limit_bytes: Some(protobuf::UInt32Value { value: 64 * 1024 }),
+        ..Default::default()
+    }
+}
+
+fn connection_manager(name: &str, access_log: Vec<accesslog::AccessLog>) -> http::HttpConnectionManager {
+    use http::http_connection_manager::{RouteSpecifier, UpgradeConfig};
+    let router = Some(http::http_filter::ConfigType::TypedConfig(pack_any(Router::default())));
+    let yes = Some(protobuf::BoolValue { value: true });
+    http::HttpConnectionManager {
+        stat_prefix: name.to_owned(),
+        route_specifier: Some(RouteSpecifier::Rds(http::Rds {
+            config_source: over_ads(),
+            route_config_name: name.to_owned(),
+        })),
+        http_filters: vec![http::HttpFilter {
+            name: "envoy.filters.http.router".to_owned(),
+            config_type: router,
+            ..Default::default()
+        }],
+        upgrade_configs: vec![UpgradeConfig { upgrade_type: "websocket".to_owned(), ..Default::default() }],
+        use_remote_address: yes,
+        // Or /public/../private would pass for a path under /public.
+        normalize_path: yes,
+        access_log,
+        ..Default::default()
+    }
+}
+
+/// Envoy picks one virtual host and looks no further, so each also has the routes of the wider hosts that cover it.
+fn virtual_host(host: Option<&str>, routes: &[Route]) -> route::VirtualHost {
+    let covers = |pattern: &str| {
+        host.is_some_and(|host| {
+            host == pattern || pattern.strip_prefix('*').is_some_and(|suffix| host.ends_with(suffix))
+        })
+    };
+    let mut routes: Vec<_> = routes.iter().filter(|route| route.host.as_deref().is_none_or(covers)).collect();
+    let length = |text: &Option<String>| text.as_ref().map_or(0, String::len);
+    routes
+        .sort_by_key(|route| Reverse((route.host.as_deref() == host, length(&route.host), length(&route.path_prefix))));
+    let name = host.unwrap_or("*").to_owned();
+    route::VirtualHost {
+        domains: vec![name.clone()],
+        name,
+        routes: routes.into_iter().map(http_route).collect(),
+        ..Default::default()
+    }
+}
+
+fn http_route(wanted: &Route) -> route::Route {
+    let path_specifier = Some(match wanted.path_prefix.as_deref().unwrap_or_default().trim_end_matches('/') {
+        "" => route::route_match::PathSpecifier::Prefix("/".to_owned()),
+        prefix => route::route_match::PathSpecifier::PathSeparatedPrefix(prefix.to_owned()),
+    });
+    let action = route::RouteAction {
+        cluster_specifier: Some(route::route_action::ClusterSpecifier::Cluster(cluster_name(&wanted.service))),
+        // Envoy's default of 15 s would cut downloads and streams. Its idle timeout still applies.
+        timeout: Some(protobuf::Duration::default()),
+        ..Default::default()
+    };
+    let matcher = route::RouteMatch { path_specifier, ..Default::default() };
+    route::Route { r#match: Some(matcher), action: Some(route::route::Action::Route(action)), ..Default::default() }
+}
+
+fn transport_socket(wanted: &Tls, is_http: bool) -> core::TransportSocket {
+    let common = tls::CommonTlsContext {
+        tls_certificate_sds_secret_configs: vec![tls::SdsSecretConfig {
+            name: secret_name(&wanted.secret_ref),
+            sds_config: over_ads(),
+        }],
+        alpn_protocols: if is_http { vec!["h2".to_owned(), "http/1.1".to_owned()] } else { Vec::new() },
+        ..Default::default()
+    };
+    let config = pack_any(tls::DownstreamTlsContext { common_tls_context: Some(common), ..Default::default() });
+    core::TransportSocket {
+        name: "envoy.transport_sockets.tls".to_owned(),
+        config_type: Some(core::transport_socket::ConfigType::TypedConfig(config)),
+    }
+}
+
+fn access_log(wanted: &AccessLogs) -> accesslog::AccessLog {
+    let text = |format: &String| protobuf::Value { kind: Some(protobuf::value::Kind::StringValue(format.clone())) };
+    let fields = wanted.json.iter().map(|(field, format)| (field.clone(), text(format))).collect();
+    let format = Some(core::substitution_format_string::Format::JsonFormat(protobuf::Struct { fields }));
+    let format = stream::stdout_access_log::AccessLogFormat::LogFormat(core::SubstitutionFormatString {
+        format,
+        ..Default::default()
+    });
+    let config =
+        pack_any(stream::StdoutAccessLog { access_log_format: Some(format).filter(|_| !wanted.json.is_empty()) });
+    let config_type = Some(accesslog::access_log::ConfigType::TypedConfig(config));
+    accesslog::AccessLog { name: "envoy.access_loggers.stdout".to_owned(), config_type, ..Default::default() }
+}
+
+fn socket_address(address: &str, port: u16) -> core::Address {
+    let port_specifier = Some(core::socket_address::PortSpecifier::PortValue(port.into()));
+    let address = core::SocketAddress {
+        address: address.to_owned(),
+        port_specifier,
+        ipv4_compat: address == "::",
+        ..Default::default()
+    };
+    core::Address { address: Some(core::address::Address::SocketAddress(address)) }
+}
+
+fn over_ads() -> Option<core::ConfigSource> {
+    Some(core::ConfigSource {
+        resource_api_version: core::ApiVersion::V3.into(),
+        config_source_specifier: Some(core::config_source::ConfigSourceSpecifier::Ads(Default::default())),
+        ..Default::default()
+    })
+}

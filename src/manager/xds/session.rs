@@ -1,0 +1,242 @@
+//! One Envoy's stream.
+
+use std::{
+    collections::{BTreeMap, BTreeSet, VecDeque},
+    net::IpAddr,
+    sync::Arc,
+    time::Duration,
+};
+
+use envoy_types::pb::{
+    envoy::{
+        config::core::v3::Node,
+        service::discovery::v3::{DiscoveryRequest, DiscoveryResponse},
+    },
+    google::protobuf::value::Kind as Value,
+};
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout_at},
+};
+use tonic::{Status, Streaming};
+
+use super::{
+    Server, UNNAMED, render,
+    replicas::Registration,
+    subscriptions::{Config, Members, Subscriptions},
+};
+use crate::{
+    api::proxy::{EXTERNAL_IP, INTERNAL_IP, MAX_REPLICAS, Proxy, Replica},
+    auth::token::Token,
+    cluster::{
+        index::Key,
+        objects::{Readable, Stored},
+        slices,
+    },
+    manager::{caches::Caches, tls_secrets::POLL_INTERVAL},
+    overlay::address::Ranges,
+};
+
+/// Any change in the cluster wakes every stream, so each rebuilds at most this often.
+const COALESCE: Duration = Duration::from_millis(50);
+const RETURN_PAUSE: Duration = Duration::from_millis(200);
+const MAX_TEXT_BYTES: usize = 253;
+const MAX_REJECTION_BYTES: usize = 1000;
+
+pub struct Session {
+    server: Arc<Server>,
+    proxy: String,
+    token: Token,
+    requests: Streaming<DiscoveryRequest>,
+    changed: watch::Receiver<()>,
+    registration: Registration,
+    subscriptions: Subscriptions,
+    outbox: VecDeque<DiscoveryResponse>,
+}
+
+/// The same for a Proxy that does not exist, so that names cannot be probed.
+pub fn unauthenticated() -> Status {
+    Status::unauthenticated("the token is not that of the Proxy in node.cluster: use the envoy.json in its Secret")
+}
+
+fn holds_token(proxy: &Stored<Proxy>, token: &Token) -> bool {
+    let live = proxy.readable().filter(|proxy| proxy.metadata.deletion_timestamp.is_none());
+    live.and_then(|proxy| proxy.status.as_ref()?.credentials.as_ref()?.id.as_ref()).is_some_and(|id| token.has_id(id))
+}
+
+fn authenticate(caches: &Caches, name: &str, token: &Token) -> Result<Arc<Stored<Proxy>>, Status> {
+    caches.proxies.get(name).filter(|proxy| holds_token(proxy, token)).ok_or_else(unauthenticated)
+}
+
+impl Session {
+    pub async fn open(
+        server: Arc<Server>,
+        token: Token,
+        remote: IpAddr,
+        mut requests: Streaming<DiscoveryRequest>,
+    ) -> Result<Self, Status> {
+        // Before anything is buffered for a stranger.
+        if !server.caches.proxies.all().iter().any(|proxy| holds_token(proxy, &token)) {
+            return Err(unauthenticated());
+        }
+        let mut first = requests.message().await?.unwrap_or_default();
+        let opened = Instant::now();
+        let node = first.node.take().unwrap_or_default();
+        authenticate(&server.caches, &node.cluster, &token)?;
+        let registration = server.replicas.register(&node.cluster, describe(&node, remote)?);
+        let registration = registration
+            .ok_or_else(|| Status::resource_exhausted(format!("a Proxy has at most {MAX_REPLICAS} replicas")))?;
+        let (changed, subscriptions) = (server.changed.subscribe(), Subscriptions::default());
+        let mut session = Self {
+            server,
+            proxy: node.cluster,
+            token,
+            requests,
+            changed,
+            registration,
+            subscriptions,
+            outbox: VecDeque::new(),
+        };
+        let is_returning = !first.version_info.is_empty();
+        session.take(first);
+        // It states all its subscriptions at once, and they tell what it has.
+        while is_returning
+            && let Ok(Ok(Some(request))) = timeout_at(opened + RETURN_PAUSE, session.requests.message()).await
+        {
+            session.take(request);
+        }
+        Ok(session)
+    }
+
+    /// `None` when the Envoy has hung up.
+    pub async fn next(&mut self) -> Result<Option<DiscoveryResponse>, Status> {
+        loop {
+            if self.outbox.is_empty() {
+                self.refresh().await?;
+            }
+            if let Some(response) = self.outbox.pop_front() {
+                return Ok(Some(response));
+            }
+            tokio::select! {
+                request = self.requests.message() => match request? {
+                    Some(request) => self.take(request),
+                    None => return Ok(None),
+                },
+                _ = self.changed.changed() => sleep(COALESCE).await,
+                () = sleep(POLL_INTERVAL) => {}
+            }
+        }
+    }
+
+    fn take(&mut self, request: DiscoveryRequest) {
+        let Some(kind) = render::kind_of(&request.type_url) else { return };
+        let rejection = request
+            .error_detail
+            .map(|error| error.message[..error.message.floor_char_boundary(MAX_REJECTION_BYTES)].trim().to_owned());
+        self.subscriptions.receive(
+            kind,
+            request.resource_names.into_iter().collect(),
+            &request.response_nonce,
+            rejection,
+        );
+        self.registration.set_rejection(self.subscriptions.rejection());
+    }
+
+    async fn refresh(&mut self) -> Result<(), Status> {
+        let caches = &self.server.caches;
+        let stored = authenticate(caches, &self.proxy, &self.token)?;
+        let Some(proxy) = stored.readable() else { return Ok(()) };
+        let network = proxy.network().unwrap_or_default();
+        let mut certificates = BTreeMap::new();
+        for secret in proxy.tls_secrets() {
+            // Without knowing, sending nothing is better than taking a listener away.
+            let Ok(pair) = self.server.tls_secrets.get(secret, network).await else { return Ok(()) };
+            certificates.extend(pair.ok().map(|pair| (secret.clone(), pair)));
+        }
+        let config = Config { proxy, certificates, members_of: &|service| members_of(caches, network, service) };
+        self.outbox.extend(self.subscriptions.responses(&config).into_iter().map(render::response));
+        Ok(())
+    }
+}
+
+fn describe(node: &Node, remote: IpAddr) -> Result<Replica, Status> {
+    let metadata = |key: &str| match node.metadata.as_ref()?.fields.get(key)?.kind.as_ref()? {
+        Value::StringValue(text) if !text.is_empty() => Some(text.clone()),
+        _ => None,
+    };
+    let name =
+        metadata("name").unwrap_or_else(|| if node.id == UNNAMED { remote.to_string() } else { node.id.clone() });
+    let locality =
+        node.locality.iter().flat_map(|locality| [&locality.region, &locality.zone]).filter(|part| !part.is_empty());
+    let locality = locality.cloned().collect::<Vec<_>>().join("/");
+    if node.id.is_empty() || name.len().max(locality.len()) > MAX_TEXT_BYTES {
+        return Err(Status::invalid_argument(format!(
+            "node.id must be set, and a name or locality has at most {MAX_TEXT_BYTES} bytes"
+        )));
+    }
+    // As it will be read back.
+    let connected_at = Timestamp::from_microsecond(Timestamp::now().as_microsecond()).ok().map(MicroTime);
+    let mut replica =
+        Replica { name, connected_at, locality: Some(locality).filter(|text| !text.is_empty()), ..Replica::default() };
+    for (kind, key, fallback) in
+        [(EXTERNAL_IP, "external_address", None), (INTERNAL_IP, "internal_address", Some(remote))]
+    {
+        let given = metadata(key).map(|text| text.parse::<IpAddr>()).transpose();
+        let given = given.map_err(|_| Status::invalid_argument(format!("node.metadata.{key} is not an IP address")))?;
+        given.or(fallback).inspect(|address| replica.set_address(kind, &address.to_string()));
+    }
+    Ok(replica)
+}
+
+/// A service of another network has none.
+fn members_of(caches: &Caches, network: &str, name: &str) -> Members {
+    let service = caches.services.get(name);
+    let Some(service) = service
+        .as_ref()
+        .and_then(|service| service.readable())
+        .filter(|s| s.network() == network && !s.is_terminating())
+    else {
+        return Members::default();
+    };
+    let ranges = caches.networks.get(network).and_then(|network| {
+        let network = network.readable()?;
+        Some(Ranges { prefix: network.prefix()?.ok()?, ipv4: network.ipv4_range().ok()? })
+    });
+    // A member's two addresses are in different slices, and share an index.
+    let mut members: BTreeMap<_, BTreeSet<IpAddr>> = BTreeMap::new();
+    for slice in caches
+        .slices
+        .by(&Key::Service(name.to_owned()))
+        .iter()
+        .filter(|slice| slices::network_of(slice) == Some(network))
+    {
+        for address in slice.readable().into_iter().flat_map(slices::addresses_of) {
+            members
+                .entry(ranges.and_then(|ranges| ranges.owner_of(address)).ok_or(address))
+                .or_default()
+                .insert(address);
+        }
+    }
+    Members {
+        http2: service.spec.app_protocol.as_ref().is_some_and(|protocol| !protocol.is_empty()),
+        // IPv6 first: where the IPv4 range overlaps the Envoy's host, those addresses lead somewhere else.
+        addresses: members.into_values().map(|addresses| addresses.into_iter().rev().collect()).collect(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replica_is_named_by_its_id_or_else_its_address_and_needs_an_id() {
+        let name = |id: &str| {
+            describe(&Node { id: id.into(), ..Node::default() }, [10, 0, 0, 1].into()).map(|replica| replica.name).ok()
+        };
+        assert_eq!(
+            ["a", UNNAMED, "", &"x".repeat(254)].map(name),
+            [Some("a".into()), Some("10.0.0.1".into()), None, None]
+        );
+    }
+}
