@@ -97,7 +97,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         tracing::warn!("could not renew the leader Lease: the controllers have stopped until it is won again");
     };
     tasks.stop().await;
-    presence::withdraw(&caches.managers.api, &identity).await;
+    presence::withdraw(&caches.managers, &identity).await;
     result
 }
 

@@ -10,7 +10,10 @@ use k8s_openapi::{
 use kube::{Resource, api::ObjectMeta};
 
 use crate::{
-    cluster::objects::{Objects, Only, Result, named},
+    cluster::{
+        cache::Cache,
+        objects::{Objects, Only, Result, named},
+    },
     overlay::{key::sha256_hex, labels},
 };
 
@@ -39,8 +42,8 @@ pub async fn renew(leases: &Objects<Lease>, manager: &str) -> Result<()> {
 }
 
 /// If this fails, the Lease runs out by itself.
-pub async fn withdraw(leases: &Objects<Lease>, manager: &str) {
-    tokio::time::timeout(Duration::from_secs(2), leases.delete(&named(&lease_name(manager)), Only::ThisObject))
-        .await
-        .ok();
+pub async fn withdraw(leases: &Cache<Lease>, manager: &str) {
+    if let Some(lease) = leases.get(&lease_name(manager)) {
+        tokio::time::timeout(Duration::from_secs(2), leases.api.delete(lease.meta(), Only::ThisObject)).await.ok();
+    }
 }
