@@ -9,7 +9,7 @@ use super::{
     common::{SecretRef, name_is_dns_label, rule},
     condition::Condition,
 };
-use crate::overlay::address::NetworkPrefix;
+use crate::overlay::address::{NetworkPrefix, Ranges};
 
 /// What the network should be.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -162,6 +162,11 @@ impl Network {
 
     pub fn id(&self) -> Option<u32> {
         self.prefix()?.ok().map(NetworkPrefix::id)
+    }
+
+    /// Both ranges, once the status has a /72 and if both are valid.
+    pub fn ranges(&self) -> Option<Ranges> {
+        Some(Ranges { prefix: self.prefix()?.ok()?, ipv4: self.ipv4_range().ok()? })
     }
 
     pub fn ipv4_range(&self) -> anyhow::Result<Ipv4Net> {

@@ -12,7 +12,6 @@ use crate::{
         objects::{Kind, Readable},
         secrets::{self, AUTHORITY, CA_CERT, Owner, RELAY_CERTIFICATE, TLS_CERT, XDS_CERTIFICATE},
     },
-    overlay::address::Ranges,
     process::metrics::Metrics,
 };
 
@@ -56,8 +55,7 @@ fn count_states<K: Kind + Conditioned>(gauges: &IntGaugeVec, cache: &Cache<K>) {
 
 fn count_addresses(gauges: &IntGaugeVec, caches: &Caches) {
     for network in caches.networks.all().iter().filter_map(|network| network.readable()) {
-        if let (Some(Ok(prefix)), Ok(ipv4)) = (network.prefix(), network.ipv4_range()) {
-            let ranges = Ranges { prefix, ipv4 };
+        if let Some(ranges) = network.ranges() {
             let claimed = caches.claims.dual_stack_count(ranges);
             for (state, count) in [("claimed", claimed), ("free", ranges.dual_stack_indexes().len() - claimed)] {
                 gauges.with_label_values(&[network.name_any().as_str(), state]).set(count as i64);

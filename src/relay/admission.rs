@@ -90,16 +90,12 @@ pub fn terms(
     }
     let (ranges, domain, token_id, required) = match condition::find(&status.conditions, READY) {
         // TunnelNodes do not need the network's token.
-        Some(ready) if ready.holds() || ready.reason == CREDENTIAL_UNAVAILABLE => {
-            let (prefix, ipv4) =
-                network.prefix().and_then(Result::ok).zip(network.ipv4_range().ok()).ok_or_else(not_ready)?;
-            (
-                Ranges { prefix, ipv4 },
-                status.domain.ok_or_else(not_ready)?,
-                status.credentials.and_then(|credentials| credentials.id),
-                status.required_capabilities,
-            )
-        }
+        Some(ready) if ready.holds() || ready.reason == CREDENTIAL_UNAVAILABLE => (
+            network.ranges().ok_or_else(not_ready)?,
+            status.domain.ok_or_else(not_ready)?,
+            status.credentials.and_then(|credentials| credentials.id),
+            status.required_capabilities,
+        ),
         Some(_) => return Err(not_ready()),
         None => {
             let previous = previous?;

@@ -35,7 +35,6 @@ use crate::{
         slices,
     },
     manager::{caches::Caches, tls_secrets::POLL_INTERVAL},
-    overlay::address::Ranges,
 };
 
 /// Any change in the cluster wakes every stream, so each rebuilds at most this often.
@@ -199,10 +198,7 @@ fn members_of(caches: &Caches, network: &str, name: &str) -> Members {
     else {
         return Members::default();
     };
-    let ranges = caches.networks.get(network).and_then(|network| {
-        let network = network.readable()?;
-        Some(Ranges { prefix: network.prefix()?.ok()?, ipv4: network.ipv4_range().ok()? })
-    });
+    let ranges = caches.networks.get(network).and_then(|network| network.readable()?.ranges());
     // A member's two addresses are in different slices, and share an index.
     let mut members: BTreeMap<_, BTreeSet<IpAddr>> = BTreeMap::new();
     for slice in caches
