@@ -1,6 +1,10 @@
 //! A real etcd and kube-apiserver.
 
-use std::{fs, net::TcpStream, process::Command};
+use std::{
+    fs,
+    net::{Ipv4Addr, SocketAddr, TcpStream},
+    process::Command,
+};
 
 use serde_json::{Value, json};
 
@@ -24,7 +28,24 @@ rules:
   - {level: None}
 ";
 
+/// Where the control plane listens, and what else its API server needs.
+#[derive(Clone)]
+pub struct Layout {
+    pub api: SocketAddr,
+    /// On loopback: for clients, and for peers.
+    pub etcd_ports: [u16; 2],
+    /// They come last, and so override the usual ones.
+    pub flags: Vec<String>,
+}
+
+impl Layout {
+    pub fn at(address: Ipv4Addr) -> Self {
+        Self { api: (address, 6443).into(), etcd_ports: [2379, 2380], flags: Vec::new() }
+    }
+}
+
 pub struct Cluster {
+    layout: Layout,
     pub api: Admin,
     pub kubeconfig: String,
     pub etcd: Process,
@@ -53,7 +74,13 @@ impl Call {
 impl Cluster {
     /// With nothing installed.
     pub fn start() -> Self {
-        let certified = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        Self::start_with(Layout::at(Ipv4Addr::LOCALHOST))
+    }
+
+    pub fn start_with(layout: Layout) -> Self {
+        let names = [&layout.api.ip().to_string(), "10.96.0.1", "kubernetes.default.svc"].map(String::from);
+        let certified = rcgen::generate_simple_self_signed(names).unwrap();
+        let [clients, peers] = layout.etcd_ports;
         sandbox::write("api.crt", certified.cert.pem());
         sandbox::write("api.key", certified.signing_key.serialize_pem());
         sandbox::write("api.pub", certified.signing_key.public_key_pem());
@@ -65,14 +92,15 @@ impl Cluster {
             "--unsafe-no-fsync",
             "--heartbeat-interval=10",
             "--election-timeout=100",
-            "--listen-client-urls=http://127.0.0.1:2379",
-            "--advertise-client-urls=http://127.0.0.1:2379",
-            "--listen-peer-urls=http://127.0.0.1:2380",
+            &format!("--listen-client-urls=http://127.0.0.1:{clients}"),
+            &format!("--advertise-client-urls=http://127.0.0.1:{clients}"),
+            &format!("--listen-peer-urls=http://127.0.0.1:{peers}"),
         ]);
         let etcd = Process::start("etcd", &mut etcd);
-        wait::until("etcd", || TcpStream::connect("127.0.0.1:2379").is_ok());
-        let kubeconfig = write_kubeconfig("admin", ADMIN_TOKEN);
-        let mut cluster = Self { api: Admin::new(&kubeconfig), kubeconfig, etcd, api_server: start_api_server() };
+        wait::until("etcd", || TcpStream::connect((Ipv4Addr::LOCALHOST, clients)).is_ok());
+        let kubeconfig = write_kubeconfig(layout.api, "admin", ADMIN_TOKEN);
+        let api_server = start_api_server(&layout);
+        let mut cluster = Self { api: Admin::new(&kubeconfig), kubeconfig, etcd, api_server, layout };
         cluster.wait_until_ready();
         cluster
     }
@@ -100,14 +128,14 @@ impl Cluster {
 
     pub fn restart_api_server(&mut self) {
         self.api_server.kill();
-        self.api_server = start_api_server();
+        self.api_server = start_api_server(&self.layout);
         self.wait_until_ready();
     }
 
     /// The path of a kubeconfig for one of the namespace's ServiceAccounts.
     pub fn kubeconfig_of(&self, account: &str) -> String {
         let token = self.kubectl(&["create", "token", account, "--namespace", NAMESPACE, "--duration=8760h"]);
-        write_kubeconfig(account, token.trim())
+        write_kubeconfig(self.layout.api, account, token.trim())
     }
 
     #[track_caller]
@@ -156,12 +184,13 @@ impl Cluster {
     }
 }
 
-fn start_api_server() -> Process {
+fn start_api_server(layout: &Layout) -> Process {
     let mut command = Command::new(tool("kube-apiserver"));
     // It starts sooner when it collects garbage less often.
     command.current_dir(scratch()).env("GOGC", "400").args([
-        "--etcd-servers=http://127.0.0.1:2379",
-        "--bind-address=127.0.0.1",
+        &format!("--etcd-servers=http://127.0.0.1:{}", layout.etcd_ports[0]),
+        &format!("--bind-address={}", layout.api.ip()),
+        &format!("--secure-port={}", layout.api.port()),
         "--advertise-address=192.0.2.1",
         "--endpoint-reconciler-type=none",
         "--service-cluster-ip-range=10.96.0.0/24",
@@ -175,11 +204,11 @@ fn start_api_server() -> Process {
         "--audit-policy-file=audit.yaml",
         "--audit-log-path=audit.jsonl",
     ]);
-    Process::start("kube-apiserver", &mut command)
+    Process::start("kube-apiserver", command.args(&layout.flags))
 }
 
-fn write_kubeconfig(user: &str, token: &str) -> String {
-    let cluster = json!({"server": "https://127.0.0.1:6443", "certificate-authority": scratch().join("api.crt")});
+fn write_kubeconfig(server: SocketAddr, user: &str, token: &str) -> String {
+    let cluster = json!({"server": format!("https://{server}"), "certificate-authority": scratch().join("api.crt")});
     let kubeconfig = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "e2e",
         "clusters": [{"name": "e2e", "cluster": cluster}],

@@ -1,6 +1,5 @@
 //! The agent's packet loop. It has a thread of its own, and shares no lock with the control side.
 
-mod binding;
 mod engine;
 mod peer;
 
@@ -16,10 +15,7 @@ use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use tokio::sync::{mpsc, watch};
 
 pub use self::engine::Request;
-use self::{
-    binding::Binder,
-    engine::{Dropped, Engine, Output},
-};
+use self::engine::{Dropped, Engine, Output};
 use crate::{
     auth::proof::{MacKey, PrivateKey},
     io::{
@@ -33,6 +29,7 @@ use crate::{
     },
     process::{flags::ListenAddr, metrics::Metrics, tasks::Tasks},
     wire::{
+        binder::Binder,
         control::MAX_PEERS,
         datagram::{HEADER_BYTES, Header, Type},
     },

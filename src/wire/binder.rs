@@ -5,10 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
-    auth::proof::MacKey,
-    wire::datagram::{BINDING_BYTES, Binding, Cookie, Type},
-};
+use super::datagram::{BINDING_BYTES, Binding, Cookie, Type};
+use crate::auth::proof::MacKey;
 
 /// Also how soon a NAT's new mapping is noticed.
 const KEEPALIVE: Duration = Duration::from_secs(5);
