@@ -3,24 +3,27 @@
 mod dial;
 mod dns;
 mod host;
+mod mode;
 mod options;
 mod overlap;
 mod packets;
 mod session;
 mod state;
+mod userspace;
 
 use std::time::{Duration, Instant};
+
+use prometheus::IntCounterVec;
 
 pub use options::Options;
 
 use self::{
     dial::Credentials,
-    host::Host,
+    mode::Mode,
     session::{Agent, NoUdp},
     state::State,
 };
 use crate::{
-    io::tun::Tun,
     process::{
         admin::{self, Readiness},
         logging::Complaints,
@@ -28,7 +31,7 @@ use crate::{
         retry::Backoff,
         tasks::{self, Tasks, unless},
     },
-    wire::{control::Refusal, datagram::MTU},
+    wire::control::Refusal,
 };
 
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
@@ -40,29 +43,46 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let declared = options.declared()?;
     // Read now only so that a wrong path fails at once.
     Credentials::read(&options, None)?;
-    let tun = Tun::open(MTU, !options.no_tun_offload)?;
+    let mode = Mode::open(&options)?;
     let state = State::open(&options.state_dir()?)?;
 
     let (metrics, readiness, mut tasks) =
         (Metrics::default(), Readiness::waiting_for(session::TOPIC), Tasks::default());
     admin::serve_both(&mut tasks, options.admin_addr, &readiness, &metrics)?;
     let (resolver, questions) = dns::Resolver::new(&metrics);
-    let host = Host::new(tun.link.clone(), options.dns_addr, resolver.clone(), &mut tasks)?;
-    let packets = packets::start(tun, state.key.clone(), !options.no_udp_offload, &metrics, &mut tasks)?;
+    let (host, packets) = mode.start(&options, state.key.clone(), &resolver, &metrics, &mut tasks)?;
     let connected = metrics.gauge("agent_connected", "1 while the agent is a member and its packets get through.");
     let peers = Default::default();
     let agent = Agent { options, declared, state, host, packets, resolver, questions, readiness, connected, peers };
-    tasks.spawn("the connection", stay_connected(agent));
+    tasks.spawn("the connection", stay_connected(agent, join_counters(&metrics)));
     unless(stop, tasks.failure()).await.map_or(Ok(()), Err)
 }
 
+fn join_counters(metrics: &Metrics) -> IntCounterVec {
+    let joins = metrics.counters("agent_joins_total", "Attempts to join, by their result.", &["result"]);
+    for result in ["Admitted", "Unreachable", "BadCredential", "NotAllowed", "UnknownNetwork", "LimitReached"] {
+        joins.with_label_values(&[result]);
+    }
+    joins
+}
+
+fn join_result<T>(joined: &anyhow::Result<T>) -> String {
+    match joined.as_ref().map_err(anyhow::Error::downcast_ref::<Refusal>) {
+        Ok(_) => "Admitted".to_owned(),
+        Err(Some(refusal)) => format!("{:?}", refusal.reason),
+        Err(None) => "Unreachable".to_owned(),
+    }
+}
+
 /// One path serves the first connection and every later one. Only a problem on this host ends it.
-async fn stay_connected(mut agent: Agent) -> anyhow::Result<()> {
+async fn stay_connected(mut agent: Agent, joins: IntCounterVec) -> anyhow::Result<()> {
     let (mut backoff, mut complaints) = (RECONNECT, Complaints::default());
     loop {
         // Always from the top of the list, so that members given the same list meet at the same relay.
         for relay in agent.options.relay.clone() {
-            let (problem, usable) = match dial::join(&relay, &agent.options, &agent.declared, &agent.state).await {
+            let joined = dial::join(&relay, &agent.options, &agent.declared, &agent.state).await;
+            joins.with_label_values(&[join_result(&joined)]).inc();
+            let (problem, usable) = match joined {
                 Ok(connection) => {
                     let started = Instant::now();
                     let problem = agent.attend(connection).await?;

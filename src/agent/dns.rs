@@ -45,6 +45,9 @@ impl Resolver {
     pub fn new(metrics: &Metrics) -> (Self, mpsc::Receiver<Question>) {
         let (questions, asked) = mpsc::channel(MAX_QUEUED_QUESTIONS);
         let queries = metrics.counters("agent_dns_queries_total", "DNS queries, by their result.", &["result"]);
+        for result in ["answered", "no_such_name", "failed"] {
+            queries.with_label_values(&[result]);
+        }
         (Self { zone: Arc::default(), upstreams: Arc::default(), questions, queries }, asked)
     }
 
@@ -104,7 +107,8 @@ impl Resolver {
         request.authoritative(reachable, &zone.domain)
     }
 
-    async fn ask_relay(&self, name: String) -> Option<Vec<IpAddr>> {
+    /// `None` if it does not answer, and no address if there is no such member.
+    pub async fn ask_relay(&self, name: String) -> Option<Vec<IpAddr>> {
         let (answer, answered) = oneshot::channel();
         self.questions.try_send(Question { name, answer }).ok()?;
         timeout(RELAY_TIMEOUT, answered).await.ok()?.ok()

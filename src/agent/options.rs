@@ -3,6 +3,7 @@ use std::{env, path::PathBuf};
 use anyhow::{Context, ensure};
 use ipnet::IpNet;
 
+use super::userspace;
 use crate::{
     overlay::{
         address::parse_route,
@@ -51,6 +52,8 @@ pub struct Options {
     /// Turn off UDP GSO and GRO
     #[arg(long, env = "VPC_NO_UDP_OFFLOAD")]
     pub no_udp_offload: bool,
+    #[command(flatten)]
+    pub userspace: userspace::Flags,
 }
 
 /// What the member says of itself. The relay checks it again.
@@ -71,6 +74,11 @@ impl Options {
         }
         labels::check_declared(&labels).context("--label")?;
         ensure!(self.route.len() <= MAX_ROUTES, "--route takes at most {MAX_ROUTES} ranges");
+        if self.userspace.enabled {
+            ensure!(self.route.is_empty(), "--route needs a TUN device: leave out either it or --userspace");
+            ensure!(!self.no_tun_offload, "--no-tun-offload needs a TUN device: leave out either it or --userspace");
+        }
+        self.userspace.check()?;
         Ok(Declared { name, labels, routes: self.route.iter().map(IpNet::to_string).collect() })
     }
 

@@ -1,26 +1,31 @@
 //! The agent's packet loop. It has a thread of its own, and shares no lock with the control side.
 
+mod counters;
+mod device;
 mod engine;
 mod peer;
 
 use std::{
     net::SocketAddr,
-    os::fd::AsFd,
+    os::fd::{AsFd, BorrowedFd},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, bail};
-use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use tokio::sync::{mpsc, watch};
 
-pub use self::engine::Request;
 use self::engine::{Dropped, Engine, Output};
+pub use self::{
+    counters::{Counters, Drops},
+    device::{Device, TunDevice},
+    engine::Request,
+};
 use crate::{
     auth::proof::{MacKey, PrivateKey},
     io::{
-        poll::{self, Waker},
-        tun::{ReadBatch, ReadError, Tun},
+        poll::Waker,
+        tun::ReadError,
         udp::{Path, ReceiveBatch, Socket},
     },
     overlay::{
@@ -72,8 +77,10 @@ impl Packets {
     }
 }
 
-pub fn start(
-    tun: Tun,
+/// `open` runs on the loop's thread, and is given what the device must wait for besides its own packets.
+pub fn start<D: Device>(
+    open: impl FnOnce([BorrowedFd; 2]) -> anyhow::Result<D> + Send + 'static,
+    counters: Counters,
     key: PrivateKey,
     udp_offload: bool,
     metrics: &Metrics,
@@ -81,19 +88,20 @@ pub fn start(
 ) -> anyhow::Result<Packets> {
     let socket = ListenAddr::Everywhere(0).udp().and_then(|socket| Socket::new(socket, udp_offload, metrics));
     let (socket, waker) = (socket.context("cannot open a UDP socket")?, Arc::new(Waker::new()?));
-    metrics.gauge("agent_tun_offload", "1 if the TUN device has segmentation offload.").set(tun.has_offload().into());
     let (commands, inbox) = mpsc::channel(MAX_QUEUED_COMMANDS);
     let (outbox, requests) = mpsc::channel(2 * MAX_PEERS);
     let bound = watch::Sender::new(None);
     let handle = Packets { commands, waker: waker.clone(), requests, bound: bound.subscribe() };
-    let (engine, output, counters) = (Engine::new(key), Output::new(tun.has_offload()), Counters::new(metrics));
-    let packet_loop = Loop { tun, socket, waker, inbox, outbox, bound, engine, binder: None, output, counters };
-    tasks.spawn_thread("packets", move || packet_loop.run())?;
+    tasks.spawn_thread("packets", move || {
+        let device = open([waker.as_fd(), socket.as_fd()])?;
+        let (engine, output) = (Engine::new(key), Output::new(device.has_offload()));
+        counters.tun_offload.set(device.has_offload().into());
+        Loop { socket, waker, inbox, outbox, bound, engine, binder: None, output, counters }.run(device)
+    })?;
     Ok(handle)
 }
 
 struct Loop {
-    tun: Tun,
     socket: Arc<Socket>,
     waker: Arc<Waker>,
     inbox: mpsc::Receiver<Command>,
@@ -106,13 +114,13 @@ struct Loop {
 }
 
 impl Loop {
-    fn run(mut self) -> anyhow::Result<()> {
-        let (mut packets, mut datagrams) = (ReadBatch::default(), ReceiveBatch::default());
+    fn run(mut self, mut device: impl Device) -> anyhow::Result<()> {
+        let mut datagrams = ReceiveBatch::default();
         let mut next_tick = Instant::now();
         loop {
-            let sources = [self.waker.as_fd(), self.socket.as_fd(), self.tun.as_fd()];
+            let sources = [self.waker.as_fd(), self.socket.as_fd()];
             let [woken, from_relay, from_host] =
-                poll::readable(sources, next_tick.saturating_duration_since(Instant::now()))?;
+                device.wait(sources, next_tick.saturating_duration_since(Instant::now()))?;
             let now = Instant::now();
             if woken {
                 self.waker.clear();
@@ -121,15 +129,15 @@ impl Loop {
                 }
             }
             if from_relay {
-                self.read_socket(&mut datagrams, now)?;
+                self.read_socket(&mut device, &mut datagrams, now)?;
             }
             if from_host {
-                self.read_device(&mut packets, now)?;
+                self.read_device(&mut device, now)?;
             }
             if now >= next_tick {
                 next_tick = now + TICK;
                 self.counters.dropped("unknown_peer", self.engine.tick(now, &mut self.output));
-                self.counters.peers.set(self.engine.peer_count() as i64);
+                self.counters.set_peers(self.engine.peer_count());
                 self.keep_binding(now);
             }
             self.flush();
@@ -153,12 +161,12 @@ impl Loop {
         }
     }
 
-    fn read_device(&mut self, batch: &mut ReadBatch, now: Instant) -> anyhow::Result<()> {
+    fn read_device(&mut self, device: &mut impl Device, now: Instant) -> anyhow::Result<()> {
         for _ in 0..READ_BUDGET {
-            let packets = match self.tun.read(batch) {
+            let packets = match device.read() {
                 Ok(packets) => packets,
                 Err(ReadError::Empty) => break,
-                Err(ReadError::Gone) => bail!("the device {} was deleted", self.tun.link.name),
+                Err(ReadError::Gone(name)) => bail!("the device {name} was deleted"),
                 Err(ReadError::BadPacket) => {
                     self.counters.dropped("malformed", 1);
                     continue;
@@ -179,17 +187,17 @@ impl Loop {
         Ok(())
     }
 
-    fn read_socket(&mut self, batch: &mut ReceiveBatch, now: Instant) -> anyhow::Result<()> {
+    fn read_socket(&mut self, device: &mut impl Device, batch: &mut ReceiveBatch, now: Instant) -> anyhow::Result<()> {
         for (from, run, size) in self.socket.receive(batch).context("cannot receive UDP")? {
             for datagram in run.chunks(size) {
                 let result = self.take_datagram(from.remote, datagram, now);
                 self.counters.count(&self.counters.received, result);
                 if self.output.packets.is_full() {
-                    self.flush_packets();
+                    self.flush_packets(device);
                 }
             }
         }
-        self.flush_packets();
+        self.flush_packets(device);
         Ok(())
     }
 
@@ -242,53 +250,7 @@ impl Loop {
         }
     }
 
-    fn flush_packets(&mut self) {
-        self.counters.dropped("device_refused", self.tun.write(&mut self.output.packets));
-    }
-}
-
-struct Counters {
-    sent: Traffic,
-    received: Traffic,
-    drops: IntCounterVec,
-    peers: IntGauge,
-}
-
-struct Traffic {
-    packets: IntCounter,
-    bytes: IntCounter,
-}
-
-impl Counters {
-    fn new(metrics: &Metrics) -> Self {
-        let packets = metrics.counters("agent_packets_total", "Inner packets.", &["direction"]);
-        let bytes = metrics.counters("agent_bytes_total", "Bytes of inner packets.", &["direction"]);
-        let traffic = |direction| Traffic {
-            packets: packets.with_label_values(&[direction]),
-            bytes: bytes.with_label_values(&[direction]),
-        };
-        Self {
-            sent: traffic("sent"),
-            received: traffic("received"),
-            drops: metrics.counters("agent_dropped_packets_total", "Packets dropped, by reason.", &["reason"]),
-            peers: metrics.gauge("agent_peers", "Peers that this member has talked to of late."),
-        }
-    }
-
-    fn count(&self, traffic: &Traffic, result: Result<usize, Dropped>) {
-        match result {
-            Ok(0) => {}
-            Ok(bytes) => {
-                traffic.packets.inc();
-                traffic.bytes.inc_by(bytes as u64);
-            }
-            Err(reason) => self.dropped(reason, 1),
-        }
-    }
-
-    fn dropped(&self, reason: Dropped, count: usize) {
-        if count > 0 {
-            self.drops.with_label_values(&[reason]).inc_by(count as u64);
-        }
+    fn flush_packets(&mut self, device: &mut impl Device) {
+        self.counters.dropped("device_refused", device.write(&mut self.output.packets));
     }
 }

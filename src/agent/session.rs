@@ -17,7 +17,7 @@ use super::{
     Options,
     dial::Connection,
     dns::{Question, Resolver, zone::Services},
-    host::Host,
+    mode::Host,
     options::Declared,
     packets::{Command, Packets, Request},
     state::State,

@@ -51,7 +51,7 @@ impl Tun {
                 Err(ReadError::Empty)
             }
             Err(error) if matches!(error.raw_os_error().map(Errno::from_raw), Some(Errno::EBADFD | Errno::EFAULT)) => {
-                Err(ReadError::Gone)
+                Err(ReadError::Gone(self.link.name.clone()))
             }
             Err(_) => Err(ReadError::BadPacket),
         }
@@ -74,7 +74,8 @@ impl AsFd for Tun {
 pub enum ReadError {
     Empty,
     BadPacket,
-    Gone,
+    /// With the name that the device had.
+    Gone(String),
 }
 
 fn explain(error: &io::Error) -> anyhow::Error {
@@ -82,13 +83,15 @@ fn explain(error: &io::Error) -> anyhow::Error {
     let node = std::fs::OpenOptions::new().read(true).write(true).open(NODE);
     match (error.kind(), node) {
         _ if !Path::new(NODE).exists() => {
-            anyhow!("{NODE} does not exist: run `modprobe tun`, or pass the device into the container")
+            anyhow!("{NODE} does not exist: run `modprobe tun`, pass the device into the container, or use --userspace")
         }
         (_, Err(error)) => anyhow!(
-            "cannot open {NODE} ({error}): run as root with NET_ADMIN, or give this user or container the device"
+            "cannot open {NODE} ({error}): run as root with NET_ADMIN, give this user or container the device, or use --userspace"
         ),
         (io::ErrorKind::PermissionDenied, _) => {
-            anyhow!("creating a TUN device needs the NET_ADMIN capability: run as root, or grant NET_ADMIN")
+            anyhow!(
+                "creating a TUN device needs the NET_ADMIN capability: run as root, grant NET_ADMIN, or use --userspace"
+            )
         }
         _ => anyhow!("cannot create a TUN device: {error}"),
     }

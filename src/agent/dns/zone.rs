@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::ensure;
+use ipnet::IpNet;
 
 use crate::{
     overlay::names::{MEMBER_SUBDOMAINS, is_dns_name},
@@ -27,6 +28,8 @@ pub struct Zone {
     pub services: Option<Services>,
     /// Whether the relay, and so the network, can be reached.
     pub connected: bool,
+    /// The ranges that this host does not route to the network. A query to a server there would go somewhere else.
+    pub unrouted: Vec<IpNet>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -52,6 +55,7 @@ impl Default for Zone {
             families,
             services: None,
             connected: false,
+            unrouted: Vec::new(),
         }
     }
 }
@@ -92,7 +96,9 @@ impl Zone {
 
     /// Empty while disconnected: they may be members, and the relay's own name must resolve without them.
     pub fn servers(&self) -> Vec<SocketAddr> {
-        if self.connected { self.servers.clone() } else { Vec::new() }
+        let is_routed =
+            |server: &SocketAddr| !self.unrouted.iter().any(|range| range.contains(&server.ip().to_canonical()));
+        self.servers.iter().copied().filter(|server| self.connected && is_routed(server)).collect()
     }
 
     /// The names to try before `name` itself.
@@ -201,6 +207,14 @@ mod tests {
         assert_eq!(zone.find("db.member.red.vpc.internal"), Found::Unknown);
         zone.services = None;
         assert_eq!(zone.find("web.red.vpc.internal"), Found::Unknown);
+    }
+
+    #[test]
+    fn a_server_that_the_host_cannot_reach_in_the_network_is_not_asked() {
+        let mut zone = zone(1);
+        zone.servers = vec![(ADDRESS, 53).into(), "192.0.2.1:53".parse().unwrap()];
+        zone.unrouted = vec!["198.19.0.0/16".parse().unwrap()];
+        assert_eq!(zone.servers(), zone.servers[1..]);
     }
 
     #[test]

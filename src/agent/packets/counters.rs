@@ -1,0 +1,94 @@
+//! The packet loop's metrics.
+
+use prometheus::{IntCounter, IntCounterVec, IntGauge};
+
+use super::engine::Dropped;
+use crate::process::metrics::Metrics;
+
+/// They start at 0, since a rate over a series misses the increase that makes it appear.
+const REASONS: [Dropped; 15] = [
+    "device_refused",
+    "forged_source",
+    "fragment",
+    "malformed",
+    "no_relay",
+    "no_route",
+    "no_session",
+    "not_for_us",
+    "not_from_relay",
+    "queue_full",
+    "replayed",
+    "send_failed",
+    "too_large",
+    "undecryptable",
+    "unknown_peer",
+];
+
+pub struct Counters {
+    pub(super) sent: Traffic,
+    pub(super) received: Traffic,
+    pub(super) tun_offload: IntGauge,
+    pub drops: Drops,
+    peers: IntGauge,
+    relayed: IntGauge,
+}
+
+pub(super) struct Traffic {
+    packets: IntCounter,
+    bytes: IntCounter,
+}
+
+#[derive(Clone)]
+pub struct Drops(IntCounterVec);
+
+impl Drops {
+    pub fn count(&self, reason: Dropped, count: usize) {
+        if count > 0 {
+            self.0.with_label_values(&[reason]).inc_by(count as u64);
+        }
+    }
+}
+
+impl Counters {
+    pub fn new(metrics: &Metrics) -> Self {
+        let packets = metrics.counters("agent_packets_total", "Inner packets.", &["direction"]);
+        let bytes = metrics.counters("agent_bytes_total", "Bytes of inner packets.", &["direction"]);
+        let traffic = |direction| Traffic {
+            packets: packets.with_label_values(&[direction]),
+            bytes: bytes.with_label_values(&[direction]),
+        };
+        let drops = metrics.counters("agent_dropped_packets_total", "Packets dropped, by reason.", &["reason"]);
+        for reason in REASONS {
+            drops.with_label_values(&[reason]);
+        }
+        let paths = metrics.gauges("agent_paths", "Peers, by the path that they are reached on.", &["path"]);
+        Self {
+            sent: traffic("sent"),
+            received: traffic("received"),
+            tun_offload: metrics.gauge("agent_tun_offload", "1 if the TUN device has segmentation offload."),
+            drops: Drops(drops),
+            peers: metrics.gauge("agent_peers", "Peers that this member has talked to of late."),
+            relayed: paths.with_label_values(&["relayed"]),
+        }
+    }
+
+    pub(super) fn count(&self, traffic: &Traffic, result: Result<usize, Dropped>) {
+        match result {
+            Ok(0) => {}
+            Ok(bytes) => {
+                traffic.packets.inc();
+                traffic.bytes.inc_by(bytes as u64);
+            }
+            Err(reason) => self.dropped(reason, 1),
+        }
+    }
+
+    pub(super) fn dropped(&self, reason: Dropped, count: usize) {
+        self.drops.count(reason, count);
+    }
+
+    pub(super) fn set_peers(&self, count: usize) {
+        self.peers.set(count as i64);
+        self.relayed.set(count as i64);
+    }
+}

@@ -1,0 +1,56 @@
+//! Where inner packets come from and go to.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
+
+use crate::io::{
+    coalesce::WriteBatch,
+    poll,
+    tun::{ReadBatch, ReadError, Tun},
+};
+
+pub trait Device {
+    /// Whether it takes TCP segments that have been joined.
+    fn has_offload(&self) -> bool;
+
+    /// Which of `others`, and lastly whether the device, can be read, after waiting at most `limit` for the first.
+    fn wait(&mut self, others: [BorrowedFd; 2], limit: Duration) -> io::Result<[bool; 3]>;
+
+    /// Some packets. Never blocks.
+    fn read(&mut self) -> Result<impl Iterator<Item = &[u8]>, ReadError>;
+
+    /// Empties the batch. Returns how many writes were refused.
+    fn write(&mut self, batch: &mut WriteBatch) -> usize;
+}
+
+pub struct TunDevice {
+    tun: Tun,
+    batch: ReadBatch,
+}
+
+impl TunDevice {
+    pub fn new(tun: Tun) -> Self {
+        Self { tun, batch: ReadBatch::default() }
+    }
+}
+
+impl Device for TunDevice {
+    fn has_offload(&self) -> bool {
+        self.tun.has_offload()
+    }
+
+    fn wait(&mut self, [first, second]: [BorrowedFd; 2], limit: Duration) -> io::Result<[bool; 3]> {
+        poll::readable([first, second, self.tun.as_fd()], limit)
+    }
+
+    fn read(&mut self) -> Result<impl Iterator<Item = &[u8]>, ReadError> {
+        self.tun.read(&mut self.batch)
+    }
+
+    fn write(&mut self, batch: &mut WriteBatch) -> usize {
+        self.tun.write(batch)
+    }
+}

@@ -1,0 +1,100 @@
+//! Userspace mode: a TCP/IP stack in this process, which programs reach through a proxy and through forwarded ports.
+//!
+//! The stack and every connection's task run on the packet loop's thread, between its turns, so no byte changes
+//! threads on its way.
+
+mod datagrams;
+mod destination;
+mod device;
+mod dialer;
+mod flags;
+mod http;
+mod inbound;
+mod listeners;
+mod place;
+mod socks;
+mod stack;
+mod stream;
+mod tally;
+
+use std::{os::fd::BorrowedFd, sync::Arc};
+
+use anyhow::Context;
+
+use self::{
+    device::StackDevice,
+    dialer::Dialer,
+    place::Place,
+    stack::{Arrivals, Stack},
+    tally::Tally,
+};
+pub use self::{flags::Flags, listeners::Listeners};
+use super::{
+    Options,
+    dns::{Resolver, server::Server},
+    packets::{Device, Drops},
+};
+use crate::{
+    overlay::address::{Index, Ranges},
+    process::metrics::Metrics,
+    wire::control::{Families, Settings},
+};
+
+/// The control side's end. It changes nothing on the host.
+pub struct Host {
+    stack: Stack,
+    resolver: Resolver,
+    _dns: Option<Server>,
+}
+
+/// What moves to the packet loop's thread.
+pub struct Parts {
+    listeners: Listeners,
+    arrivals: Arrivals,
+    dialer: Arc<Dialer>,
+}
+
+pub fn prepare(
+    listeners: Listeners,
+    options: &Options,
+    resolver: &Resolver,
+    drops: &Drops,
+    metrics: &Metrics,
+) -> anyhow::Result<(Host, Parts)> {
+    let serve_dns = |address| {
+        Server::start(&[address], None, resolver)
+            .with_context(|| format!("cannot serve DNS on {address}; choose another --dns-addr"))
+    };
+    let dns = options.dns_addr.map(serve_dns).transpose()?;
+    let tally = Tally::new(metrics, drops.clone());
+    let (stack, arrivals) = Stack::new(options.userspace.exposed(), tally.clone());
+    let dialer = Arc::new(Dialer { stack: stack.clone(), resolver: resolver.clone(), tally });
+    listeners.announce();
+    Ok((Host { stack, resolver: resolver.clone(), _dns: dns }, Parts { listeners, arrivals, dialer }))
+}
+
+impl Parts {
+    pub fn open(self, others: [BorrowedFd; 2]) -> anyhow::Result<impl Device + use<>> {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let _inside = runtime.enter();
+        self.listeners.serve(&self.dialer)?;
+        tokio::spawn(inbound::serve(self.arrivals, self.dialer.clone()));
+        Ok(StackDevice::new(runtime, self.dialer.stack.clone(), others)?)
+    }
+}
+
+impl Host {
+    /// Connections survive if the addresses are the same as before.
+    pub fn attach(&self, ranges: Ranges, index: Index) -> Families {
+        let place = Place { ranges, index };
+        self.stack.move_to(place);
+        let mut zone = self.resolver.zone();
+        zone.unrouted = place.reserved().to_vec();
+        zone.families = Families { ipv4: ranges.ipv4_of(index).is_some(), ipv6: true };
+        zone.families
+    }
+
+    pub fn apply_dns(&self, settings: &Settings) {
+        self.resolver.zone().configure(settings);
+    }
+}

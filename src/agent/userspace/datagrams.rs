@@ -1,0 +1,151 @@
+//! UDP: flows between two ends, and the forwarded ports that start some of them.
+
+use std::{
+    collections::HashMap,
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::{
+    io::Interest,
+    net::UdpSocket,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use super::{
+    dialer::LOOPBACK,
+    listeners::{AFTER_ERROR, Target},
+    stack::{Flow, Inbox, MAX_FLOWS},
+    tally::{Cause, Direction, Tally},
+};
+use crate::wire::datagram::MTU;
+
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
+
+/// More than a packet can carry, so a datagram that fills it is too large, whether or not it was cut.
+type Buffer = [u8; MTU];
+
+pub enum End {
+    Overlay(Flow),
+    /// Connected to a server. `fallback` is tried if that one turns out to be closed.
+    Server {
+        socket: UdpSocket,
+        fallback: Option<SocketAddr>,
+    },
+    /// One of those that share a forwarded port.
+    Client {
+        socket: Arc<UdpSocket>,
+        address: SocketAddr,
+        inbox: Arc<Inbox>,
+    },
+}
+
+impl End {
+    pub async fn direct(server: SocketAddr) -> io::Result<Self> {
+        Ok(Self::Server { socket: connect(server).await?, fallback: None })
+    }
+
+    pub async fn loopback(port: u16) -> io::Result<Self> {
+        let [first, second] = LOOPBACK.map(|address| SocketAddr::new(address, port));
+        Ok(Self::Server { socket: connect(first).await?, fallback: Some(second) })
+    }
+
+    async fn receive(&self, buffer: &mut Buffer) -> io::Result<usize> {
+        match self {
+            Self::Overlay(flow) => flow.inbox.pop(buffer).await,
+            Self::Client { inbox, .. } => inbox.pop(buffer).await,
+            Self::Server { socket, .. } => tokio::select! {
+                received = socket.recv(buffer) => received,
+                _ = socket.ready(Interest::ERROR) => Err(io::ErrorKind::ConnectionRefused.into()),
+            },
+        }
+    }
+
+    async fn send(&mut self, payload: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Overlay(flow) => flow.send(payload),
+            Self::Client { socket, address, .. } => socket.send_to(payload, *address).await.map(drop),
+            Self::Server { socket, fallback } => {
+                socket.send(payload).await?;
+                // On loopback the refusal is back by the time the call returns.
+                if let Some(other) = fallback.take()
+                    && socket.take_error()?.is_some()
+                {
+                    *socket = connect(other).await?;
+                    socket.send(payload).await?;
+                }
+                Ok(())
+            }
+        }
+    }
+}
+
+async fn connect(server: SocketAddr) -> io::Result<UdpSocket> {
+    let local: IpAddr = match server.ip() {
+        address if LOOPBACK.contains(&address) => address,
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let socket = UdpSocket::bind((local, 0)).await?;
+    socket.connect(server).await?;
+    Ok(socket)
+}
+
+/// Until the flow is idle or an end fails. The next datagram then starts a new one.
+pub async fn relay(mut a: End, mut b: End, tally: &Tally) {
+    let (mut from_a, mut from_b) = ([0; MTU], [0; MTU]);
+    let mut pass_one = async || {
+        let (payload, to) = tokio::select! {
+            length = a.receive(&mut from_a) => (&from_a[..length?], &mut b),
+            length = b.receive(&mut from_b) => (&from_b[..length?], &mut a),
+        };
+        if payload.len() < MTU {
+            to.send(payload).await
+        } else {
+            tally.drops.count("too_large", 1);
+            Ok(())
+        }
+    };
+    while let Ok(Ok(())) = timeout(IDLE_LIMIT, pass_one()).await {}
+}
+
+/// Serves a forwarded port, with a flow for each client.
+pub async fn forward(socket: Arc<UdpSocket>, target: Arc<Target>) {
+    let (mut clients, mut flows) = (HashMap::<SocketAddr, Arc<Inbox>>::new(), JoinSet::new());
+    let (mut buffer, tally) = ([0; MTU], &target.dialer.tally);
+    loop {
+        let received = tokio::select! {
+            biased;
+            Some(Ok(ended)) = flows.join_next() => {
+                clients.remove(&ended);
+                continue;
+            }
+            received = socket.recv_from(&mut buffer) => received,
+        };
+        let Ok((length, address)) = received else {
+            sleep(AFTER_ERROR).await;
+            continue;
+        };
+        if clients.len() >= MAX_FLOWS && !clients.contains_key(&address) {
+            tally.failed(Direction::Outbound, Cause::Limit);
+            continue;
+        }
+        let inbox = clients.entry(address).or_insert_with(|| {
+            let (inbox, target) = (Arc::<Inbox>::default(), target.clone());
+            let client = End::Client { socket: socket.clone(), address, inbox: inbox.clone() };
+            flows.spawn(async move {
+                if let Some((server, _open)) = target.report(target.dialer.open_flow(&target.to).await) {
+                    relay(client, server, &target.dialer.tally).await;
+                }
+                address
+            });
+            inbox
+        });
+        if !inbox.push(&buffer[..length]) {
+            tally.drops.count("queue_full", 1);
+        }
+    }
+}

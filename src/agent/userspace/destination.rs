@@ -1,0 +1,175 @@
+//! From what a program asks for to the addresses to try. Every connection and flow is routed here.
+
+use std::{
+    fmt,
+    hash::{BuildHasher, RandomState},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use tokio::{net::lookup_host, time::timeout};
+
+use super::{
+    place::{Place, Way},
+    tally::{Cause, Direction, Failure},
+};
+use crate::agent::dns::{Resolver, zone::Found};
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_CANDIDATES: usize = 16;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Destination {
+    Address(SocketAddr),
+    /// In lower case. With a final dot, no search domain applies.
+    Name(String, u16),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Candidate {
+    pub address: SocketAddr,
+    pub way: Way,
+}
+
+impl Destination {
+    /// `None` unless `host` is an address or a name. Anything looser might be a name of the zone to the host's
+    /// resolver and not to us.
+    pub fn new(host: &str, port: u16) -> Option<Self> {
+        let bare = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        let is_label = |label: &str| {
+            (1..=63).contains(&label.len())
+                && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+        };
+        let name = host.strip_suffix('.').unwrap_or(host);
+        match bare.parse() {
+            _ if port == 0 => None,
+            Ok(address) => Some(Self::Address(SocketAddr::new(address, port))),
+            Err(_) if name.len() <= 253 && name.split('.').all(is_label) => {
+                Some(Self::Name(host.to_ascii_lowercase(), port))
+            }
+            Err(_) => None,
+        }
+    }
+
+    /// Never an empty list.
+    pub async fn candidates(&self, place: Option<Place>, resolver: &Resolver) -> Result<Vec<Candidate>, Failure> {
+        let (addresses, port) = match self {
+            Self::Address(address) => (vec![address.ip()], address.port()),
+            Self::Name(name, port) if name == "localhost" && place.is_none() => {
+                (vec![Ipv4Addr::LOCALHOST.into()], *port)
+            }
+            Self::Name(name, port) => (resolve(name, resolver).await?, *port),
+        };
+        choose(addresses, port, place)
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Address(address) => address.fmt(f),
+            Self::Name(name, port) => write!(f, "{name}:{port}"),
+        }
+    }
+}
+
+impl Candidate {
+    pub fn direction(self) -> Direction {
+        if self.way == Way::Direct { Direction::Direct } else { Direction::Outbound }
+    }
+}
+
+/// The host's resolver keeps its order. Members come in a random one, each with its IPv4 address first.
+fn choose(addresses: Vec<IpAddr>, port: u16, place: Option<Place>) -> Result<Vec<Candidate>, Failure> {
+    let candidate = |address: IpAddr| {
+        // Until the first join, only loopback is known to be outside the network.
+        let way = place.map_or(address.is_loopback().then_some(Way::Direct), |place| place.way_to(address))?;
+        Some(Candidate { address: (address, port).into(), way })
+    };
+    let mut candidates: Vec<_> = addresses.iter().map(IpAddr::to_canonical).filter_map(candidate).collect();
+    let order = RandomState::new();
+    candidates.sort_by_cached_key(|Candidate { address, .. }| {
+        Some((order.hash_one(place?.ranges.owner_of(address.ip())?), address.is_ipv6()))
+    });
+    candidates.truncate(MAX_CANDIDATES);
+    match place {
+        _ if !candidates.is_empty() => Ok(candidates),
+        Some(_) => {
+            Err(Direction::Outbound.failed(Cause::Unreachable, "no member of this network can be reached there"))
+        }
+        None => Err(not_joined()),
+    }
+}
+
+async fn resolve(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Failure> {
+    let is_searched = !name.ends_with('.') && name != "localhost";
+    let expansions = if is_searched { resolver.zone().search_candidates(name) } else { Vec::new() };
+    for expanded in expansions {
+        match resolve_exactly(&format!("{expanded}."), resolver).await {
+            Err(failure) if failure.cause == Cause::Unresolved || failure.direction == Direction::Direct => {}
+            // A service that has no member just now must not give way to a stranger with the same short name.
+            found => return found,
+        }
+    }
+    resolve_exactly(name, resolver).await
+}
+
+async fn resolve_exactly(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Failure> {
+    let missing = || Direction::Outbound.failed(Cause::Unresolved, "the network has no such name");
+    let found = resolver.zone().find(name.trim_end_matches('.'));
+    match found {
+        Found::Addresses(addresses) if addresses.is_empty() => {
+            Err(Direction::Outbound.failed(Cause::Unreachable, "the name has no member that is ready"))
+        }
+        Found::Addresses(addresses) => Ok(addresses),
+        Found::Missing => Err(missing()),
+        Found::Unknown => Err(not_joined()),
+        Found::AtRelay(relative) => {
+            let addresses = resolver.ask_relay(relative).await.ok_or_else(not_joined)?;
+            if addresses.is_empty() { Err(missing()) } else { Ok(addresses) }
+        }
+        Found::Outside => match timeout(LOOKUP_TIMEOUT, lookup_host((name, 0))).await {
+            Ok(Ok(addresses)) => Ok(addresses.map(|address| address.ip()).collect()),
+            Ok(Err(error)) => Err(Direction::Direct.failed(Cause::Unresolved, error.to_string())),
+            Err(_) => Err(Direction::Direct.failed(Cause::Timeout, "the host's resolver does not answer")),
+        },
+    }
+}
+
+pub fn not_joined() -> Failure {
+    Direction::Outbound.failed(Cause::Unreachable, "the agent is not connected to its network: see its log")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::{super::place::tests::place, *};
+
+    fn chosen(addresses: &[&str], place: Option<Place>) -> Vec<Candidate> {
+        choose(addresses.iter().map(|address| address.parse().unwrap()).collect(), 80, place).unwrap_or_default()
+    }
+
+    #[test]
+    fn only_addresses_and_plain_names_are_destinations() {
+        let read = |host| Destination::new(host, 80).map(|destination| destination.to_string());
+        assert_eq!(["[::1]", "::1", "My_Host."].map(read).map(Option::unwrap), ["[::1]:80", "[::1]:80", "my_host.:80"]);
+        for host in ["", ".", "web.vpc.internal..", "web.vpc.internal\0", r"web.vpc.interna\108", "a b", "[web]"] {
+            assert_eq!(read(host), None, "{host:?}");
+        }
+    }
+
+    #[test]
+    fn a_mapped_address_is_routed_as_ipv4_and_before_the_first_join_only_loopback_is() {
+        assert_eq!(chosen(&["::ffff:198.19.0.3"], Some(place(2)))[0].way, Way::Overlay);
+        assert_eq!(chosen(&["198.19.0.3", "192.0.2.1"], None), []);
+        assert_eq!(chosen(&["127.0.0.1"], None)[0].way, Way::Direct);
+    }
+
+    #[test]
+    fn every_member_gets_to_be_first_and_the_hosts_order_is_kept() {
+        let first = |_| chosen(&["198.19.0.2", "198.19.0.3", "198.19.0.4"], Some(place(2)))[0].address;
+        assert_eq!((0..200).map(first).collect::<HashSet<_>>().len(), 3);
+        assert!(chosen(&["2001:db8::1", "192.0.2.1"], Some(place(2)))[0].address.is_ipv6());
+    }
+}

@@ -1,0 +1,128 @@
+//! Opening connections and flows for local programs.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    time::Duration,
+};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep, sleep_until},
+};
+
+use super::{
+    datagrams::End,
+    destination::{Candidate, Destination, not_joined},
+    flags::Protocol,
+    place::Way,
+    stack::Stack,
+    stream::Stream,
+    tally::{Cause, Direction, Failure, Open, Tally},
+};
+use crate::agent::dns::Resolver;
+
+pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Where exposed ports are, in order.
+pub const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+/// From one candidate to the next, as RFC 8305 suggests.
+const STAGGER: Duration = Duration::from_millis(250);
+
+pub struct Dialer {
+    pub stack: Stack,
+    pub resolver: Resolver,
+    pub tally: Tally,
+}
+
+impl Dialer {
+    pub async fn connect(&self, to: &Destination) -> Result<Stream, Failure> {
+        let connected = async { self.race(to.candidates(self.stack.place(), &self.resolver).await?).await };
+        self.count(to, connected.await).map(|(stream, open)| stream.holding(open))
+    }
+
+    /// Nothing tells whether UDP arrives, so the first candidate that can be sent to is taken.
+    pub async fn open_flow(&self, to: &Destination) -> Result<(End, Open), Failure> {
+        let opened = async {
+            let mut failure = not_joined();
+            for candidate in to.candidates(self.stack.place(), &self.resolver).await? {
+                match self.flow_to(candidate).await {
+                    Ok(end) => return Ok((end, candidate.direction())),
+                    Err(error) => failure = explain(candidate, &error),
+                }
+            }
+            Err(failure)
+        };
+        self.count(to, opened.await)
+    }
+
+    fn count<T>(&self, to: &Destination, result: Result<(T, Direction), Failure>) -> Result<(T, Open), Failure> {
+        result.map(|(opened, direction)| (opened, self.tally.opened(direction))).map_err(|failure| {
+            self.tally.failed(failure.direction, failure.cause);
+            let detail = format!("cannot reach {to}: {failure}");
+            tracing::debug!("{detail}");
+            Failure { detail, ..failure }
+        })
+    }
+
+    /// Starts the next candidate when one fails or is slow, and takes the first that connects.
+    async fn race(&self, candidates: Vec<Candidate>) -> Result<(Stream, Direction), Failure> {
+        let deadline = Instant::now() + CONNECT_TIMEOUT;
+        let direction = candidates.first().map_or(Direction::Outbound, |first| first.direction());
+        let (mut waiting, mut attempts) = (candidates.into_iter(), FuturesUnordered::new());
+        let mut failure: Option<Failure> = None;
+        loop {
+            attempts.extend(waiting.next().map(|next| async move { (next, self.connect_to(next).await) }));
+            tokio::select! {
+                attempt = attempts.next() => match attempt {
+                    Some((candidate, Ok(stream))) => return Ok((stream, candidate.direction())),
+                    // A refusal says more than that the host lacks the other family.
+                    Some((candidate, Err(error))) => {
+                        let refusal = failure.filter(|earlier| earlier.cause == Cause::Refused);
+                        failure = refusal.or_else(|| Some(explain(candidate, &error)));
+                    }
+                    None => return Err(failure.unwrap_or_else(not_joined)),
+                },
+                () = sleep(STAGGER), if waiting.len() > 0 => {}
+                () = sleep_until(deadline) => {
+                    let is_cut_off = direction == Direction::Outbound && !self.resolver.zone().connected;
+                    return Err(if is_cut_off { not_joined() } else { direction.failed(Cause::Timeout, "no answer") });
+                }
+            }
+        }
+    }
+
+    async fn connect_to(&self, Candidate { address, way }: Candidate) -> io::Result<Stream> {
+        match way {
+            Way::Overlay => self.stack.connect(address).await.map(Stream::overlay),
+            Way::Hairpin => connect_to_loopback(self.exposed(Protocol::Tcp, address.port())?).await,
+            Way::Direct => TcpStream::connect(address).await.map(Stream::host),
+        }
+    }
+
+    async fn flow_to(&self, Candidate { address, way }: Candidate) -> io::Result<End> {
+        match way {
+            Way::Overlay => self.stack.open_flow(address).map(End::Overlay),
+            Way::Hairpin => End::loopback(self.exposed(Protocol::Udp, address.port())?).await,
+            Way::Direct => End::direct(address).await,
+        }
+    }
+
+    fn exposed(&self, protocol: Protocol, port: u16) -> io::Result<u16> {
+        let refusal = || io::Error::new(io::ErrorKind::ConnectionRefused, "this member does not --expose that port");
+        self.stack.exposes(protocol, port).then_some(port).ok_or_else(refusal)
+    }
+}
+
+pub async fn connect_to_loopback(port: u16) -> io::Result<Stream> {
+    let [first, second] = LOOPBACK;
+    let connected = match TcpStream::connect((first, port)).await {
+        Err(error) => TcpStream::connect((second, port)).await.map_err(|_| error),
+        connected => connected,
+    };
+    connected.map(Stream::host)
+}
+
+fn explain(candidate: Candidate, error: &io::Error) -> Failure {
+    candidate.direction().failed(Cause::of(error), format!("{error} at {}", candidate.address))
+}

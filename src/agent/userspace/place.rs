@@ -1,0 +1,71 @@
+//! The member's place in its network, and so the way to each address. Pure.
+
+use std::net::IpAddr;
+
+use ipnet::{IpNet, Ipv6Net};
+
+use crate::overlay::address::{Index, Ranges};
+
+const OVERLAY_PREFIX_LENGTH: u8 = 48;
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct Place {
+    pub ranges: Ranges,
+    pub index: Index,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    /// To another member.
+    Overlay,
+    /// To a port that this member exposes.
+    Hairpin,
+    /// Through the host's own network.
+    Direct,
+}
+
+impl Place {
+    /// What must never go to the host's network. The overlay includes the other networks.
+    pub fn reserved(&self) -> [IpNet; 2] {
+        let overlay = Ipv6Net::new_assert(self.ranges.prefix.net().addr(), OVERLAY_PREFIX_LENGTH).trunc();
+        [self.ranges.ipv4.into(), overlay.into()]
+    }
+
+    /// Our address in the family of `other`.
+    pub fn address_like(&self, other: IpAddr) -> Option<IpAddr> {
+        match other {
+            IpAddr::V4(_) => self.ranges.ipv4_of(self.index).map(Into::into),
+            IpAddr::V6(_) => Some(self.ranges.ipv6_of(self.index).into()),
+        }
+    }
+
+    /// `None` for a reserved address that leads nowhere from here.
+    pub fn way_to(&self, address: IpAddr) -> Option<Way> {
+        if !self.reserved().iter().any(|range| range.contains(&address)) {
+            return Some(Way::Direct);
+        }
+        if self.address_like(address)? == address {
+            return Some(Way::Hairpin);
+        }
+        (self.ranges.owner_of(address)? != self.index).then_some(Way::Overlay)
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use crate::overlay::address::tests::{index, ranges};
+
+    pub fn place(at: u32) -> Place {
+        Place { ranges: ranges("198.19.0.0/16"), index: index(at) }
+    }
+
+    #[test]
+    fn no_address_of_the_overlay_goes_to_the_hosts_network() {
+        let way = |address: &str| place(2).way_to(address.parse().unwrap());
+        assert_eq!(["198.19.0.2", "198.19.0.3"].map(way), [Some(Way::Hairpin), Some(Way::Overlay)]);
+        assert_eq!(["198.20.0.2", "fd00::1"].map(way), [Some(Way::Direct); 2]);
+        assert_eq!(["198.19.0.1", "198.19.255.255", "fd61:706f:7879:77::2"].map(way), [None; 3]);
+        assert_eq!(place(70_000).way_to("198.19.0.3".parse().unwrap()), None, "it has no IPv4 address to send from");
+    }
+}

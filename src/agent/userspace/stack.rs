@@ -1,0 +1,227 @@
+//! The TCP/IP stack. It does no I/O.
+//!
+//! smoltcp walks all of a set's sockets for every packet. So each connection has a set of its own, and packets, timers
+//! and turns are sorted out here: an idle connection costs the others nothing.
+
+mod connection;
+mod handles;
+mod inbox;
+mod link;
+mod packet;
+mod tcp;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::HashMap,
+    io,
+    net::SocketAddr,
+    ops::RangeInclusive,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use self::{
+    handles::Notice,
+    link::Link,
+    packet::{Ends, Packet},
+    tcp::Connections,
+};
+pub use self::{
+    handles::{Arrival, Arrivals, Flow, OverlayStream},
+    inbox::Inbox,
+    link::Outbox,
+};
+use super::{
+    flags::{Exposed, Protocol},
+    place::Place,
+    tally::{Cause, Direction, Tally},
+};
+use crate::io::coalesce::WriteBatch;
+
+/// For each direction, so that members cannot use up what local programs need.
+pub const MAX_FLOWS: usize = 2048;
+const EPHEMERAL_PORTS: RangeInclusive<u16> = 32_768..=60_999;
+
+/// Only the packet loop's thread takes the lock, but for a new place.
+#[derive(Clone)]
+pub struct Stack(Arc<Mutex<State>>);
+
+struct State {
+    place: Option<Place>,
+    exposed: Exposed,
+    link: Link,
+    connections: Connections,
+    inbound_flows: HashMap<Ends, Arc<Inbox>>,
+    outbound_flows: HashMap<Ends, Arc<Inbox>>,
+    /// Each has an entry in one of the tables, whose limits therefore bound it.
+    notices: mpsc::UnboundedSender<Notice>,
+    /// The packet loop, while it waits.
+    sleeper: Option<Waker>,
+    tally: Tally,
+}
+
+impl Stack {
+    pub fn new(exposed: Exposed, tally: Tally) -> (Self, Arrivals) {
+        let (notices, noticed) = mpsc::unbounded_channel();
+        let stack = Self(Arc::new(Mutex::new(State {
+            place: None,
+            exposed,
+            link: Link::new(),
+            connections: Connections::default(),
+            inbound_flows: HashMap::new(),
+            outbound_flows: HashMap::new(),
+            notices,
+            sleeper: None,
+            tally,
+        })));
+        (stack.clone(), Arrivals::new(stack, noticed))
+    }
+
+    pub fn place(&self) -> Option<Place> {
+        self.0.lock().place
+    }
+
+    pub fn exposes(&self, protocol: Protocol, port: u16) -> bool {
+        self.0.lock().exposed.contains(&(protocol, port))
+    }
+
+    /// Whatever used an address that is gone fails.
+    pub fn move_to(&self, place: Place) {
+        self.change(|state| {
+            if state.place.replace(place) != Some(place) {
+                state.link.move_to(place);
+                state.connections.stir_all();
+            }
+        });
+    }
+
+    pub async fn connect(&self, remote: SocketAddr) -> io::Result<OverlayStream> {
+        let ends = self.change(|state| {
+            let ends = state.free_ends(remote, |ends| state.connections.contains(ends))?;
+            state.connections.connect(ends, &mut state.link).map(|()| ends)
+        })?;
+        OverlayStream::established(self.clone(), ends).await
+    }
+
+    pub fn open_flow(&self, remote: SocketAddr) -> io::Result<Flow> {
+        let mut state = self.0.lock();
+        if state.outbound_flows.len() >= MAX_FLOWS {
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "too many UDP flows are open"));
+        }
+        let ends = state.free_ends(remote, |ends| state.flow(ends).is_some())?;
+        let inbox = state.outbound_flows.entry(ends).or_default().clone();
+        Ok(Flow::new(self.clone(), ends, inbox))
+    }
+
+    /// Takes packets from members.
+    pub fn receive(&self, batch: &mut WriteBatch) {
+        let mut state = self.0.lock();
+        state.link.read_clock();
+        batch.drain(|packet| state.receive(packet));
+    }
+
+    /// Replaces the contents of `batch` with the next packets for members.
+    pub fn transmit(&self, batch: &mut Outbox) {
+        let state = &mut *self.0.lock();
+        state.link.read_clock();
+        state.connections.transmit(&mut state.link);
+        batch.clear();
+        std::mem::swap(batch, &mut state.link.outbox);
+    }
+
+    /// How long until `transmit` has work, if nothing happens meanwhile.
+    pub fn until_due(&self) -> Duration {
+        let mut state = self.0.lock();
+        if state.is_stirred() {
+            return Duration::ZERO;
+        }
+        state.link.read_clock();
+        state.connections.next_timer().map_or(Duration::MAX, |due| state.link.until(due))
+    }
+
+    /// Ready once a task has given `transmit` work.
+    pub fn poll_stirred(&self, context: &mut Context) -> Poll<()> {
+        let mut state = self.0.lock();
+        if state.is_stirred() {
+            return Poll::Ready(());
+        }
+        state.sleeper = Some(context.waker().clone());
+        Poll::Pending
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.0.lock();
+        let result = change(&mut state);
+        if state.is_stirred()
+            && let Some(sleeper) = state.sleeper.take()
+        {
+            sleeper.wake();
+        }
+        result
+    }
+}
+
+impl State {
+    fn is_stirred(&self) -> bool {
+        !self.link.outbox.is_empty() || self.connections.is_stirred()
+    }
+
+    fn is_ours(&self, ends: Ends) -> bool {
+        self.place.and_then(|place| place.address_like(ends.local.ip())) == Some(ends.local.ip())
+    }
+
+    fn flow(&self, ends: Ends) -> Option<&Arc<Inbox>> {
+        self.outbound_flows.get(&ends).or_else(|| self.inbound_flows.get(&ends))
+    }
+
+    fn free_ends(&self, remote: SocketAddr, is_taken: impl Fn(Ends) -> bool) -> io::Result<Ends> {
+        let address = self.place.and_then(|place| place.address_like(remote.ip()));
+        let address = address.ok_or(io::ErrorKind::NetworkUnreachable)?;
+        // The tables hold at most a seventh of the ports, so a few draws do.
+        let draws = (0..64).map(|_| Ends { local: (address, fastrand::u16(EPHEMERAL_PORTS)).into(), remote });
+        draws.into_iter().find(|ends| !is_taken(*ends)).ok_or(io::ErrorKind::AddrInUse.into())
+    }
+
+    fn receive(&mut self, bytes: &[u8]) {
+        match Packet::parse(bytes) {
+            Packet::Tcp { ends, opens } if self.is_ours(ends) => {
+                if self.connections.receive(ends, bytes, &mut self.link) {
+                    return;
+                }
+                if opens && self.admits(Protocol::Tcp, ends, self.connections.has_room_for_inbound()) {
+                    self.connections.hold(ends, bytes);
+                    self.notices.send(Notice::Tcp(ends)).ok();
+                } else {
+                    self.link.answer(bytes);
+                }
+            }
+            Packet::Udp { ends, payload } if self.is_ours(ends) => {
+                if self.flow(ends).is_none() && self.admits(Protocol::Udp, ends, self.inbound_flows.len() < MAX_FLOWS) {
+                    let inbox = self.inbound_flows.entry(ends).or_default().clone();
+                    self.notices.send(Notice::Udp(ends, inbox)).ok();
+                }
+                match self.flow(ends) {
+                    Some(inbox) => self.tally.drops.count("queue_full", usize::from(!inbox.push(payload))),
+                    None => self.link.answer(bytes),
+                }
+            }
+            Packet::PortUnreachable(ends) => self.outbound_flows.get(&ends).into_iter().for_each(|inbox| inbox.close()),
+            Packet::Ping => self.link.answer(bytes),
+            Packet::Fragment => self.tally.drops.count("fragment", 1),
+            _ => self.tally.drops.count("device_refused", 1),
+        }
+    }
+
+    fn admits(&self, protocol: Protocol, ends: Ends, has_room: bool) -> bool {
+        let is_exposed = self.exposed.contains(&(protocol, ends.local.port()));
+        if !is_exposed || !has_room {
+            self.tally.failed(Direction::Inbound, if is_exposed { Cause::Limit } else { Cause::Refused });
+        }
+        is_exposed && has_room
+    }
+}

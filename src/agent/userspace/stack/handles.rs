@@ -1,0 +1,184 @@
+//! What tasks hold of the stack. Dropping one gives up its entry.
+
+use std::{
+    future::poll_fn,
+    io::{self, ErrorKind},
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use smoltcp::socket::tcp::{RecvError, Socket, State};
+use tokio::{io::ReadBuf, sync::mpsc};
+
+use super::{
+    Inbox, Stack,
+    packet::{Datagram, Ends},
+};
+use crate::wire::datagram::MTU;
+
+/// An arrival without its handle, which could not be dropped while the stack is locked.
+pub(super) enum Notice {
+    Tcp(Ends),
+    Udp(Ends, Arc<Inbox>),
+}
+
+pub struct Arrivals {
+    stack: Stack,
+    notices: mpsc::UnboundedReceiver<Notice>,
+}
+
+/// A member has sent to an exposed port.
+pub enum Arrival {
+    Tcp(Knock),
+    Udp(Flow),
+}
+
+impl Arrivals {
+    pub(super) fn new(stack: Stack, notices: mpsc::UnboundedReceiver<Notice>) -> Self {
+        Self { stack, notices }
+    }
+
+    pub async fn next(&mut self) -> Option<Arrival> {
+        Some(match self.notices.recv().await? {
+            Notice::Tcp(ends) => Arrival::Tcp(Knock { stack: self.stack.clone(), ends }),
+            Notice::Udp(ends, inbox) => Arrival::Udp(Flow::new(self.stack.clone(), ends, inbox)),
+        })
+    }
+}
+
+/// A SYN that has had no answer yet. It is refused unless it is accepted.
+pub struct Knock {
+    stack: Stack,
+    ends: Ends,
+}
+
+impl Knock {
+    pub fn port(&self) -> u16 {
+        self.ends.local.port()
+    }
+
+    pub async fn accept(self) -> io::Result<OverlayStream> {
+        let (stack, ends) = (self.stack.clone(), self.ends);
+        stack.change(|state| state.connections.accept(ends, &mut state.link));
+        drop(self);
+        OverlayStream::established(stack, ends).await
+    }
+}
+
+impl Drop for Knock {
+    fn drop(&mut self) {
+        self.stack.change(|state| state.connections.refuse(self.ends, &mut state.link));
+    }
+}
+
+pub struct OverlayStream {
+    stack: Stack,
+    ends: Ends,
+}
+
+impl OverlayStream {
+    pub(super) async fn established(stack: Stack, ends: Ends) -> io::Result<Self> {
+        let stream = Self { stack, ends };
+        let handshake = |context: &mut Context| {
+            stream.poll(|socket| match socket.state() {
+                State::SynSent | State::SynReceived => {
+                    socket.register_send_waker(context.waker());
+                    Poll::Pending
+                }
+                // With data, it was established and has been reset since.
+                State::Closed if !socket.can_recv() => Poll::Ready(Err(ErrorKind::ConnectionRefused.into())),
+                _ => Poll::Ready(Ok(())),
+            })
+        };
+        poll_fn(handshake).await?;
+        Ok(stream)
+    }
+
+    pub fn poll_read(&self, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        self.poll(|socket| match socket.recv_slice(buffer.initialize_unfilled()) {
+            Ok(0) if buffer.remaining() > 0 => {
+                socket.register_recv_waker(context.waker());
+                Poll::Pending
+            }
+            Ok(length) => {
+                buffer.advance(length);
+                Poll::Ready(Ok(()))
+            }
+            Err(RecvError::Finished) => Poll::Ready(Ok(())),
+            Err(RecvError::InvalidState) => Poll::Ready(Err(ErrorKind::ConnectionReset.into())),
+        })
+    }
+
+    pub fn poll_write(&self, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll(|socket| match socket.send_slice(bytes) {
+            Ok(0) if !bytes.is_empty() => {
+                socket.register_send_waker(context.waker());
+                Poll::Pending
+            }
+            sent => Poll::Ready(sent.map_err(|_| ErrorKind::BrokenPipe.into())),
+        })
+    }
+
+    pub fn shutdown(&self) -> io::Result<()> {
+        self.stack.change(|state| {
+            state.connections.stir(self.ends).ok_or(ErrorKind::NotConnected)?.socket().close();
+            Ok(())
+        })
+    }
+
+    /// Whatever makes progress may give the connection something to send.
+    fn poll<T>(&self, attempt: impl FnOnce(&mut Socket) -> Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        self.stack.change(|state| {
+            let result = attempt(state.connections.get(self.ends).ok_or(ErrorKind::NotConnected)?.socket());
+            if result.is_ready() {
+                state.connections.stir(self.ends);
+            }
+            result
+        })
+    }
+}
+
+impl Drop for OverlayStream {
+    fn drop(&mut self) {
+        self.stack.change(|state| state.connections.stir(self.ends).map(|connection| connection.abandon()));
+    }
+}
+
+/// UDP between one of our ports and one of a member's.
+pub struct Flow {
+    stack: Stack,
+    ends: Ends,
+    pub inbox: Arc<Inbox>,
+}
+
+impl Flow {
+    pub(super) fn new(stack: Stack, ends: Ends, inbox: Arc<Inbox>) -> Self {
+        Self { stack, ends, inbox }
+    }
+
+    pub fn port(&self) -> u16 {
+        self.ends.local.port()
+    }
+
+    /// A datagram that is dropped is counted, and no error.
+    pub fn send(&self, payload: &[u8]) -> io::Result<()> {
+        let datagram = Datagram::new(self.ends, payload);
+        self.stack.change(|state| {
+            if !state.is_ours(self.ends) {
+                return Err(ErrorKind::AddrNotAvailable.into());
+            }
+            if datagram.size() > MTU {
+                state.tally.drops.count("too_large", 1);
+            } else if let ((), false) = state.link.outbox.push(datagram.size(), |room| datagram.write(room)) {
+                state.tally.drops.count("queue_full", 1);
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Flow {
+    fn drop(&mut self) {
+        self.stack.change(|state| state.inbound_flows.remove(&self.ends).or(state.outbound_flows.remove(&self.ends)));
+    }
+}

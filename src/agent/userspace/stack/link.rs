@@ -1,0 +1,159 @@
+//! smoltcp's interface, with packets in memory for a device.
+
+use std::time::Duration;
+
+use smoltcp::{
+    iface::{Config, Context, Interface, PollResult, SocketSet},
+    phy::{self, Checksum, DeviceCapabilities, Medium},
+    time::Instant,
+    wire::{HardwareAddress, IpCidr},
+};
+
+use crate::{agent::userspace::place::Place, auth::random_bytes, wire::datagram::MTU};
+
+const MAX_QUEUED_PACKETS: usize = 2048;
+
+pub struct Link {
+    interface: Interface,
+    started: std::time::Instant,
+    pub now: Instant,
+    pub outbox: Outbox,
+}
+
+/// Packets for members, laid end to end.
+#[derive(Default)]
+pub struct Outbox {
+    /// Never shrinks, so it is neither allocated nor zeroed again.
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Link {
+    pub fn new() -> Self {
+        let (mut config, mut outbox) = (Config::new(HardwareAddress::Ip), Outbox::default());
+        config.random_seed = u64::from_ne_bytes(random_bytes());
+        let interface = Interface::new(config, &mut Wire { incoming: None, outbox: &mut outbox }, Instant::ZERO);
+        Self { interface, started: std::time::Instant::now(), now: Instant::ZERO, outbox }
+    }
+
+    pub fn move_to(&mut self, Place { ranges, index }: Place) {
+        let ipv4 = ranges.ipv4_of(index).map(|address| IpCidr::new(address.into(), ranges.ipv4.prefix_len()));
+        let ipv6 = IpCidr::new(ranges.ipv6_of(index).into(), ranges.prefix.net().prefix_len());
+        self.interface.update_ip_addrs(|addresses| {
+            addresses.clear();
+            addresses.extend(ipv4.into_iter().chain([ipv6]).filter(|cidr| cidr.address().is_unicast()));
+        });
+    }
+
+    /// smoltcp's own clock is the wall's, which may jump.
+    pub fn read_clock(&mut self) {
+        self.now = Instant::ZERO + self.started.elapsed().into();
+    }
+
+    pub fn until(&self, due: Instant) -> Duration {
+        (due.max(self.now) - self.now).into()
+    }
+
+    pub fn context(&mut self) -> &mut Context {
+        self.interface.context()
+    }
+
+    pub fn deliver(&mut self, packet: &[u8], sockets: &mut SocketSet, now: Instant) {
+        self.interface.poll_ingress_single(
+            now,
+            &mut Wire { incoming: Some(packet), outbox: &mut self.outbox },
+            sockets,
+        );
+    }
+
+    /// As a host with no socket would: with a reset, a port unreachable or an echo reply.
+    pub fn answer(&mut self, packet: &[u8]) {
+        self.deliver(packet, &mut SocketSet::new(Vec::new()), self.now);
+    }
+
+    /// Whether a packet was sent.
+    pub fn send_one(&mut self, sockets: &mut SocketSet, now: Instant) -> bool {
+        let mut wire = Wire { incoming: None, outbox: &mut self.outbox };
+        self.interface.poll_egress(now, &mut wire, sockets) == PollResult::SocketStateChanged
+    }
+
+    pub fn next_due(&mut self, sockets: &SocketSet, now: Instant) -> Option<Instant> {
+        self.interface.poll_at(now, sockets)
+    }
+}
+
+impl Outbox {
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.ends.is_empty()
+    }
+
+    pub fn clear(&mut self) {
+        self.ends.clear();
+    }
+
+    pub fn packets(&self) -> impl Iterator<Item = &[u8]> {
+        self.ends.iter().scan(0, |start, &end| Some(&self.bytes[std::mem::replace(start, end)..end]))
+    }
+
+    /// Returns whether there was room to keep what `write` wrote.
+    pub fn push<R>(&mut self, size: usize, write: impl FnOnce(&mut [u8]) -> R) -> (R, bool) {
+        let start = self.ends.last().copied().unwrap_or(0);
+        if self.bytes.len() < start + size {
+            self.bytes.resize(start + size, 0);
+        }
+        let has_room = self.len() < MAX_QUEUED_PACKETS;
+        self.ends.extend(has_room.then_some(start + size));
+        (write(&mut self.bytes[start..][..size]), has_room)
+    }
+}
+
+struct Wire<'a> {
+    incoming: Option<&'a [u8]>,
+    outbox: &'a mut Outbox,
+}
+
+struct Incoming<'a>(&'a [u8]);
+
+impl phy::Device for Wire<'_> {
+    type RxToken<'a>
+        = Incoming<'a>
+    where
+        Self: 'a;
+    type TxToken<'a>
+        = &'a mut Outbox
+    where
+        Self: 'a;
+
+    fn receive(&mut self, _: Instant) -> Option<(Incoming<'_>, &mut Outbox)> {
+        Some((Incoming(self.incoming.take()?), self.outbox))
+    }
+
+    fn transmit(&mut self, _: Instant) -> Option<&mut Outbox> {
+        Some(self.outbox)
+    }
+
+    fn capabilities(&self) -> DeviceCapabilities {
+        let mut capabilities = DeviceCapabilities::default();
+        capabilities.medium = Medium::Ip;
+        capabilities.max_transmission_unit = MTU;
+        // WireGuard has authenticated what arrives.
+        capabilities.checksum.tcp = Checksum::Tx;
+        capabilities
+    }
+}
+
+impl phy::RxToken for Incoming<'_> {
+    fn consume<R, F: FnOnce(&[u8]) -> R>(self, read: F) -> R {
+        read(self.0)
+    }
+}
+
+impl phy::TxToken for &mut Outbox {
+    fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, size: usize, write: F) -> R {
+        self.push(size, write).0
+    }
+}

@@ -1,0 +1,146 @@
+//! Reading as much of a packet as tells whose it is, and writing UDP. Pure.
+
+use std::net::{IpAddr, SocketAddr};
+
+use smoltcp::{
+    phy::ChecksumCapabilities,
+    wire::{IpProtocol, IpRepr, Ipv4Packet, Ipv6Packet, TcpPacket, UDP_HEADER_LEN, UdpPacket, UdpRepr},
+};
+
+const HOP_LIMIT: u8 = 64;
+const ICMP_HEADER_BYTES: usize = 8;
+
+/// What names a connection or a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Ends {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Packet<'a> {
+    Tcp {
+        ends: Ends,
+        opens: bool,
+    },
+    Udp {
+        ends: Ends,
+        payload: &'a [u8],
+    },
+    /// The remote end of this UDP flow is closed.
+    PortUnreachable(Ends),
+    Ping,
+    Fragment,
+    Other,
+}
+
+struct Ip<'a> {
+    source: IpAddr,
+    destination: IpAddr,
+    protocol: IpProtocol,
+    payload: &'a [u8],
+}
+
+impl<'a> Packet<'a> {
+    /// Checksums are not verified: WireGuard has authenticated every byte.
+    pub fn parse(bytes: &'a [u8]) -> Self {
+        Ip::parse(bytes).and_then(Self::inside).unwrap_or(Self::Other)
+    }
+
+    fn inside(ip: Ip<'a>) -> Option<Self> {
+        match (ip.protocol, ip.payload) {
+            (IpProtocol::Tcp, payload) => {
+                let segment = TcpPacket::new_checked(payload).ok()?;
+                Some(Self::Tcp { ends: ip.ends()?, opens: segment.syn() && !segment.ack() && !segment.rst() })
+            }
+            (IpProtocol::Udp, payload) => {
+                Some(Self::Udp { ends: ip.ends()?, payload: UdpPacket::new_checked(payload).ok()?.payload() })
+            }
+            (IpProtocol::Icmp, [8, 0, ..]) | (IpProtocol::Icmpv6, [128, 0, ..]) => Some(Self::Ping),
+            (IpProtocol::Icmp, [3, 3, ..]) | (IpProtocol::Icmpv6, [1, 4, ..]) => {
+                let quoted = Ip::parse(ip.payload.get(ICMP_HEADER_BYTES..)?)?;
+                let Ends { local: remote, remote: local } = quoted.ends()?;
+                // A member speaks only for itself.
+                (quoted.protocol == IpProtocol::Udp && remote.ip() == ip.source)
+                    .then_some(Self::PortUnreachable(Ends { local, remote }))
+            }
+            (IpProtocol::Ipv6Frag, _) => Some(Self::Fragment),
+            _ => None,
+        }
+    }
+}
+
+impl<'a> Ip<'a> {
+    /// The length field is not used, since ICMP quotes only the start of a packet.
+    fn parse(bytes: &'a [u8]) -> Option<Self> {
+        match bytes.first()? >> 4 {
+            4 if bytes.len() >= 20 => {
+                let header = Ipv4Packet::new_unchecked(bytes);
+                let is_fragment = header.more_frags() || header.frag_offset() != 0;
+                Some(Self {
+                    source: header.src_addr().into(),
+                    destination: header.dst_addr().into(),
+                    protocol: if is_fragment { IpProtocol::Ipv6Frag } else { header.next_header() },
+                    payload: bytes.get(usize::from(header.header_len()).max(20)..)?,
+                })
+            }
+            6 if bytes.len() >= 40 => {
+                let header = Ipv6Packet::new_unchecked(bytes);
+                let (source, destination) = (header.src_addr().into(), header.dst_addr().into());
+                Some(Self { source, destination, protocol: header.next_header(), payload: &bytes[40..] })
+            }
+            _ => None,
+        }
+    }
+
+    /// As its receiver sees them.
+    fn ends(&self) -> Option<Ends> {
+        let port = |at| Some(u16::from_be_bytes(*self.payload.get(at..)?.first_chunk()?)).filter(|port| *port != 0);
+        Some(Ends { local: (self.destination, port(2)?).into(), remote: (self.source, port(0)?).into() })
+    }
+}
+
+/// A UDP packet that is yet to be written.
+pub struct Datagram<'a> {
+    ip: IpRepr,
+    udp: UdpRepr,
+    payload: &'a [u8],
+}
+
+impl<'a> Datagram<'a> {
+    pub fn new(Ends { local, remote }: Ends, payload: &'a [u8]) -> Self {
+        let length = UDP_HEADER_LEN + payload.len();
+        let ip = IpRepr::new(local.ip().into(), remote.ip().into(), IpProtocol::Udp, length, HOP_LIMIT);
+        Self { ip, udp: UdpRepr { src_port: local.port(), dst_port: remote.port() }, payload }
+    }
+
+    pub fn size(&self) -> usize {
+        self.ip.buffer_len()
+    }
+
+    pub fn write(&self, buffer: &mut [u8]) {
+        let (Self { ip, udp, payload }, checksums) = (self, ChecksumCapabilities::default());
+        ip.emit(&mut *buffer, &checksums);
+        let mut packet = UdpPacket::new_unchecked(&mut buffer[ip.header_len()..]);
+        let fill = |room: &mut [u8]| room.copy_from_slice(payload);
+        udp.emit(&mut packet, &ip.src_addr(), &ip.dst_addr(), payload.len(), fill, &checksums);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_datagram_reads_back_in_both_families_and_no_part_of_one_does() {
+        for (local, remote) in [("198.19.0.2:1", "198.19.0.3:2"), ("[fd00::2]:1", "[fd00::3]:2")] {
+            let (local, remote) = (local.parse().unwrap(), remote.parse().unwrap());
+            let datagram = Datagram::new(Ends { local, remote }, b"hello");
+            let mut bytes = vec![0; datagram.size()];
+            datagram.write(&mut bytes);
+            let ends = Ends { local: remote, remote: local };
+            assert_eq!(Packet::parse(&bytes), Packet::Udp { ends, payload: b"hello" });
+            assert!((0..bytes.len()).all(|length| Packet::parse(&bytes[..length]) == Packet::Other));
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The table of TCP connections, with their timers and whose turn it is.
+
+use std::{
+    collections::{BTreeSet, HashMap, VecDeque},
+    io,
+};
+
+use smoltcp::time::{Duration, Instant};
+
+use super::{
+    connection::{Connection, Next, PACKETS_PER_TURN},
+    link::Link,
+    packet::Ends,
+};
+
+/// For each direction, so that members cannot use up what local programs need.
+pub const MAX_CONNECTIONS: usize = 1024;
+/// smoltcp cannot grow a buffer, so the first connections get large ones and the rest make do.
+const MAX_LARGE: usize = 64;
+/// Both are the largest window at their scale. With any other size smoltcp accepts more after a SYN than it can hold.
+const LARGE_BUFFER_BYTES: usize = 0xffff << 3;
+const SMALL_BUFFER_BYTES: usize = 0xffff;
+/// Keeps a timer that is overdue and sends nothing from becoming a busy loop.
+const SHORTEST_TIMER: Duration = Duration::from_millis(1);
+
+#[derive(Default)]
+pub struct Connections {
+    entries: HashMap<Ends, Entry>,
+    /// The SYNs that wait for the local program.
+    held: HashMap<Ends, Vec<u8>>,
+    /// Those that may have something to send.
+    stirred: VecDeque<Ends>,
+    timers: BTreeSet<(Instant, Ends)>,
+    inbound: usize,
+    large: usize,
+}
+
+struct Entry {
+    connection: Connection,
+    is_inbound: bool,
+    is_large: bool,
+    is_stirred: bool,
+    timer: Option<Instant>,
+}
+
+impl Connections {
+    pub fn contains(&self, ends: Ends) -> bool {
+        self.entries.contains_key(&ends) || self.held.contains_key(&ends)
+    }
+
+    pub fn has_room_for_inbound(&self) -> bool {
+        self.inbound + self.held.len() < MAX_CONNECTIONS
+    }
+
+    pub fn is_stirred(&self) -> bool {
+        !self.stirred.is_empty()
+    }
+
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.timers.first().map(|(due, _)| *due)
+    }
+
+    pub fn connect(&mut self, ends: Ends, link: &mut Link) -> io::Result<()> {
+        if self.entries.len() - self.inbound >= MAX_CONNECTIONS {
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "too many connections are open"));
+        }
+        let connection = self.add(ends, false);
+        connection.connect(ends, link).inspect_err(|_| connection.abandon())
+    }
+
+    pub fn hold(&mut self, ends: Ends, syn: &[u8]) {
+        self.held.insert(ends, syn.to_vec());
+    }
+
+    pub fn accept(&mut self, ends: Ends, link: &mut Link) {
+        if let Some(syn) = self.held.remove(&ends) {
+            link.read_clock();
+            self.add(ends, true).accept(ends, &syn, link);
+        }
+    }
+
+    /// Does nothing once it has been accepted.
+    pub fn refuse(&mut self, ends: Ends, link: &mut Link) {
+        if let Some(syn) = self.held.remove(&ends) {
+            link.answer(&syn);
+        }
+    }
+
+    /// Whether the packet belongs to a connection.
+    pub fn receive(&mut self, ends: Ends, packet: &[u8], link: &mut Link) -> bool {
+        self.stir(ends).map(|connection| connection.receive(packet, link)).is_some() || self.held.contains_key(&ends)
+    }
+
+    pub fn get(&mut self, ends: Ends) -> Option<&mut Connection> {
+        self.entries.get_mut(&ends).map(|entry| &mut entry.connection)
+    }
+
+    /// Gives the connection a turn soon.
+    pub fn stir(&mut self, ends: Ends) -> Option<&mut Connection> {
+        let entry = self.entries.get_mut(&ends)?;
+        if !std::mem::replace(&mut entry.is_stirred, true) {
+            self.stirred.push_back(ends);
+        }
+        Some(&mut entry.connection)
+    }
+
+    pub fn stir_all(&mut self) {
+        for ends in self.entries.keys().copied().collect::<Vec<_>>() {
+            self.stir(ends);
+        }
+    }
+
+    /// Gives turns until there is a batch to send.
+    pub fn transmit(&mut self, link: &mut Link) {
+        while let Some(&(due, ends)) = self.timers.first().filter(|(due, _)| *due <= link.now) {
+            self.timers.remove(&(due, ends));
+            self.entries.entry(ends).and_modify(|entry| entry.timer = None);
+            self.stir(ends);
+        }
+        while link.outbox.len() < PACKETS_PER_TURN
+            && let Some(ends) = self.stirred.pop_front()
+        {
+            self.give_turn(ends, link);
+        }
+    }
+
+    fn give_turn(&mut self, ends: Ends, link: &mut Link) {
+        let Some(entry) = self.entries.get_mut(&ends) else { return };
+        entry.is_stirred = false;
+        match entry.connection.take_turn(link) {
+            Next::Now => _ = self.stir(ends),
+            // Most packets put a timer off. It is cheaper to let it fire in vain than to move it each time.
+            Next::At(due) if entry.timer.is_none_or(|set| due < set) => {
+                let due = due.max(link.now + SHORTEST_TIMER);
+                entry.timer.replace(due).map(|set| self.timers.remove(&(set, ends)));
+                self.timers.insert((due, ends));
+            }
+            Next::At(_) | Next::WhenStirred => {}
+            Next::Remove => {
+                entry.timer.map(|set| self.timers.remove(&(set, ends)));
+                self.inbound -= usize::from(entry.is_inbound);
+                self.large -= usize::from(entry.is_large);
+                self.entries.remove(&ends);
+            }
+        }
+    }
+
+    fn add(&mut self, ends: Ends, is_inbound: bool) -> &mut Connection {
+        let is_large = self.large < MAX_LARGE;
+        self.inbound += usize::from(is_inbound);
+        self.large += usize::from(is_large);
+        self.stirred.push_back(ends);
+        let connection = Connection::new(if is_large { LARGE_BUFFER_BYTES } else { SMALL_BUFFER_BYTES });
+        let entry = Entry { connection, is_inbound, is_large, is_stirred: true, timer: None };
+        &mut self.entries.entry(ends).insert_entry(entry).into_mut().connection
+    }
+}

@@ -1,0 +1,89 @@
+//! A TCP connection on the host or in the overlay.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use socket2::{SockRef, TcpKeepalive};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf, copy_bidirectional_with_sizes},
+    net::TcpStream,
+};
+
+use super::stack::OverlayStream;
+
+/// For each direction.
+const COPY_BYTES: usize = 32 * 1024;
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new().with_time(Duration::from_secs(60));
+
+/// One that is dropped before it was shut down is reset, so a stream that was cut short never looks complete.
+pub struct Stream {
+    socket: Socket,
+    _held: Option<Box<dyn Send>>,
+}
+
+enum Socket {
+    Host(TcpStream),
+    Overlay(OverlayStream),
+}
+
+impl Stream {
+    pub fn host(stream: TcpStream) -> Self {
+        // These fail only for a connection that is gone already, as its first use will tell.
+        let socket = SockRef::from(&stream);
+        socket.set_tcp_nodelay(true).ok();
+        socket.set_tcp_keepalive(&KEEPALIVE).ok();
+        // From the start, so that it also holds if the agent is killed.
+        socket.set_linger(Some(Duration::ZERO)).ok();
+        Self { socket: Socket::Host(stream), _held: None }
+    }
+
+    pub fn overlay(stream: OverlayStream) -> Self {
+        Self { socket: Socket::Overlay(stream), _held: None }
+    }
+
+    /// Keeps `guard` for as long as the connection lasts, whoever comes to own it.
+    pub fn holding(self, guard: impl Send + 'static) -> Self {
+        Self { _held: Some(Box::new(guard)), ..self }
+    }
+}
+
+/// Copies both ways, passing on each end of stream, until both have ended or either side fails.
+pub async fn splice(mut a: impl AsyncRead + AsyncWrite + Unpin, mut b: impl AsyncRead + AsyncWrite + Unpin) {
+    copy_bidirectional_with_sizes(&mut a, &mut b, COPY_BYTES, COPY_BYTES).await.ok();
+}
+
+impl AsyncRead for Stream {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        match &mut self.socket {
+            Socket::Host(stream) => Pin::new(stream).poll_read(context, buffer),
+            Socket::Overlay(stream) => stream.poll_read(context, buffer),
+        }
+    }
+}
+
+impl AsyncWrite for Stream {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        match &mut self.socket {
+            Socket::Host(stream) => Pin::new(stream).poll_write(context, bytes),
+            Socket::Overlay(stream) => stream.poll_write(context, bytes),
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        match &mut self.socket {
+            Socket::Host(stream) => {
+                SockRef::from(&*stream).set_linger(None)?;
+                Pin::new(stream).poll_shutdown(context)
+            }
+            Socket::Overlay(stream) => Poll::Ready(stream.shutdown()),
+        }
+    }
+}
