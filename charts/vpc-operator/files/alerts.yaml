@@ -67,7 +67,7 @@ groups:
         annotations:
           summary: "{{ $value }} objects of kind {{ $labels.kind }} cannot be read."
           description: >-
-            They are not acted on. The manager's and the relays' logs name them and the field. Correct or delete them,
+            They are not acted on. The manager's and the relays' logs name them and the cause. Correct or delete them,
             or finish the upgrade if the CRDs are newer than the programs.
 
       # By default the servers' certificates are renewed with 30 days left, and the CA with five years.
