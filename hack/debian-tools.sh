@@ -6,10 +6,22 @@
 set -euo pipefail
 
 declare -A packages=(
+    [busybox]=busybox-static
+    [cni-bridge]=containernetworking-plugins
+    [cni-host-local]=containernetworking-plugins
+    [cni-loopback]=containernetworking-plugins
+    [cni-portmap]=containernetworking-plugins
+    [containerd]=containerd
+    [containerd-shim-runc-v2]=containerd
+    [ctr]=containerd
     [dbus-daemon]=dbus-daemon
     [ip]=iproute2
+    [iptables]=iptables
     [nft]=nftables
+    [prometheus]=prometheus
+    [promtool]=prometheus
     [resolvectl]=systemd-resolved
+    [runc]=runc
     [systemd-resolved]=systemd-resolved
     [wireguard-go]=wireguard-go
 )
@@ -25,14 +37,22 @@ die() { say "debian-tools.sh: $*" && exit 1; }
 # Running it also catches an unpacked program whose libraries the machine has since replaced.
 works() {
     local flag=--version
-    [[ $name != ip ]] || flag=-V
+    case $name in
+        busybox) flag=--list ;;
+        containerd-shim-*) flag=-v ;;
+        ip) flag=-V ;;
+    esac
     "$1" "$flag" &>/dev/null </dev/null
 }
 
 # Prints the program's path in the first of the given folders that has it.
 locate() {
     local folder file files=("$name")
-    [[ $name != wireguard-go ]] || files+=(wireguard) # Some packages call it that.
+    case $name in
+        cni-*) files=("../lib/cni/${name#cni-}") ;; # Not on PATH, where `bridge` is another program.
+        iptables) files+=(iptables-nft) ;;          # The plain name is a link that only installing makes.
+        wireguard-go) files+=(wireguard) ;;         # Some packages call it that.
+    esac
     for folder; do
         for file in "${files[@]}"; do
             if [[ $folder == /* && -x $folder/$file && ! $folder -ef $dir/bin ]]; then
@@ -81,15 +101,16 @@ unpack() {
 
 # The wrapper finds the tree from its own path, so the checkout can move.
 wrap() {
-    local program folder libs=
+    local program folder libs='' extensions=''
     program=$(locate "$tree"/{usr/,}{bin,sbin,lib/systemd}) || return
     for folder in "$tree"/{usr/,}lib/*-linux-*{,/systemd}; do
         [[ ! -d $folder ]] || libs+=${libs:+:}\$tree${folder#"$tree"}
+        [[ ! -d $folder/xtables ]] || extensions="XTABLES_LIBDIR=\"\$tree${folder#"$tree"}/xtables\" "
     done
     cat >"$tree/$name" <<END
 #!/bin/sh
 tree=\$(dirname "\$(readlink -f "\$0")")
-LD_LIBRARY_PATH="$libs" exec "\$tree${program#"$tree"}" "\$@"
+${extensions}LD_LIBRARY_PATH="$libs" exec "\$tree${program#"$tree"}" "\$@"
 END
     chmod 755 "$tree/$name" && works "$tree/$name"
 }

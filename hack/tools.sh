@@ -40,6 +40,20 @@ from_path() {
     return 1
 }
 
+# One conda package may hold several tools. The link is relative, so the checkout can move.
+from_sibling() {
+    local spec record sibling
+    spec=$(row conda)
+    for record in "$dir"/pkgs/*/*/conda-meta/"${spec/=/-}"-*.json; do
+        sibling=${record%/conda-meta/*}
+        if [[ $spec ]] && fits "$sibling/bin/$tool"; then
+            mkdir -p "$pkg/bin" && ln -s "../../../${sibling#"$dir/pkgs/"}/bin/$tool" "$pkg/bin/$tool"
+            return
+        fi
+    done
+    return 1
+}
+
 from_conda() {
     local spec log
     spec=$(row conda)
@@ -115,7 +129,7 @@ for tool; do
     # The link goes first and comes back last, so it never leads to an outdated or partial tool.
     unfinished=$dir/pkgs/$tool
     rm -rf "$link" "$unfinished"
-    from_path || from_conda || from_release
+    from_path || from_sibling || from_conda || from_release
     ln -s "$target" "$link"
     unfinished=
 done
