@@ -1,6 +1,6 @@
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo dev test lint unit e2e generate cluster-tools
+.PHONY: help demo dev test lint unit e2e generate image cluster-tools pod-tools
 
 BIN := .tools/bin
 E2E := cargo test --locked --test e2e --
@@ -16,25 +16,40 @@ dev: cluster-tools ## Leave the demo's cluster running until Ctrl-C
 
 test: lint unit e2e ## Everything that CI runs
 
-lint: ## Format, clippy, shellcheck and helm lint
-	@hack/tools.sh shellcheck helm
+lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workflows
+	@hack/tools.sh shellcheck helm actionlint
+	@hack/debian-tools.sh promtool
 	cargo fmt --check
 	cargo clippy --locked --all-targets -- -D warnings
-	$(BIN)/shellcheck hack/*.sh .ci/run src/manager/proxy/run.sh
+	$(BIN)/shellcheck hack/*.sh hack/image/*.sh .ci/run src/manager/proxy/run.sh
 	$(BIN)/helm lint --strict --kube-version 1.34.0 charts/vpc-operator
+	$(BIN)/promtool check rules charts/vpc-operator/files/alerts.yaml
+	$(BIN)/promtool test rules charts/vpc-operator/tests/alerts.test.yaml
+	$(BIN)/actionlint -shellcheck $(BIN)/shellcheck
 
 unit: ## Unit tests, and the check that generated files are current
 	cargo test --locked --lib
 
 # Without one of these programs its tests are skipped, and say so. With CI set, they fail.
-e2e: cluster-tools ## End-to-end tests; ONLY=text picks those whose name contains it
-	@for tool in nft wireguard-go dbus-daemon systemd-resolved resolvectl; do hack/debian-tools.sh $$tool || true; done
+e2e: cluster-tools pod-tools ## End-to-end tests; ONLY=text picks those whose name contains it
+	@for tool in nft wireguard-go dbus-daemon systemd-resolved resolvectl prometheus; do hack/debian-tools.sh $$tool || true; done
 	@hack/envoy.sh || true
 	$(E2E) $(ONLY)
 
 generate: ## Write crds/ and the chart's copy from the Rust types
 	REGENERATE=1 cargo test --locked --lib generated_files
 
+image: ## Write the image to target/image.tar, without a Docker engine; IMAGE=name:tag names it
+	@hack/image.sh target/image.tar
+
 cluster-tools:
 	@hack/tools.sh etcd kube-apiserver kubectl helm
 	@hack/debian-tools.sh ip
+
+# Only root can run pods, so nobody else waits for these.
+pod-tools:
+ifeq ($(shell id -u),0)
+	@hack/tools.sh kube-controller-manager kube-scheduler kubelet kube-proxy coredns || true
+	@hack/debian-tools.sh containerd containerd-shim-runc-v2 ctr runc iptables busybox \
+		cni-bridge cni-host-local cni-loopback cni-portmap || true
+endif
