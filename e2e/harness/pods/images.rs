@@ -1,0 +1,64 @@
+//! The node's images. There is no registry, so a pod that always pulls cannot start.
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::{
+        fs::{PermissionsExt, symlink},
+        net::UnixStream,
+    },
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use serde_json::json;
+
+use super::node::CONTAINERD_SOCKET;
+use crate::harness::{
+    process::run,
+    sandbox::{repository, scratch, tool},
+    wait,
+    world::MANAGER,
+};
+
+/// As `make image` builds it, but from this build's binaries.
+pub const PRODUCT_IMAGE: &str = concat!("vpc-operator:", env!("CARGO_PKG_VERSION"));
+/// BusyBox and curl, for any user, with a writable /tmp. It sleeps unless told otherwise, and so is the pause image too.
+pub const APP_IMAGE: &str = "busybox:e2e";
+
+pub fn load() {
+    for archive in [build_app(), build_product()] {
+        wait::until("containerd", || UnixStream::connect(CONTAINERD_SOCKET).is_ok());
+        let mut ctr = Command::new(tool("ctr"));
+        run(ctr.args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", "images", "import"]).arg(&archive));
+        fs::remove_file(archive).unwrap();
+    }
+}
+
+fn build_product() -> PathBuf {
+    let archive = scratch().join("product.tar");
+    run(script("image.sh").env_remove("IMAGE").arg(&archive).arg(Path::new(MANAGER).parent().unwrap()));
+    archive
+}
+
+fn build_app() -> PathBuf {
+    let (archive, root) = (scratch().join("app.tar"), scratch().join("app"));
+    let curl = run(Command::new("sh").args(["-c", "command -v curl"]));
+    run(script("image/programs.sh").arg(&root).arg(tool("busybox")).arg(curl.trim()));
+    for (folder, mode) in [("bin", 0o755), ("tmp", 0o1777)] {
+        fs::create_dir(root.join(folder)).unwrap();
+        fs::set_permissions(root.join(folder), Permissions::from_mode(mode)).unwrap();
+    }
+    for applet in run(Command::new(tool("busybox")).arg("--list")).lines() {
+        symlink("/usr/local/bin/busybox", root.join("bin").join(applet)).unwrap();
+    }
+    // As process 1, BusyBox ignores SIGTERM, and deleting its pod would take the whole grace period.
+    let config = json!({"Env": ["PATH=/usr/local/bin:/bin"], "Cmd": ["sleep", "365d"], "StopSignal": "SIGKILL"});
+    run(script("image/archive.sh").args([&archive, &root]).args([APP_IMAGE, &config.to_string()]));
+    archive
+}
+
+fn script(name: &str) -> Command {
+    let mut command = Command::new(repository().join("hack").join(name));
+    command.env("TMPDIR", scratch());
+    command
+}

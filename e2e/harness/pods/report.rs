@@ -1,0 +1,48 @@
+//! What a failure shows of the cluster.
+
+use std::{
+    fs, panic,
+    path::{Path, PathBuf},
+    sync::Mutex,
+};
+
+use crate::harness::{cluster::Cluster, process::try_run};
+
+const CONTAINER_LOGS: &str = "/var/log/pods";
+const SHOWN_LOG_LINES: usize = 25;
+const SHOWN_EVENTS: usize = 60;
+
+pub fn on_panic(cluster: &Cluster) {
+    let get = |what: &[&str]| {
+        cluster.kubectl_command(&[&["get", "--all-namespaces", "--request-timeout=10s"], what].concat())
+    };
+    let listings = Mutex::new([
+        ("event", get(&["events", "--sort-by=.metadata.creationTimestamp"]), SHOWN_EVENTS),
+        ("pod", get(&["pods", "--output=wide"]), usize::MAX),
+    ]);
+    let report = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        for path in files(Path::new(CONTAINER_LOGS)) {
+            let name = path.strip_prefix(CONTAINER_LOGS).unwrap().to_string_lossy();
+            // Without the pod's UID: NAMESPACE_POD_UID/CONTAINER/RESTART.log.
+            let (pod, container) = name.split_once('/').unwrap_or_default();
+            let name = format!("{}/{container}", pod.rsplit_once('_').unwrap_or_default().0);
+            show(&name, &String::from_utf8_lossy(&fs::read(&path).unwrap_or_default()), SHOWN_LOG_LINES);
+        }
+        for (name, kubectl, most) in listings.lock().unwrap().iter_mut() {
+            show(name, &try_run(kubectl).unwrap_or_else(|error| error), *most);
+        }
+        report(panic);
+    }));
+}
+
+fn show(name: &str, text: &str, most: usize) {
+    text.lines().skip(text.lines().count().saturating_sub(most)).for_each(|line| eprintln!("{name}: {line}"));
+}
+
+fn files(path: &Path) -> Vec<PathBuf> {
+    let Ok(entries) = fs::read_dir(path) else { return path.is_file().then(|| path.to_owned()).into_iter().collect() };
+    let mut found: Vec<_> = entries.flatten().flat_map(|entry| files(&entry.path())).collect();
+    found.sort();
+    found
+}
