@@ -119,6 +119,69 @@ spec:
                       manager deletes its Secret.
                     type: boolean
                 type: object
+              serviceAccounts:
+                description: The ServiceAccounts whose pods may join, and as what.
+                items:
+                  description: >-
+                    Lets the pods of a ServiceAccount join. An entry with its name comes before one
+                    for its whole namespace.
+                  properties:
+                    allowedLabels:
+                      additionalProperties:
+                        items:
+                          type: string
+                        type: array
+                      description: "Labels that its members may declare: for each key the allowed values, or * for any."
+                      maxProperties: 32
+                      type: object
+                      x-kubernetes-validations:
+                      - message: must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev
+                        rule: >-
+                          self.all(key, !format.qualifiedName().validate(key).hasValue() &&
+                          !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/'))
+                    allowedRoutes:
+                      description: The ranges within which its members may declare routes.
+                      items:
+                        maxLength: 49
+                        type: string
+                      maxItems: 64
+                      type: array
+                      x-kubernetes-validations:
+                      - message: each route must be a CIDR, such as 10.1.0.0/16
+                        rule: self.all(route, isCIDR(route))
+                    labels:
+                      additionalProperties:
+                        maxLength: 63
+                        type: string
+                      description: Labels that its members get.
+                      maxProperties: 32
+                      type: object
+                      x-kubernetes-validations:
+                      - message: must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev
+                        rule: >-
+                          self.all(key, !format.qualifiedName().validate(key).hasValue() &&
+                          !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/') &&
+                          !format.labelValue().validate(self[key]).hasValue())
+                    name:
+                      description: The ServiceAccount's name. Absent or * means every one in the namespace.
+                      maxLength: 253
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be the name of a ServiceAccount, or * for every one in the namespace
+                        rule: self.matches('^([*]|[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')
+                    namespace:
+                      description: The ServiceAccount's namespace.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: "must be a DNS label: at most 63 lower-case letters, digits and inner hyphens"
+                        rule: self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
+                  required:
+                  - namespace
+                  type: object
+                maxItems: 256
+                type: array
             type: object
           status:
             description: What the manager has provisioned.

@@ -7,6 +7,7 @@ mod mode;
 mod options;
 mod overlap;
 mod packets;
+mod pod;
 mod session;
 mod state;
 mod userspace;
@@ -55,7 +56,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let peers = Default::default();
     let agent = Agent { options, declared, state, host, packets, resolver, questions, readiness, connected, peers };
     tasks.spawn("the connection", stay_connected(agent, join_counters(&metrics)));
-    unless(stop, tasks.failure()).await.map_or(Ok(()), Err)
+    let failure = unless(stop, tasks.failure()).await;
+    // Dropping the tasks undoes what they have set up on the host.
+    tasks.stop().await;
+    failure.map_or(Ok(()), Err)
 }
 
 fn join_counters(metrics: &Metrics) -> IntCounterVec {
@@ -78,7 +82,6 @@ fn join_result<T>(joined: &anyhow::Result<T>) -> String {
 async fn stay_connected(mut agent: Agent, joins: IntCounterVec) -> anyhow::Result<()> {
     let (mut backoff, mut complaints) = (RECONNECT, Complaints::default());
     loop {
-        // Always from the top of the list, so that members given the same list meet at the same relay.
         for relay in agent.options.relay.clone() {
             let joined = dial::join(&relay, &agent.options, &agent.declared, &agent.state).await;
             joins.with_label_values(&[join_result(&joined)]).inc();

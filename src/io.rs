@@ -3,6 +3,7 @@
 pub mod coalesce;
 pub mod netlink;
 pub mod poll;
+pub mod resolv_conf;
 pub mod resolver;
 pub mod tun;
 pub mod udp;

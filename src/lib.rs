@@ -23,10 +23,18 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "vpc-manager", version)]
 struct Manager {
+    #[command(subcommand)]
+    chore: Option<Chore>,
     #[command(flatten)]
     options: manager::Options,
     #[command(flatten)]
     logging: process::logging::Options,
+}
+
+#[derive(clap::Subcommand)]
+enum Chore {
+    /// After uninstalling, let TunnelNodes and Proxies be deleted without a manager
+    RemoveFinalizers,
 }
 
 /// Carries the traffic of vpc-operator's networks.
@@ -45,12 +53,17 @@ enum Role {
     Relay(relay::Options),
     /// Join this host to a network
     Agent(agent::Options),
+    /// Ask a running role whether it is ready, and print what it waits for
+    Ready(process::probe::Options),
 }
 
 /// Runs `vpc-manager` with this process's arguments.
 pub fn manager_main() -> ExitCode {
-    let Manager { options, logging } = Manager::parse();
-    process::run(&logging, manager::run(options))
+    let Manager { chore, options, logging } = Manager::parse();
+    match chore {
+        None => process::run(&logging, manager::run(options)),
+        Some(Chore::RemoveFinalizers) => process::run(&logging, manager::remove_finalizers()),
+    }
 }
 
 /// Runs `vpc-dataplane` with this process's arguments.
@@ -59,5 +72,6 @@ pub fn dataplane_main() -> ExitCode {
     match role {
         Role::Relay(options) => process::run(&logging, relay::run(options)),
         Role::Agent(options) => process::run(&logging, agent::run(options)),
+        Role::Ready(options) => process::probe::run(&options),
     }
 }

@@ -5,6 +5,7 @@ mod caches;
 mod clock;
 mod credential;
 mod gauges;
+mod injector;
 mod liveness;
 mod network;
 mod node;
@@ -15,14 +16,16 @@ mod service;
 mod sweeper;
 mod system;
 mod tls_secrets;
+mod uninstall;
 mod xds;
 
 use std::{pin::pin, sync::Arc};
 
 pub use options::Options;
 use tokio::sync::watch;
+pub use uninstall::remove_finalizers;
 
-use self::{caches::Caches, clock::ObservedClock, tls_secrets::TlsSecrets};
+use self::{caches::Caches, clock::ObservedClock, injector::trust, tls_secrets::TlsSecrets};
 use crate::{
     cluster::{self, Cluster, controller, events::Events, leader::Elector},
     process::{
@@ -59,6 +62,13 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let events = Events::new(&cluster, NAME, &identity);
     let tls_secrets = TlsSecrets::new(cluster.clone());
     xds::start(&options, &caches, &tls_secrets, &identity, &metrics, &mut tasks)?;
+    injector::start(&options, &caches, &metrics, &mut tasks)?;
+    if options.sidecar().is_some() {
+        readiness.wait(trust::TOPIC, "the leader has not made it yet");
+        let watch = cluster.all().watch().named(trust::CONFIGURATION).start(&cluster, &mut tasks);
+        let Some(configurations) = unless(&mut stop, watch).await else { return Ok(()) };
+        tasks.spawn(trust::TOPIC, trust::keep(configurations, caches.secrets.clone(), readiness.clone()));
+    }
     let mut elector = Elector::new(cluster.within(&options.namespace), NAME, identity.clone());
 
     let result = loop {

@@ -4,6 +4,8 @@ pub mod admin;
 pub mod flags;
 pub mod logging;
 pub mod metrics;
+pub mod ports;
+pub mod probe;
 pub mod retry;
 pub mod tasks;
 pub mod text_file;

@@ -2,27 +2,34 @@
 
 mod addresses;
 mod admission;
+mod bulletin;
 mod connection;
+mod directory;
 mod feed;
 mod forwarder;
+mod links;
 mod listener;
 mod mailbox;
 mod nodes;
 mod options;
+mod pods;
 mod registration;
 mod roster;
 mod switch;
 mod tally;
 mod tunnels;
+mod whereabouts;
 
 use std::{pin::pin, sync::Arc};
 
 use anyhow::Context;
 pub use options::Options;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use self::{
-    addresses::Addresses, feed::Feed, registration::Registration, roster::Roster, switch::Switch, tunnels::TunnelKeeper,
+    addresses::Addresses, feed::Feed, links::Links, pods::Pods, registration::Registration, roster::Roster,
+    switch::Switch, tunnels::TunnelKeeper, whereabouts::Whereabouts,
 };
 use crate::{
     cluster::{Cluster, claims, controller},
@@ -43,7 +50,18 @@ struct Shared {
     addresses: Addresses,
     keeper: Arc<TunnelKeeper>,
     registration: Arc<Registration>,
+    switch: Arc<Mutex<Switch>>,
+    pods: Pods,
+    whereabouts: watch::Receiver<Whereabouts>,
     joins: prometheus::IntCounterVec,
+}
+
+impl Shared {
+    /// Nothing says which side of a load balancer the other end is on, so it tries them all.
+    fn udp_addresses(&self) -> Vec<String> {
+        let Whereabouts { internal, external } = &*self.whereabouts.borrow();
+        [internal.as_slice(), external].concat()
+    }
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
@@ -74,9 +92,9 @@ async fn start(
     let tcp = options.listen.tcp().with_context(cannot_listen)?;
     let udp = Socket::new(options.listen.udp().with_context(cannot_listen)?, !options.no_udp_offload, metrics)?;
     let switch = Arc::new(Mutex::new(Switch::default()));
-    tasks.spawn_thread("forwarder", forwarder::new(udp, switch.clone(), metrics))?;
+    tasks.spawn_thread("forwarder", forwarder::new(udp.clone(), switch.clone(), metrics))?;
 
-    let roster = Arc::new(Mutex::new(Roster::new(switch)));
+    let roster = Arc::new(Mutex::new(Roster::new(switch.clone())));
     let (members, counted) = (metrics.gauge("relay_members", "Connected members."), roster.clone());
     metrics.on_scrape(move || members.set(counted.lock().len() as i64));
 
@@ -84,7 +102,8 @@ async fn start(
     let feed = Feed::start(&cluster, &options, &roster, readiness, tasks).await;
     let claims = claims::watch(&cluster, tasks).await;
     let tunnels = cluster.all().watch().labelled(labels::RELAY, &options.name).start(&cluster, tasks).await;
-    let registration = Registration::start(&cluster, &options, readiness, tasks).await;
+    let whereabouts = whereabouts::follow(&cluster, &options, readiness, tasks).await;
+    let registration = Registration::start(&cluster, &options, whereabouts.clone(), readiness, tasks).await;
     let keeper = TunnelKeeper::new(
         &options.name,
         roster.clone(),
@@ -93,18 +112,27 @@ async fn start(
         feed.nodes.clone(),
         registration.clone(),
     );
-    tasks.spawn("Tunnels", controller::run(cluster, keeper.clone()));
+    tasks.spawn("Tunnels", controller::run(cluster.clone(), keeper.clone()));
 
     tracing::info!("relay {} listens on {}, over TCP and UDP", options.name, options.listen);
-    let shared = Shared {
+    let joins = metrics.counters("relay_joins_total", "Joins, by their result.", &["result"]);
+    for result in ["Admitted", "BadCredential", "NotAllowed", "Unavailable", "LimitReached", "Overloaded"] {
+        joins.with_label_values(&[result]);
+    }
+    let shared = Arc::new(Shared {
+        pods: Pods::new(&cluster, options.token_review_interval, metrics),
         addresses: Addresses::new(claims, options.max_claims_per_credential),
-        joins: metrics.counters("relay_joins_total", "Joins, by their result.", &["result"]),
+
         keeper: keeper.clone(),
         registration: registration.clone(),
         options,
         roster,
         feed,
-    };
-    tasks.spawn("the listener", listener::serve(tcp, Arc::new(shared)));
+        switch,
+        whereabouts,
+        joins,
+    });
+    tasks.spawn("links to other relays", Links::new(shared.clone(), registration.relays.clone(), udp, metrics).run());
+    tasks.spawn("the listener", listener::serve(tcp, shared));
     Ok((registration, keeper))
 }

@@ -2,5 +2,7 @@
 
 pub mod binder;
 pub mod channel;
+pub mod connect;
 pub mod control;
 pub mod datagram;
+pub mod link;

@@ -21,6 +21,10 @@ pub fn bad_ones_are_refused_with_the_field_named() {
     let listeners = |listeners| json!({"networkRef": {"name": "red"}, "listeners": listeners});
     let cases: Vec<(Kind, &str, Value, &str)> = vec![
         (NETWORK, "a.b", json!({}), "metadata.name must be a DNS label"),
+        (NETWORK, "n", json!({"serviceAccounts": [{"name": "web"}]}), "spec.serviceAccounts[0].namespace"),
+        (NETWORK, "n", json!({"serviceAccounts": [{"namespace": "*"}]}), "must be a DNS label"),
+        (NETWORK, "n", json!({"serviceAccounts": [{"namespace": "a", "name": "web-*"}]}), "or * for every one"),
+        (NETWORK, "n", json!({"serviceAccounts": [{"namespace": "a", "labels": {"a b": ""}}]}), "must be valid labels"),
         (NETWORK, "n", json!({"ipv4CIDR": "banana"}), "spec.ipv4CIDR"),
         (NETWORK, "n", json!({"ipv4CIDR": "10.0.0.1/16"}), "no host bits"),
         (NETWORK, "n", json!({"ipv4CIDR": "10.0.0.0/31"}), "from /8 to /30"),

@@ -253,7 +253,7 @@ pub fn its_account_can_read_no_secret_but_its_certificate() {
         ]))
     };
     assert!(list("metadata.name=vpc-relay-tls").unwrap().contains("vpc-relay-tls"));
-    for selector in ["", "metadata.name=vpc-ca", "metadata.name=vpc-network-red"] {
+    for selector in ["", "metadata.name=vpc-ca", "metadata.name=vpc-signing-keys", "metadata.name=vpc-network-red"] {
         assert!(list(selector).unwrap_err().contains("Forbidden"));
     }
 }

@@ -2,20 +2,18 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow, bail};
-use futures::future::{join_all, select_ok};
+use anyhow::{Context, anyhow, bail, ensure};
 use rustls::{CertificateError, ClientConfig};
-use tokio::{
-    net::{TcpStream, lookup_host},
-    time::{sleep, timeout},
-};
-use tokio_rustls::{TlsConnector, client::TlsStream};
-use tokio_tungstenite::tungstenite;
+use tokio::time::timeout;
 
-use super::{Options, options::Declared, state::State};
+use super::{
+    Options,
+    options::Declared,
+    pod::{self, Presented},
+    state::State,
+};
 use crate::{
     auth::{
-        certificates::RELAY_NAME,
         jwt,
         proof::{MacKey, Transcript},
         tls,
@@ -24,24 +22,19 @@ use crate::{
     overlay::names::HostPort,
     process::text_file,
     wire::{
-        channel,
-        control::{self, Credential, Join, NETWORK_TOKEN, PEER_REMOVAL, TUNNEL_NODE, ToAgent, ToRelay, Welcome},
+        connect::{self, Failure, Receiver, Sender},
+        control::{
+            self, Credential, Join, NETWORK_TOKEN, PEER_REMOVAL, SERVICE_ACCOUNT, TUNNEL_NODE, ToAgent, ToRelay,
+            Welcome,
+        },
     },
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
-/// The C library waits 5 s for each dead server, and the first may be this agent's own, not yet running.
-const LOOKUP_TIMEOUT: Duration = Duration::from_secs(16);
-/// From one of a name's addresses to the next, as RFC 8305 suggests.
-const STAGGER: Duration = Duration::from_millis(250);
-const MAX_ADDRESSES: usize = 32;
-
-pub type Sender = channel::Sender<TlsStream<TcpStream>>;
-pub type Receiver = channel::Receiver<TlsStream<TcpStream>>;
 
 pub struct Credentials {
-    token: Token,
+    presented: Presented,
     ca_file: String,
     tls: Arc<ClientConfig>,
 }
@@ -64,7 +57,7 @@ impl Credentials {
             Ok((tls::client_config(&format!("{ca_file}\n{learned}"))?, ca_file))
         });
         let (tls, ca_file) = trust.map_err(|cause| advice("--ca-file", &options.ca_file, "ca.crt", cause))?;
-        Ok(Self { token, ca_file, tls })
+        Ok(Self { presented: Presented { token, pod_labels: pod::labels(options)? }, ca_file, tls })
     }
 }
 
@@ -78,6 +71,7 @@ pub struct Connection {
     pub tcp_address: SocketAddr,
     pub udp_addresses: Vec<SocketAddr>,
     pub ca_file: String,
+    pub presented: Presented,
 }
 
 pub async fn join(
@@ -86,11 +80,13 @@ pub async fn join(
     declared: &Declared,
     state: &State,
 ) -> anyhow::Result<Connection> {
-    let Credentials { token, ca_file, tls } = Credentials::read(options, Some(state))?;
-    let addresses = resolve(relay.as_str()).await.context("its name does not resolve: check --relay")?;
-    let opened = timeout(CONNECT_TIMEOUT, open(addresses, tls, &options.network)).await;
+    let Credentials { presented, ca_file, tls } = Credentials::read(options, Some(state))?;
+    let addresses = connect::resolve(&[relay.as_str()]).await;
+    ensure!(!addresses.is_empty(), "its name does not resolve: check --relay");
+    let path = control::connect_path(&options.network);
+    let opened = timeout(CONNECT_TIMEOUT, connect::open(addresses, tls, &path)).await;
     let (tcp_address, mut sender, mut receiver) =
-        opened.ok().context("no answer: check --relay, and any firewall on the way")??;
+        opened.ok().context("no answer: check --relay, and any firewall on the way")?.map_err(explain)?;
     let exchange = async {
         let mut challenged = None;
         loop {
@@ -101,15 +97,13 @@ pub async fn join(
                         Transcript { network: &options.network, relay: &relay, challenge: key, agent: public_key };
                     let keys = transcript.as_agent(&state.key)?;
                     let join = Join {
-                        credential: Credential {
-                            kind: if jwt::is_jwt(&token) { TUNNEL_NODE } else { NETWORK_TOKEN }.to_owned(),
-                            token: Some(token.clone()),
-                        },
+                        credential: credential(&presented.token),
                         public_key,
                         proof: keys.proof(),
                         name: declared.name.clone(),
                         labels: declared.labels.clone(),
                         routes: declared.routes.clone(),
+                        pod_labels: presented.pod_labels.clone(),
                         capabilities: vec![PEER_REMOVAL.to_owned()],
                     };
                     sender.send(&ToRelay::Join(Box::new(join))).await?;
@@ -124,51 +118,42 @@ pub async fn join(
     let ((relay_name, binding_key), welcome) =
         timeout(JOIN_TIMEOUT, exchange).await.ok().context("the join timed out")??;
 
-    let lookups = join_all(welcome.udp_addresses.iter().take(MAX_ADDRESSES).map(|address| resolve(address))).await;
-    let udp_addresses: Vec<_> = lookups.into_iter().flatten().flatten().take(MAX_ADDRESSES).collect();
+    let udp_addresses = connect::resolve(&welcome.udp_addresses).await;
     if udp_addresses.is_empty() {
         bail!("cannot resolve {}: check the relay's --advertise", welcome.udp_addresses.join(", "));
     }
-    Ok(Connection { sender, receiver, relay_name, welcome, binding_key, tcp_address, udp_addresses, ca_file })
+    Ok(Connection {
+        sender,
+        receiver,
+        relay_name,
+        welcome,
+        binding_key,
+        tcp_address,
+        udp_addresses,
+        ca_file,
+        presented,
+    })
 }
 
-async fn open(
-    addresses: Vec<SocketAddr>,
-    tls: Arc<ClientConfig>,
-    network: &str,
-) -> anyhow::Result<(SocketAddr, Sender, Receiver)> {
-    let attempts = (0..).zip(addresses).map(|(turn, address)| {
-        Box::pin(async move {
-            sleep(STAGGER * turn).await;
-            TcpStream::connect(address).await
-        })
-    });
-    let connected = select_ok(attempts).await.map(|(stream, _)| stream);
-    let stream = connected.map_err(|error| anyhow!("{error}: check --relay, and that the relay runs"))?;
-    stream.set_nodelay(true)?;
-    let address = stream.peer_addr()?;
-    let stream =
-        TlsConnector::from(tls).connect(RELAY_NAME.try_into()?, stream).await.map_err(|error| explain_tls(&error))?;
-    let url = format!("wss://{RELAY_NAME}{}", control::connect_path(network));
-    let (socket, _) =
-        tokio_tungstenite::client_async_with_config(url, stream, Some(channel::config())).await.map_err(|error| {
-            match error {
-                tungstenite::Error::Http(response) if response.status() == 404 => {
-                    anyhow!("it does not speak version 1 of the protocol: upgrade the agent")
-                }
-                tungstenite::Error::Http(response) => anyhow!("it answers {}: see the relay's log", response.status()),
-                error => anyhow!("the WebSocket handshake failed ({error})"),
-            }
-        })?;
-    let (sender, receiver) = channel::split(socket);
-    Ok((address, sender, receiver))
+fn credential(token: &Token) -> Credential {
+    let kind = match jwt::is_jwt(token) {
+        true if jwt::is_from_kubernetes(token) => SERVICE_ACCOUNT,
+        true => TUNNEL_NODE,
+        false => NETWORK_TOKEN,
+    };
+    Credential { kind: kind.to_owned(), token: Some(token.clone()) }
 }
 
-/// Never an empty list.
-async fn resolve(host_port: &str) -> Option<Vec<SocketAddr>> {
-    let addresses: Vec<_> =
-        timeout(LOOKUP_TIMEOUT, lookup_host(host_port)).await.ok()?.ok()?.take(MAX_ADDRESSES).collect();
-    (!addresses.is_empty()).then_some(addresses)
+fn explain(failure: Failure) -> anyhow::Error {
+    match failure {
+        Failure::Tcp(_) => anyhow!("{failure}: check --relay, and that the relay runs"),
+        Failure::Tls(error) => explain_tls(&error),
+        Failure::Status(status) if status == 404 => {
+            anyhow!("it does not speak version 1 of the protocol: upgrade the agent")
+        }
+        Failure::Status(_) => anyhow!("{failure}: see the relay's log"),
+        Failure::Upgrade(_) => failure.into(),
+    }
 }
 
 fn explain_tls(error: &io::Error) -> anyhow::Error {

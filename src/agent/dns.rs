@@ -97,7 +97,7 @@ impl Resolver {
                 None => return request.failure(ResponseCode::ServFail),
             },
             Found::Outside => {
-                let servers = self.zone().servers();
+                let servers = self.zone().servers(name);
                 return self.upstreams.ask(request, servers).await.unwrap_or_else(|code| request.failure(code));
             }
         };

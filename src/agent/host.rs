@@ -1,4 +1,4 @@
-//! What the agent sets up on its host. All of it hangs on the TUN device, and goes when that does.
+//! What the agent sets up on its host. All but a container's /etc/resolv.conf hangs on the TUN device, and goes with it.
 
 use std::{
     io,
@@ -9,11 +9,12 @@ use anyhow::{Context, bail};
 use ipnet::IpNet;
 
 use super::{
+    Options,
     dns::{Resolver, server::Server},
     overlap,
 };
 use crate::{
-    io::{netlink::Netlink, resolver, tun::Link},
+    io::{netlink::Netlink, resolv_conf::Takeover, resolver, tun::Link},
     overlay::address::{Index, Ranges},
     process::{flags::ListenAddr, logging::Complaints, tasks::Tasks},
     wire::control::{Families, Settings},
@@ -26,6 +27,7 @@ pub struct Host {
     resolver: Resolver,
     attached: Vec<Attachment>,
     server: Option<Server>,
+    resolv_conf: Option<Takeover>,
     /// What the user was last told about DNS.
     advice: String,
     complaints: Complaints,
@@ -40,17 +42,16 @@ struct Attachment {
 }
 
 impl Host {
-    pub fn new(
-        link: Link,
-        dns_addr: Option<ListenAddr>,
-        resolver: Resolver,
-        tasks: &mut Tasks,
-    ) -> anyhow::Result<Self> {
+    pub fn new(link: Link, options: &Options, resolver: Resolver, tasks: &mut Tasks) -> anyhow::Result<Self> {
         let (netlink, complaints) = (Netlink::open(tasks)?, Complaints::default());
+        let resolv_conf = options.edit_resolv_conf.then(Takeover::prepare).transpose();
+        let resolv_conf = resolv_conf.context("cannot write /etc/resolv.conf for --edit-resolv-conf")?;
+        resolver.zone().host_domains = resolv_conf.iter().flat_map(|file| file.search_domains.clone()).collect();
         Ok(Self {
             link,
             netlink,
-            dns_addr,
+            resolv_conf,
+            dns_addr: options.dns_addr,
             resolver,
             attached: Vec::new(),
             server: None,
@@ -181,7 +182,15 @@ impl Host {
                 .await
                 .inspect_err(|error| self.complaints.raise(&format!("cannot configure systemd-resolved: {error:#}")))
                 .is_ok();
-        let advice = if through_resolved && resolver::asks_resolved() {
+        let through_file = self.resolv_conf.as_ref().filter(|_| server.port() == 53).is_some_and(|file| {
+            let pointed = file.point_at(server.ip());
+            pointed
+                .inspect_err(|error| self.complaints.raise(&format!("cannot write /etc/resolv.conf: {error}")))
+                .is_ok()
+        });
+        let advice = if through_file {
+            format!("this host now resolves *.{domain} through {server}")
+        } else if through_resolved && resolver::asks_resolved() {
             format!("systemd-resolved now resolves *.{domain} through {server}")
         } else if server.port() == 53 {
             format!(

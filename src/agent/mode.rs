@@ -52,7 +52,7 @@ impl Mode {
         let (counters, offload) = (Counters::new(metrics), !options.no_udp_offload);
         Ok(match self {
             Self::Tun(tun) => (
-                Host::Tun(host::Host::new(tun.link.clone(), options.dns_addr, resolver.clone(), tasks)?),
+                Host::Tun(host::Host::new(tun.link.clone(), options, resolver.clone(), tasks)?),
                 packets::start(|_| Ok(TunDevice::new(tun)), counters, key, offload, metrics, tasks)?,
             ),
             Self::Userspace(listeners) => {

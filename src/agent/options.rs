@@ -19,10 +19,10 @@ pub struct Options {
     /// The VPCNetwork to join
     #[arg(long, env = "VPC_NETWORK", value_parser = parse_dns_label)]
     pub network: String,
-    /// A relay to dial; several are tried in order. Members reach each other only through the same relay
+    /// A relay to dial; several are tried in order
     #[arg(long, env = "VPC_RELAY", required = true, num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
     pub relay: Vec<HostPort>,
-    /// Holds the key token of the network's or a TunnelNode's Secret; read again for every connection
+    /// Holds the key token of the network's or a TunnelNode's Secret, or a pod's projected token; read again for every connection
     #[arg(long, env = "VPC_TOKEN_FILE", value_name = "FILE")]
     pub token_file: PathBuf,
     /// Holds the key ca.crt of the same Secret
@@ -34,6 +34,9 @@ pub struct Options {
     /// A label for VPCServices to select; may be repeated
     #[arg(long, env = "VPC_LABEL", value_delimiter = ',', value_name = "KEY=VALUE", value_parser = labels::parse_pair)]
     label: Vec<(String, String)>,
+    /// With a pod's token: its labels from the downward API, of which it gets those that the network allows
+    #[arg(long, env = "VPC_POD_LABELS_FILE", value_name = "FILE")]
+    pub pod_labels_file: Option<PathBuf>,
     /// A range to list in this member's Tunnel; no traffic is routed to it; may be repeated
     #[arg(long, env = "VPC_ROUTE", value_delimiter = ',', value_name = "CIDR", value_parser = parse_route)]
     route: Vec<IpNet>,
@@ -43,6 +46,9 @@ pub struct Options {
     /// Serves DNS over UDP and TCP [default: port 53 of the network's DNS address, such as 198.19.0.1]
     #[arg(long, env = "VPC_DNS_ADDR", value_name = "ADDR")]
     pub dns_addr: Option<ListenAddr>,
+    /// For containers: be the only nameserver in /etc/resolv.conf while running
+    #[arg(long, env = "VPC_EDIT_RESOLV_CONF", conflicts_with = "enabled")]
+    pub edit_resolv_conf: bool,
     /// Serves /livez, /readyz and /metrics
     #[arg(long, env = "VPC_ADMIN_ADDR", value_name = "ADDR")]
     pub admin_addr: Option<ListenAddr>,

@@ -124,6 +124,9 @@ impl Session<'_> {
                     self.connection.sender.ping().await?;
                     self.open_questions.retain(|_, asker| !asker.is_closed());
                     self.check_udp()?;
+                    if let Some(token) = self.connection.presented.refresh(&self.agent.options)? {
+                        self.connection.sender.send(&ToRelay::Renew { token }).await?;
+                    }
                 }
             }
         }

@@ -4,15 +4,40 @@ use std::collections::BTreeMap;
 
 use anyhow::ensure;
 use ipnet::IpNet;
+use kube::KubeSchema;
+use serde::{Deserialize, Serialize};
 
+use super::{
+    common::rule,
+    selector::{is_key, is_value},
+};
 use crate::overlay::labels::{self, Labels};
 
-/// Nothing listed means nothing allowed.
-#[derive(Clone, Debug, Default, PartialEq)]
+// Nothing listed means nothing allowed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Grant {
+    /// Labels that its members get.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    #[schemars(extend("maxProperties" = 32, "additionalProperties" = {"type": "string", "maxLength": 63}))]
+    #[x_kube(validation = rule(format!("self.all(key, {} && {})", is_free_key(), is_value("self[key]")), LABELS_MESSAGE))]
     pub labels: Labels,
+    /// Labels that its members may declare: for each key the allowed values, or * for any.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(extend("maxProperties" = 32))]
+    #[x_kube(validation = rule(format!("self.all(key, {})", is_free_key()), LABELS_MESSAGE))]
     pub allowed_labels: BTreeMap<String, Vec<String>>,
+    /// The ranges within which its members may declare routes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 49)))]
+    #[x_kube(validation = rule("self.all(route, isCIDR(route))", "each route must be a CIDR, such as 10.1.0.0/16"))]
     pub allowed_routes: Vec<String>,
+}
+
+const LABELS_MESSAGE: &str = "must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev";
+
+fn is_free_key() -> String {
+    format!("{} && !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/')", is_key("key"))
 }
 
 impl Grant {
@@ -20,21 +45,30 @@ impl Grant {
     pub fn apply(&self, declared: &Labels, routes: &[String]) -> anyhow::Result<Labels> {
         labels::check_declared(&self.labels)?;
         for (key, value) in declared {
-            let allowed = match self.labels.get(key) {
-                Some(given) => given == value,
-                None => {
-                    self.allowed_labels.get(key).is_some_and(|values| values.iter().any(|v| v == value || v == "*"))
-                }
-            };
-            ensure!(allowed, "the label {key}={value} is not allowed: leave it out, or add it to spec.allowedLabels");
+            let allowed = self.allows(key, value);
+            ensure!(allowed, "the label {key}={value} is not allowed: leave it out, or add it to allowedLabels");
         }
         for route in routes {
             let covers =
                 |allowed: &String| Some(allowed.parse::<IpNet>().ok()?.contains(&route.parse::<IpNet>().ok()?));
             let allowed = self.allowed_routes.iter().filter_map(covers).any(|covered| covered);
-            ensure!(allowed, "the route {route} is not allowed: leave it out, or add it to spec.allowedRoutes");
+            ensure!(allowed, "the route {route} is not allowed: leave it out, or add it to allowedRoutes");
         }
         Ok(declared.clone().into_iter().chain(self.labels.clone()).collect())
+    }
+
+    /// Those of a pod's labels that it may declare.
+    pub fn select(&self, offered: &Labels) -> Labels {
+        let is_usable = |key, value| labels::reserved_domain(key).is_none() && labels::check_value(value).is_ok();
+        let allowed = offered.iter().filter(|(key, value)| self.allows(key, value) && is_usable(key, value));
+        allowed.map(|(key, value)| (key.clone(), value.clone())).collect()
+    }
+
+    fn allows(&self, key: &str, value: &str) -> bool {
+        match self.labels.get(key) {
+            Some(given) => given == value,
+            None => self.allowed_labels.get(key).is_some_and(|values| values.iter().any(|v| v == value || v == "*")),
+        }
     }
 }
 

@@ -6,8 +6,9 @@ use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    common::{SecretRef, name_is_dns_label, rule},
+    common::{DNS_LABEL_ADVICE, SecretRef, is_dns_label, name_is_dns_label, rule},
     condition::Condition,
+    grant::Grant,
 };
 use crate::overlay::address::{NetworkPrefix, Ranges};
 
@@ -48,6 +49,10 @@ pub struct NetworkSpec {
     /// Joining with the network's shared token.
     #[serde(default)]
     pub network_token: NetworkToken,
+    /// The ServiceAccounts whose pods may join, and as what.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub service_accounts: Vec<Account>,
     /// How members resolve names.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns: Option<Dns>,
@@ -74,6 +79,34 @@ fn enabled_by_default() -> bool {
 impl Default for NetworkToken {
     fn default() -> Self {
         Self { enabled: enabled_by_default() }
+    }
+}
+
+/// Lets the pods of a ServiceAccount join. An entry with its name comes before one for its whole namespace.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct Account {
+    /// The ServiceAccount's namespace.
+    #[schemars(length(max = 63))]
+    #[x_kube(validation = rule(is_dns_label("self"), format!("must be {DNS_LABEL_ADVICE}")))]
+    pub namespace: String,
+    /// The ServiceAccount's name. Absent or * means every one in the namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    #[x_kube(validation = rule(
+        "self.matches('^([*]|[a-z0-9]([-a-z0-9.]*[a-z0-9])?)$')",
+        "must be the name of a ServiceAccount, or * for every one in the namespace"
+    ))]
+    pub name: Option<String>,
+    #[serde(flatten)]
+    pub grant: Grant,
+}
+
+impl Account {
+    pub fn find<'a>(accounts: &'a [Self], namespace: &str, name: &str) -> Option<&'a Self> {
+        let named = |name: &str| {
+            accounts.iter().find(|entry| entry.namespace == namespace && entry.name.as_deref().unwrap_or("*") == name)
+        };
+        named(name).or_else(|| named("*"))
     }
 }
 

@@ -1,5 +1,3 @@
-use std::collections::BTreeMap;
-
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
@@ -9,7 +7,6 @@ use super::{
     condition::Condition,
     grant::Grant,
     network::{Credentials, EgressGateway},
-    selector::{is_key, is_value},
 };
 use crate::overlay::labels::Labels;
 
@@ -45,21 +42,8 @@ pub struct NodeSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = names_a_network())]
     pub network_ref: Option<NameRef>,
-    /// Labels that its agents get.
-    #[serde(default, skip_serializing_if = "Labels::is_empty")]
-    #[schemars(extend("maxProperties" = 32, "additionalProperties" = {"type": "string", "maxLength": 63}))]
-    #[x_kube(validation = rule(format!("self.all(key, {} && {})", is_free_key(), is_value("self[key]")), LABELS_MESSAGE))]
-    pub labels: Labels,
-    /// Labels that its agents may declare: for each key the allowed values, or * for any.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    #[schemars(extend("maxProperties" = 32))]
-    #[x_kube(validation = rule(format!("self.all(key, {})", is_free_key()), LABELS_MESSAGE))]
-    pub allowed_labels: BTreeMap<String, Vec<String>>,
-    /// The ranges within which its agents may declare routes.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 64), inner(length(max = 49)))]
-    #[x_kube(validation = rule("self.all(route, isCIDR(route))", "each route must be a CIDR, such as 10.1.0.0/16"))]
-    pub allowed_routes: Vec<String>,
+    #[serde(flatten)]
+    pub grant: Grant,
     /// How many keys may be enrolled, connected or not. Deleting a key's AddressClaim frees its place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]
@@ -76,12 +60,6 @@ pub struct NodeSpec {
     /// Egress through this machine. Accepted, and reported in the condition FieldsIgnored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub egress_gateway: Option<EgressGateway>,
-}
-
-const LABELS_MESSAGE: &str = "must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev";
-
-fn is_free_key() -> String {
-    format!("{} && !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/')", is_key("key"))
 }
 
 /// Its credential, and who uses it.
@@ -131,10 +109,5 @@ impl Node {
 
     pub fn agents(&self) -> &[Agent] {
         self.status.as_ref().map_or(&[], |status| &status.agents)
-    }
-
-    pub fn grant(&self) -> Grant {
-        let NodeSpec { labels, allowed_labels, allowed_routes, .. } = self.spec.clone();
-        Grant { labels, allowed_labels, allowed_routes }
     }
 }

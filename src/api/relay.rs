@@ -1,4 +1,4 @@
-use kube::{CustomResource, KubeSchema};
+use kube::{CustomResource, KubeSchema, core::Rule};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -20,6 +20,7 @@ use super::{
     validation = name_is_dns_label(),
     printcolumn(name = "Ready", type_ = "boolean", json_path = ".status.ready"),
     printcolumn(name = "Addresses", type_ = "string", json_path = ".spec.addresses"),
+    printcolumn(name = "Internal", type_ = "string", json_path = ".spec.internalAddresses"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
@@ -27,14 +28,23 @@ pub struct RelaySpec {
     /// Where members reach the relay, as host:port, over TCP and UDP alike.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16), inner(length(max = 260)))]
-    #[x_kube(validation = rule(
-        r"self.all(a, a.matches('^(\\[[0-9a-fA-F:.]+\\]|[-A-Za-z0-9.]+):[0-9]{1,5}$'))",
-        "each address must be host:port, such as relay.example.com:6081"
-    ))]
+    #[x_kube(validation = are_addresses())]
     pub addresses: Vec<String>,
+    /// The same, for pods and other relays in its cluster.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(max = 260)))]
+    #[x_kube(validation = are_addresses())]
+    pub internal_addresses: Vec<String>,
     /// The VPCNetworks that the relay serves. Absent means all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network_selector: Option<Selector>,
+}
+
+fn are_addresses() -> Rule {
+    rule(
+        r"self.all(a, a.matches('^(\\[[0-9a-fA-F:.]+\\]|[-A-Za-z0-9.]+):[0-9]{1,5}$'))",
+        "each address must be host:port, such as relay.example.com:6081",
+    )
 }
 
 /// Whether the relay is alive. Only the manager writes this.

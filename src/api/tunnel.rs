@@ -38,14 +38,17 @@ pub struct TunnelSpec {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct Identity {
-    /// The kind of credential: NetworkToken or TunnelNode.
+    /// The kind of credential: NetworkToken, TunnelNode or ServiceAccount.
     pub kind: String,
-    /// The object that issued the credential.
+    /// The object that issued the credential. A ServiceAccount is written namespace/name.
     #[serde(default)]
     pub issuer: String,
-    /// The name that the member joined under.
+    /// The name that the member joined under, or its pod's.
     #[serde(default)]
     pub name: String,
+    /// Its pod's UID.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub uid: Option<String>,
 }
 
 /// What the member can be reached at. Empty until its packets get through.

@@ -6,7 +6,7 @@ use rcgen::{
     PKCS_ECDSA_P256_SHA256, PublicKeyData,
 };
 use time::{Duration, OffsetDateTime};
-use x509_parser::{certificate::X509Certificate, pem::parse_x509_pem};
+use x509_parser::{certificate::X509Certificate, extensions::GeneralName, pem::parse_x509_pem};
 
 /// Agents verify this name, whatever address they dialled.
 pub const RELAY_NAME: &str = "relay.vpc.internal";
@@ -61,7 +61,7 @@ impl Authorities {
         Ok(())
     }
 
-    /// Keeps `current` while it is whole, from the signing authority, and has a third of its life left.
+    /// Keeps `current` while it is whole, for this name, from the signing authority, and has a third of its life left.
     pub fn certify(
         &self,
         name: &str,
@@ -76,7 +76,19 @@ impl Authorities {
                 inspect(&signer.certificate, |issuer| own.verify_signature(Some(issuer.public_key())).is_ok())
             })
         };
-        let is_good = |pair: &Pair| pair.checked_key().is_ok() && is_signed(pair) == Some(Some(true));
+        // Relays show theirs to each other.
+        let is_for_clients = name == RELAY_NAME;
+        let fits = |own: &X509Certificate| {
+            let names = own.subject_alternative_name().ok().flatten();
+            let usage = own.extended_key_usage().ok().flatten();
+            names.is_some_and(|names| names.value.general_names.contains(&GeneralName::DNSName(name)))
+                && usage.is_some_and(|usage| usage.value.client_auth == is_for_clients)
+        };
+        let is_good = |pair: &Pair| {
+            pair.checked_key().is_ok()
+                && is_signed(pair) == Some(Some(true))
+                && inspect(&pair.certificate, fits) == Some(true)
+        };
         if let Some(pair) = current.filter(|pair| is_good(pair) && pair.life_left(now) > 1.0 / 3.0) {
             return Ok(pair);
         }
@@ -86,6 +98,7 @@ impl Authorities {
         params.subject_alt_names = vec![rcgen::SanType::DnsName(name.try_into()?)];
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        params.extended_key_usages.extend(is_for_clients.then_some(ExtendedKeyUsagePurpose::ClientAuth));
         params.use_authority_key_identifier_extension = true;
         Ok(Pair::from_parts(&params.signed_by(&key, &issuer)?, &key))
     }
@@ -126,7 +139,8 @@ fn inspect<T>(pem: &str, look: impl FnOnce(&X509Certificate) -> T) -> Option<T> 
 
 fn params(common_name: &str, now: OffsetDateTime, lifetime: Duration) -> CertificateParams {
     let mut params = CertificateParams::default();
-    params.distinguished_name.push(DnType::CommonName, common_name);
+    // X.509 allows 64 characters here.
+    params.distinguished_name.push(DnType::CommonName, format!("{common_name:.64}"));
     params.not_before = now - BACKDATE;
     params.not_after = now + lifetime;
     params

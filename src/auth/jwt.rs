@@ -7,7 +7,7 @@ use ring::{
     signature::{ECDSA_P256_SHA256_FIXED, ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, KeyPair, UnparsedPublicKey},
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::token::Token;
 use crate::overlay::key::sha256_hex;
@@ -153,8 +153,22 @@ impl Jwks {
 
 /// Tells a JWT from a network's token, without judging it.
 pub fn is_jwt(token: &Token) -> bool {
-    let parts: Vec<_> = token.reveal().split('.').collect();
-    parts.len() == 3 && decode::<serde_json::Value>(parts[0]).is_some_and(|header| header["alg"].is_string())
+    unverified_claims(token).is_some()
+}
+
+/// Whether it says that it is a ServiceAccount's.
+pub fn is_from_kubernetes(token: &Token) -> bool {
+    unverified_claims(token).is_some_and(|claims| claims["sub"].as_str().is_some_and(|sub| sub.starts_with("system:")))
+}
+
+/// When it says that it expires.
+pub fn expiry_of(token: &Token) -> Option<i64> {
+    unverified_claims(token)?["exp"].as_i64()
+}
+
+fn unverified_claims(token: &Token) -> Option<Value> {
+    let [header, claims, _] = token.reveal().split('.').collect::<Vec<_>>()[..] else { return None };
+    decode::<Value>(header)?["alg"].is_string().then(|| decode(claims).unwrap_or_default())
 }
 
 fn decode<T: DeserializeOwned>(part: &str) -> Option<T> {

@@ -14,13 +14,13 @@ use std::{
 use futures::StreamExt;
 use kube::{
     Resource, ResourceExt,
-    api::ObjectMeta,
+    api::{ObjectMeta, Patch},
     runtime::watcher::{self, Event},
 };
 use parking_lot::{Mutex, RwLock};
 use prometheus::{IntCounterVec, IntGaugeVec};
 use serde::Serialize;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::{
     Cluster, WATCH_SECONDS,
@@ -197,6 +197,12 @@ impl<K: Kind> Cache<K> {
         Subscription { _listener: Box::new(listener) }
     }
 
+    /// Wakes `changed` after each change.
+    pub fn notify(&self, changed: &Arc<Notify>) -> Subscription {
+        let changed = changed.clone();
+        self.subscribe(move |_| changed.notify_one())
+    }
+
     pub async fn create(&self, object: &K) -> Result<K> {
         self.write(object.meta(), self.api.create(object)).await
     }
@@ -207,6 +213,11 @@ impl<K: Kind> Cache<K> {
 
     pub async fn patch(&self, read: &ObjectMeta, patch: serde_json::Value) -> Result<Stored<K>> {
         self.write(read, self.api.patch(read, patch)).await
+    }
+
+    /// Merges lists by their items' keys, which works only for Kubernetes' own kinds.
+    pub async fn patch_by_key(&self, read: &ObjectMeta, patch: serde_json::Value) -> Result<Stored<K>> {
+        self.write(read, self.api.patch_as(Patch::Strategic, read, patch)).await
     }
 
     pub async fn replace_status(&self, read: &ObjectMeta, status: &impl Serialize) -> Result<Stored<K>> {

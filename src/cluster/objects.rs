@@ -94,9 +94,18 @@ impl<K: Kind> Objects<K> {
     }
 
     /// Merges `patch` into the version that was read, which keeps the fields that this release does not know.
-    pub async fn patch(&self, read: &ObjectMeta, mut patch: Value) -> Result<Stored<K>> {
+    pub async fn patch(&self, read: &ObjectMeta, patch: Value) -> Result<Stored<K>> {
+        self.patch_as(Patch::Merge, read, patch).await
+    }
+
+    pub(super) async fn patch_as(
+        &self,
+        kind: fn(Value) -> Patch<Value>,
+        read: &ObjectMeta,
+        mut patch: Value,
+    ) -> Result<Stored<K>> {
         patch["metadata"]["resourceVersion"] = json!(read.resource_version);
-        self.call("patch", self.guarded.patch(name_of(read), &PatchParams::default(), &Patch::Merge(patch))).await
+        self.call("patch", self.guarded.patch(name_of(read), &PatchParams::default(), &kind(patch))).await
     }
 
     pub async fn replace_status(&self, read: &ObjectMeta, status: &impl Serialize) -> Result<Stored<K>> {

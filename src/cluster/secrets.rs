@@ -23,6 +23,7 @@ pub const AUTHORITY: &str = "vpc-ca";
 /// The only Secret that relays may read.
 pub const RELAY_CERTIFICATE: &str = "vpc-relay-tls";
 pub const XDS_CERTIFICATE: &str = "vpc-xds-tls";
+pub const WEBHOOK_CERTIFICATE: &str = "vpc-webhook-tls";
 pub const SIGNING_KEYS: &str = "vpc-signing-keys";
 
 pub const TOKEN: &str = "token";

@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, ensure};
 use tokio::process::Command;
 
-use super::tun::Link;
+use super::{resolv_conf, tun::Link};
 use crate::process::text_file;
 
 const RESOLVED_STUB: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);
@@ -28,21 +28,16 @@ pub fn is_resolved_running() -> bool {
 
 /// Whether programs that read /etc/resolv.conf go through systemd-resolved.
 pub fn asks_resolved() -> bool {
-    listed_in("/etc/resolv.conf").iter().any(|server| server.ip() == RESOLVED_STUB)
+    listed_in(resolv_conf::PATH).iter().any(|server| server.ip() == RESOLVED_STUB)
 }
 
 /// The servers that the host asks. Under systemd-resolved these are the ones behind it, since it asks us.
 pub fn upstreams() -> Vec<SocketAddr> {
-    listed_in(if asks_resolved() { RESOLVED_UPSTREAMS } else { "/etc/resolv.conf" })
+    listed_in(if asks_resolved() { RESOLVED_UPSTREAMS } else { resolv_conf::PATH })
 }
 
 fn listed_in(path: &str) -> Vec<SocketAddr> {
-    nameservers(&text_file::read(Path::new(path)).unwrap_or_default())
-}
-
-fn nameservers(resolv_conf: &str) -> Vec<SocketAddr> {
-    let server = |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse().ok();
-    resolv_conf.lines().filter_map(server).map(|address| SocketAddr::new(address, 53)).collect()
+    resolv_conf::nameservers(&text_file::read(Path::new(path)).unwrap_or_default())
 }
 
 /// Has systemd-resolved send `domain` and the search domains to `server`, and nothing else. It forgets all of this
@@ -73,15 +68,4 @@ async fn resolvectl(verb: &str, link: &Link, values: &[String]) -> anyhow::Resul
         String::from_utf8_lossy(&output.stderr).trim().replace('\n', " ")
     );
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_nameserver_lines_with_an_address_count() {
-        let text = "# nameserver 10.0.0.9\nsearch a\nnameserver\t10.0.0.1 # main\nnameserver x\nnameserver fd00::1";
-        assert_eq!(nameservers(text), ["10.0.0.1:53".parse().unwrap(), "[fd00::1]:53".parse().unwrap()]);
-    }
 }

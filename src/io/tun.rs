@@ -7,11 +7,15 @@ use std::{
 };
 
 use anyhow::anyhow;
-use nix::errno::Errno;
+use nix::{
+    errno::Errno,
+    sys::stat::{Mode, SFlag, makedev, mknod},
+};
 use tun_rs::{DeviceBuilder, SyncDevice, VIRTIO_NET_HDR_LEN};
 
 use super::coalesce::WriteBatch;
 
+const NODE: &str = "/dev/net/tun";
 const LARGEST_PACKET: usize = 65_535;
 /// Enough to split the largest packet at the smallest usual MSS, 536.
 const READ_SLOTS: usize = 128;
@@ -31,6 +35,10 @@ pub struct Link {
 
 impl Tun {
     pub fn open(mtu: usize, offload: bool) -> anyhow::Result<Self> {
+        // Containers start without the node. If it cannot be made, opening it says so.
+        if !Path::new(NODE).exists() && std::fs::create_dir_all("/dev/net").is_ok() {
+            mknod(NODE, SFlag::S_IFCHR, Mode::S_IRUSR | Mode::S_IWUSR, makedev(10, 200)).ok();
+        }
         let open = |offload| {
             let device = DeviceBuilder::new().name("vpc%d").mtu(mtu as u16).offload(offload).build_sync()?;
             device.set_nonblocking(true)?;
@@ -79,12 +87,14 @@ pub enum ReadError {
 }
 
 fn explain(error: &io::Error) -> anyhow::Error {
-    const NODE: &str = "/dev/net/tun";
     let node = std::fs::OpenOptions::new().read(true).write(true).open(NODE);
     match (error.kind(), node) {
         _ if !Path::new(NODE).exists() => {
             anyhow!("{NODE} does not exist: run `modprobe tun`, pass the device into the container, or use --userspace")
         }
+        (_, Err(error)) if error.raw_os_error() == Some(Errno::EPERM as i32) => anyhow!(
+            "the container runtime denies {NODE}, as runc 1.2.0 to 1.2.3 do: upgrade it, make the container privileged, or use --userspace"
+        ),
         (_, Err(error)) => anyhow!(
             "cannot open {NODE} ({error}): run as root with NET_ADMIN, give this user or container the device, or use --userspace"
         ),

@@ -19,7 +19,7 @@ use crate::{
         objects::ApiError,
         secrets::{
             self, AUTHORITY, CA_CERT, CA_KEY, JWKS, KEYRING, RELAY_CERTIFICATE, SIGNING_KEYS, TLS_CERT, TLS_KEY,
-            XDS_CERTIFICATE,
+            WEBHOOK_CERTIFICATE, XDS_CERTIFICATE,
         },
     },
     process::{logging::Complaints, retry::Backoff},
@@ -31,7 +31,7 @@ pub async fn keep(context: Arc<Context>, attempted: watch::Sender<bool>) -> anyh
     let changed = Arc::new(Notify::new());
     let notify = changed.clone();
     let _subscription = caches.secrets.subscribe(move |change| {
-        if [AUTHORITY, SIGNING_KEYS, RELAY_CERTIFICATE, XDS_CERTIFICATE].contains(&change.name()) {
+        if [AUTHORITY, SIGNING_KEYS, RELAY_CERTIFICATE, XDS_CERTIFICATE, WEBHOOK_CERTIFICATE].contains(&change.name()) {
             notify.notify_one();
         }
     });
@@ -85,7 +85,9 @@ async fn ensure_certificates(secrets: &Cache<Secret>, options: &Options) -> anyh
     let trusted = authorities.stored();
     secrets.ensure(AUTHORITY, stored, &[(CA_CERT, &trusted.certificate), (CA_KEY, &trusted.key)]).await?;
 
-    for (secret, name) in [(RELAY_CERTIFICATE, RELAY_NAME), (XDS_CERTIFICATE, XDS_NAME)] {
+    let service = options.service_name();
+    let webhook = options.sidecar().map(|_| (WEBHOOK_CERTIFICATE, service.as_str()));
+    for (secret, name) in [(RELAY_CERTIFICATE, RELAY_NAME), (XDS_CERTIFICATE, XDS_NAME)].into_iter().chain(webhook) {
         let stored = secrets.get_or_fetch(secret).await?;
         let current = stored.as_ref().map(|stored| secrets::pair(stored, TLS_CERT, TLS_KEY));
         let pair = authorities.certify(name, current, now, options.certificate_lifetime.try_into()?)?;

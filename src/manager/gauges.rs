@@ -10,7 +10,7 @@ use crate::{
     cluster::{
         cache::Cache,
         objects::{Kind, Readable},
-        secrets::{self, AUTHORITY, CA_CERT, Owner, RELAY_CERTIFICATE, TLS_CERT, XDS_CERTIFICATE},
+        secrets::{self, AUTHORITY, CA_CERT, Owner, RELAY_CERTIFICATE, TLS_CERT, WEBHOOK_CERTIFICATE, XDS_CERTIFICATE},
     },
     process::metrics::Metrics,
 };
@@ -29,8 +29,12 @@ pub fn export(metrics: &Metrics, caches: Caches) {
         count_states(&objects, &caches.nodes);
         count_states(&objects, &caches.proxies);
         count_addresses(&addresses, &caches);
-        let stored =
-            [("ca", AUTHORITY, CA_CERT), ("relay", RELAY_CERTIFICATE, TLS_CERT), ("xds", XDS_CERTIFICATE, TLS_CERT)];
+        let stored = [
+            ("ca", AUTHORITY, CA_CERT),
+            ("relay", RELAY_CERTIFICATE, TLS_CERT),
+            ("xds", XDS_CERTIFICATE, TLS_CERT),
+            ("webhook", WEBHOOK_CERTIFICATE, TLS_CERT),
+        ];
         for (label, name, key) in stored {
             if let Some(expiry) =
                 caches.secrets.get(name).and_then(|secret| certificates::expiry(&secrets::text(&secret, key)?))

@@ -1,5 +1,9 @@
 use std::time::Duration;
 
+use anyhow::Context;
+use serde_json::Value;
+
+use super::injector::Template;
 use crate::{
     overlay::{
         address::Overlay,
@@ -28,6 +32,21 @@ pub struct Options {
     /// Where Envoys reach the managers, for their bootstrap files; may be repeated [default: vpc-manager.NAMESPACE.svc:18000]
     #[arg(long, env = "VPC_XDS_ADVERTISE", num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
     xds_advertise: Vec<HostPort>,
+    /// Turns on the webhook, which gives labelled pods an agent from this image
+    #[arg(long, env = "VPC_SIDECAR_IMAGE", value_name = "IMAGE")]
+    sidecar_image: Option<String>,
+    /// What injected agents dial; may be repeated [default: vpc-relay.NAMESPACE.svc:6081]
+    #[arg(long, env = "VPC_SIDECAR_RELAY", num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
+    sidecar_relay: Vec<HostPort>,
+    /// A JSON merge patch for the injected container, such as {"imagePullPolicy":"Always"}
+    #[arg(long, env = "VPC_SIDECAR_PATCH", default_value = "{}", value_name = "JSON", value_parser = parse_patch)]
+    sidecar_patch: Value,
+    /// Make TUN-mode sidecars privileged, for runtimes that deny /dev/net/tun to other containers
+    #[arg(long, env = "VPC_SIDECAR_PRIVILEGED")]
+    sidecar_privileged: bool,
+    /// Serves the webhook
+    #[arg(long, env = "VPC_WEBHOOK_ADDR", default_value = ":9443", value_name = "ADDR")]
+    pub webhook_addr: ListenAddr,
     /// The IPv6 /48 that new networks are cut from
     #[arg(long, env = "VPC_OVERLAY_PREFIX", default_value = "fd61:706f:7879::/48", value_name = "CIDR")]
     pub overlay_prefix: Overlay,
@@ -66,9 +85,27 @@ pub struct Options {
     pub credentials_in_status: bool,
 }
 
+fn parse_patch(text: &str) -> anyhow::Result<Value> {
+    let patch: Value = serde_json::from_str(text).context("expected JSON")?;
+    anyhow::ensure!(patch.is_object(), "expected a JSON object with fields of a container");
+    Ok(patch)
+}
+
 impl Options {
+    /// The name of the managers' Service.
+    pub(super) fn service_name(&self) -> String {
+        format!("vpc-manager.{}.svc", self.namespace)
+    }
+
+    pub(super) fn sidecar(&self) -> Option<Template> {
+        let mut relays: Vec<_> = self.sidecar_relay.iter().map(HostPort::to_string).collect();
+        relays.extend(relays.is_empty().then(|| format!("vpc-relay.{}.svc:6081", self.namespace)));
+        let (patch, privileged) = (self.sidecar_patch.clone(), self.sidecar_privileged);
+        Some(Template { image: self.sidecar_image.clone()?, relays, patch, privileged })
+    }
+
     pub(super) fn xds_addresses(&self) -> Vec<HostPort> {
-        let in_cluster = || format!("vpc-manager.{}.svc:18000", self.namespace).parse().into_iter().collect();
+        let in_cluster = || format!("{}:18000", self.service_name()).parse().into_iter().collect();
         if self.xds_advertise.is_empty() { in_cluster() } else { self.xds_advertise.clone() }
     }
 

@@ -1,6 +1,10 @@
 //! DNS names and the addresses that users type.
 
-use std::{fmt, net::Ipv6Addr, str::FromStr};
+use std::{
+    fmt,
+    net::{Ipv6Addr, SocketAddr},
+    str::FromStr,
+};
 
 use anyhow::{Context, ensure};
 
@@ -12,8 +16,10 @@ pub const MEMBER_SUBDOMAIN: &str = "member";
 /// Those of a TunnelNode are `[<name>.]<tunnelnode>.node.<domain>`.
 pub const NODE_SUBDOMAIN: &str = "node";
 
-/// With the one that is kept for pods.
-pub const MEMBER_SUBDOMAINS: [&str; 3] = [MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, "pod"];
+/// Pods are `<pod>.<namespace>.pod.<domain>`.
+pub const POD_SUBDOMAIN: &str = "pod";
+
+pub const MEMBER_SUBDOMAINS: [&str; 3] = [MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN];
 
 const MAX_LABEL: usize = 63;
 
@@ -33,6 +39,11 @@ pub fn parse_dns_label(text: &str) -> anyhow::Result<String> {
         is_dns_label(text),
         "{text:?} is not a DNS label: use at most 63 lower-case letters, digits and inner hyphens"
     );
+    Ok(text.to_owned())
+}
+
+pub fn parse_dns_name(text: &str) -> anyhow::Result<String> {
+    ensure!(is_dns_name(text), "{text:?} is not a DNS name: use lower-case letters, digits, inner hyphens and dots");
     Ok(text.to_owned())
 }
 
@@ -88,6 +99,12 @@ impl FromStr for HostPort {
             .filter(|(host, port)| valid_host(host) && port.parse::<u16>().is_ok_and(|port| port != 0))
             .context("expected HOST:PORT, such as relay.example.com:6081 or [2001:db8::1]:6081")?;
         Ok(Self(text))
+    }
+}
+
+impl From<SocketAddr> for HostPort {
+    fn from(address: SocketAddr) -> Self {
+        Self(address.to_string())
     }
 }
 

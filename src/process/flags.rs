@@ -39,6 +39,13 @@ pub enum ListenAddr {
 }
 
 impl ListenAddr {
+    pub fn port(self) -> u16 {
+        match self {
+            Self::Everywhere(port) => port,
+            Self::At(address) => address.port(),
+        }
+    }
+
     pub fn tcp(self) -> io::Result<tokio::net::TcpListener> {
         let socket = self.bind(Type::STREAM)?;
         socket.listen(4096)?;

@@ -34,7 +34,7 @@ pub fn claim_for(pass: &Pass, index: Index) -> Claim {
 
 /// The first `max_agents` keys to have enrolled have a place.
 pub fn check_place(claims: &Claims, pass: &Pass, max_agents: Option<usize>) -> Result<(), Refusal> {
-    let (Some(max), Some(node)) = (max_agents, &pass.node) else { return Ok(()) };
+    let (Some(max), Some(node)) = (max_agents, pass.node()) else { return Ok(()) };
     if claims.enrolled_before(&pass.token_id, &holder(pass)) < max {
         return Ok(());
     }

@@ -9,7 +9,7 @@ use super::nodes::NodeTerms;
 use crate::{
     api::{
         condition::{self, CREDENTIAL_UNAVAILABLE, READY},
-        network::Network,
+        network::{Account, Network},
         selector::Selector,
     },
     cluster::objects::{Readable, Stored},
@@ -17,9 +17,12 @@ use crate::{
         address::Ranges,
         key::PublicKey,
         labels::{self, Labels},
-        names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, parse_dns_label},
+        names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, parse_dns_label, shorten},
     },
-    wire::control::{Join, MAX_ROUTES, NETWORK_TOKEN, PEER_REMOVAL, Reason, Refusal, Settings},
+    wire::{
+        control::{Join, MAX_ROUTES, NETWORK_TOKEN, PEER_REMOVAL, Reason, Refusal, Settings},
+        link::Segment,
+    },
 };
 
 /// What this relay can do. It serves no network that requires more.
@@ -28,22 +31,47 @@ pub const CAPABILITIES: [&str; 1] = [PEER_REMOVAL];
 /// The terms on which this relay serves a network.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Terms {
-    pub uid: Option<String>,
+    pub segment: Segment,
     pub ranges: Ranges,
     pub token_id: Option<String>,
     pub settings: Settings,
     pub required: BTreeSet<String>,
+    pub accounts: Vec<Account>,
+}
+
+/// Who vouches for a member.
+#[derive(Clone, Debug)]
+pub enum Issuer {
+    Network,
+    Node(String),
+    /// With all the labels that the pod has, allowed or not.
+    Account(Pod, Labels),
+}
+
+/// What a join's credential has been found to be.
+pub enum Bearer<'a> {
+    Unchecked,
+    Node(&'a NodeTerms),
+    Pod(Pod),
+}
+
+/// As the API server has confirmed it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Pod {
+    pub namespace: String,
+    pub account: String,
+    pub name: String,
+    pub uid: String,
 }
 
 /// What a member was admitted as.
 #[derive(Clone, Debug)]
 pub struct Pass {
     pub network: String,
-    pub network_uid: Option<String>,
+    pub segment: Segment,
     pub ranges: Ranges,
     pub token_id: String,
-    /// The TunnelNode that admitted it, unless the network's token did.
-    pub node: Option<String>,
+    pub issuer: Issuer,
     pub declared: Labels,
     pub key: PublicKey,
     pub name: String,
@@ -55,10 +83,18 @@ pub struct Pass {
 impl Pass {
     /// Its names below the network's domain, its own one first.
     pub fn dns_names(&self) -> Vec<String> {
-        match &self.node {
-            Some(node) => vec![format!("{}.{node}.{NODE_SUBDOMAIN}", self.name), format!("{node}.{NODE_SUBDOMAIN}")],
-            None => vec![format!("{}.{MEMBER_SUBDOMAIN}", self.name)],
+        match &self.issuer {
+            Issuer::Network => vec![format!("{}.{MEMBER_SUBDOMAIN}", self.name)],
+            Issuer::Node(node) => {
+                vec![format!("{}.{node}.{NODE_SUBDOMAIN}", self.name), format!("{node}.{NODE_SUBDOMAIN}")]
+            }
+            Issuer::Account(pod, _) => vec![format!("{}.{}.{POD_SUBDOMAIN}", self.name, pod.namespace)],
         }
+    }
+
+    /// The TunnelNode that admitted it.
+    pub fn node(&self) -> Option<&str> {
+        if let Issuer::Node(node) = &self.issuer { Some(node) } else { None }
     }
 }
 
@@ -81,7 +117,8 @@ pub fn terms(
         let cure = format!("see `kubectl describe vpcnetwork {name}`, and that vpc-manager runs");
         Reason::NetworkNotReady.because(format!("network {name} is not ready: {cure}"))
     };
-    let previous = previous.filter(|previous| previous.uid == stored.uid()).ok_or_else(not_ready);
+    let segment = Segment::of(&stored.uid().unwrap_or_default());
+    let previous = previous.filter(|previous| previous.segment == segment).ok_or_else(not_ready);
     let Some(network) = stored.readable() else { return previous.cloned() };
     let status = network.status.clone().unwrap_or_default();
     if let Some(missing) = status.required_capabilities.iter().find(|needed| !CAPABILITIES.contains(&needed.as_str())) {
@@ -105,7 +142,8 @@ pub fn terms(
     let dns = network.spec.dns.clone().unwrap_or_default();
     let ndots = dns.ndots.map_or(1, |ndots| ndots.clamp(0, 15) as u8);
     Ok(Terms {
-        uid: network.uid(),
+        segment,
+        accounts: network.spec.service_accounts.clone(),
         required,
         ranges,
         token_id: token_id.filter(|_| network.spec.network_token.enabled),
@@ -132,29 +170,38 @@ fn check_network_token(network: &str, terms: &Terms, join: &Join) -> Result<Stri
     Ok(token_id)
 }
 
-/// The key's proof is checked before this, and `node` is the TunnelNode that the join has been found to be of.
-/// What that allows is for `Nodes::review` to say.
-pub fn admit(network: &str, terms: &Terms, node: Option<&NodeTerms>, join: Join) -> Result<Pass, Refusal> {
-    let token_id =
-        node.map_or_else(|| check_network_token(network, terms, &join), |node| Ok(node.credential_id.clone()))?;
+/// The key's proof is checked before this. What a TunnelNode allows is for `Nodes::review` to say.
+pub fn admit(network: &str, terms: &Terms, bearer: Bearer, mut join: Join) -> Result<Pass, Refusal> {
+    let token_id = match &bearer {
+        Bearer::Unchecked => check_network_token(network, terms, &join)?,
+        Bearer::Node(node) => node.credential_id.clone(),
+        Bearer::Pod(pod) => format!("serviceaccount:{}:{}", pod.namespace, pod.account),
+    };
     let routes = check_declarations(&join, terms.ranges)
         .map_err(|error| Reason::BadRequest.because(format!("{:.512}", error.to_string())))?;
+    let (labels, issuer) = match bearer {
+        Bearer::Unchecked => (None, Issuer::Network),
+        Bearer::Node(node) => (node.grant.apply(&join.labels, &routes).ok(), Issuer::Node(node.name.clone())),
+        Bearer::Pod(pod) => {
+            let labels = labels_of_pod(network, terms, &pod, &join.pod_labels, &join.labels, &routes)?;
+            join.name = shorten(&pod.name);
+            (Some(labels), Issuer::Account(pod, join.pod_labels))
+        }
+    };
     let pass = Pass {
         capabilities: CAPABILITIES
             .into_iter()
             .filter(|known| join.capabilities.iter().any(|has| has == known))
             .collect(),
         network: network.to_owned(),
-        network_uid: terms.uid.clone(),
+        segment: terms.segment,
         ranges: terms.ranges,
         token_id,
         key: join.public_key,
         name: join.name,
-        labels: node
-            .and_then(|node| node.grant.apply(&join.labels, &routes).ok())
-            .unwrap_or_else(|| join.labels.clone()),
+        labels: labels.unwrap_or_else(|| join.labels.clone()),
         declared: join.labels,
-        node: node.map(|node| node.name.clone()),
+        issuer,
         routes,
     };
     review(&pass, terms).map(|()| pass)
@@ -163,19 +210,46 @@ pub fn admit(network: &str, terms: &Terms, node: Option<&NodeTerms>, join: Join)
 /// Whether a pass still holds under the network's present terms.
 pub fn review(pass: &Pass, terms: &Terms) -> Result<(), Refusal> {
     let network = &pass.network;
-    if pass.node.is_none() && (pass.network_uid != terms.uid || terms.token_id.as_ref() != Some(&pass.token_id)) {
-        return Err(
-            Reason::Revoked.because(format!("the token of network {network} has been revoked: get the new one"))
-        );
+    match &pass.issuer {
+        Issuer::Network if pass.segment != terms.segment || terms.token_id.as_ref() != Some(&pass.token_id) => {
+            return Err(
+                Reason::Revoked.because(format!("the token of network {network} has been revoked: get the new one"))
+            );
+        }
+        Issuer::Account(pod, offered)
+            if labels_of_pod(network, terms, pod, offered, &pass.declared, &pass.routes)? != pass.labels =>
+        {
+            return Err(Reason::NotAllowed.because(format!("network {network} gives this pod other labels now")));
+        }
+        _ => {}
     }
     if let Some(missing) = terms.required.iter().find(|needed| !pass.capabilities.contains(&needed.as_str())) {
         return Err(Reason::MissingCapability
             .because(format!("network {network} needs the capability {missing}: upgrade the agent")));
     }
-    if pass.ranges != terms.ranges {
-        return Err(Reason::AddressChanged.because(format!("the ranges of network {network} have changed")));
+    if pass.ranges != terms.ranges || pass.segment != terms.segment {
+        return Err(Reason::AddressChanged.because(format!("network {network} is a new one, or has other ranges")));
     }
     Ok(())
+}
+
+fn labels_of_pod(
+    network: &str,
+    terms: &Terms,
+    pod: &Pod,
+    offered: &Labels,
+    declared: &Labels,
+    routes: &[String],
+) -> Result<Labels, Refusal> {
+    let account = format!("ServiceAccount {}/{}", pod.namespace, pod.account);
+    let Some(Account { grant, .. }) = Account::find(&terms.accounts, &pod.namespace, &pod.account) else {
+        let cure = "add it to the VPCNetwork's spec.serviceAccounts";
+        return Err(Reason::BadCredential.because(format!("{account} may not join network {network}: {cure}")));
+    };
+    let wanted = grant.select(offered).into_iter().chain(declared.clone()).collect();
+    let refuse =
+        |error| Reason::NotAllowed.because(format!("the entry for {account} does not allow this join: {error}"));
+    grant.apply(&wanted, routes).map_err(refuse)
 }
 
 /// Returns the routes in their canonical form.
@@ -216,7 +290,7 @@ pub mod tests {
             "name": "web", "capabilities": [PEER_REMOVAL, "later"],
         });
         join.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        admit("red", &served(), None, from_value(join).unwrap())
+        admit("red", &served(), Bearer::Unchecked, from_value(join).unwrap())
     }
 
     #[test]
@@ -239,6 +313,32 @@ pub mod tests {
             assert_eq!(refusal.reason, reason, "{refusal}");
             assert!(refusal.message.len() <= 512);
         }
+    }
+
+    #[test]
+    fn a_pod_gets_the_labels_that_its_closest_entry_allows_for_as_long_as_it_does() {
+        let with = |accounts: Value| Terms { accounts: from_value(accounts).unwrap(), ..served() };
+        let terms = with(json!([
+            {"namespace": "shop", "labels": {"team": "any"}},
+            {"namespace": "shop", "name": "web", "labels": {"team": "web"}, "allowedLabels": {"app": ["*"], "tier": ["a"]}},
+        ]));
+        let admit = |namespace: &str, account: &str| {
+            let pod =
+                Pod { namespace: namespace.into(), account: account.into(), name: "web.1".into(), uid: "u".into() };
+            let join = json!({
+                "credential": {"kind": "ServiceAccount"}, "publicKey": PublicKey([1; 32]), "proof": "", "name": "other",
+                "podLabels": {"app": "web", "tier": "b", "team": "db", "hash": "1", labels::NETWORK: "red"},
+                "capabilities": [PEER_REMOVAL],
+            });
+            admit("red", &terms, Bearer::Pod(pod), from_value(join).unwrap())
+        };
+        let pass = admit("shop", "web").unwrap();
+        assert_eq!(pass.labels, labels::from_pairs([("app", "web"), ("team", "web")]));
+        assert_eq!(pass.dns_names(), ["web.1.shop.pod"]);
+        assert_eq!(admit("shop", "batch").unwrap().labels, labels::from_pairs([("team", "any")]));
+        assert!(admit("other", "web").unwrap_err().message.starts_with("ServiceAccount other/web may not join"));
+        assert_eq!(review(&pass, &with(json!([{"namespace": "shop"}]))).unwrap_err().reason, Reason::NotAllowed);
+        assert!(review(&pass, &with(json!([]))).unwrap_err().reason.ends_membership());
     }
 
     #[test]

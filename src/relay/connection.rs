@@ -4,6 +4,8 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, bail};
 use chrono::Utc;
+use futures::future::OptionFuture;
+use parking_lot::Mutex;
 use tokio::{
     net::TcpStream,
     time::{Instant, timeout, timeout_at},
@@ -16,17 +18,23 @@ use tokio_tungstenite::tungstenite::{
 
 use super::{
     Shared,
-    admission::{self, Pass},
+    admission::{self, Bearer, Issuer, Pass, Pod},
+    bulletin,
     listener::Pending,
     mailbox::Topic,
     roster::Member,
 };
 use crate::{
-    auth::proof::{PrivateKey, Transcript},
+    auth::{
+        proof::{PrivateKey, Transcript},
+        tls,
+        token::Token,
+    },
     overlay::names::{is_dns_label, is_dns_name},
     wire::{
         channel::{self, Malformed},
-        control::{self, Join, Reason, Refusal, TUNNEL_NODE, ToAgent, ToRelay, Welcome},
+        control::{self, Join, Reason, Refusal, SERVICE_ACCOUNT, TUNNEL_NODE, ToAgent, ToRelay, Welcome},
+        link,
     },
 };
 
@@ -34,27 +42,46 @@ use crate::{
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 
-type Sender = channel::Sender<TlsStream<TcpStream>>;
-type Receiver = channel::Receiver<TlsStream<TcpStream>>;
+pub type Sender = channel::Sender<TlsStream<TcpStream>>;
+pub type Receiver = channel::Receiver<TlsStream<TcpStream>>;
+
+enum Caller {
+    Agent { network: String },
+    Relay,
+}
 
 pub async fn serve(shared: Arc<Shared>, stream: TcpStream, remote: SocketAddr, pending: Pending) {
     let remote = SocketAddr::new(remote.ip().to_canonical(), remote.port());
     let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
     // Boxed, so that its large state is freed for the rest of the connection.
-    let Ok(Ok((network, mut sender, mut receiver))) = timeout_at(deadline, Box::pin(upgrade(&shared, stream))).await
+    let Ok(Ok((caller, mut sender, mut receiver))) = timeout_at(deadline, Box::pin(upgrade(&shared, stream))).await
     else {
         return shared.joins.with_label_values(&["HandshakeFailed"]).inc();
     };
+    let Caller::Agent { network } = caller else {
+        drop(pending);
+        return Box::pin(bulletin::serve(&shared, sender, receiver)).await;
+    };
     let error = match Box::pin(join(&shared, &network, &mut sender, &mut receiver, deadline, pending)).await {
-        Ok(member) => {
+        Ok((member, pod_token)) => {
             let (name, tunnel) = (&member.pass.name, &member.tunnel);
             shared.joins.with_label_values(&["Admitted"]).inc();
             tracing::info!(network, name, tunnel, %remote, "joined");
             shared.keeper.refresh(tunnel);
+            let renewed = Mutex::new(None);
+            let review = async {
+                match (&member.pass.issuer, pod_token) {
+                    (Issuer::Account(pod, _), Some(token)) => {
+                        Box::pin(shared.pods.watch_over(pod, token, &renewed)).await
+                    }
+                    _ => std::future::pending().await,
+                }
+            };
             let error = tokio::select! {
                 biased;
                 refusal = member.mailbox.closed() => refusal.into(),
-                Err(error) = listen(&shared, &member, &mut receiver) => error,
+                Err(refusal) = review => refusal.into(),
+                Err(error) = listen(&shared, &member, &renewed, &mut receiver) => error,
                 Err(error) = speak(&shared, &member, &mut sender) => error,
             };
             shared.roster.lock().leave(&member);
@@ -82,29 +109,37 @@ fn refusal_in(error: &anyhow::Error) -> Option<Refusal> {
     error.downcast_ref::<Refusal>().cloned().or_else(malformed)
 }
 
-async fn upgrade(shared: &Shared, stream: TcpStream) -> anyhow::Result<(String, Sender, Receiver)> {
+async fn upgrade(shared: &Shared, stream: TcpStream) -> anyhow::Result<(Caller, Sender, Receiver)> {
     stream.set_nodelay(true)?;
-    let config = shared.feed.identity.borrow().as_ref().context("no certificate")?.tls.clone();
+    let config = shared.feed.identity.borrow().as_ref().context("no certificate")?.tls.server.clone();
     let stream = TlsAcceptor::from(config).accept(stream).await?;
-    let mut network = String::new();
-    let route = |request: &Request, response| match control::network_in(request.uri().path())
-        .filter(|name| is_dns_label(name))
-    {
-        Some(name) => {
-            name.clone_into(&mut network);
+    let (is_relay, mut caller) = (tls::is_from_relay(stream.get_ref().1), None);
+    let route = |request: &Request, response| match caller_of(request.uri().path(), is_relay) {
+        Ok(found) => {
+            caller = Some(found);
             Ok(response)
         }
-        None => {
-            let mut not_found = ErrorResponse::new(None);
-            *not_found.status_mut() = StatusCode::NOT_FOUND;
-            Err(not_found)
+        Err(status) => {
+            let mut refusal = ErrorResponse::new(None);
+            *refusal.status_mut() = status;
+            Err(refusal)
         }
     };
     let (sender, receiver) =
         channel::split(tokio_tungstenite::accept_hdr_async_with_config(stream, route, Some(channel::config())).await?);
-    Ok((network, sender, receiver))
+    Ok((caller.context("no request")?, sender, receiver))
 }
 
+fn caller_of(path: &str, is_relay: bool) -> Result<Caller, StatusCode> {
+    match control::network_in(path).filter(|name| is_dns_label(name)) {
+        Some(network) => Ok(Caller::Agent { network: network.to_owned() }),
+        None if path != link::PATH => Err(StatusCode::NOT_FOUND),
+        None if is_relay => Ok(Caller::Relay),
+        None => Err(StatusCode::FORBIDDEN),
+    }
+}
+
+/// Also returns the token, if it is a pod's.
 async fn join(
     shared: &Shared,
     network: &str,
@@ -112,7 +147,7 @@ async fn join(
     receiver: &mut Receiver,
     deadline: Instant,
     pending: Pending,
-) -> anyhow::Result<Arc<Member>> {
+) -> anyhow::Result<(Arc<Member>, Option<Token>)> {
     let (relay, challenge) = (&shared.options.name, PrivateKey::generate());
     let key = challenge.public();
     let exchange = async {
@@ -136,40 +171,59 @@ async fn join(
     let keys = Transcript { network, relay, challenge: key, agent: join.public_key }.as_relay(&challenge);
     let keys = keys.ok().filter(|keys| keys.accepts(&join.proof));
     let keys = keys.ok_or_else(|| Reason::BadProof.because("the agent did not prove that it holds its key"))?;
-    let (pass, max_agents) = authenticate(shared, network, join)?;
+    let pod_token = join.credential.token.clone().filter(|_| join.credential.kind == SERVICE_ACCOUNT);
+    let pod = OptionFuture::from(pod_token.as_ref().map(|token| shared.pods.identify(token))).await.transpose()?;
+    let (pass, max_agents) = authenticate(shared, network, join, pod)?;
     drop(pending);
     if !shared.registration.owns_name() {
         bail!(Reason::Unavailable.because("another relay has taken this one's name: see its log"));
     }
 
     let index = shared.addresses.index_for(&pass, max_agents).await?;
-    Ok(shared.roster.lock().join(pass, index, keys.binding, Utc::now().timestamp())?)
+    Ok((shared.roster.lock().join(pass, index, keys.binding, Utc::now().timestamp())?, pod_token))
 }
 
 /// Returns the pass, and how many keys its credential may enrol.
-fn authenticate(shared: &Shared, network: &str, join: Join) -> Result<(Pass, Option<usize>), Refusal> {
+fn authenticate(
+    shared: &Shared,
+    network: &str,
+    join: Join,
+    pod: Option<Pod>,
+) -> Result<(Pass, Option<usize>), Refusal> {
     let enrolled = shared.addresses.credentials_of(network, join.public_key);
     let (roster, now) = (shared.roster.lock(), Utc::now().timestamp());
     let terms = roster.terms(network)?;
     let token = join.credential.token.as_ref();
     let node =
         (join.credential.kind == TUNNEL_NODE).then(|| roster.nodes.identify(token, &enrolled, now)).transpose()?;
-    let pass = admission::admit(network, terms, node, join)?;
+    let bearer = node.map(Bearer::Node).or(pod.map(Bearer::Pod)).unwrap_or(Bearer::Unchecked);
+    let pass = admission::admit(network, terms, bearer, join)?;
     roster.nodes.review(&pass, now)?;
     Ok((pass, node.and_then(|node| node.max_agents)))
 }
 
 /// Never waits for the writer, so an agent that is busy sending cannot deadlock with us.
-async fn listen(shared: &Shared, member: &Member, receiver: &mut Receiver) -> anyhow::Result<Infallible> {
+async fn listen(
+    shared: &Shared,
+    member: &Member,
+    renewed: &Mutex<Option<Token>>,
+    receiver: &mut Receiver,
+) -> anyhow::Result<Infallible> {
     loop {
         match receiver.receive().await? {
-            ToRelay::Up(families) if member.mark_up(families) => shared.keeper.refresh(&member.tunnel),
+            ToRelay::Up(families) => {
+                let is_news = shared.roster.lock().mark_up(member, families);
+                if is_news {
+                    shared.keeper.refresh(&member.tunnel);
+                }
+            }
+            ToRelay::Renew { token } => *renewed.lock() = Some(token),
             ToRelay::Lookup { index } => member.mailbox.post(Topic::Peer(index)),
             ToRelay::Forget { index } => shared.roster.lock().unfollow(member, index),
             ToRelay::Resolve { id, name } => {
                 member.mailbox.post(Topic::Resolve { id, name: if is_dns_name(&name) { name } else { String::new() } });
             }
-            ToRelay::Up(_) | ToRelay::Join(_) | ToRelay::Unknown => {}
+            ToRelay::Join(_) | ToRelay::Unknown => {}
         }
         // Buffered messages need no I/O, so a flood of them would never yield by itself.
         tokio::task::consume_budget().await;
@@ -179,7 +233,7 @@ async fn listen(shared: &Shared, member: &Member, receiver: &mut Receiver) -> an
 async fn speak(shared: &Shared, member: &Member, sender: &mut Sender) -> anyhow::Result<Infallible> {
     let Member { pass, index, session, .. } = member;
     let welcome =
-        Welcome { ranges: pass.ranges, index: *index, session: *session, udp_addresses: shared.options.addresses() };
+        Welcome { ranges: pass.ranges, index: *index, session: *session, udp_addresses: shared.udp_addresses() };
     sender.feed(&ToAgent::Welcome(welcome)).await?;
     loop {
         for message in shared.feed.render(member, member.mailbox.take()) {

@@ -6,7 +6,6 @@ use chrono::Utc;
 use k8s_openapi::api::{core::v1::Secret, discovery::v1::EndpointSlice};
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
-use rustls::ServerConfig;
 use tokio::sync::watch;
 
 use super::{
@@ -16,7 +15,7 @@ use super::{
 };
 use crate::{
     api::{network::Network, node::Node, service::Service},
-    auth::tls,
+    auth::tls::RelayConfig,
     cluster::{
         Cluster,
         cache::{Cache, Subscription},
@@ -34,7 +33,7 @@ const CERTIFICATE_TOPIC: &str = "the certificate";
 const EXPIRY_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Identity {
-    pub tls: Arc<ServerConfig>,
+    pub tls: RelayConfig,
     bundle: String,
 }
 
@@ -233,7 +232,7 @@ fn follow_certificate(
             roster.lock().nodes.jwks = jwks;
         }
         let bundle = secrets::text(secret, CA_CERT).unwrap_or_default();
-        match tls::server_config(&secrets::pair(secret, TLS_CERT, TLS_KEY)) {
+        match RelayConfig::new(&secrets::pair(secret, TLS_CERT, TLS_KEY), &bundle) {
             Ok(tls) => {
                 identity.send_replace(Some(Identity { tls, bundle }));
                 readiness.done(CERTIFICATE_TOPIC);

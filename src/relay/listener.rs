@@ -14,7 +14,7 @@ use super::{
 };
 use crate::process::logging::Complaints;
 
-const MAX_CONNECTIONS: usize = 50_000;
+pub const MAX_CONNECTIONS: usize = 50_000;
 /// Further connections wait in the kernel's backlog.
 const MAX_PENDING: usize = 1024;
 /// Further connections from that address, or IPv6 /64, are closed, so that one host cannot take every place.

@@ -77,7 +77,7 @@ impl Nodes {
 
     /// Whether a pass still holds under its TunnelNode's present terms.
     pub fn review(&self, pass: &Pass, now: i64) -> Result<(), Refusal> {
-        let Some(name) = &pass.node else { return Ok(()) };
+        let Some(name) = pass.node() else { return Ok(()) };
         let refuse = |reason: Reason, why: &str| Err(reason.because(format!("TunnelNode {name} {why}")));
         let Some(node) = self.get(&pass.token_id) else {
             return refuse(Reason::Revoked, "is deleted or unreadable, or its Secret was deleted: get a new token");
@@ -113,7 +113,7 @@ fn terms(stored: &Stored<Node>, previous: Option<&NodeTerms>) -> Option<NodeTerm
         uid,
         credential_id,
         network: node.network().map(str::to_owned),
-        grant: node.grant(),
+        grant: node.spec.grant.clone(),
         max_agents: node.spec.max_agents.map(|max| max.max(0) as usize),
         expires_at: node.spec.expires_at.as_ref().map(|time| time.0.as_second()),
     })

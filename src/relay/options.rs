@@ -1,12 +1,16 @@
-use std::time::Duration;
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use crate::{
     api::selector::Selector,
-    overlay::names::{HostPort, parse_dns_label},
+    overlay::names::{HostPort, parse_dns_label, parse_dns_name},
     process::flags::{ListenAddr, parse_interval},
 };
 
-const MAX_ADVERTISED: usize = 16;
+/// Of each kind, as in the Relay's schema.
+pub const MAX_ADDRESSES: usize = 16;
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Options {
@@ -14,8 +18,18 @@ pub struct Options {
     #[arg(long, env = "VPC_NAME", value_parser = parse_dns_label)]
     pub name: String,
     /// Where members reach this very relay, over TCP and UDP; may be repeated
-    #[arg(long, env = "VPC_ADVERTISE", required = true, num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
+    #[arg(long, env = "VPC_ADVERTISE", num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
+    #[arg(required_unless_present_any = ["advertise_service", "advertise_node", "internal_ip"])]
     pub advertise: Vec<HostPort>,
+    /// Also advertise the address of this Service, which leads to this relay alone
+    #[arg(long, env = "VPC_ADVERTISE_SERVICE", value_name = "NAME", value_parser = parse_dns_label)]
+    pub advertise_service: Option<String>,
+    /// Also advertise this Node's external address, or else its internal one: with the Service's node port, or else --listen's port
+    #[arg(long, env = "VPC_ADVERTISE_NODE", value_name = "NAME", value_parser = parse_dns_name)]
+    pub advertise_node: Option<String>,
+    /// Where pods and other relays reach it, such as its pod's address; may be repeated
+    #[arg(long, env = "VPC_INTERNAL_IP", num_args = 1.., value_delimiter = ',', value_name = "IP")]
+    internal_ip: Vec<IpAddr>,
     /// For TCP and UDP alike
     #[arg(long, env = "VPC_LISTEN", default_value = ":6081", value_name = "ADDR")]
     pub listen: ListenAddr,
@@ -37,6 +51,9 @@ pub struct Options {
     /// How many addresses one credential may hold, those in quarantine included
     #[arg(long, env = "VPC_MAX_CLAIMS_PER_CREDENTIAL", default_value_t = 16_384, value_name = "COUNT")]
     pub max_claims_per_credential: usize,
+    /// How often a connected pod's token is reviewed, to learn that the pod or its ServiceAccount is gone
+    #[arg(long, env = "VPC_TOKEN_REVIEW_INTERVAL", default_value = "1m", value_name = "DURATION", value_parser = parse_interval)]
+    pub token_review_interval: Duration,
     /// Turn off UDP GSO and GRO
     #[arg(long, env = "VPC_NO_UDP_OFFLOAD")]
     pub no_udp_offload: bool,
@@ -44,11 +61,15 @@ pub struct Options {
 
 impl Options {
     pub(super) fn check(&self) -> anyhow::Result<()> {
-        anyhow::ensure!(self.advertise.len() <= MAX_ADVERTISED, "--advertise takes at most {MAX_ADVERTISED} addresses");
+        let longest = self.advertise.len().max(self.internal_ip.len());
+        anyhow::ensure!(
+            longest <= MAX_ADDRESSES,
+            "--advertise and --internal-ip take at most {MAX_ADDRESSES} addresses"
+        );
         Ok(())
     }
 
-    pub(super) fn addresses(&self) -> Vec<String> {
-        self.advertise.iter().map(HostPort::to_string).collect()
+    pub(super) fn internal_addresses(&self) -> Vec<HostPort> {
+        self.internal_ip.iter().map(|ip| SocketAddr::new(*ip, self.listen.port()).into()).collect()
     }
 }

@@ -12,15 +12,16 @@ use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp}
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 use tokio::{
-    sync::Notify,
-    time::{Instant, timeout},
+    sync::{Notify, watch},
+    time::{Instant, sleep, timeout},
 };
 
-use super::Options;
+use super::{Options, whereabouts::Whereabouts};
 use crate::{
     api::{
         lease::{LeaseSpec, RelayLease, lease_name},
         relay::{Relay, RelaySpec},
+        selector::Selector,
     },
     cluster::{
         self, Cluster,
@@ -37,11 +38,12 @@ const WITHDRAW_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Registration {
     name: String,
-    spec: RelaySpec,
+    network_selector: Option<Selector>,
+    whereabouts: watch::Receiver<Whereabouts>,
     identity: String,
     interval: Duration,
     leases: Arc<Cache<RelayLease>>,
-    relays: Arc<Cache<Relay>>,
+    pub relays: Arc<Cache<Relay>>,
     holds_lease: AtomicBool,
 }
 
@@ -53,15 +55,22 @@ struct Progress {
 }
 
 impl Registration {
-    pub async fn start(cluster: &Cluster, options: &Options, readiness: &Readiness, tasks: &mut Tasks) -> Arc<Self> {
+    pub async fn start(
+        cluster: &Cluster,
+        options: &Options,
+        whereabouts: watch::Receiver<Whereabouts>,
+        readiness: &Readiness,
+        tasks: &mut Tasks,
+    ) -> Arc<Self> {
         let namespace = options.lease_namespace.as_ref().unwrap_or(&options.namespace);
         let registration = Arc::new(Self {
             name: options.name.clone(),
-            spec: RelaySpec { addresses: options.addresses(), network_selector: options.network_selector.clone() },
+            network_selector: options.network_selector.clone(),
+            whereabouts,
             identity: cluster::process_identity(),
             interval: options.lease_renew_interval,
             leases: cluster.within(namespace).watch().named(&lease_name(&options.name)).start(cluster, tasks).await,
-            relays: cluster.all().watch().named(&options.name).start(cluster, tasks).await,
+            relays: cluster.all().watch().start(cluster, tasks).await,
             holds_lease: AtomicBool::new(true),
         });
         tasks.spawn(TOPIC, registration.clone().keep(readiness.clone()));
@@ -93,11 +102,8 @@ impl Registration {
 
     async fn keep(self: Arc<Self>, readiness: Readiness) -> anyhow::Result<()> {
         let changed = Arc::new(Notify::new());
-        let (for_leases, for_relays) = (changed.clone(), changed.clone());
-        let _subscriptions = [
-            self.leases.subscribe(move |_| for_leases.notify_one()),
-            self.relays.subscribe(move |_| for_relays.notify_one()),
-        ];
+        let _subscriptions = [self.leases.notify(&changed), self.relays.notify(&changed)];
+        let mut moved = self.whereabouts.clone();
         let longest = self.interval.min(Duration::from_secs(4));
         let mut backoff = Backoff::new(longest / 32, longest);
         let (mut progress, mut complaints, mut registered) = (Progress::default(), Complaints::default(), false);
@@ -109,7 +115,11 @@ impl Registration {
                     backoff.reset();
                     complaints.clear();
                     let since = progress.renewed.map_or(Duration::ZERO, |renewed| renewed.elapsed());
-                    timeout(self.interval.saturating_sub(since), changed.notified()).await.ok();
+                    tokio::select! {
+                        () = sleep(self.interval.saturating_sub(since)) => {}
+                        () = changed.notified() => {}
+                        Ok(()) = moved.changed() => {}
+                    }
                 }
                 Err(ApiError::Stale) => backoff.wait().await,
                 Err(error) => {
@@ -127,11 +137,14 @@ impl Registration {
     /// The Lease comes first, or the manager might take a new Relay for one whose Lease was deleted.
     async fn ensure(&self, progress: &mut Progress) -> Result<()> {
         self.ensure_lease(progress).await?;
+        let Whereabouts { external, internal } = self.whereabouts.borrow().clone();
+        let network_selector = self.network_selector.clone();
+        let spec = RelaySpec { addresses: external, internal_addresses: internal, network_selector };
+        let mut wanted = Relay::new(&self.name, spec);
         match self.relays.get(&self.name) {
-            None => drop(self.relays.create(&Relay::new(&self.name, self.spec.clone())).await?),
-            Some(relay) if relay.readable().is_some_and(|relay| relay.spec == self.spec) => {}
+            None => drop(self.relays.create(&wanted).await?),
+            Some(relay) if relay.readable().is_some_and(|relay| relay.spec == wanted.spec) => {}
             Some(relay) => {
-                let mut wanted = Relay::new(&self.name, self.spec.clone());
                 wanted.metadata = relay.meta().clone();
                 self.relays.replace(&wanted).await?;
             }

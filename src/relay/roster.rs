@@ -1,9 +1,10 @@
 //! The networks that this relay serves, and who is connected to each. It does no I/O.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{HashMap, HashSet, hash_map::Entry},
     net::IpAddr,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, Weak},
+    time::Instant,
 };
 
 use ipnet::IpNet;
@@ -11,9 +12,11 @@ use parking_lot::Mutex;
 
 use super::{
     admission::{self, Pass, Terms},
+    bulletin::Bulletin,
+    directory::{Directory, Place, Spot},
     mailbox::{Mailbox, Topic},
     nodes::Nodes,
-    switch::{Segment, Switch},
+    switch::{LinkId, Switch},
 };
 use crate::{
     auth::proof::MacKey,
@@ -34,9 +37,8 @@ pub struct Member {
 }
 
 impl Member {
-    /// Returns whether this is news.
-    pub fn mark_up(&self, families: Families) -> bool {
-        self.families.set(families).is_ok()
+    fn spot(&self) -> Spot {
+        (self.pass.segment, self.index)
     }
 
     pub fn prefixes(&self) -> Vec<IpNet> {
@@ -48,28 +50,39 @@ impl Member {
 pub struct Roster {
     networks: HashMap<String, Result<Room, Refusal>>,
     by_tunnel: HashMap<String, Arc<Member>>,
+    directory: Directory,
+    /// Who is to hear when the member at a spot leaves, by session.
+    followers: HashMap<Spot, HashMap<u32, Arc<Member>>>,
+    bulletins: Vec<Weak<Bulletin>>,
     switch: Arc<Mutex<Switch>>,
-    next_segment: Segment,
     pub nodes: Nodes,
 }
 
 struct Room {
     terms: Terms,
-    segment: Segment,
     seats: HashMap<Index, Seat>,
-    /// In order of arrival: the first holds the name.
-    names: HashMap<String, Vec<Index>>,
 }
 
 struct Seat {
     member: Arc<Member>,
     follows: HashSet<Index>,
-    followers: HashSet<Index>,
 }
 
 impl Roster {
     pub fn new(switch: Arc<Mutex<Switch>>) -> Self {
-        Self { networks: HashMap::new(), by_tunnel: HashMap::new(), switch, next_segment: 0, nodes: Nodes::default() }
+        Self {
+            networks: HashMap::new(),
+            by_tunnel: HashMap::new(),
+            directory: Directory::default(),
+            followers: HashMap::new(),
+            bulletins: Vec::new(),
+            switch,
+            nodes: Nodes::default(),
+        }
+    }
+
+    pub fn directory(&self) -> &Directory {
+        &self.directory
     }
 
     pub fn len(&self) -> usize {
@@ -117,11 +130,7 @@ impl Roster {
         }
         let old = self.networks.remove(name).and_then(Result::ok);
         let Some(terms) = terms else { return };
-        self.next_segment += 1;
-        let room = terms.map(|terms| match old {
-            Some(old) => Room { terms, ..old },
-            None => Room { terms, segment: self.next_segment, seats: HashMap::new(), names: HashMap::new() },
-        });
+        let room = terms.map(|terms| Room { terms, seats: old.map(|old| old.seats).unwrap_or_default() });
         self.networks.insert(name.to_owned(), room);
     }
 
@@ -138,10 +147,9 @@ impl Roster {
         // The terms may have changed while the address was being claimed.
         admission::review(&pass, self.terms(&pass.network)?)?;
         self.nodes.review(&pass, now)?;
-        let names = pass.dns_names();
-        let place_in_line =
-            |name| self.room(&pass.network)?.names.get(name)?.iter().position(|waiting| *waiting == index);
-        let places: Vec<_> = names.iter().map(place_in_line).collect();
+        let earlier = self.directory.local((pass.segment, index));
+        // A member that reconnects keeps its place in line for its name.
+        let since = earlier.filter(|place| place.key == pass.key).map_or_else(Instant::now, |place| place.since);
         if let Some(earlier) = self.at(&pass.network, index).cloned() {
             let refusal = if earlier.pass.key == pass.key {
                 Reason::Replaced.because("another agent has joined with this key: give each its own --state-dir")
@@ -153,20 +161,53 @@ impl Roster {
         let Some(Ok(room)) = self.networks.get_mut(&pass.network) else {
             return Err(admission::unknown_network(&pass.network));
         };
-        let session = self.switch.lock().open(room.segment, index, binding_key);
-        let tunnel = format!("{}-{}", pass.name, random_suffix());
+        let session = self.switch.lock().open(pass.segment, index, binding_key);
+        let (tunnel, names) = (format!("{}-{}", pass.name, random_suffix()), pass.dns_names());
         let member =
             Arc::new(Member { tunnel, pass, index, session, mailbox: Mailbox::default(), families: OnceLock::new() });
-        for (name, place) in names.iter().zip(places) {
-            let line = room.names.entry(name.clone()).or_default();
-            line.insert(place.unwrap_or(line.len()), index);
-        }
-        if room.names[&names[0]][0] != index {
+        room.seats.insert(index, Seat { member: member.clone(), follows: HashSet::new() });
+        self.by_tunnel.insert(member.tunnel.clone(), member.clone());
+        let own_name = names[0].clone();
+        let place = Place { link: None, session, key: member.pass.key, names, addresses: Vec::new(), since };
+        self.set_place(member.spot(), None, Some(place));
+        if self.directory.holder(member.pass.segment, &own_name) != Some(index) {
             member.mailbox.post(Topic::NameTaken);
         }
-        room.seats.insert(index, Seat { member: member.clone(), follows: HashSet::new(), followers: HashSet::new() });
-        self.by_tunnel.insert(member.tunnel.clone(), member.clone());
         Ok(member)
+    }
+
+    /// Returns whether this is news.
+    pub fn mark_up(&mut self, member: &Member, families: Families) -> bool {
+        let is_news = self.by_tunnel.contains_key(&member.tunnel) && member.families.set(families).is_ok();
+        if let Some(place) = self.directory.local(member.spot()).filter(|_| is_news).cloned() {
+            let addresses = member.prefixes().iter().map(IpNet::network).collect();
+            self.set_place(member.spot(), None, Some(Place { addresses, ..place }));
+        }
+        is_news
+    }
+
+    /// Records a connection at this relay, or at the one behind `link`, and tells all whom that concerns.
+    pub fn set_place(&mut self, spot: Spot, link: Option<LinkId>, place: Option<Place>) {
+        let key_before = self.directory.current(spot).map(|place| place.key);
+        self.directory.set(spot, link, place);
+        let current = self.directory.current(spot);
+        self.switch.lock().redirect(spot.0, spot.1, current.and_then(|place| Some((place.link?, place.session))));
+        if current.map(|place| place.key) != key_before {
+            for follower in self.followers.remove(&spot).unwrap_or_default().into_values() {
+                self.seat_of(&follower).map(|seat| seat.follows.remove(&spot.1));
+                follower.mailbox.post(Topic::Peer(spot.1));
+            }
+        }
+        if link.is_none() {
+            self.bulletins.retain(|bulletin| bulletin.upgrade().inspect(|bulletin| bulletin.post(spot)).is_some());
+        }
+    }
+
+    /// Posts every member of this relay, and from now on each change.
+    pub fn publish_to(&mut self, bulletin: &Arc<Bulletin>) {
+        self.everyone().for_each(|member| bulletin.post(member.spot()));
+        self.bulletins.retain(|bulletin| bulletin.strong_count() > 0);
+        self.bulletins.push(Arc::downgrade(bulletin));
     }
 
     /// Ends the member's traffic now. Its connection follows when it has read why.
@@ -180,48 +221,41 @@ impl Roster {
             return;
         }
         let Some(Ok(room)) = self.networks.get_mut(&member.pass.network) else { return };
-        self.switch.lock().close(room.segment, member.index);
-        let Some(seat) = room.seats.remove(&member.index) else { return };
-        for index in seat.follows {
-            room.seats.entry(index).and_modify(|followed| _ = followed.followers.remove(&member.index));
-        }
-        for index in seat.followers {
-            room.seats.entry(index).and_modify(|follower| {
-                follower.follows.remove(&member.index);
-                follower.member.mailbox.post(Topic::Peer(member.index));
-            });
-        }
-        for name in member.pass.dns_names() {
-            room.names.entry(name.clone()).and_modify(|line| line.retain(|index| *index != member.index));
-            if room.names.get(&name).is_some_and(Vec::is_empty) {
-                room.names.remove(&name);
-            }
-        }
+        self.switch.lock().close(member.pass.segment, member.index);
+        let follows = room.seats.remove(&member.index).map(|seat| seat.follows).unwrap_or_default();
+        follows.into_iter().for_each(|index| self.unfollow(member, index));
+        self.set_place(member.spot(), None, None);
     }
 
     /// The key at `index`. From now on, the member hears when that peer leaves.
     pub fn follow(&mut self, member: &Member, index: Index) -> Option<PublicKey> {
-        let room = self.room_of(member)?;
-        let key = room.seats.get(&index).filter(|peer| peer.member.families.get().is_some())?.member.pass.key;
-        let follows = &mut room.seats.get_mut(&member.index)?.follows;
-        if follows.len() >= MAX_PEERS && !follows.contains(&index) {
-            return None;
-        }
-        follows.insert(index);
-        room.seats.get_mut(&index)?.followers.insert(member.index);
+        let spot = (member.pass.segment, index);
+        let key = self.directory.current(spot)?.key;
+        let seat =
+            self.seat_of(member).filter(|seat| seat.follows.len() < MAX_PEERS || seat.follows.contains(&index))?;
+        seat.follows.insert(index);
+        let follower = seat.member.clone();
+        self.followers.entry(spot).or_default().insert(member.session, follower);
         Some(key)
     }
 
     pub fn unfollow(&mut self, member: &Member, index: Index) {
-        let Some(room) = self.room_of(member) else { return };
-        room.seats.entry(member.index).and_modify(|seat| _ = seat.follows.remove(&index));
-        room.seats.entry(index).and_modify(|seat| _ = seat.followers.remove(&member.index));
+        self.seat_of(member).map(|seat| seat.follows.remove(&index));
+        if let Entry::Occupied(mut followers) = self.followers.entry((member.pass.segment, index)) {
+            followers.get_mut().remove(&member.session);
+            if followers.get().is_empty() {
+                followers.remove();
+            }
+        }
     }
 
     /// The addresses of a name below the member's own network's domain.
-    pub fn resolve(&mut self, member: &Member, name: &str) -> Vec<IpAddr> {
-        let holder = self.room_of(member).and_then(|room| room.seats.get(room.names.get(name)?.first()?));
-        holder.iter().flat_map(|seat| seat.member.prefixes()).map(|prefix| prefix.network()).collect()
+    pub fn resolve(&self, member: &Member, name: &str) -> Vec<IpAddr> {
+        let segment = member.pass.segment;
+        let holder = self.directory.holder(segment, name).filter(|_| self.by_tunnel.contains_key(&member.tunnel));
+        holder
+            .and_then(|index| self.directory.current((segment, index)))
+            .map_or_else(Vec::new, |place| place.addresses.clone())
     }
 
     fn room(&self, network: &str) -> Option<&Room> {
@@ -229,9 +263,9 @@ impl Roster {
     }
 
     /// Nothing for a member that has been expelled, whose connection may linger for a moment.
-    fn room_of(&mut self, member: &Member) -> Option<&mut Room> {
+    fn seat_of(&mut self, member: &Member) -> Option<&mut Seat> {
         self.by_tunnel.get(&member.tunnel)?;
-        self.networks.get_mut(&member.pass.network)?.as_mut().ok()
+        self.networks.get_mut(&member.pass.network)?.as_mut().ok()?.seats.get_mut(&member.index)
     }
 }
 
@@ -241,7 +275,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::overlay::address::tests::index;
+    use crate::{overlay::address::tests::index, relay::directory::tests::place};
 
     fn roster() -> Roster {
         let mut roster = Roster::new(Arc::default());
@@ -252,7 +286,7 @@ mod tests {
     fn join(roster: &mut Roster, name: &str, at: u8) -> Result<Arc<Member>, Refusal> {
         let pass = admission::tests::join(json!({"name": name, "publicKey": PublicKey([at; 32])}))?;
         let member = roster.join(pass, index(at.into()), MacKey::new(&[0; 32]), 0)?;
-        member.mark_up(Families { ipv4: true, ipv6: false });
+        roster.mark_up(&member, Families { ipv4: true, ipv6: false });
         Ok(member)
     }
 
@@ -281,6 +315,21 @@ mod tests {
             [&follower, &former, &stranger].map(|member| member.mailbox.take().topics.contains(&Topic::Peer(index(2))));
         assert_eq!(heard, [true, false, false]);
         assert_eq!(roster.follow(&follower, index(2)), None);
+    }
+
+    #[test]
+    fn a_peer_that_moves_between_relays_is_gone_only_with_its_last_place() {
+        let mut roster = roster();
+        let follower = join(&mut roster, "m", 2).unwrap();
+        let spot = (follower.pass.segment, index(9));
+        [1, 2].into_iter().for_each(|link| roster.set_place(spot, Some(link), place(Some(link), link)));
+        assert!(roster.follow(&follower, index(9)).is_some());
+        let heard = [1, 2].map(|link| {
+            roster.set_place(spot, Some(link), None);
+            follower.mailbox.take().topics.contains(&Topic::Peer(index(9)))
+        });
+        assert_eq!(heard, [false, true]);
+        assert!(roster.followers.is_empty());
     }
 
     #[test]

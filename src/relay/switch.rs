@@ -1,50 +1,87 @@
 //! Where each datagram goes. Pure.
 
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, ops::Range, time::Instant};
 
 use crate::{
     auth::{proof::MacKey, random_bytes},
     io::udp::Path,
     overlay::address::Index,
-    wire::datagram::{Binding, Cookie, HEADER_BYTES, Header, Type},
+    wire::{
+        binder::Binder,
+        datagram::{Binding, Cookie, HEADER_BYTES, Header, Type},
+        link::Segment,
+    },
 };
 
-/// Tells networks apart within this process. It is not the network's ID, which a bad status could duplicate.
-pub type Segment = u64;
+/// One link that this relay has opened to another.
+pub type LinkId = u64;
 
 /// Why a datagram was dropped, as a metric label.
 pub type Dropped = &'static str;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Next {
+    Member(Path),
+    Relay(Path),
+    /// It was for this relay, and needs no reply.
+    Nobody,
+}
+
 pub struct Switch {
     sessions: HashMap<u32, Session>,
     members: HashMap<(Segment, Index), u32>,
+    /// The relays that may send to our members, by their sessions.
+    relays: HashMap<u32, Bond>,
+    /// The relays that we may send to.
+    links: HashMap<LinkId, Binder>,
+    /// Their members, each with its session there.
+    elsewhere: HashMap<(Segment, Index), (LinkId, u32)>,
+    last_link: LinkId,
     cookie_key: MacKey,
 }
 
 struct Session {
     segment: Segment,
     index: Index,
+    bond: Bond,
+}
+
+/// The UDP address that a member or a relay has proved.
+struct Bond {
     key: MacKey,
     last_counter: u64,
     path: Option<Path>,
 }
 
+impl Bond {
+    fn new(key: MacKey) -> Self {
+        Self { key, last_counter: 0, path: None }
+    }
+
+    fn covers(&self, from: Path) -> bool {
+        self.path.is_some_and(|bound| bound.remote == from.remote)
+    }
+}
+
 impl Default for Switch {
     fn default() -> Self {
-        Self { sessions: HashMap::new(), members: HashMap::new(), cookie_key: MacKey::new(&random_bytes()) }
+        Self {
+            sessions: HashMap::new(),
+            members: HashMap::new(),
+            relays: HashMap::new(),
+            links: HashMap::new(),
+            elsewhere: HashMap::new(),
+            last_link: 0,
+            cookie_key: MacKey::new(&random_bytes()),
+        }
     }
 }
 
 impl Switch {
     pub fn open(&mut self, segment: Segment, index: Index, key: MacKey) -> u32 {
-        let session = loop {
-            let session = u32::from_ne_bytes(random_bytes());
-            if !self.sessions.contains_key(&session) {
-                break session;
-            }
-        };
+        let session = self.unused_session();
         self.close(segment, index);
-        self.sessions.insert(session, Session { segment, index, key, last_counter: 0, path: None });
+        self.sessions.insert(session, Session { segment, index, bond: Bond::new(key) });
         self.members.insert((segment, index), session);
         session
     }
@@ -55,13 +92,45 @@ impl Switch {
         }
     }
 
+    pub fn open_for_relay(&mut self, key: MacKey) -> u32 {
+        let session = self.unused_session();
+        self.relays.insert(session, Bond::new(key));
+        session
+    }
+
+    pub fn close_for_relay(&mut self, session: u32) {
+        self.relays.remove(&session);
+    }
+
+    pub fn add_link(&mut self, binder: Binder) -> LinkId {
+        self.last_link += 1;
+        self.links.insert(self.last_link, binder);
+        self.last_link
+    }
+
+    pub fn link(&mut self, id: LinkId) -> Option<&mut Binder> {
+        self.links.get_mut(&id)
+    }
+
+    pub fn remove_link(&mut self, id: LinkId) {
+        self.links.remove(&id);
+    }
+
+    /// Sends a member's datagrams to a session behind a link, or with `None` no longer.
+    pub fn redirect(&mut self, segment: Segment, index: Index, target: Option<(LinkId, u32)>) {
+        match target {
+            Some(target) => self.elsewhere.insert((segment, index), target),
+            None => self.elsewhere.remove(&(segment, index)),
+        };
+    }
+
     /// Rewrites a run of datagrams in place. Neighbours with the same fate share an entry in `verdicts`.
     pub fn route(
         &mut self,
         from: Path,
         run: &mut [u8],
         size: usize,
-        verdicts: &mut Vec<(Range<usize>, Result<Path, Dropped>)>,
+        verdicts: &mut Vec<(Range<usize>, Result<Next, Dropped>)>,
     ) {
         verdicts.clear();
         // A run is nearly always one flow, so one lookup serves it all.
@@ -72,12 +141,15 @@ impl Switch {
                     let known = last.filter(|(seen, _)| *seen == header).map(|(_, next)| next);
                     let next = known.unwrap_or_else(|| self.forward(from, header));
                     last = Some((header, next));
-                    next.map(|(header, path)| {
+                    next.map(|(header, next)| {
                         header.write(datagram);
-                        path
+                        next
                     })
                 }
-                Some(header) if header.kind == Type::Bind => self.bind(from, header.session, datagram).map(|()| from),
+                Some(Header { kind: Type::Bind, session, .. }) => self.bind(from, session, datagram),
+                Some(Header { kind: Type::Challenge | Type::Bound, session, .. }) => {
+                    self.take_reply(from, session, datagram)
+                }
                 _ => Err("malformed"),
             };
             match verdicts.last_mut() {
@@ -87,36 +159,72 @@ impl Switch {
         }
     }
 
-    fn forward(&self, from: Path, header: Header) -> Result<(Header, Path), Dropped> {
-        let sender = self.sessions.get(&header.session).ok_or("unknown_session")?;
-        if sender.path.is_none_or(|bound| bound.remote != from.remote) {
-            return Err("unbound_sender");
+    fn forward(&self, from: Path, header: Header) -> Result<(Header, Next), Dropped> {
+        let named = self.sessions.get(&header.session).ok_or("unknown_session")?;
+        match header.hop {
+            0 if named.bond.covers(from) => self.forward_from(named, header),
+            // It names its receiver, and so cannot go on to a third relay.
+            1 if self.relays.values().any(|relay| relay.covers(from)) => {
+                let path = named.bond.path.filter(|_| named.index == header.destination);
+                Ok((header, Next::Member(path.ok_or("unknown_destination")?)))
+            }
+            0 | 1 => Err("unbound_sender"),
+            _ => Err("malformed"),
         }
-        if header.hop != 0 {
-            return Err("malformed");
+    }
+
+    fn forward_from(&self, sender: &Session, header: Header) -> Result<(Header, Next), Dropped> {
+        let (receiver, header) = ((sender.segment, header.destination), Header { source: sender.index, ..header });
+        if let Some(&(link, session)) = self.elsewhere.get(&receiver) {
+            let remote = self.links.get(&link).and_then(Binder::relay).ok_or("no_link")?;
+            return Ok((Header { hop: 1, session, ..header }, Next::Relay(Path { remote, local: None })));
         }
-        let session = *self.members.get(&(sender.segment, header.destination)).ok_or("unknown_destination")?;
-        let path = self.sessions[&session].path.ok_or("unknown_destination")?;
-        Ok((Header { source: sender.index, session, ..header }, path))
+        let session = *self.members.get(&receiver).ok_or("unknown_destination")?;
+        let path = self.sessions[&session].bond.path.ok_or("unknown_destination")?;
+        Ok((Header { session, ..header }, Next::Member(path)))
     }
 
     /// Turns a Bind into its reply. A new address counts only once it has returned a cookie that was sent to it.
-    fn bind(&mut self, from: Path, session_id: u32, datagram: &mut [u8]) -> Result<(), Dropped> {
-        let session = self.sessions.get_mut(&session_id).ok_or("unknown_session")?;
-        let request = Binding::open(datagram, &session.key).ok_or("bad_binding")?;
-        if request.counter <= session.last_counter {
+    fn bind(&mut self, from: Path, session: u32, datagram: &mut [u8]) -> Result<Next, Dropped> {
+        let (bond, next) = match self.sessions.get_mut(&session) {
+            Some(member) => (&mut member.bond, Next::Member(from)),
+            None => (self.relays.get_mut(&session).ok_or("unknown_session")?, Next::Relay(from)),
+        };
+        let request = Binding::open(datagram, &bond.key).ok_or("bad_binding")?;
+        if request.counter <= bond.last_counter {
             return Err("replayed_binding");
         }
-        session.last_counter = request.counter;
-        let cookie = cookie(&self.cookie_key, session_id, from);
-        let reply = if session.path == Some(from) || request.cookie == cookie {
-            session.path = Some(from);
+        bond.last_counter = request.counter;
+        let cookie = cookie(&self.cookie_key, session, from);
+        let reply = if bond.path == Some(from) || request.cookie == cookie {
+            bond.path = Some(from);
             Binding { kind: Type::Bound, cookie: Cookie::default(), ..request }
         } else {
             Binding { kind: Type::Challenge, cookie, ..request }
         };
-        datagram.copy_from_slice(&reply.seal(&session.key));
-        Ok(())
+        datagram.copy_from_slice(&reply.seal(&bond.key));
+        Ok(next)
+    }
+
+    /// Takes another relay's reply to our own Bind.
+    fn take_reply(&mut self, from: Path, session: u32, datagram: &mut [u8]) -> Result<Next, Dropped> {
+        let binder = self.links.values_mut().find(|binder| binder.expects(from.remote, session));
+        Ok(binder.ok_or("unknown_session")?.receive(from.remote, datagram, Instant::now()).map_or(
+            Next::Nobody,
+            |bind| {
+                datagram.copy_from_slice(&bind);
+                Next::Relay(from)
+            },
+        ))
+    }
+
+    fn unused_session(&self) -> u32 {
+        loop {
+            let session = u32::from_ne_bytes(random_bytes());
+            if !self.sessions.contains_key(&session) && !self.relays.contains_key(&session) {
+                return session;
+            }
+        }
     }
 }
 
@@ -137,20 +245,24 @@ mod tests {
         Path { remote: ([192, 0, 2, 1], port).into(), local: None }
     }
 
-    fn send(switch: &mut Switch, port: u16, datagram: &mut [u8]) -> Result<Path, Dropped> {
+    fn send(switch: &mut Switch, port: u16, datagram: &mut [u8]) -> Result<Next, Dropped> {
         let mut verdicts = Vec::new();
         switch.route(path(port), datagram, datagram.len(), &mut verdicts);
         verdicts[0].1
     }
 
+    fn to(port: u16) -> Result<Next, Dropped> {
+        Ok(Next::Member(path(port)))
+    }
+
     fn bind(switch: &mut Switch, port: u16, session: u32, counter: u64, cookie: Cookie) -> Result<Binding, Dropped> {
         let mut datagram = Binding { kind: Type::Bind, session, counter, cookie }.seal(&key());
-        assert_eq!(send(switch, port, &mut datagram)?, path(port));
+        assert_eq!(send(switch, port, &mut datagram)?, Next::Member(path(port)));
         Ok(Binding::open(&datagram, &key()).unwrap())
     }
 
-    fn member(switch: &mut Switch, segment: Segment, at: u32, port: u16) -> u32 {
-        let session = switch.open(segment, index(at), key());
+    fn member(switch: &mut Switch, network: &str, at: u32, port: u16) -> u32 {
+        let session = switch.open(Segment::of(network), index(at), key());
         let challenge = bind(switch, port, session, 1, Cookie::default()).unwrap();
         assert_eq!(challenge.kind, Type::Challenge);
         assert_eq!(bind(switch, port, session, 2, challenge.cookie).unwrap().kind, Type::Bound);
@@ -166,41 +278,62 @@ mod tests {
     #[test]
     fn the_sender_comes_from_the_binding_and_the_receiver_from_the_senders_network() {
         let mut switch = Switch::default();
-        let (sender, receiver) = (member(&mut switch, 1, 2, 100), member(&mut switch, 1, 3, 101));
-        member(&mut switch, 2, 3, 102);
-        member(&mut switch, 2, 4, 103);
+        let (sender, receiver) = (member(&mut switch, "red", 2, 100), member(&mut switch, "red", 3, 101));
+        member(&mut switch, "blue", 3, 102);
+        member(&mut switch, "blue", 4, 103);
         let mut datagram = data(sender, 3);
-        assert_eq!(send(&mut switch, 100, &mut datagram), Ok(path(101)));
+        assert_eq!(send(&mut switch, 100, &mut datagram), to(101));
         assert_eq!(
             Header::parse(&datagram),
             Some(Header { source: index(2), ..Header::new(Type::Data, index(3), receiver) })
         );
         assert_eq!(send(&mut switch, 100, &mut data(sender, 4)), Err("unknown_destination"));
         assert_eq!(send(&mut switch, 102, &mut data(sender, 3)), Err("unbound_sender"));
-        switch.close(1, index(2));
+        switch.close(Segment::of("red"), index(2));
         assert_eq!(send(&mut switch, 100, &mut data(sender, 3)), Err("unknown_session"));
     }
 
     #[test]
     fn a_binding_moves_only_by_a_fresh_round_trip_from_the_new_address() {
         let mut switch = Switch::default();
-        let session = member(&mut switch, 1, 2, 100);
+        let session = member(&mut switch, "red", 2, 100);
         let old_cookie = cookie(&switch.cookie_key, session, path(100));
         assert_eq!(bind(&mut switch, 200, session, 2, old_cookie), Err("replayed_binding"));
         let challenge = bind(&mut switch, 200, session, 3, old_cookie).unwrap();
         assert_eq!(send(&mut switch, 200, &mut data(session, 2)), Err("unbound_sender"));
         assert_eq!(bind(&mut switch, 200, session, 4, challenge.cookie).unwrap().kind, Type::Bound);
-        assert_eq!(send(&mut switch, 200, &mut data(session, 2)), Ok(path(200)));
+        assert_eq!(send(&mut switch, 200, &mut data(session, 2)), to(200));
         assert_eq!(bind(&mut switch, 100, session, 2, old_cookie), Err("replayed_binding"));
+    }
+
+    #[test]
+    fn a_datagram_crosses_one_proved_link_and_no_second() {
+        let (mut near, mut far, red) = (Switch::default(), Switch::default(), Segment::of("red"));
+        let (sender, receiver) = (member(&mut near, "red", 2, 100), member(&mut far, "red", 3, 101));
+        let link = near.add_link(Binder::new(far.open_for_relay(key()), key(), vec![path(2).remote], Instant::now()));
+        near.redirect(red, index(3), Some((link, receiver)));
+        assert_eq!(send(&mut near, 100, &mut data(sender, 3)), Err("no_link"));
+
+        let (_, mut probe) = near.link(link).unwrap().probes(Instant::now())[0];
+        for expected in [Next::Relay(path(2)), Next::Nobody] {
+            assert_eq!(send(&mut far, 1, &mut probe), Ok(Next::Relay(path(1))));
+            assert_eq!(send(&mut near, 2, &mut probe), Ok(expected));
+        }
+        let mut datagram = data(sender, 3);
+        assert_eq!(send(&mut near, 100, &mut datagram), Ok(Next::Relay(path(2))));
+        assert_eq!(send(&mut far, 101, &mut datagram), Err("unbound_sender"), "a member cannot pass for a relay");
+        far.redirect(red, index(3), Some((7, 7)));
+        assert_eq!(send(&mut far, 1, &mut datagram), to(101));
+        assert_eq!(Header::parse(&datagram).unwrap().source, index(2));
     }
 
     #[test]
     fn a_mixed_run_is_split_by_destination_without_allocating() {
         let mut switch = Switch::default();
-        let [sender, ..] = [2, 3, 4].map(|at| member(&mut switch, 1, at, 100 + at as u16));
+        let [sender, ..] = [2, 3, 4].map(|at| member(&mut switch, "red", at, 100 + at as u16));
         let mut run = [3, 3, 9, 4].map(|to| data(sender, to)).concat();
         let mut verdicts = Vec::with_capacity(4);
         assert_eq!(allocation_counter::measure(|| switch.route(path(102), &mut run, 20, &mut verdicts)).count_total, 0);
-        assert_eq!(verdicts, [(0..40, Ok(path(103))), (40..60, Err("unknown_destination")), (60..80, Ok(path(104)))]);
+        assert_eq!(verdicts, [(0..40, to(103)), (40..60, Err("unknown_destination")), (60..80, to(104))]);
     }
 }

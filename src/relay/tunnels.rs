@@ -12,6 +12,7 @@ use serde_json::json;
 
 use super::{
     addresses::{check_place, claim_for},
+    admission::{Issuer, Pass},
     registration::Registration,
     roster::{Member, Roster},
 };
@@ -29,7 +30,7 @@ use crate::{
         objects::{self, ApiError, Only, Readable, Stored},
     },
     overlay::labels,
-    wire::control::{NETWORK_TOKEN, Reason, TUNNEL_NODE},
+    wire::control::{NETWORK_TOKEN, Reason, SERVICE_ACCOUNT, TUNNEL_NODE},
 };
 
 const RECHECK_WITHOUT_NAME: Duration = Duration::from_secs(2);
@@ -60,7 +61,7 @@ impl Reconciler for TunnelKeeper {
                     this.roster
                         .lock()
                         .everyone()
-                        .filter(|member| member.pass.node.as_deref() == Some(change.name()))
+                        .filter(|member| member.pass.node() == Some(change.name()))
                         .for_each(|member| queue.push(&member.tunnel));
                 }
             }),
@@ -134,7 +135,7 @@ impl TunnelKeeper {
             let Some(Claim { spec, .. }) = claim.readable() else { return false };
             // An enrolment must be on record. Any will do, or two relays could keep undoing each other.
             spec.holder == wanted.spec.holder
-                && (member.pass.node.is_none() || self.is_enrolment(spec.credential.as_deref()))
+                && (member.pass.node().is_none() || self.is_enrolment(spec.credential.as_deref()))
         };
         let held = self.claims.get(&wanted.name_any()).is_some_and(|claim| is_current(&claim))
             || self.claims.acquire(&wanted).await?;
@@ -177,11 +178,7 @@ fn describe(member: &Member, relay: &str) -> (Tunnel, TunnelStatus) {
         network_ref: NameRef::to(&pass.network),
         relay_ref: Some(NameRef::to(relay)),
         public_key: Some(pass.key.to_string()),
-        identity: Some(Identity {
-            kind: if pass.node.is_some() { TUNNEL_NODE } else { NETWORK_TOKEN }.to_owned(),
-            issuer: pass.node.as_ref().unwrap_or(&pass.network).clone(),
-            name: pass.name.clone(),
-        }),
+        identity: Some(identity(pass)),
     };
     let mut tunnel = Tunnel::new(&member.tunnel, spec);
     tunnel.labels_mut().extend(pass.labels.clone());
@@ -194,4 +191,15 @@ fn describe(member: &Member, relay: &str) -> (Tunnel, TunnelStatus) {
     let addresses: Vec<_> = member.prefixes().iter().map(ToString::to_string).collect();
     let advertised_routes = if addresses.is_empty() { Vec::new() } else { pass.routes.clone() };
     (tunnel, TunnelStatus { addresses, advertised_routes })
+}
+
+fn identity(pass: &Pass) -> Identity {
+    let (kind, issuer, name, uid) = match &pass.issuer {
+        Issuer::Network => (NETWORK_TOKEN, pass.network.clone(), &pass.name, None),
+        Issuer::Node(node) => (TUNNEL_NODE, node.clone(), &pass.name, None),
+        Issuer::Account(pod, _) => {
+            (SERVICE_ACCOUNT, format!("{}/{}", pod.namespace, pod.account), &pod.name, Some(pod.uid.clone()))
+        }
+    };
+    Identity { kind: kind.to_owned(), issuer, name: name.clone(), uid }
 }

@@ -15,7 +15,7 @@ const RETRY: Duration = Duration::from_millis(400);
 const DOUBT_AFTER: u32 = 3;
 const LOST_AFTER: u32 = 20;
 
-type Datagram = [u8; BINDING_BYTES];
+pub type Datagram = [u8; BINDING_BYTES];
 
 pub struct Binder {
     session: u32,

@@ -24,6 +24,9 @@ pub const SILENCE_LIMIT: Duration = Duration::from_secs(20);
 
 pub const NETWORK_TOKEN: &str = "NetworkToken";
 pub const TUNNEL_NODE: &str = "TunnelNode";
+pub const SERVICE_ACCOUNT: &str = "ServiceAccount";
+/// Of ServiceAccount tokens, so that a relay can use them for nothing else.
+pub const AUDIENCE: &str = "vpc.apoxy.dev";
 /// The agent stops talking to a peer on `peerGone`. Revocation rests on it, so every network requires it.
 pub const PEER_REMOVAL: &str = "peer-removal";
 
@@ -39,6 +42,10 @@ pub fn network_in(path: &str) -> Option<&str> {
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum ToRelay {
     Join(Box<Join>),
+    /// A pod's token has been renewed.
+    Renew {
+        token: Token,
+    },
     /// The member's packets get through, in these families.
     Up(Families),
     /// Asks for a peer, and for every later change to it.
@@ -67,6 +74,9 @@ pub struct Join {
     pub name: String,
     #[serde(default)]
     pub labels: Labels,
+    /// Unlike `labels`, those that the grant does not allow are left out and not refused.
+    #[serde(default, skip_serializing_if = "Labels::is_empty")]
+    pub pod_labels: Labels,
     #[serde(default)]
     pub routes: Vec<String>,
     #[serde(default)]

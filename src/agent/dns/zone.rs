@@ -30,6 +30,8 @@ pub struct Zone {
     pub connected: bool,
     /// The ranges that this host does not route to the network. A query to a server there would go somewhere else.
     pub unrouted: Vec<IpNet>,
+    /// A pod's search domains. Only the cluster's DNS knows their names, whatever the network's settings say.
+    pub host_domains: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -56,6 +58,7 @@ impl Default for Zone {
             services: None,
             connected: false,
             unrouted: Vec::new(),
+            host_domains: Vec::new(),
         }
     }
 }
@@ -95,16 +98,17 @@ impl Zone {
     }
 
     /// Empty while disconnected: they may be members, and the relay's own name must resolve without them.
-    pub fn servers(&self) -> Vec<SocketAddr> {
+    pub fn servers(&self, name: &str) -> Vec<SocketAddr> {
+        let applies = self.connected && !self.host_domains.iter().any(|domain| below(name, domain).is_some());
         let is_routed =
             |server: &SocketAddr| !self.unrouted.iter().any(|range| range.contains(&server.ip().to_canonical()));
-        self.servers.iter().copied().filter(|server| self.connected && is_routed(server)).collect()
+        self.servers.iter().copied().filter(|server| applies && is_routed(server)).collect()
     }
 
     /// The names to try before `name` itself.
     pub fn search_candidates(&self, name: &str) -> Vec<String> {
         // A client that applies the search domains itself must not get them twice.
-        let expanded = self.search.iter().any(|domain| below(name, domain).is_some());
+        let expanded = self.search.iter().chain(&self.host_domains).any(|domain| below(name, domain).is_some());
         if name.is_empty() || expanded || name.matches('.').count() >= self.ndots || self.find(name) != Found::Outside {
             return Vec::new();
         }
@@ -214,7 +218,7 @@ mod tests {
         let mut zone = zone(1);
         zone.servers = vec![(ADDRESS, 53).into(), "192.0.2.1:53".parse().unwrap()];
         zone.unrouted = vec!["198.19.0.0/16".parse().unwrap()];
-        assert_eq!(zone.servers(), zone.servers[1..]);
+        assert_eq!(zone.servers("example.com"), zone.servers[1..]);
     }
 
     #[test]

@@ -13,7 +13,10 @@ use super::{
     place::{Place, Way},
     tally::{Cause, Direction, Failure},
 };
-use crate::agent::dns::{Resolver, zone::Found};
+use crate::{
+    agent::dns::{Resolver, zone::Found},
+    overlay::names::HostPort,
+};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_CANDIDATES: usize = 16;
@@ -61,6 +64,13 @@ impl Destination {
             Self::Name(name, port) => (resolve(name, resolver).await?, *port),
         };
         choose(addresses, port, place)
+    }
+}
+
+impl From<&HostPort> for Destination {
+    fn from(address: &HostPort) -> Self {
+        let (host, port) = address.parts();
+        host.parse().map_or_else(|_| Self::Name(host.to_owned(), port), |ip| Self::Address(SocketAddr::new(ip, port)))
     }
 }
 

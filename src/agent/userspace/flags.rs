@@ -1,11 +1,14 @@
 //! The flags of userspace mode. Pure.
 
-use std::{collections::HashSet, net::Ipv4Addr, str::FromStr};
+use std::collections::HashSet;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::ensure;
 
-use super::destination::Destination;
-use crate::{overlay::names::HostPort, process::flags::ListenAddr};
+pub use crate::process::ports::{Forward, Protocol};
+use crate::process::{
+    flags::ListenAddr,
+    ports::{Exposure, on_loopback},
+};
 
 const PROXY_PORT: u16 = 1080;
 
@@ -25,26 +28,7 @@ pub struct Flags {
     expose: Vec<Exposure>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Protocol {
-    Tcp,
-    Udp,
-}
-
 pub type Exposed = HashSet<(Protocol, u16)>;
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Forward {
-    pub local: ListenAddr,
-    pub to: Destination,
-    pub protocol: Protocol,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Exposure {
-    port: u16,
-    only: Option<Protocol>,
-}
 
 impl Flags {
     pub fn check(&self) -> anyhow::Result<()> {
@@ -73,57 +57,9 @@ impl Flags {
     }
 }
 
-impl FromStr for Forward {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        const FORM: &str = "expected [ADDR:]PORT=NAME:PORT[/udp], such as 5432=db.demo.vpc.internal:5432";
-        let (local, rest) = text.trim().split_once('=').context(FORM)?;
-        let (to, protocol) = split_protocol(rest)?;
-        let local = local.parse().map(on_loopback).or_else(|_| local.parse()).ok().context(FORM)?;
-        let to: HostPort = to.parse().ok().context(FORM)?;
-        let (host, port) = to.parts();
-        let to = Destination::new(host, port).context(FORM)?;
-        Ok(Self { local, to, protocol: protocol.unwrap_or(Protocol::Tcp) })
-    }
-}
-
-impl FromStr for Exposure {
-    type Err = anyhow::Error;
-
-    fn from_str(text: &str) -> anyhow::Result<Self> {
-        let (port, only) = split_protocol(text.trim())?;
-        let port = port.parse().ok().filter(|port| *port != 0);
-        Ok(Self { port: port.context("expected a port from 1 to 65535, such as 8080 or 53/udp")?, only })
-    }
-}
-
-fn split_protocol(text: &str) -> anyhow::Result<(&str, Option<Protocol>)> {
-    let Some((rest, protocol)) = text.split_once('/') else { return Ok((text, None)) };
-    match protocol.to_ascii_lowercase().as_str() {
-        "tcp" => Ok((rest, Some(Protocol::Tcp))),
-        "udp" => Ok((rest, Some(Protocol::Udp))),
-        _ => bail!("only /tcp or /udp may follow the port"),
-    }
-}
-
-fn on_loopback(port: u16) -> ListenAddr {
-    ListenAddr::At((Ipv4Addr::LOCALHOST, port).into())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_forward_is_tcp_on_loopback_unless_it_says_otherwise() {
-        let read = |text: &str| text.parse().map(|f: Forward| format!("{} {} {:?}", f.local, f.to, f.protocol));
-        assert_eq!(read("80=Web:8080").unwrap(), "127.0.0.1:80 web:8080 Tcp");
-        assert_eq!(read("[::1]:53=[fd00::2]:53/udp").unwrap(), "[::1]:53 [fd00::2]:53 Udp");
-        for text in ["", "80", "80=web", "80=web:0", "70000=web:80", "web:80=web:80", "80=web:80/sctp", "80=a b:80"] {
-            assert!(read(text).is_err(), "{text}");
-        }
-    }
 
     #[test]
     fn a_bare_port_is_exposed_for_both_protocols() {

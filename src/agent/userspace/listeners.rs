@@ -60,8 +60,8 @@ impl Listeners {
         let (mut tcp, mut udp) = (Vec::new(), Vec::new());
         for Forward { local, to, protocol } in &flags.forward {
             let mut bind = || match protocol {
-                Protocol::Tcp => tcp.push_mut((local.tcp()?.into_std()?, to.clone())).0.local_addr(),
-                Protocol::Udp => udp.push_mut((local.udp()?, to.clone())).0.local_addr(),
+                Protocol::Tcp => tcp.push_mut((local.tcp()?.into_std()?, to.into())).0.local_addr(),
+                Protocol::Udp => udp.push_mut((local.udp()?, to.into())).0.local_addr(),
             };
             let address = bind().with_context(|| advice(*local, "--forward"))?;
             warn_if_open("--forward", address);

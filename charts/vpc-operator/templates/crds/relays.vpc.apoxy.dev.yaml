@@ -24,6 +24,9 @@ spec:
     - jsonPath: .spec.addresses
       name: Addresses
       type: string
+    - jsonPath: .spec.internalAddresses
+      name: Internal
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -40,6 +43,16 @@ spec:
             properties:
               addresses:
                 description: Where members reach the relay, as host:port, over TCP and UDP alike.
+                items:
+                  maxLength: 260
+                  type: string
+                maxItems: 16
+                type: array
+                x-kubernetes-validations:
+                - message: each address must be host:port, such as relay.example.com:6081
+                  rule: self.all(a, a.matches('^(\\[[0-9a-fA-F:.]+\\]|[-A-Za-z0-9.]+):[0-9]{1,5}$'))
+              internalAddresses:
+                description: The same, for pods and other relays in its cluster.
                 items:
                   maxLength: 260
                   type: string

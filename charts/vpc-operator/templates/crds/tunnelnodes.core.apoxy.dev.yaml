@@ -49,7 +49,7 @@ spec:
                   items:
                     type: string
                   type: array
-                description: "Labels that its agents may declare: for each key the allowed values, or * for any."
+                description: "Labels that its members may declare: for each key the allowed values, or * for any."
                 maxProperties: 32
                 type: object
                 x-kubernetes-validations:
@@ -58,7 +58,7 @@ spec:
                     self.all(key, !format.qualifiedName().validate(key).hasValue() &&
                     !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/'))
               allowedRoutes:
-                description: The ranges within which its agents may declare routes.
+                description: The ranges within which its members may declare routes.
                 items:
                   maxLength: 49
                   type: string
@@ -90,7 +90,7 @@ spec:
                 additionalProperties:
                   maxLength: 63
                   type: string
-                description: Labels that its agents get.
+                description: Labels that its members get.
                 maxProperties: 32
                 type: object
                 x-kubernetes-validations:

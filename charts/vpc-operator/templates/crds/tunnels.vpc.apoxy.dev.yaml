@@ -46,14 +46,20 @@ spec:
                 properties:
                   issuer:
                     default: ""
-                    description: The object that issued the credential.
+                    description: >-
+                      The object that issued the credential. A ServiceAccount is written
+                      namespace/name.
                     type: string
                   kind:
-                    description: "The kind of credential: NetworkToken or TunnelNode."
+                    description: "The kind of credential: NetworkToken, TunnelNode or ServiceAccount."
                     type: string
                   name:
                     default: ""
-                    description: The name that the member joined under.
+                    description: The name that the member joined under, or its pod's.
+                    type: string
+                  uid:
+                    description: Its pod's UID.
+                    nullable: true
                     type: string
                 required:
                 - kind

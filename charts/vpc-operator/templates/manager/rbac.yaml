@@ -1,0 +1,73 @@
+{{- $role := list . "manager" -}}
+{{ include "vpc-operator.account" $role }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  {{- include "vpc-operator.clusterMetadata" $role | nindent 2 }}
+rules:
+  - apiGroups: [vpc.apoxy.dev]
+    resources: [vpcnetworks, vpcservices]
+    verbs: [get, list, watch]
+  - apiGroups: [vpc.apoxy.dev]
+    resources: [vpcnetworks/status, vpcservices/status, relays/status]
+    verbs: [update]
+  - apiGroups: [vpc.apoxy.dev]
+    resources: [relays, tunnels]
+    verbs: [get, list, watch, delete]
+  - apiGroups: [vpc.apoxy.dev]
+    resources: [addressclaims]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [core.apoxy.dev]
+    resources: [tunnelnodes]
+    verbs: [get, list, watch, patch, delete]
+  - apiGroups: [core.apoxy.dev]
+    resources: [proxies]
+    verbs: [get, list, watch, patch]
+  - apiGroups: [core.apoxy.dev]
+    resources: [tunnelnodes/status, proxies/status]
+    verbs: [update]
+  {{- if .Values.sidecar.enabled }}
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [vpc-sidecar]
+    verbs: [list, watch, patch]
+  {{- end }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "vpc-operator.metadata" $role | nindent 2 }}
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch, create, update, delete]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [get, list, watch, create, update, delete]
+  - apiGroups: [coordination.apoxy.dev]
+    resources: [leases]
+    verbs: [get, list, watch, delete]
+---
+# Events about cluster-scoped objects go to the namespace "default".
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  {{- include "vpc-operator.clusterMetadata" (append $role "vpc-manager-events") | nindent 2 }}
+  namespace: default
+rules:
+  - apiGroups: [events.k8s.io]
+    resources: [events]
+    verbs: [create, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  {{- include "vpc-operator.clusterMetadata" (append $role "vpc-manager-events") | nindent 2 }}
+  namespace: default
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: vpc-manager-events}
+subjects:
+  - {kind: ServiceAccount, name: vpc-manager, namespace: {{ .Release.Namespace | quote }}}

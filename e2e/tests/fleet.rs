@@ -1,0 +1,86 @@
+//! Several relays.
+
+use std::net::IpAddr;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::harness::{
+    api::{RELAY, text},
+    host::Host,
+    member::{self, DATA, Member, header},
+    traffic::{self, Transfer},
+    wait,
+    world::{Role, World},
+};
+
+const LINKED: &str = r#"vpc_relay_peers{state="connected"}"#;
+const UNLINKED: &str = r#"vpc_relay_peers{state="disconnected"}"#;
+
+/// `relay-N` listens on port 6080 + N.
+fn relay(world: &World, number: u16) -> Role {
+    let port = 6080 + number;
+    let flags = [format!("--listen=:{port}"), format!("--advertise=192.0.2.1:{port}")];
+    world.relay(&format!("relay-{number}"), &flags.each_ref().map(String::as_str))
+}
+
+pub fn members_of_different_relays_reach_and_name_each_other_and_move_without_the_api() {
+    let (world, _manager, first) = World::running();
+    let (mut second, third) = (relay(&world, 2), relay(&world, 3));
+    let (red, blue) = (world.network("red", json!({})), world.network("blue", json!({})));
+    world.service("web", "red", "web");
+    let [client, web, stranger] = ["client", "web-1", "stranger"].map(Host::new);
+    traffic::serve_pages(&web);
+    let _agents = [
+        red.join(&client, &[]),
+        red.join(&web, &["--label=app=web", "--relay=192.0.2.1:6082,192.0.2.1:6083"]),
+        blue.join(&stranger, &[]),
+    ];
+    assert_eq!(text(&world.tunnel_of("web-1")["spec"]["relayRef"]["name"]), "relay-2");
+    for name in ["web", "web-1.member"] {
+        wait::until_eq(Ok("hello from web-1\n".to_owned()), || {
+            client.fetch(&format!("http://{name}.red.vpc.internal/"))
+        });
+    }
+    assert_eq!(traffic::resolve(&stranger, "web-1.member.blue.vpc.internal"), Err("NXDomain".to_owned()));
+    let transfers: Vec<_> =
+        world.addresses_of("web-1").into_iter().map(|to| Transfer::start(&client, &web, to)).collect();
+    transfers.iter().for_each(Transfer::wait_for_progress);
+    assert!(first.metric(r#"vpc_relay_sent_bytes_total{path="relay"}"#) > 16 << 20);
+    [&first, &second, &third].into_iter().for_each(|relay| wait::until_eq(2, || relay.metric(LINKED)));
+
+    world.cluster.api_server.signal(Signal::SIGSTOP);
+    second.process.kill();
+    transfers.into_iter().for_each(|transfer| _ = transfer.finish());
+    assert_eq!([LINKED, UNLINKED, "vpc_relay_members"].map(|series| third.metric(series)), [1, 1, 1]);
+    first.process.wait_for_log("relay relay-2 and its members cannot be reached");
+
+    world.cluster.api_server.signal(Signal::SIGCONT);
+    world.delete(RELAY, "relay-2");
+    wait::until_eq(0, || first.metric(UNLINKED));
+}
+
+pub fn a_member_hears_of_a_peer_that_leaves_another_relay_and_cannot_pass_for_a_relay() {
+    let (world, _manager, first) = World::running();
+    let (_second, red, host) = (relay(&world, 2), world.network("red", json!({})), Host::new("db"));
+    let mut agent = red.join(&host, &["--relay=192.0.2.1:6082"]);
+    let addresses = world.addresses_of("db");
+    let IpAddr::V4(ipv4) = addresses[1] else { panic!("no IPv4 address in {addresses:?}") };
+    let index = ipv4.to_bits() & 0xffff;
+
+    let (mut member, udp) = Member::up(&red, "db", 1);
+    wait::until("the other relay's member", || {
+        member.send(json!({"type": "lookup", "index": index}));
+        std::iter::repeat_with(|| member.next()).find(|message| message["index"] == index).unwrap()["type"] == "peer"
+    });
+    member.send(json!({"type": "resolve", "id": 1, "name": "db.member"}));
+    assert_eq!(member.expect("resolved")["addresses"], json!(addresses), "the name stays with its first holder");
+    agent.process.terminate();
+    assert_eq!(member.expect("peerGone")["index"], index);
+
+    assert!(member::open(&red, "/v1/relays/connect").unwrap_err().contains("403"));
+    let mut crossed = [header(DATA, index, member.index, member.session), vec![0; 32]].concat();
+    crossed[2] = 1;
+    udp.send(&crossed).unwrap();
+    first.wait_for_metric(r#"vpc_relay_dropped_packets_total{reason="unbound_sender"}"#, 1);
+}

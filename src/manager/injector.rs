@@ -1,0 +1,145 @@
+//! The webhook that adds the agent to pods. Every replica serves it.
+
+mod sidecar;
+pub mod trust;
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context as _;
+use axum::{
+    Router,
+    body::Bytes,
+    extract::DefaultBodyLimit,
+    http::StatusCode,
+    response::{IntoResponse, Response},
+    routing::post,
+};
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use kube::core::{
+    DynamicObject,
+    admission::{AdmissionRequest, AdmissionResponse, AdmissionReview},
+};
+use parking_lot::Mutex;
+use prometheus::IntCounter;
+use serde_json::Value;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+
+pub use self::sidecar::Template;
+use super::{Options, authority, caches::Caches};
+use crate::{
+    api::network::Account,
+    auth::tls,
+    cluster::{
+        objects::Readable,
+        secrets::{self, TLS_CERT, TLS_KEY, WEBHOOK_CERTIFICATE},
+    },
+    overlay::labels,
+    process::{logging::Complaints, metrics::Metrics, tasks::Tasks},
+};
+
+const MAX_CONNECTIONS: usize = 1024;
+/// The API server's own limit on an object, and then some.
+const MAX_REQUEST_BYTES: usize = 4 << 20;
+/// Each connection serves one request, so that none is cut off in the middle for its age.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+
+struct Injector {
+    template: Template,
+    caches: Caches,
+    injected: IntCounter,
+    denied: IntCounter,
+    complaints: Mutex<Complaints>,
+}
+
+pub fn start(options: &Options, caches: &Caches, metrics: &Metrics, tasks: &mut Tasks) -> anyhow::Result<()> {
+    let Some(template) = options.sidecar() else { return Ok(()) };
+    let address = options.webhook_addr;
+    let listener =
+        address.tcp().with_context(|| format!("cannot listen on {address}; choose another --webhook-addr"))?;
+    let results = metrics.counters("sidecar_injections_total", "Pods that the webhook has seen.", &["result"]);
+    let [injected, denied] = ["injected", "denied"].map(|result| results.with_label_values(&[result]));
+    let injector = Injector { template, caches: caches.clone(), injected, denied, complaints: Mutex::default() };
+    tasks.spawn("the webhook", Arc::new(injector).serve(listener));
+    Ok(())
+}
+
+impl Injector {
+    async fn serve(self: Arc<Self>, listener: TcpListener) -> anyhow::Result<()> {
+        let this = self.clone();
+        let routes = Router::new().route("/inject", post(async move |body: Bytes| this.respond(&body)));
+        let (routes, mut connections) = (routes.layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES)), JoinSet::new());
+        loop {
+            let Ok((stream, _)) = listener.accept().await else {
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            while connections.try_join_next().is_some() {}
+            if connections.len() < MAX_CONNECTIONS {
+                let (this, routes) = (self.clone(), routes.clone());
+                connections.spawn(timeout(CONNECTION_TIMEOUT, async move {
+                    if let Err(error) = this.converse(stream, routes).await {
+                        this.complaints.lock().raise(&format!("a call to the webhook failed: {error:#}"));
+                    }
+                }));
+            }
+        }
+    }
+
+    async fn converse(&self, stream: TcpStream, routes: Router) -> anyhow::Result<()> {
+        stream.set_nodelay(true)?;
+        let secret = self.caches.secrets.get(WEBHOOK_CERTIFICATE).context("no certificate yet")?;
+        let config = tls::server_config(&secrets::pair(&secret, TLS_CERT, TLS_KEY))?;
+        let stream = TlsAcceptor::from(config).accept(stream).await.context("the TLS handshake failed")?;
+        let mut http = hyper::server::conn::http1::Builder::new();
+        http.keep_alive(false).serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes)).await.ok();
+        Ok(())
+    }
+
+    fn respond(&self, body: &[u8]) -> Response {
+        let answer = || {
+            let review: AdmissionReview<DynamicObject> = serde_json::from_slice(body).ok()?;
+            let request: AdmissionRequest<DynamicObject> = review.try_into().ok()?;
+            // As it was sent, so that the patch leaves alone every field that this release does not know.
+            let pod = serde_json::from_slice::<Value>(body).ok()?["request"]["object"].take();
+            serde_json::to_string(&self.admit(&request, &pod)?.into_review()).ok()
+        };
+        let json = [("content-type", "application/json")];
+        let refusal = (StatusCode::BAD_REQUEST, "expected an AdmissionReview of a pod\n");
+        answer().map(|answer| (json, answer)).ok_or(refusal).into_response()
+    }
+
+    fn admit(&self, request: &AdmissionRequest<DynamicObject>, pod: &Value) -> Option<AdmissionResponse> {
+        let mut response = AdmissionResponse::from(request);
+        let Some(network) = pod["metadata"]["labels"][labels::NETWORK].as_str() else { return Some(response) };
+        let bundle = authority::bundle(&self.caches.secrets).context("there is no usable CA: see the manager's log");
+        match bundle.and_then(|bundle| self.template.inject(pod, network, &bundle)) {
+            Ok((injected, mut warnings)) => {
+                self.injected.inc();
+                let account = pod["spec"]["serviceAccountName"].as_str().unwrap_or("default");
+                warnings.extend(self.obstacle(network, request.namespace.as_deref()?, account));
+                response.warnings = Some(warnings);
+                response.with_patch(json_patch::diff(pod, &injected)).ok()
+            }
+            Err(error) => {
+                self.denied.inc();
+                Some(response.deny(format!("{error:#}")))
+            }
+        }
+    }
+
+    /// Only a warning, so that the order of applying does not matter. The relay decides.
+    fn obstacle(&self, name: &str, namespace: &str, account: &str) -> Option<String> {
+        let Some(network) = self.caches.networks.get(name) else {
+            return Some(format!("the pod will wait until VPCNetwork {name} exists"));
+        };
+        let entry = Account::find(&network.readable()?.spec.service_accounts, namespace, account);
+        entry.is_none().then(|| {
+            format!("the pod will wait until VPCNetwork {name} lists {namespace}/{account} in spec.serviceAccounts")
+        })
+    }
+}

@@ -1,0 +1,285 @@
+//! What a pod looks like with the agent in it. Pure.
+
+use anyhow::{Context, bail, ensure};
+use serde_json::{Value, json};
+
+use crate::{
+    overlay::{labels, names::parse_dns_label},
+    process::ports::{Exposure, Forward},
+    wire::control::AUDIENCE,
+};
+
+const MODE: &str = "vpc.apoxy.dev/mode";
+const EXPOSE: &str = "vpc.apoxy.dev/expose";
+const FORWARD: &str = "vpc.apoxy.dev/forward";
+/// A pod cannot mount a Secret of another namespace, and certificates are public.
+const CA_BUNDLE: &str = "vpc.apoxy.dev/ca-bundle";
+
+const CONTAINER: &str = "vpc-agent";
+const CREDENTIAL_VOLUME: &str = "vpc-credential";
+const STATE_VOLUME: &str = "vpc-state";
+const ADMIN_PORT: u16 = 6082;
+const PROXY_PORT: u16 = 6083;
+/// The image's user.
+const NONROOT: u32 = 65532;
+
+pub struct Template {
+    pub image: String,
+    pub relays: Vec<String>,
+    pub patch: Value,
+    pub privileged: bool,
+}
+
+impl Template {
+    /// Returns the pod and warnings for its author. Given its own result, it changes nothing.
+    pub fn inject(&self, pod: &Value, network: &str, bundle: &str) -> anyhow::Result<(Value, Vec<String>)> {
+        parse_dns_label(network).with_context(|| format!("the label {} must name a VPCNetwork", labels::NETWORK))?;
+        ensure!(
+            pod["spec"]["hostNetwork"] != true,
+            "a pod with hostNetwork would put its whole node on network {network}: remove the label {}, or hostNetwork",
+            labels::NETWORK
+        );
+        let is_userspace = match annotation(pod, MODE) {
+            None | Some("tun") => false,
+            Some("userspace") => true,
+            Some(other) => bail!("the annotation {MODE} is {other:?}: write tun or userspace"),
+        };
+        let (mut pod, mut warnings) = (pod.clone(), Vec::new());
+        ensure!(
+            items(&pod["spec"]["containers"]).iter().all(|container| container["name"] != CONTAINER),
+            "the pod has a container named {CONTAINER} already: rename it, or remove the label {}",
+            labels::NETWORK
+        );
+        list(&mut pod["spec"]["initContainers"]).retain(|container| container["name"] != CONTAINER);
+        let taken = [ADMIN_PORT].into_iter().chain(is_userspace.then_some(PROXY_PORT));
+        for port in taken {
+            ensure!(ports(&pod).all(|own| own["containerPort"] != port), "the agent needs port {port}: use another");
+        }
+
+        let mut agent = self.container(network);
+        let (arguments, security) = if is_userspace {
+            for key in ["initContainers", "containers"] {
+                warnings.extend(list(&mut pod["spec"][key]).iter_mut().filter_map(use_proxy));
+            }
+            (userspace_arguments(&pod)?, restricted(&pod))
+        } else {
+            let unused = [EXPOSE, FORWARD].into_iter().filter(|key| annotation(&pod, key).is_some());
+            warnings.extend(unused.map(|key| format!("{key} has no effect without {MODE}: userspace")));
+            // On loopback, so that it stays the same for programs that read /etc/resolv.conf only once.
+            (vec!["--edit-resolv-conf".to_owned(), "--dns-addr=127.0.0.153:53".to_owned()], self.network_admin())
+        };
+        list(&mut agent["args"]).extend(arguments.into_iter().map(Value::from));
+        agent["securityContext"] = security;
+        json_patch::merge(&mut agent, &self.patch);
+
+        list(&mut pod["spec"]["initContainers"]).insert(0, agent);
+        let volumes = list(&mut pod["spec"]["volumes"]);
+        volumes.retain(|volume| volume["name"] != CREDENTIAL_VOLUME && volume["name"] != STATE_VOLUME);
+        volumes.extend([credential_volume(), json!({"name": STATE_VOLUME, "emptyDir": {"medium": "Memory"}})]);
+        pod["metadata"]["annotations"][CA_BUNDLE] = json!(bundle);
+        Ok((pod, warnings))
+    }
+
+    /// It has no readiness probe: trouble with a relay must not take the pod out of its Kubernetes Services.
+    fn container(&self, network: &str) -> Value {
+        json!({
+            "name": CONTAINER,
+            "image": self.image,
+            "restartPolicy": "Always",
+            "command": ["vpc-dataplane", "agent"],
+            "args": [
+                format!("--network={network}"),
+                format!("--relay={}", self.relays.join(",")),
+                "--token-file=/run/vpc/credential/token",
+                "--ca-file=/run/vpc/credential/ca.crt",
+                "--pod-labels-file=/run/vpc/credential/labels",
+                "--state-dir=/run/vpc/state",
+                format!("--admin-addr=:{ADMIN_PORT}"),
+            ],
+            "ports": [{"name": "vpc-metrics", "containerPort": ADMIN_PORT}],
+            "volumeMounts": [
+                {"name": CREDENTIAL_VOLUME, "mountPath": "/run/vpc/credential", "readOnly": true},
+                {"name": STATE_VOLUME, "mountPath": "/run/vpc/state"},
+            ],
+            "startupProbe": {
+                "exec": {"command": ["vpc-dataplane", "ready", "--wait=5s", format!("127.0.0.1:{ADMIN_PORT}")]},
+                "periodSeconds": 1,
+                "timeoutSeconds": 15,
+                // A restart cures nothing that the agent's own retries do not, and would add the kubelet's back-off.
+                "failureThreshold": 1_000_000,
+            },
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+        })
+    }
+
+    /// Only root gets added capabilities. A read-only root would make /etc/resolv.conf read-only too.
+    fn network_admin(&self) -> Value {
+        let mut security = json!({"runAsUser": 0, "runAsNonRoot": false, "readOnlyRootFilesystem": false});
+        let rights = if self.privileged {
+            json!({"privileged": true})
+        } else {
+            json!({
+                "allowPrivilegeEscalation": false,
+                "capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN", "NET_BIND_SERVICE", "MKNOD"]},
+                "seccompProfile": {"type": "RuntimeDefault"},
+            })
+        };
+        json_patch::merge(&mut security, &rights);
+        security
+    }
+}
+
+/// It leaves the user to the pod where it can, since some clusters assign one.
+fn restricted(pod: &Value) -> Value {
+    let mut security = json!({
+        "runAsNonRoot": true,
+        "readOnlyRootFilesystem": true,
+        "allowPrivilegeEscalation": false,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
+    });
+    if pod["spec"]["securityContext"]["runAsUser"] == 0 {
+        security["runAsUser"] = json!(NONROOT);
+    }
+    security
+}
+
+fn userspace_arguments(pod: &Value) -> anyhow::Result<Vec<String>> {
+    let listed = |key| annotation(pod, key).map(|text| text.split(',').map(str::trim).filter(|item| !item.is_empty()));
+    let declared = |port: &Value| {
+        let protocol = port["protocol"].as_str().unwrap_or("TCP").to_ascii_lowercase();
+        (protocol != "sctp").then(|| format!("--expose={}/{protocol}", port["containerPort"]))
+    };
+    let mut arguments = vec!["--userspace".to_owned(), format!("--socks-addr=127.0.0.1:{PROXY_PORT}")];
+    match listed(EXPOSE) {
+        None => arguments.extend(ports(pod).filter_map(declared)),
+        Some(items) => {
+            for item in items {
+                item.parse::<Exposure>().with_context(|| format!("the annotation {EXPOSE} has {item:?}"))?;
+                arguments.push(format!("--expose={item}"));
+            }
+        }
+    }
+    for item in listed(FORWARD).into_iter().flatten() {
+        item.parse::<Forward>().with_context(|| format!("the annotation {FORWARD} has {item:?}"))?;
+        arguments.push(format!("--forward={item}"));
+    }
+    Ok(arguments)
+}
+
+/// Returns a warning if the container has a proxy of its own.
+fn use_proxy(container: &mut Value) -> Option<String> {
+    let (http, socks) = (format!("http://127.0.0.1:{PROXY_PORT}"), format!("socks5h://127.0.0.1:{PROXY_PORT}"));
+    let proxies = [("http_proxy", http.as_str()), ("https_proxy", &http), ("all_proxy", &socks)];
+    let name = container["name"].to_string();
+    let variables = list(&mut container["env"]);
+    let is_named = |variable: &Value, name| variable["name"].as_str().is_some_and(|own| own.eq_ignore_ascii_case(name));
+    let is_foreign = |own: &Value| proxies.iter().any(|(name, ours)| is_named(own, name) && own["value"] != *ours);
+    if variables.iter().any(is_foreign) {
+        return Some(format!("container {name} keeps its own proxy variables; the network's proxy is {http}"));
+    }
+    // The agent would dial these directly too, but need not be in the way.
+    let direct = ("no_proxy", "localhost,127.0.0.1,::1,.svc,.cluster.local");
+    for (name, value) in proxies.into_iter().chain([direct]) {
+        if !variables.iter().any(|own| is_named(own, name)) {
+            variables.extend([name, &name.to_ascii_uppercase()].map(|name| json!({"name": name, "value": value})));
+        }
+    }
+    None
+}
+
+fn credential_volume() -> Value {
+    let field = |path, field: &str| json!({"path": path, "fieldRef": {"fieldPath": field}});
+    let fields = [field("ca.crt", &format!("metadata.annotations['{CA_BUNDLE}']")), field("labels", "metadata.labels")];
+    let token = json!({"path": "token", "audience": AUDIENCE, "expirationSeconds": 3600});
+    let sources = json!([{"serviceAccountToken": token}, {"downwardAPI": {"items": fields}}]);
+    json!({"name": CREDENTIAL_VOLUME, "projected": {"sources": sources}})
+}
+
+fn annotation<'a>(pod: &'a Value, key: &str) -> Option<&'a str> {
+    pod["metadata"]["annotations"][key].as_str().map(str::trim)
+}
+
+fn ports(pod: &Value) -> impl Iterator<Item = &Value> {
+    let containers = ["initContainers", "containers"].into_iter().flat_map(|key| items(&pod["spec"][key]));
+    containers.flat_map(|container| items(&container["ports"]))
+}
+
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn list(value: &mut Value) -> &mut Vec<Value> {
+    if !value.is_array() {
+        *value = json!([]);
+    }
+    value.as_array_mut().expect("it has just been made one")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn inject(pod: &Value) -> anyhow::Result<(Value, Vec<String>)> {
+        let patch = json!({"imagePullPolicy": "Never"});
+        Template { image: "i".into(), relays: vec!["r:1".into()], patch, privileged: false }.inject(pod, "red", "pem")
+    }
+
+    fn pod(annotations: Value, app: Value) -> Value {
+        let spec = json!({"initContainers": [{"name": "migrate"}], "containers": [app], "laterField": 1});
+        json!({"metadata": {"annotations": annotations}, "spec": spec})
+    }
+
+    fn arguments(pod: &Value) -> String {
+        pod["spec"]["initContainers"][0]["args"].to_string()
+    }
+
+    #[test]
+    fn the_agent_comes_first_once_and_the_rest_of_the_pod_stays() {
+        for annotations in [json!(null), json!({MODE: "userspace"})] {
+            let (once, warnings) = inject(&pod(annotations, json!({"name": "app"}))).unwrap();
+            let names: Vec<_> = items(&once["spec"]["initContainers"]).iter().map(|c| &c["name"]).collect();
+            assert_eq!(names, [CONTAINER, "migrate"]);
+            assert_eq!(once["spec"]["initContainers"][0]["imagePullPolicy"], "Never");
+            assert_eq!(once["spec"]["laterField"], 1);
+            assert_eq!(inject(&once).unwrap(), (once, warnings));
+        }
+    }
+
+    #[test]
+    fn userspace_mode_exposes_the_annotations_ports_or_else_the_declared_ones() {
+        let app = || json!({"name": "app", "ports": [{"containerPort": 53, "protocol": "UDP"}]});
+        let exposed = |annotations| arguments(&inject(&pod(annotations, app())).unwrap().0);
+        assert!(exposed(json!({MODE: "userspace"})).contains("--expose=53/udp"));
+        assert!(!exposed(json!({MODE: "userspace", EXPOSE: ""})).contains("--expose"));
+        let listed = exposed(json!({MODE: "userspace", EXPOSE: "80, 443/tcp,", FORWARD: "5432=db:5432"}));
+        assert!(listed.ends_with(r#""--expose=80","--expose=443/tcp","--forward=5432=db:5432"]"#), "{listed}");
+    }
+
+    #[test]
+    fn a_containers_own_proxy_settings_are_left_alone() {
+        let with =
+            |name| pod(json!({MODE: "userspace"}), json!({"name": "app", "env": [{"name": name, "value": "x"}]}));
+        let (pod, warnings) = inject(&with("HTTPS_PROXY")).unwrap();
+        assert_eq!((items(&pod["spec"]["containers"][0]["env"]).len(), warnings.len()), (1, 1));
+        let (pod, warnings) = inject(&with("NO_PROXY")).unwrap();
+        assert_eq!((items(&pod["spec"]["containers"][0]["env"]).len(), warnings.len()), (7, 0));
+    }
+
+    #[test]
+    fn a_pod_that_could_not_work_is_refused_with_the_cause() {
+        let app = || json!({"name": "app"});
+        let mut on_host = pod(json!(null), app());
+        on_host["spec"]["hostNetwork"] = json!(true);
+        for (pod, cause) in [
+            (on_host, "hostNetwork"),
+            (pod(json!({MODE: "kernel"}), app()), "write tun or userspace"),
+            (pod(json!({MODE: "userspace", EXPOSE: "$(SECRET)"}), app()), EXPOSE),
+            (pod(json!({MODE: "userspace", FORWARD: "5432"}), app()), FORWARD),
+            (pod(json!(null), json!({"name": CONTAINER})), "rename it"),
+            (pod(json!(null), json!({"name": "app", "ports": [{"containerPort": ADMIN_PORT}]})), "port 6082"),
+        ] {
+            assert!(format!("{:#}", inject(&pod).unwrap_err()).contains(cause), "{cause}");
+        }
+    }
+}

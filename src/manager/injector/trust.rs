@@ -1,0 +1,73 @@
+//! Makes the API server trust the webhook. The chart leaves `caBundle` out, so it renders the same every time.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::{
+    ByteString,
+    api::{admissionregistration::v1::MutatingWebhookConfiguration as Configuration, core::v1::Secret},
+};
+use kube::Resource;
+use serde_json::json;
+use tokio::sync::Notify;
+
+use crate::{
+    cluster::{
+        cache::Cache,
+        objects::{ApiError, Readable},
+        secrets::WEBHOOK_CERTIFICATE,
+    },
+    manager::authority,
+    process::{admin::Readiness, logging::Complaints, retry::Backoff},
+};
+
+pub const CONFIGURATION: &str = "vpc-sidecar";
+pub const TOPIC: &str = "the webhook's certificate";
+
+/// Every replica runs this, since they all write the same, and so knows when it can be called.
+pub async fn keep(
+    configurations: Arc<Cache<Configuration>>,
+    secrets: Arc<Cache<Secret>>,
+    readiness: Readiness,
+) -> anyhow::Result<()> {
+    let changed = Arc::new(Notify::new());
+    let _subscriptions = [configurations.notify(&changed), secrets.notify(&changed)];
+    let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+    let (mut complaints, mut has_worked) = (Complaints::default(), false);
+    loop {
+        match ensure(&configurations, &secrets).await {
+            Ok(is_trusted) => {
+                has_worked |= is_trusted;
+                if is_trusted {
+                    readiness.done(TOPIC);
+                }
+                changed.notified().await;
+            }
+            Err(ApiError::Stale) => backoff.wait().await,
+            Err(error) => {
+                complaints.raise(&error.to_string());
+                if !has_worked {
+                    readiness.wait(TOPIC, &error.to_string());
+                }
+                tokio::time::timeout(backoff.next_delay(), changed.notified()).await.ok();
+            }
+        }
+    }
+}
+
+/// `false` means that there is no certificate yet.
+async fn ensure(configurations: &Cache<Configuration>, secrets: &Cache<Secret>) -> Result<bool, ApiError> {
+    let Some(bundle) = authority::bundle(secrets).filter(|_| secrets.get(WEBHOOK_CERTIFICATE).is_some()) else {
+        return Ok(false);
+    };
+    // Without it no pod gets a sidecar, but nothing else is wrong.
+    let Some(stored) = configurations.get(CONFIGURATION) else { return Ok(true) };
+    let bundle = Some(ByteString(bundle.into_bytes()));
+    let webhooks = stored.readable().and_then(|configuration| configuration.webhooks.as_deref()).unwrap_or_default();
+    let outdated = webhooks.iter().filter(|webhook| webhook.client_config.ca_bundle != bundle);
+    let changes: Vec<_> =
+        outdated.map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": bundle}})).collect();
+    if !changes.is_empty() {
+        configurations.patch_by_key(stored.meta(), json!({"webhooks": changes})).await?;
+    }
+    Ok(true)
+}

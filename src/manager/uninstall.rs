@@ -1,0 +1,47 @@
+//! `vpc-manager remove-finalizers`: with no manager left, nobody else would.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use k8s_openapi::ClusterResourceScope;
+use kube::{Resource, ResourceExt};
+
+use crate::{
+    api::{node, proxy},
+    cluster::{
+        Cluster,
+        objects::{ApiError, Kind},
+    },
+    process::{admin::Readiness, logging::Complaints, metrics::Metrics, retry::Backoff, tasks::Tasks},
+};
+
+/// Within the five minutes for which Helm waits.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub async fn remove_finalizers() -> anyhow::Result<()> {
+    let cluster = Cluster::connect(&Metrics::default(), &Readiness::waiting_for("nothing")).await?;
+    let both = async {
+        remove::<node::Node>(&cluster, node::FINALIZER).await;
+        remove::<proxy::Proxy>(&cluster, proxy::FINALIZER).await;
+    };
+    tokio::time::timeout(PATIENCE, both).await.ok().context("gave up for the reason above: some finalizers remain")
+}
+
+/// It retries everything, since the hook's rights are new and may take a moment to apply.
+async fn remove<K: Kind + Resource<Scope = ClusterResourceScope>>(cluster: &Cluster, finalizer: &str) {
+    let mut tasks = Tasks::default();
+    let cache = cluster.all::<K>().watch().start(cluster, &mut tasks).await;
+    let (mut backoff, mut complaints) =
+        (Backoff::new(Duration::from_millis(50), Duration::from_secs(2)), Complaints::default());
+    for name in cache.all().iter().map(|object| object.name_any()) {
+        while let Some(object) = cache.get(&name) {
+            match cache.set_finalizer(&object, finalizer, false).await {
+                Ok(_) => break,
+                Err(ApiError::Stale) => {}
+                Err(error) => complaints.raise(&error.to_string()),
+            }
+            backoff.wait().await;
+        }
+    }
+    tracing::info!("no {} has the finalizer {finalizer} any more", K::kind(&()));
+}

@@ -1,0 +1,60 @@
+//! `vpc-dataplane ready`. The kubelet puts a command's output in the pod's Events, which it does not do with the
+//! body of an HTTP probe.
+
+use std::{process::ExitCode, time::Duration};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::{Instant, sleep, timeout},
+};
+
+use super::flags::parse_duration;
+use crate::overlay::names::HostPort;
+
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
+const PAUSE: Duration = Duration::from_millis(25);
+const MAX_REPLY_BYTES: u64 = 16 * 1024;
+
+#[derive(clap::Args, Debug)]
+pub struct Options {
+    /// A manager's --health-addr, or the --admin-addr of any other role
+    #[arg(value_name = "HOST:PORT")]
+    address: HostPort,
+    /// How long to keep asking
+    #[arg(long, env = "VPC_WAIT", default_value = "0s", value_name = "DURATION", value_parser = parse_duration)]
+    wait: Duration,
+}
+
+pub fn run(options: &Options) -> ExitCode {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let outcome = runtime.map_err(|error| error.to_string()).and_then(|runtime| runtime.block_on(wait_for(options)));
+    println!("{}", outcome.as_ref().map_or_else(|problem| problem.trim(), |()| "ready"));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+async fn wait_for(Options { address, wait }: &Options) -> Result<(), String> {
+    let deadline = Instant::now() + *wait;
+    loop {
+        let problem = match timeout(ATTEMPT_TIMEOUT, ask(address)).await {
+            Ok(Ok(reply)) if reply.split(' ').nth(1) == Some("200") => return Ok(()),
+            Ok(Ok(reply)) => match reply.split_once("\r\n\r\n") {
+                Some((_, body)) if !body.is_empty() => body.to_owned(),
+                _ => format!("{address} does not serve /readyz"),
+            },
+            Ok(Err(error)) => format!("cannot ask {address}: {error}"),
+            Err(_) => format!("{address} does not answer"),
+        };
+        if Instant::now() >= deadline {
+            return Err(problem);
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+async fn ask(address: &HostPort) -> std::io::Result<String> {
+    let (mut stream, mut reply) = (TcpStream::connect(address.as_str()).await?, String::new());
+    stream.write_all(b"GET /readyz HTTP/1.0\r\n\r\n").await?;
+    stream.take(MAX_REPLY_BYTES).read_to_string(&mut reply).await?;
+    Ok(reply)
+}

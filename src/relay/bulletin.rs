@@ -1,0 +1,72 @@
+//! Tells a relay that has linked to this one who is connected here, and takes its datagrams for them.
+
+use std::{collections::HashSet, convert::Infallible, sync::Arc, time::Instant};
+
+use base64::{Engine, prelude::BASE64_STANDARD};
+use parking_lot::Mutex;
+use serde::de::IgnoredAny;
+use tokio::sync::Notify;
+
+use super::{
+    Shared,
+    connection::{Receiver, Sender},
+    directory::{Place, Spot},
+};
+use crate::{
+    auth::{proof::MacKey, random_bytes},
+    wire::link::Announcement,
+};
+
+/// What that relay has yet to be told about. Changes to one member coalesce.
+#[derive(Default)]
+pub struct Bulletin {
+    changed: Mutex<HashSet<Spot>>,
+    arrived: Notify,
+}
+
+impl Bulletin {
+    pub fn post(&self, spot: Spot) {
+        self.changed.lock().insert(spot);
+        self.arrived.notify_one();
+    }
+}
+
+pub async fn serve(shared: &Shared, mut sender: Sender, mut receiver: Receiver) {
+    let key = random_bytes();
+    let session = shared.switch.lock().open_for_relay(MacKey::new(&key));
+    let welcome = Announcement::Welcome {
+        relay: shared.options.name.clone(),
+        session,
+        binding_key: BASE64_STANDARD.encode(key),
+        udp_addresses: shared.udp_addresses(),
+    };
+    let listen = async { while receiver.receive::<IgnoredAny>().await.is_ok() {} };
+    tokio::select! {
+        () = listen => {}
+        _ = speak(shared, &welcome, &mut sender) => {}
+    }
+    shared.switch.lock().close_for_relay(session);
+}
+
+async fn speak(shared: &Shared, welcome: &Announcement, sender: &mut Sender) -> anyhow::Result<Infallible> {
+    let bulletin = Arc::new(Bulletin::default());
+    shared.roster.lock().publish_to(&bulletin);
+    sender.feed(welcome).await?;
+    loop {
+        let changed = std::mem::take(&mut *bulletin.changed.lock());
+        for spot in changed {
+            let place = shared.roster.lock().directory().local(spot).cloned();
+            sender.feed(&announcement(spot, place)).await?;
+        }
+        sender.flush().await?;
+        bulletin.arrived.notified().await;
+    }
+}
+
+fn announcement((segment, index): Spot, place: Option<Place>) -> Announcement {
+    let Some(Place { session, key, names, addresses, since, .. }) = place else {
+        return Announcement::MemberGone { segment, index };
+    };
+    let age_millis = Instant::now().duration_since(since).as_millis() as u64;
+    Announcement::Member { segment, index, session, key, names, addresses, age_millis }
+}

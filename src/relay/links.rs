@@ -1,0 +1,209 @@
+//! Keeps a link to every other relay, to learn its members and to send to them.
+//!
+//! The API only says whom to dial. A link that works is kept whatever becomes of that Relay's object.
+
+use std::{
+    collections::HashSet,
+    convert::Infallible,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use kube::ResourceExt;
+use prometheus::IntGauge;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{MissedTickBehavior, interval, timeout},
+};
+
+use super::{
+    Shared,
+    directory::{Place, Spot},
+    listener::MAX_CONNECTIONS,
+    switch::LinkId,
+};
+use crate::{
+    api::relay::Relay,
+    auth::proof::MacKey,
+    cluster::{cache::Cache, objects::Readable},
+    io::udp::{Path, Socket},
+    overlay::key::decode_key,
+    process::{logging::Complaints, metrics::Metrics, retry::Backoff},
+    wire::{
+        binder::Binder,
+        connect::{self, Receiver, Sender},
+        control::PING_INTERVAL,
+        link::{self, Announcement},
+    },
+};
+
+const MAX_LINKS: usize = 256;
+const RECONNECT: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const UDP_PATIENCE: Duration = Duration::from_secs(8);
+const TICK: Duration = Duration::from_millis(200);
+/// A restart of the other relay is not worth a warning.
+const COMPLAIN_AFTER: Duration = Duration::from_secs(3);
+
+pub struct Links {
+    shared: Arc<Shared>,
+    relays: Arc<Cache<Relay>>,
+    socket: Arc<Socket>,
+    changed: watch::Sender<()>,
+    connected: IntGauge,
+    disconnected: IntGauge,
+}
+
+/// An open link. Dropping it forgets all that was learned through it.
+struct Link<'a> {
+    links: &'a Links,
+    id: LinkId,
+    /// The address that it was opened to.
+    address: String,
+    members: HashSet<Spot>,
+    is_bound: bool,
+}
+
+impl Links {
+    pub fn new(shared: Arc<Shared>, relays: Arc<Cache<Relay>>, socket: Arc<Socket>, metrics: &Metrics) -> Arc<Self> {
+        let peers = metrics.gauges("relay_peers", "Other relays, by the state of the link to them.", &["state"]);
+        let [connected, disconnected] = ["connected", "disconnected"].map(|state| peers.with_label_values(&[state]));
+        Arc::new(Self { shared, relays, socket, changed: watch::Sender::new(()), connected, disconnected })
+    }
+
+    pub async fn run(self: Arc<Self>) -> anyhow::Result<()> {
+        let (notify, mut changed) = (self.changed.clone(), self.changed.subscribe());
+        let _subscription = self.relays.subscribe(move |_| notify.send_replace(()));
+        let (mut names, mut keepers) = (HashSet::new(), JoinSet::new());
+        loop {
+            for name in self.relays.all().iter().map(|relay| relay.name_any()) {
+                if name != self.shared.options.name && names.len() < MAX_LINKS && names.insert(name.clone()) {
+                    keepers.spawn(self.clone().keep(name));
+                }
+            }
+            tokio::select! {
+                _ = changed.changed() => {}
+                Some(name) = keepers.join_next() => drop(names.remove(&name?)),
+            }
+        }
+    }
+
+    /// Returns the name once that relay is gone.
+    async fn keep(self: Arc<Self>, name: String) -> String {
+        let (mut backoff, mut complaints, mut worked) = (RECONNECT, Complaints::default(), Instant::now());
+        let mut changed = self.changed.subscribe();
+        self.disconnected.inc();
+        while let Some(addresses) = self.addresses_of(&name) {
+            let started = Instant::now();
+            let Err(problem) = self.attend(&name, &addresses).await;
+            if started.elapsed() > CONNECT_TIMEOUT + UDP_PATIENCE {
+                (backoff, complaints, worked) = (RECONNECT, Complaints::default(), Instant::now());
+            } else if worked.elapsed() > COMPLAIN_AFTER {
+                complaints.raise(&format!("relay {name} and its members cannot be reached: {problem:#}"));
+            }
+            let moved = changed.wait_for(|()| self.addresses_of(&name).as_ref() != Some(&addresses));
+            timeout(backoff.next_delay(), async { drop(moved.await) }).await.ok();
+        }
+        self.disconnected.dec();
+        name
+    }
+
+    fn addresses_of(&self, name: &str) -> Option<Vec<String>> {
+        let relay = self.relays.get(name)?;
+        let spec = relay.readable().map(|relay| &relay.spec);
+        Some(spec.iter().flat_map(|spec| spec.internal_addresses.iter().chain(&spec.addresses)).cloned().collect())
+    }
+
+    async fn attend(&self, name: &str, addresses: &[String]) -> anyhow::Result<Infallible> {
+        ensure!(!addresses.is_empty(), "its Relay lists no address");
+        let dial = connect::race(addresses.iter().map(|address| self.dial(name, address)));
+        let dialled = timeout(CONNECT_TIMEOUT, dial).await.unwrap_or_else(|_| Err(anyhow!("no answer")));
+        let (address, binder, mut sender, mut receiver) =
+            dialled.map_err(|cause| anyhow!("{cause}: allow TCP and UDP to {}", addresses.join(" or ")))?;
+        let id = self.shared.switch.lock().add_link(binder);
+        let mut link = Link { links: self, id, address, members: HashSet::new(), is_bound: false };
+
+        let (mut tick, mut ping, mut bound) = (interval(TICK), interval(PING_INTERVAL), Instant::now());
+        [&mut tick, &mut ping].into_iter().for_each(|timer| timer.set_missed_tick_behavior(MissedTickBehavior::Delay));
+        loop {
+            tokio::select! {
+                announcement = receiver.receive() => link.learn(announcement?)?,
+                _ = ping.tick() => sender.ping().await?,
+                _ = tick.tick() => {
+                    if link.keep_binding(name) {
+                        bound = Instant::now();
+                    }
+                    ensure!(bound.elapsed() < UDP_PATIENCE, "no answer over UDP: allow it to {}", link.address);
+                    let has_moved = self.addresses_of(name).is_some_and(|listed| !listed.contains(&link.address));
+                    ensure!(!has_moved, "it has a new address");
+                }
+            }
+        }
+    }
+
+    async fn dial(&self, name: &str, address: &str) -> anyhow::Result<(String, Binder, Sender, Receiver)> {
+        let tls = self.shared.feed.identity.borrow().as_ref().context("there is no certificate")?.tls.client.clone();
+        let resolved = connect::resolve(&[address]).await;
+        ensure!(!resolved.is_empty(), "{address} does not resolve");
+        let (_, sender, mut receiver) = connect::open(resolved, tls, link::PATH).await?;
+        let Announcement::Welcome { relay, session, binding_key, udp_addresses } = receiver.receive().await? else {
+            bail!("it sent no welcome");
+        };
+        ensure!(relay == name, "{address} leads to relay {relay}");
+        let (key, candidates) = (MacKey::new(&decode_key(&binding_key)?), connect::resolve(&udp_addresses).await);
+        Ok((address.to_owned(), Binder::new(session, key, candidates, Instant::now()), sender, receiver))
+    }
+}
+
+impl Link<'_> {
+    fn learn(&mut self, announcement: Announcement) -> anyhow::Result<()> {
+        let (spot, place) = match announcement {
+            Announcement::Member { segment, index, session, key, names, addresses, age_millis } => {
+                self.members.insert((segment, index));
+                ensure!(self.members.len() <= 2 * MAX_CONNECTIONS, "it announces more members than a relay can have");
+                let since = Instant::now().checked_sub(Duration::from_millis(age_millis)).unwrap_or_else(Instant::now);
+                ((segment, index), Some(Place { link: Some(self.id), session, key, names, addresses, since }))
+            }
+            Announcement::MemberGone { segment, index } => {
+                self.members.remove(&(segment, index));
+                ((segment, index), None)
+            }
+            Announcement::Welcome { .. } | Announcement::Unknown => return Ok(()),
+        };
+        self.links.shared.roster.lock().set_place(spot, Some(self.id), place);
+        Ok(())
+    }
+
+    /// Returns whether UDP gets through.
+    fn keep_binding(&mut self, name: &str) -> bool {
+        let (probes, is_bound) =
+            self.links.shared.switch.lock().link(self.id).map_or_else(Default::default, |binder| {
+                (binder.probes(Instant::now()), binder.confirmed_session().is_some())
+            });
+        for (remote, probe) in probes {
+            self.links.socket.send(Path { remote, local: None }, &probe, probe.len());
+        }
+        if is_bound && !self.is_bound {
+            tracing::info!("linked to relay {name}");
+        }
+        self.count_as(is_bound);
+        is_bound
+    }
+
+    fn count_as(&mut self, is_bound: bool) {
+        let change = i64::from(is_bound) - i64::from(std::mem::replace(&mut self.is_bound, is_bound));
+        self.links.connected.add(change);
+        self.links.disconnected.sub(change);
+    }
+}
+
+impl Drop for Link<'_> {
+    fn drop(&mut self) {
+        self.count_as(false);
+        let mut roster = self.links.shared.roster.lock();
+        self.members.drain().for_each(|spot| roster.set_place(spot, Some(self.id), None));
+        self.links.shared.switch.lock().remove_link(self.id);
+    }
+}

@@ -1,0 +1,164 @@
+//! This relay's addresses: those from its flags, and those that it learns from its Service or its Node.
+
+use std::{net::IpAddr, sync::Arc};
+
+use k8s_openapi::api::core::v1::{Node, Service};
+use tokio::sync::{Notify, watch};
+
+use super::{Options, options::MAX_ADDRESSES};
+use crate::{
+    cluster::{
+        Cluster,
+        cache::Cache,
+        objects::{Kind, Readable},
+    },
+    overlay::names::HostPort,
+    process::{admin::Readiness, logging::Complaints, tasks::Tasks},
+};
+
+const TOPIC: &str = "an address";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Whereabouts {
+    pub external: Vec<String>,
+    pub internal: Vec<String>,
+}
+
+pub async fn follow(
+    cluster: &Cluster,
+    options: &Options,
+    readiness: &Readiness,
+    tasks: &mut Tasks,
+) -> watch::Receiver<Whereabouts> {
+    let (mut services, mut nodes) = (None, None);
+    if let Some(name) = &options.advertise_service {
+        services = Some(cluster.within::<Service>(&options.namespace).watch().named(name).start(cluster, tasks).await);
+    }
+    if let Some(name) = &options.advertise_node {
+        nodes = Some(cluster.all::<Node>().watch().named(name).start(cluster, tasks).await);
+    }
+    let changed = Arc::new(Notify::new());
+    let subscriptions = (services.as_ref().map(|c| c.notify(&changed)), nodes.as_ref().map(|c| c.notify(&changed)));
+
+    let (options, readiness, mut complaints) = (options.clone(), readiness.clone(), Complaints::default());
+    let sender = watch::Sender::new(Whereabouts::default());
+    let receiver = sender.subscribe();
+    let mut update = move || {
+        let learned = learn(&options, only(services.as_deref()).as_ref(), only(nodes.as_deref()).as_ref());
+        let given = options.advertise.iter().chain(learned.iter().flatten());
+        let external: Vec<_> = given.take(MAX_ADDRESSES).map(HostPort::to_string).collect();
+        let internal: Vec<_> = options.internal_addresses().iter().map(HostPort::to_string).collect();
+        match &learned {
+            Err(problem) if external.is_empty() && internal.is_empty() => readiness.wait(TOPIC, problem),
+            _ => readiness.done(TOPIC),
+        }
+        learned.inspect_err(|problem| complaints.raise(&format!("no address for outside members: {problem}"))).ok();
+        let now = Whereabouts { external, internal };
+        sender.send_if_modified(|before| std::mem::replace(before, now.clone()) != now);
+    };
+    update();
+    tasks.spawn(TOPIC, async move {
+        let _subscriptions = subscriptions;
+        loop {
+            changed.notified().await;
+            update();
+        }
+    });
+    receiver
+}
+
+fn only<K: Kind>(cache: Option<&Cache<K>>) -> Option<K> {
+    cache?.all().first()?.readable().cloned()
+}
+
+fn learn(options: &Options, service: Option<&Service>, node: Option<&Node>) -> Result<Vec<HostPort>, String> {
+    let on_node = |port| match (&options.advertise_node, node.map(hosts_of_node)) {
+        (None, _) => Err("a NodePort needs the node's address: pass --advertise-node".to_owned()),
+        (Some(_), Some(hosts)) if !hosts.is_empty() => Ok(with_port(hosts, port)),
+        (Some(name), _) => Err(format!("Node {name} does not exist, or has no address")),
+    };
+    let Some(name) = &options.advertise_service else {
+        return options.advertise_node.as_ref().map_or(Ok(Vec::new()), |_| on_node(options.listen.port().into()));
+    };
+    let service = service.ok_or_else(|| format!("Service {name} does not exist in {}", options.namespace))?;
+    let spec = service.spec.clone().unwrap_or_default();
+    let is_node_port = spec.type_.as_deref() == Some("NodePort");
+    let numbers = |protocol: &'static str| {
+        let ports = spec.ports.iter().flatten().filter(move |port| port.protocol.as_deref() == Some(protocol));
+        ports.filter_map(|port| if is_node_port { port.node_port } else { Some(port.port) })
+    };
+    let port = numbers("TCP").find(|tcp| numbers("UDP").any(|udp| udp == *tcp));
+    let port = port.ok_or_else(|| format!("Service {name} needs the same port number for TCP and for UDP"))?;
+    if is_node_port {
+        return on_node(port);
+    }
+    let ingress = service.status.iter().filter_map(|status| status.load_balancer.as_ref()?.ingress.clone()).flatten();
+    let hosts = ingress.filter_map(|ingress| ingress.ip.or(ingress.hostname));
+    let hosts: Vec<_> = hosts.chain(spec.external_ips.clone().unwrap_or_default()).collect();
+    if hosts.is_empty() {
+        return Err(format!("Service {name} has no load balancer address yet: see `kubectl describe service {name}`"));
+    }
+    Ok(with_port(hosts, port))
+}
+
+fn hosts_of_node(node: &Node) -> Vec<String> {
+    let addresses = node.status.as_ref().and_then(|status| status.addresses.as_deref()).unwrap_or_default();
+    let of_type = |kind| addresses.iter().filter(|a| a.type_ == kind).map(|a| a.address.clone()).collect::<Vec<_>>();
+    ["ExternalIP", "InternalIP"].map(of_type).into_iter().find(|hosts| !hosts.is_empty()).unwrap_or_default()
+}
+
+fn with_port(hosts: Vec<String>, port: i32) -> Vec<HostPort> {
+    let join = |host: String| match host.parse() {
+        Ok(IpAddr::V6(_)) => format!("[{host}]:{port}"),
+        _ => format!("{host}:{port}"),
+    };
+    hosts.into_iter().filter_map(|host| join(host).parse().ok()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        options: Options,
+    }
+
+    fn learned(flags: &[&str], service: Value, node_addresses: Value) -> Result<String, String> {
+        let Flags { options } = Flags::parse_from(["relay", "--name=r"].iter().chain(flags));
+        let node = from_value(json!({"status": {"addresses": node_addresses}})).unwrap();
+        let addresses = learn(&options, from_value::<Option<Service>>(service).unwrap().as_ref(), Some(&node))?;
+        Ok(addresses.iter().map(HostPort::as_str).collect::<Vec<_>>().join(" "))
+    }
+
+    fn service(kind: &str, udp_node_port: i32, ingress: Value) -> Value {
+        let port = |protocol, node_port| json!({"protocol": protocol, "port": 443, "nodePort": node_port});
+        let spec = json!({"type": kind, "ports": [port("TCP", 30001), port("UDP", udp_node_port)]});
+        json!({"spec": spec, "status": {"loadBalancer": {"ingress": ingress}}})
+    }
+
+    #[test]
+    fn each_way_of_exposing_a_relay_gives_its_address_or_says_what_is_missing() {
+        let private = json!({"type": "InternalIP", "address": "10.0.0.1"});
+        let public = json!([private, {"type": "ExternalIP", "address": "2001:db8::1"}]);
+        let both = ["--advertise-node=n", "--advertise-service=s"];
+        assert_eq!(learned(&both[..1], json!(null), public.clone()).unwrap(), "[2001:db8::1]:6081");
+        assert_eq!(learned(&both, service("NodePort", 30001, json!([])), json!([private])).unwrap(), "10.0.0.1:30001");
+        let ingress = json!([{"ip": "192.0.2.7"}, {"hostname": "lb.example.com"}]);
+        let balanced = learned(&both[1..], service("LoadBalancer", 30002, ingress), json!([]));
+        assert_eq!(balanced.unwrap(), "192.0.2.7:443 lb.example.com:443");
+
+        for (flags, service, problem) in [
+            (&both[..], json!(null), "does not exist"),
+            (&both[..], service("NodePort", 30002, json!([])), "same port number"),
+            (&both[1..], service("NodePort", 30001, json!([])), "pass --advertise-node"),
+            (&both[..], service("LoadBalancer", 30001, json!([])), "no load balancer address yet"),
+        ] {
+            assert!(learned(flags, service, public.clone()).unwrap_err().contains(problem), "{problem}");
+        }
+    }
+}

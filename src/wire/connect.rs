@@ -1,0 +1,73 @@
+//! Opening a control connection to a relay.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use futures::future::{join_all, select_ok};
+use rustls::ClientConfig;
+use tokio::{
+    net::{TcpStream, lookup_host},
+    time::{sleep, timeout},
+};
+use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_tungstenite::tungstenite::{self, http::StatusCode};
+
+use super::channel;
+use crate::auth::certificates::RELAY_NAME;
+
+/// The C library waits 5 s for each dead server, and the first may be an agent's own, not yet running.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(16);
+/// From one address to the next, as RFC 8305 suggests.
+const STAGGER: Duration = Duration::from_millis(250);
+const MAX_ADDRESSES: usize = 32;
+
+pub type Sender = channel::Sender<TlsStream<TcpStream>>;
+pub type Receiver = channel::Receiver<TlsStream<TcpStream>>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("{0}")]
+    Tcp(io::Error),
+    #[error("the TLS handshake failed ({0})")]
+    Tls(io::Error),
+    #[error("it answers {0}")]
+    Status(StatusCode),
+    #[error("the WebSocket handshake failed ({0})")]
+    Upgrade(tungstenite::Error),
+}
+
+/// The addresses of those `host:port`s that resolve.
+pub async fn resolve(names: &[impl AsRef<str>]) -> Vec<SocketAddr> {
+    let lookups = names.iter().take(MAX_ADDRESSES).map(|name| timeout(LOOKUP_TIMEOUT, lookup_host(name.as_ref())));
+    join_all(lookups).await.into_iter().flatten().flatten().flatten().take(MAX_ADDRESSES).collect()
+}
+
+/// The first attempt to succeed, each having a head start on the next. There must be at least one.
+pub async fn race<T, E>(attempts: impl Iterator<Item = impl Future<Output = Result<T, E>>>) -> Result<T, E> {
+    let staggered = (0..).zip(attempts).map(|(turn, attempt)| {
+        Box::pin(async move {
+            sleep(STAGGER * turn).await;
+            attempt.await
+        })
+    });
+    select_ok(staggered).await.map(|(first, _)| first)
+}
+
+/// `addresses` must not be empty. The caller bounds the wait.
+pub async fn open(
+    addresses: Vec<SocketAddr>,
+    tls: Arc<ClientConfig>,
+    path: &str,
+) -> Result<(SocketAddr, Sender, Receiver), Failure> {
+    let stream = race(addresses.into_iter().map(TcpStream::connect)).await.map_err(Failure::Tcp)?;
+    let address = stream.set_nodelay(true).and_then(|()| stream.peer_addr()).map_err(Failure::Tcp)?;
+    let name = RELAY_NAME.try_into().expect("it is a DNS name");
+    let stream = TlsConnector::from(tls).connect(name, stream).await.map_err(Failure::Tls)?;
+    let url = format!("wss://{RELAY_NAME}{path}");
+    let upgraded = tokio_tungstenite::client_async_with_config(url, stream, Some(channel::config())).await;
+    let (socket, _) = upgraded.map_err(|error| match error {
+        tungstenite::Error::Http(response) => Failure::Status(response.status()),
+        error => Failure::Upgrade(error),
+    })?;
+    let (sender, receiver) = channel::split(socket);
+    Ok((address, sender, receiver))
+}

@@ -1,0 +1,52 @@
+//! What a relay tells another that has linked to it. Unknown fields and unknown types are ignored. Pure.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::overlay::{
+    address::Index,
+    key::{PublicKey, seed_of},
+};
+
+pub const PATH: &str = "/v1/relays/connect";
+
+/// Tells networks apart. It is not the network's ID, which a bad status could duplicate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Segment(u64);
+
+impl Segment {
+    pub fn of(network_uid: &str) -> Self {
+        Self(seed_of(network_uid.as_bytes()))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
+pub enum Announcement {
+    /// Comes first. The other relay binds its UDP address as an agent does.
+    Welcome {
+        relay: String,
+        session: u32,
+        binding_key: String,
+        udp_addresses: Vec<String>,
+    },
+    Member {
+        segment: Segment,
+        index: Index,
+        /// Goes into the header of datagrams for this member.
+        session: u32,
+        key: PublicKey,
+        names: Vec<String>,
+        /// None until its packets get through.
+        addresses: Vec<IpAddr>,
+        /// An age and not a time, since clocks differ.
+        age_millis: u64,
+    },
+    MemberGone {
+        segment: Segment,
+        index: Index,
+    },
+    #[serde(other)]
+    Unknown,
+}
