@@ -32,7 +32,8 @@ unit: ## Unit tests, and the check that generated files are current
 
 # Without one of these programs its tests are skipped, and say so. With CI set, they fail.
 e2e: cluster-tools pod-tools ## End-to-end tests; ONLY=text picks those whose name contains it
-	@for tool in nft wireguard-go dbus-daemon systemd-resolved resolvectl prometheus; do hack/debian-tools.sh $$tool || true; done
+	@for tool in nft wireguard-go dbus-daemon systemd-resolved resolvectl; do hack/debian-tools.sh $$tool || true; done
+	@hack/tools.sh prometheus || true
 	@hack/envoy.sh || true
 	$(E2E) $(ONLY)
 

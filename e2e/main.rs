@@ -30,6 +30,7 @@ fn main() -> ExitCode {
 
 fn run_outside(name: &str) -> Result<Completion, Failed> {
     let output = sandbox::command(name).output()?;
+    harness::pods::cgroups::remove_stale();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     match output.status.code() {
         Some(0) => Ok(Completion::Completed),

@@ -1,13 +1,17 @@
 //! Every test. One that is not listed here is dead code, which clippy refuses.
 
+mod accounts;
 mod agent;
+mod chart;
 mod dns;
+mod fleet;
 mod liveness;
 mod manager;
 mod manifests;
 mod networks;
 mod nodes;
 mod packets;
+mod pods;
 mod protocol;
 mod proxies;
 mod relay;
@@ -25,6 +29,9 @@ macro_rules! by_name {
 }
 
 pub const ALL: &[crate::Scenario] = by_name! {
+    accounts {
+        a_pods_token_admits_it_within_its_entry_until_the_entry_or_the_pod_goes
+    }
     agent {
         its_address_lasts_as_long_as_its_key_and_it_leaves_nothing_behind
         a_wrong_token_network_or_certificate_is_one_line_and_it_keeps_trying
@@ -33,12 +40,20 @@ pub const ALL: &[crate::Scenario] = by_name! {
         with_udp_blocked_it_says_so_and_is_no_endpoint
         it_stores_a_new_ca_and_trusts_it_after_a_restart
     }
+    chart {
+        it_renders_the_same_bytes_twice_and_names_a_bad_value
+        the_api_server_takes_each_set_of_values_and_a_relay_follows_its_load_balancer
+    }
     dns {
         services_and_members_resolve_over_udp_and_tcp_and_follow_changes
         spec_dns_is_applied_and_other_names_resolve_as_before
         an_agent_whose_own_server_comes_first_can_still_resolve_its_relay
         it_serves_where_it_is_told_or_beside_another_server
         systemd_resolved_gets_the_zone_of_each_network_and_forgets_it
+    }
+    fleet {
+        members_of_different_relays_reach_and_name_each_other_and_move_without_the_api
+        a_member_hears_of_a_peer_that_leaves_another_relay_and_cannot_pass_for_a_relay
     }
     liveness {
         a_silent_relay_turns_not_ready_and_is_then_collected
@@ -84,6 +99,10 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_capture_at_the_relay_holds_no_plaintext
         a_transfer_goes_on_while_the_manager_and_the_api_server_are_stopped
         when_ipv4_runs_out_members_are_ipv6_only_and_the_network_says_so
+    }
+    pods {
+        injected_pods_and_outside_machines_reach_each_other_in_both_modes
+        an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_finds_it_all
     }
     protocol {
         a_join_is_refused_with_its_reason

@@ -7,3 +7,8 @@ spec:
   dns:
     # Lets members write "web" for web.demo.vpc.internal.
     searchDomains: [demo.vpc.internal]
+  # Whose pods may join, and which of their labels come along.
+  serviceAccounts:
+    - namespace: vpc-demo
+      allowedLabels:
+        app: ["*"]

@@ -1,4 +1,4 @@
-# web.demo.vpc.internal leads to every member that joined with --label app=web.
+# web.demo.vpc.internal leads to every member, pod or machine, with the label app=web.
 apiVersion: vpc.apoxy.dev/v1alpha1
 kind: VPCService
 metadata:

@@ -18,7 +18,6 @@ declare -A packages=(
     [ip]=iproute2
     [iptables]=iptables
     [nft]=nftables
-    [prometheus]=prometheus
     [promtool]=prometheus
     [resolvectl]=systemd-resolved
     [runc]=runc

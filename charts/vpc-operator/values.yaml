@@ -1,1 +1,92 @@
-# The chart has no settings. Install it into the namespace that the manager and the relays are given.
+image:
+  # The default fits an image from `make image` that has been loaded into the nodes.
+  repository: vpc-operator
+  # Empty means the chart's appVersion.
+  tag: ""
+  # Such as sha256:…; it wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets in this namespace. A pod with a sidecar needs its own.
+  pullSecrets: []
+
+# error, warn, info, debug or trace
+logLevel: info
+# text or json
+logFormat: text
+
+manager:
+  replicas: 2
+  # The IPv6 /48 that new networks are cut from.
+  overlayPrefix: fd61:706f:7879::/48
+  # A service is named <hostname>.<network>.<dnsZone>.
+  dnsZone: vpc.internal
+  # Further flags; see `vpc-manager --help`.
+  extraArgs: []
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+  podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  # Empty spreads the replicas over nodes and zones, as far as there are any.
+  topologySpreadConstraints: []
+
+relay:
+  replicas: 2
+  # How members outside the cluster reach each relay, over TCP and UDP.
+  expose:
+    # None, HostPort, NodePort or LoadBalancer
+    type: None
+    # The port on the node for HostPort, or on each load balancer.
+    port: 6081
+    # For NodePort: relay N gets this port plus N. With 0, Kubernetes picks them.
+    firstNodePort: 0
+    # Addresses of your own, in place of those that a relay learns. $(POD_NAME) is vpc-relay-N.
+    addresses: []
+    # These four go to each relay's Service.
+    annotations: {}
+    externalTrafficPolicy: Local
+    loadBalancerClass: ""
+    loadBalancerSourceRanges: []
+  # Further flags; see `vpc-dataplane relay --help`.
+  extraArgs: []
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
+  podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  # Empty spreads the replicas over nodes and zones, as far as there are any.
+  topologySpreadConstraints: []
+
+sidecar:
+  # Whether pods with the label vpc.apoxy.dev/network get an agent.
+  enabled: true
+  # Beside this namespace, kube-system, kube-public and kube-node-lease.
+  excludedNamespaces: []
+  # For TUN mode under a runtime that denies /dev/net/tun to other containers, as runc 1.2.0 to 1.2.3 do.
+  privileged: false
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+
+monitoring:
+  # prometheus.io/* annotations on the manager's and the relays' pods.
+  scrapeAnnotations: true
+  # For the Prometheus Operator. `labels` are added to the objects, for your Prometheus to select them by.
+  podMonitors:
+    enabled: false
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+    # The names of alerts to leave out.
+    without: []
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"

@@ -41,7 +41,7 @@ impl Kind {
         Self { group: "vpc.apoxy.dev", version: "v1alpha1", name, namespace: None }
     }
 
-    const fn v1(group: &'static str, name: &'static str) -> Self {
+    pub const fn v1(group: &'static str, name: &'static str) -> Self {
         Self { group, version: "v1", name, namespace: None }
     }
 

@@ -106,17 +106,15 @@ impl Cluster {
     }
 
     pub fn install_chart(&self) {
+        self.helm(&["install", "vpc-operator", "charts/vpc-operator", "-n", NAMESPACE, "--create-namespace"]).unwrap();
+        self.wait_for_crds();
+    }
+
+    /// From the repository's root.
+    pub fn helm(&self, arguments: &[&str]) -> Result<String, String> {
         let mut helm = Command::new(tool("helm"));
         helm.env("KUBECONFIG", &self.kubeconfig).env("HOME", scratch()).current_dir(repository());
-        run(helm.args([
-            "install",
-            "vpc-operator",
-            "charts/vpc-operator",
-            "--namespace",
-            NAMESPACE,
-            "--create-namespace",
-        ]));
-        self.wait_for_crds();
+        try_run(helm.args(arguments))
     }
 
     pub fn wait_for_crds(&self) {

@@ -17,11 +17,11 @@ use super::{
     cluster::{Cluster, Layout},
     host::{self, GATEWAY},
     process::{Process, try_run},
-    sandbox::{self, repository, scratch, tool},
+    sandbox::{self, scratch, tool},
     wait,
 };
 
-pub use images::{APP_IMAGE, PRODUCT_IMAGE};
+pub use images::APP_IMAGE;
 pub use network::OUTSIDE_NAME;
 
 pub const POD: Kind = Kind::v1("", "Pod");
@@ -74,13 +74,6 @@ impl Pods {
         });
         wait_for("the cluster's DNS", &network::resolves);
         Self { cluster, _programs: programs }
-    }
-
-    /// From the repository's root.
-    pub fn helm(&self, arguments: &[&str]) -> Result<String, String> {
-        let mut helm = Command::new(tool("helm"));
-        helm.env("KUBECONFIG", &self.cluster.kubeconfig).env("HOME", scratch()).current_dir(repository());
-        try_run(helm.args(arguments))
     }
 
     pub fn exec(&self, namespace: &str, pod: &str, container: &str, command: &[&str]) -> Result<String, String> {

@@ -84,7 +84,10 @@ impl World {
     pub fn relay(&self, name: &str, flags: &[&str]) -> Role {
         start_relay(&self.relay_kubeconfig, name, flags).ready()
     }
+}
 
+/// Our resources, wherever the manager runs.
+impl Admin {
     pub fn network(&self, name: &str, spec: Value) -> Credential {
         self.create(NETWORK, name, json!({"spec": spec}));
         self.credential(name)

@@ -20,20 +20,27 @@ use crate::harness::{
     world::MANAGER,
 };
 
-/// As `make image` builds it, but from this build's binaries.
-pub const PRODUCT_IMAGE: &str = concat!("vpc-operator:", env!("CARGO_PKG_VERSION"));
 /// BusyBox and curl, for any user, with a writable /tmp. It sleeps unless told otherwise, and so is the pause image too.
 pub const APP_IMAGE: &str = "busybox:e2e";
 
+/// What `examples/` asks for. The app image has the programs that they use from each.
+const EXAMPLE_IMAGES: [&str; 2] = ["docker.io/library/busybox:1.37", "docker.io/curlimages/curl:8.11.1"];
+
 pub fn load() {
+    let images = || {
+        let mut ctr = Command::new(tool("ctr"));
+        ctr.args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", "images"]);
+        ctr
+    };
     for archive in [build_app(), build_product()] {
         wait::until("containerd", || UnixStream::connect(CONTAINERD_SOCKET).is_ok());
-        let mut ctr = Command::new(tool("ctr"));
-        run(ctr.args(["--address", CONTAINERD_SOCKET, "--namespace", "k8s.io", "images", "import"]).arg(&archive));
+        run(images().arg("import").arg(&archive));
         fs::remove_file(archive).unwrap();
     }
+    run(images().args(["tag", &format!("docker.io/library/{APP_IMAGE}")]).args(EXAMPLE_IMAGES));
 }
 
+/// As `make image` builds it, but from this build's binaries.
 fn build_product() -> PathBuf {
     let archive = scratch().join("product.tar");
     run(script("image.sh").env_remove("IMAGE").arg(&archive).arg(Path::new(MANAGER).parent().unwrap()));

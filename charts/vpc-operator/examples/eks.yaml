@@ -1,0 +1,12 @@
+# A Network Load Balancer for each relay. This has not been tried on EKS.
+# It needs an AWS Load Balancer Controller that can serve TCP and UDP on one port.
+relay:
+  expose:
+    type: LoadBalancer
+    loadBalancerClass: service.k8s.aws/nlb
+    annotations:
+      service.beta.kubernetes.io/aws-load-balancer-scheme: internet-facing
+      service.beta.kubernetes.io/aws-load-balancer-nlb-target-type: ip
+      service.beta.kubernetes.io/aws-load-balancer-enable-tcp-udp-listener: "true"
+      # A relay is in one zone, and its load balancer has an address in each.
+      service.beta.kubernetes.io/aws-load-balancer-attributes: load_balancing.cross_zone.enabled=true

@@ -1,0 +1,90 @@
+{{- define "vpc-operator.image" -}}
+{{- with .Values.image -}}
+{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}
+{{- end -}}
+{{- end }}
+
+{{- define "vpc-operator.container" -}}
+image: {{ include "vpc-operator.image" . | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{/* A container that passes Pod Security "restricted". The image sets the user. */}}
+{{- define "vpc-operator.restrictedContainer" -}}
+{{ include "vpc-operator.container" . }}
+securityContext:
+  runAsNonRoot: true
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities: {drop: [ALL]}
+  seccompProfile: {type: RuntimeDefault}
+{{- end }}
+
+{{- define "vpc-operator.logFlags" -}}
+- --log-level={{ .Values.logLevel }}
+- --log-format={{ .Values.logFormat }}
+{{- end }}
+
+{{- define "vpc-operator.probes" -}}
+startupProbe:
+  httpGet: {path: /readyz, port: {{ . }}}
+  periodSeconds: 1
+  failureThreshold: 600
+readinessProbe:
+  httpGet: {path: /readyz, port: {{ . }}}
+  periodSeconds: 5
+  timeoutSeconds: 3
+livenessProbe:
+  httpGet: {path: /livez, port: {{ . }}}
+  timeoutSeconds: 5
+  failureThreshold: 6
+{{- end }}
+
+{{/* Takes the root, a role and its metrics port. */}}
+{{- define "vpc-operator.podMetadata" -}}
+{{- $root := first . }}
+{{- $values := index $root.Values (index . 1) }}
+{{- $labels := include "vpc-operator.clusterMetadata" (initial .) | fromYaml }}
+{{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString (last .)) -}}
+labels:
+  {{- merge $labels.labels $values.podLabels | toYaml | nindent 2 }}
+annotations:
+  {{- merge dict $values.podAnnotations ($root.Values.monitoring.scrapeAnnotations | ternary $scrape dict) | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* Takes the root, and the role whose values say where the pod may run. */}}
+{{- define "vpc-operator.placement" -}}
+{{- $root := first . }}
+{{- $values := index $root.Values (last .) -}}
+enableServiceLinks: false
+nodeSelector:
+  {{- merge (dict "kubernetes.io/os" "linux") $values.nodeSelector | toYaml | nindent 2 }}
+{{- range $key := list "priorityClassName" "tolerations" "affinity" }}
+{{- with index $values $key }}
+{{ dict $key . | toYaml }}
+{{- end }}
+{{- end }}
+{{- with $root.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "vpc-operator.spreading" -}}
+topologySpreadConstraints:
+  {{- with (index (first .).Values (last .)).topologySpreadConstraints }}
+  {{- toYaml . | nindent 2 }}
+  {{- else }}
+  {{- range $key := list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+  - topologyKey: {{ $key }}
+    maxSkew: 1
+    whenUnsatisfiable: ScheduleAnyway
+    labelSelector:
+      matchLabels:
+        {{- include "vpc-operator.roleSelector" $ | nindent 8 }}
+  {{- end }}
+  {{- end }}
+{{- end }}

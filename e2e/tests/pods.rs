@@ -1,0 +1,278 @@
+//! The chart on a cluster with real pods.
+
+mod metrics;
+
+use std::{collections::BTreeSet, fs, process::Command};
+
+use serde_json::{Value, json};
+
+use crate::harness::{
+    api::{CRD, EVENT, Kind, NAMESPACE, NETWORK, NODE, PROXY, RELAY, SECRET, SERVICE, TUNNEL, items, text},
+    host::Host,
+    pods::{APP_IMAGE, OUTSIDE_NAME, POD, Pods, is_ready},
+    process::{run, try_run},
+    sandbox::{repository, scratch},
+    traffic, wait,
+    world::{Credential, Role},
+};
+
+const CHART: &str = "charts/vpc-operator";
+const DEMO: &str = "vpc-demo";
+const WEB: &str = "http://web.demo.vpc.internal:8080/";
+const NAMESPACES: Kind = Kind::v1("", "Namespace");
+
+pub fn injected_pods_and_outside_machines_reach_each_other_in_both_modes() {
+    let pods = Pods::start();
+    for namespace in [NAMESPACE, "strict"] {
+        let labels = json!({"pod-security.kubernetes.io/enforce": "restricted"});
+        pods.create(NAMESPACES, namespace, json!({"metadata": {"labels": labels}}));
+    }
+    helm(&pods, "install", CHART, "relay.expose.type=NodePort");
+    pods.cluster.kubectl(&["apply", "-f", "examples/"]);
+    let mut accounts = pods.get(NETWORK, "demo")["spec"]["serviceAccounts"].take();
+    accounts
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"namespace": "strict", "name": "default", "labels": {"app": "strict"}}));
+    pods.patch(NETWORK, "demo", json!({"spec": {"serviceAccounts": accounts}}));
+    create_pod(&pods, "strict", "server", restricted_server());
+    create_pod(&pods, "default", "stranger", member(json!({})));
+    pods.cluster.helm(&["test", "vpc-operator", "-n", NAMESPACE]).unwrap();
+
+    // With a machine on each relay, every pod has one that it reaches only through both.
+    let machines = [0, 1].map(|number| {
+        let relay = pods.get(RELAY, &format!("vpc-relay-{number}"));
+        outside(&pods, &format!("vm-{number}"), &text(&relay["spec"]["addresses"][0]))
+    });
+    for app in ["strict", "vm-0", "vm-1"] {
+        pods.service(app, "demo", app);
+    }
+    let [web, client, userspace_client] = ["web", "client", "userspace-client"].map(|app| ready_pod(&pods, app));
+    let pages = [
+        (WEB.to_owned(), web.as_str()),
+        (format!("http://{web}.{DEMO}.pod.demo.vpc.internal:8080/"), &web),
+        ("http://web:8080/".to_owned(), &web),
+        ("http://strict.demo.vpc.internal:8080/".to_owned(), "server"),
+        ("http://vm-0.demo.vpc.internal/".to_owned(), "vm-0"),
+        ("http://vm-1.demo.vpc.internal/".to_owned(), "vm-1"),
+    ];
+    for (url, server) in &pages {
+        let page = Ok(format!("hello from {server}\n"));
+        for pod in [&client, &userspace_client] {
+            wait::until_eq(page.clone(), || curl(&pods, pod, url));
+        }
+        machines.iter().for_each(|(host, _)| wait::until_eq(page.clone(), || host.fetch(url)));
+    }
+    let labels = &pods.tunnel_of(&web)["metadata"]["labels"];
+    assert!(labels["app"] == "web" && labels["pod-template-hash"].is_null(), "{labels}");
+
+    other_names_resolve_as_before(&pods, [&client, &userspace_client]);
+    a_job_has_the_network_at_once_and_completes(&pods);
+    a_killed_sidecar_returns_with_its_address(&pods);
+    a_stranger_is_kept_out_and_told_why(&pods);
+    a_relay_can_read_no_credential(&pods);
+    metrics::every_role_is_scraped_and_every_named_metric_exists(&pods);
+}
+
+fn other_names_resolve_as_before(pods: &Pods, clients: [&str; 2]) {
+    pods.cluster.kubectl(&["-n", DEMO, "expose", "deployment/web", "--name=plain", "--port=8080"]);
+    let outside = format!("http://{OUTSIDE_NAME}:1/");
+    for client in clients {
+        for host in ["plain", "plain.vpc-demo", "plain.vpc-demo.svc.cluster.local"] {
+            wait::until(host, || curl(pods, client, &format!("http://{host}:8080/")).is_ok());
+        }
+        assert!(!curl(pods, client, &outside).unwrap_err().contains("resolve"));
+    }
+    // Nothing answers there, and the cluster's names must not depend on it.
+    pods.patch(NETWORK, "demo", json!({"spec": {"dns": {"servers": ["127.0.0.1:1"], "ndots": 9}}}));
+    wait::until("the new servers", || curl(pods, clients[0], &outside).unwrap_err().contains("resolve"));
+    curl(pods, clients[0], "http://plain:8080/").unwrap();
+    pods.patch(NETWORK, "demo", json!({"spec": {"dns": {"servers": null, "ndots": null}}}));
+}
+
+fn a_job_has_the_network_at_once_and_completes(pods: &Pods) {
+    const JOB: Kind = Kind::v1("batch", "Job").within(DEMO);
+    for mode in ["tun", "userspace"] {
+        let fetch = |name| json!([{"name": name, "image": APP_IMAGE, "command": ["curl", "-fsS", "-m", "20", WEB]}]);
+        let mut template =
+            member(json!({"restartPolicy": "Never", "initContainers": fetch("first"), "containers": fetch("app")}));
+        template["metadata"]["annotations"] = json!({"vpc.apoxy.dev/mode": mode});
+        pods.create(JOB, mode, json!({"spec": {"backoffLimit": 0, "template": template}}));
+    }
+    for mode in ["tun", "userspace"] {
+        wait::until("the Job to complete", || {
+            let status = pods.get(JOB, mode)["status"].take();
+            assert!(status["failed"].is_null(), "{status}");
+            status["completionTime"].is_string()
+        });
+    }
+    wait::until_eq(0, || pods.names(TUNNEL, "").iter().filter(|name| name.starts_with("tun-")).count());
+}
+
+fn a_killed_sidecar_returns_with_its_address(pods: &Pods) {
+    create_pod(pods, DEMO, "shared", member(json!({"shareProcessNamespace": true})));
+    pods.wait_until_ready(DEMO, "shared");
+    let before = pods.tunnel_of("shared");
+    pods.exec(DEMO, "shared", "curl", &["sh", "-c", "kill -9 $(pidof vpc-dataplane)"]).unwrap();
+    wait::until("another Tunnel", || pods.tunnel_of("shared")["metadata"]["name"] != before["metadata"]["name"]);
+    assert_eq!(pods.tunnel_of("shared")["status"], before["status"]);
+    for url in [WEB, "http://plain:8080/"] {
+        wait::until(url, || curl(pods, "shared", url).is_ok());
+    }
+}
+
+fn a_stranger_is_kept_out_and_told_why(pods: &Pods) {
+    const WHY: &str = "ServiceAccount default/default may not join network demo: add it to";
+    let says_why = |event: &Value| event["regarding"]["name"] == "stranger" && text(&event["note"]).contains(WHY);
+    wait::until("the reason in an Event", || pods.list(EVENT, "").iter().any(says_why));
+    assert!(pods.logs("default", "stranger", "vpc-agent").unwrap().contains(WHY));
+    assert_eq!(pods.get(POD.within("default"), "stranger")["status"]["phase"], "Pending");
+    assert!(pods.names(TUNNEL, "tunnel.apoxy.dev/name=stranger").is_empty());
+
+    let mut unknown = member(json!({}));
+    unknown["metadata"]["annotations"] = json!({"vpc.apoxy.dev/mode": "kernel"});
+    assert!(
+        pods.try_create(POD.within(DEMO), "bad", unknown).unwrap_err().to_string().contains("write tun or userspace")
+    );
+    let refusal = pods.try_create(POD.within("strict"), "tun", member(json!({}))).unwrap_err().to_string();
+    assert!(refusal.contains("PodSecurity") && refusal.contains("NET_ADMIN"), "{refusal}");
+}
+
+fn a_relay_can_read_no_credential(pods: &Pods) {
+    let secrets = pods.names(SECRET, "");
+    assert!(
+        ["vpc-ca", "vpc-signing-keys", "vpc-network-demo", "vpc-webhook-tls"]
+            .iter()
+            .all(|s| secrets.contains(&s.to_string()))
+    );
+    let as_relay = |arguments: &[&str]| {
+        let account = "--as=system:serviceaccount:vpc-system:vpc-relay";
+        try_run(&mut pods.cluster.kubectl_command(&[&[account, "-n", NAMESPACE], arguments].concat()))
+    };
+    let listable =
+        |name: &&String| as_relay(&["get", "secrets", &format!("--field-selector=metadata.name={name}")]).is_ok();
+    assert_eq!(secrets.iter().filter(listable).collect::<Vec<_>>(), ["vpc-relay-tls"]);
+    for arguments in
+        [&["get", "secrets"][..], &["get", "secret/vpc-ca"], &["get", "pods"], &["create", "token", "vpc-manager"]]
+    {
+        assert!(as_relay(arguments).unwrap_err().contains("forbidden"), "{arguments:?}");
+    }
+    assert!(!as_relay(&["get", "vpcnetworks", "-o=json"]).unwrap().contains(&pods.credential("demo").token));
+}
+
+pub fn an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_finds_it_all() {
+    let pods = Pods::start();
+    let (earlier, crd) = (scratch().join("chart"), "vpcnetworks.vpc.apoxy.dev");
+    run(Command::new("cp").arg("-r").arg(repository().join(CHART)).arg(&earlier));
+    let template = earlier.join(format!("templates/crds/{crd}.yaml"));
+    fs::write(&template, fs::read_to_string(&template).unwrap().replace("vpcnet\n", "oldnet\n")).unwrap();
+    let short_name = || pods.get(CRD, crd)["spec"]["names"]["shortNames"][0].take();
+    helm(&pods, "install", earlier.to_str().unwrap(), "relay.expose.type=HostPort,relay.replicas=1");
+    assert_eq!(short_name(), "oldnet");
+    assert_eq!(pods.get(RELAY, "vpc-relay-0")["spec"]["addresses"], json!(["192.0.2.1:6081"]));
+
+    pods.cluster.kubectl(&["apply", "-f", "examples/"]);
+    for name in ["kept", "doomed"] {
+        pods.node(name, "demo", json!({}));
+        pods.create(PROXY, name, json!({}));
+        pods.wait_for_condition(PROXY, name, "Ready", "False/NoReplicas");
+    }
+    let (laptop, _agent) = outside(&pods, "laptop", "192.0.2.1:6081,192.0.2.1:30681");
+    let [web, client, _] = ["web", "client", "userspace-client"].map(|app| ready_pod(&pods, app));
+    let works = || {
+        let page = Ok(format!("hello from {web}\n"));
+        wait::until_eq(page.clone(), || laptop.fetch(WEB));
+        wait::until_eq(page, || curl(&pods, &client, WEB));
+    };
+    let kept = || {
+        let secrets = pods.list(SECRET, "vpc.apoxy.dev/backup").into_iter();
+        let secrets = secrets.filter(|secret| !text(&secret["metadata"]["name"]).ends_with("-doomed"));
+        let addresses: BTreeSet<_> =
+            pods.list(TUNNEL, "").iter().map(|t| t["status"]["addresses"].to_string()).collect();
+        let network = pods.get(NETWORK, "demo")["status"].take();
+        json!([secrets.map(|mut secret| secret["data"].take()).collect::<Vec<_>>(), addresses, network])
+    };
+    works();
+    let before = kept();
+    assert_eq!(items(&before[1]).len(), 4);
+
+    let exposed = "relay.expose.type=NodePort,relay.expose.firstNodePort=30681,logFormat=json";
+    helm(&pods, "upgrade", CHART, exposed);
+    assert_eq!(short_name(), "vpcnet");
+    works();
+    wait::until_eq(before.clone(), kept);
+    create_pod(&pods, "default", "after-the-upgrade", member(json!({})));
+
+    pods.cluster.kubectl(&["-n", NAMESPACE, "scale", "deployment/vpc-manager", "--replicas=0"]);
+    wait::until("the managers to go", || {
+        pods.names(POD.within(NAMESPACE), "app.kubernetes.io/component=manager").is_empty()
+    });
+    assert!(pods.try_create(POD.within(DEMO), "waits", member(json!({}))).is_err());
+    create_pod(&pods, DEMO, "unlabelled", json!({"spec": member(json!({}))["spec"]}));
+    create_pod(&pods, "kube-system", "exempt", member(json!({})));
+    pods.cluster.kubectl(&["-n", NAMESPACE, "scale", "deployment/vpc-manager", "--replicas=1"]);
+    pods.cluster.kubectl(&["-n", NAMESPACE, "rollout", "status", "deployment/vpc-manager", "--timeout=90s"]);
+
+    pods.cluster.helm(&["uninstall", "vpc-operator", "-n", NAMESPACE, "--timeout=2m"]).unwrap();
+    pods.cluster.kubectl(&["delete", "tunnelnode/doomed", "proxy/doomed", "--timeout=60s"]);
+    create_pod(&pods, DEMO, "without-a-webhook", member(json!({})));
+    wait::until_eq(Vec::<String>::new(), || pods.names(POD.within(NAMESPACE), ""));
+    assert!(pods.exists(SERVICE, "web"));
+
+    helm(&pods, "install", CHART, exposed);
+    works();
+    wait::until_eq(before, kept);
+    wait::until_eq(1, || items(&pods.get(NODE, "kept")["metadata"]["finalizers"]).len());
+    wait::until("the deleted ones' Secrets to go", || {
+        pods.names(SECRET, "").iter().all(|name| !name.ends_with("-doomed"))
+    });
+}
+
+fn helm(pods: &Pods, verb: &str, chart: &str, values: &str) {
+    let mut arguments = vec![verb, "vpc-operator", chart, "-n", NAMESPACE, "--wait", "--timeout=3m", "--set", values];
+    arguments.extend((verb == "install").then_some("--create-namespace"));
+    pods.cluster.helm(&arguments).unwrap();
+}
+
+/// A machine outside the cluster that serves pages, with its name as its label `app`.
+fn outside(pods: &Pods, name: &str, relays: &str) -> (Host, Role) {
+    let (host, credential): (_, Credential) = (Host::new(name), pods.credential("demo"));
+    traffic::serve_pages(&host);
+    let agent = credential.join(&host, &["--relay", relays, "--label", &format!("app={name}")]);
+    (host, agent)
+}
+
+/// A pod with the network's label, and `changes` to its spec.
+fn member(changes: Value) -> Value {
+    let mut spec = json!({"containers": [{"name": "curl", "image": APP_IMAGE}]});
+    json_patch::merge(&mut spec, &changes);
+    json!({"metadata": {"labels": {"vpc.apoxy.dev/network": "demo"}}, "spec": spec})
+}
+
+fn restricted_server() -> Value {
+    let mut pod = member(json!({
+        "securityContext": {"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [{
+            "name": "httpd", "image": APP_IMAGE, "ports": [{"containerPort": 8080}],
+            "command": ["sh", "-c", "cd /tmp && echo hello from server > index.html && exec httpd -f -p 8080"],
+            "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+        }],
+    }));
+    pod["metadata"]["annotations"] = json!({"vpc.apoxy.dev/mode": "userspace"});
+    pod
+}
+
+/// A new namespace gets its ServiceAccount a moment later, and kube-proxy a new manager.
+#[track_caller]
+fn create_pod(pods: &Pods, namespace: &'static str, name: &str, pod: Value) {
+    wait::until_eq(Ok(()), || pods.try_create(POD.within(namespace), name, pod.clone()).map_err(|e| e.to_string()));
+}
+
+fn ready_pod(pods: &Pods, app: &str) -> String {
+    let ready = || pods.list(POD.within(DEMO), &format!("app={app}")).into_iter().find(is_ready);
+    text(&wait::until_some(&format!("a ready pod of {app}"), ready)["metadata"]["name"])
+}
+
+fn curl(pods: &Pods, pod: &str, url: &str) -> Result<String, String> {
+    pods.exec(DEMO, pod, "curl", &["curl", "-fsS", "-m", "10", url])
+}

@@ -1,0 +1,47 @@
+//! A real Prometheus, with the scrape configuration and the alerts that users get.
+
+use std::{collections::BTreeSet, fs, path::PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::harness::{api::text, pods::Pods, prometheus::Prometheus, sandbox::repository, wait};
+
+pub fn every_role_is_scraped_and_every_named_metric_exists(pods: &Pods) {
+    // There is an expiry to report only with a TunnelNode.
+    pods.node("scraped", "demo", json!({}));
+    let files = repository().join("charts/vpc-operator/files");
+    let mut config: Value =
+        serde_saphyr::from_str(&fs::read_to_string(files.join("scrape-config.yaml")).unwrap()).unwrap();
+    config["global"].take();
+    for job in config["scrape_configs"].as_array_mut().unwrap() {
+        job["kubernetes_sd_configs"][0]["kubeconfig_file"] = json!(pods.cluster.kubeconfig);
+    }
+    let prometheus = Prometheus::start(config, &[&files.join("alerts.yaml")]);
+    let value = |expression: &str| prometheus.query(expression).first().map(|sample| text(&sample["value"][1]));
+    for (expression, expected) in [
+        (r#"sum(up{job="vpc-manager"})"#, "2"),
+        ("sum(vpc_manager_leader)", "1"),
+        (r#"sum(vpc_relay_peers{job="vpc-relay",state="connected"})"#, "2"),
+        (r#"sum(vpc_agent_connected{job="vpc-agent",network="demo"})"#, "5"),
+        ("min(up)", "1"),
+        (r#"count(ALERTS{alertname="VPCAgentDisconnected",pod="stranger"})"#, "1"),
+    ] {
+        wait::until_eq(Some(expected.to_owned()), || value(expression));
+    }
+
+    let named = named_metrics([files, repository().join("docs")]);
+    assert!(named.len() > 30, "{named:?}");
+    let exists = |name: &&String| value(&format!("{name} or {name}_count")).is_some();
+    wait::until_eq(Vec::<&String>::new(), || named.iter().filter(|name| !exists(name)).collect::<Vec<_>>());
+}
+
+fn named_metrics(folders: [PathBuf; 2]) -> BTreeSet<String> {
+    let paths = folders.into_iter().flat_map(|folder| fs::read_dir(folder).unwrap()).map(|entry| entry.unwrap().path());
+    let texts: Vec<_> =
+        paths.chain([repository().join("README.md")]).map(|path| fs::read_to_string(path).unwrap()).collect();
+    let words = texts.iter().flat_map(|text| text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_'));
+    // One that ends in `_` is a prefix.
+    let is_metric =
+        |word: &&str| ["vpc_", "process_"].iter().any(|prefix| word.starts_with(prefix)) && !word.ends_with('_');
+    words.filter(is_metric).map(str::to_owned).collect()
+}
