@@ -8,6 +8,7 @@ mod handles;
 mod inbox;
 mod link;
 mod packet;
+mod recovery;
 mod tcp;
 #[cfg(test)]
 mod tests;

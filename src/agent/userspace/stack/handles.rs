@@ -121,7 +121,7 @@ impl OverlayStream {
 
     pub fn shutdown(&self) -> io::Result<()> {
         self.stack.change(|state| {
-            state.connections.stir(self.ends).ok_or(ErrorKind::NotConnected)?.socket().close();
+            state.connections.stir(self.ends).ok_or(ErrorKind::NotConnected)?.shut_down();
             Ok(())
         })
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use smoltcp::{
-    iface::{Config, Context, Interface, PollResult, SocketSet},
+    iface::{Config, Context, Interface, SocketSet},
     phy::{self, Checksum, DeviceCapabilities, Medium},
     time::Instant,
     wire::{HardwareAddress, IpCidr},
@@ -15,7 +15,8 @@ const MAX_QUEUED_PACKETS: usize = 2048;
 
 pub struct Link {
     interface: Interface,
-    started: std::time::Instant,
+    /// `None` in tests, which move `now` themselves.
+    started: Option<std::time::Instant>,
     pub now: Instant,
     pub outbox: Outbox,
 }
@@ -33,7 +34,7 @@ impl Link {
         let (mut config, mut outbox) = (Config::new(HardwareAddress::Ip), Outbox::default());
         config.random_seed = u64::from_ne_bytes(random_bytes());
         let interface = Interface::new(config, &mut Wire { incoming: None, outbox: &mut outbox }, Instant::ZERO);
-        Self { interface, started: std::time::Instant::now(), now: Instant::ZERO, outbox }
+        Self { interface, started: Some(std::time::Instant::now()), now: Instant::ZERO, outbox }
     }
 
     pub fn move_to(&mut self, Place { ranges, index }: Place) {
@@ -47,7 +48,12 @@ impl Link {
 
     /// smoltcp's own clock is the wall's, which may jump.
     pub fn read_clock(&mut self) {
-        self.now = Instant::ZERO + self.started.elapsed().into();
+        self.now = self.started.map_or(self.now, |started| Instant::ZERO + started.elapsed().into());
+    }
+
+    #[cfg(test)]
+    pub fn stop_clock(&mut self) {
+        self.started = None;
     }
 
     pub fn until(&self, due: Instant) -> Duration {
@@ -58,27 +64,32 @@ impl Link {
         self.interface.context()
     }
 
-    pub fn deliver(&mut self, packet: &[u8], sockets: &mut SocketSet, now: Instant) {
+    /// Returns the reply, if there was one at once.
+    pub fn deliver(&mut self, packet: &[u8], sockets: &mut SocketSet) -> Option<&[u8]> {
+        let start = self.outbox.used();
         self.interface.poll_ingress_single(
-            now,
+            self.now,
             &mut Wire { incoming: Some(packet), outbox: &mut self.outbox },
             sockets,
         );
+        self.outbox.since(start)
     }
 
     /// As a host with no socket would: with a reset, a port unreachable or an echo reply.
     pub fn answer(&mut self, packet: &[u8]) {
-        self.deliver(packet, &mut SocketSet::new(Vec::new()), self.now);
+        self.deliver(packet, &mut SocketSet::new(Vec::new()));
     }
 
-    /// Whether a packet was sent.
-    pub fn send_one(&mut self, sockets: &mut SocketSet, now: Instant) -> bool {
+    /// Returns the packet, if there was one to send and room for it.
+    pub fn send_one(&mut self, sockets: &mut SocketSet) -> Option<&[u8]> {
+        let start = self.outbox.used();
         let mut wire = Wire { incoming: None, outbox: &mut self.outbox };
-        self.interface.poll_egress(now, &mut wire, sockets) == PollResult::SocketStateChanged
+        self.interface.poll_egress(self.now, &mut wire, sockets);
+        self.outbox.since(start)
     }
 
-    pub fn next_due(&mut self, sockets: &SocketSet, now: Instant) -> Option<Instant> {
-        self.interface.poll_at(now, sockets)
+    pub fn next_due(&mut self, sockets: &SocketSet) -> Option<Instant> {
+        self.interface.poll_at(self.now, sockets)
     }
 }
 
@@ -99,9 +110,17 @@ impl Outbox {
         self.ends.iter().scan(0, |start, &end| Some(&self.bytes[std::mem::replace(start, end)..end]))
     }
 
+    fn used(&self) -> usize {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    fn since(&self, start: usize) -> Option<&[u8]> {
+        Some(&self.bytes[start..self.used()]).filter(|bytes| !bytes.is_empty())
+    }
+
     /// Returns whether there was room to keep what `write` wrote.
     pub fn push<R>(&mut self, size: usize, write: impl FnOnce(&mut [u8]) -> R) -> (R, bool) {
-        let start = self.ends.last().copied().unwrap_or(0);
+        let start = self.used();
         if self.bytes.len() < start + size {
             self.bytes.resize(start + size, 0);
         }
@@ -133,7 +152,7 @@ impl phy::Device for Wire<'_> {
     }
 
     fn transmit(&mut self, _: Instant) -> Option<&mut Outbox> {
-        Some(self.outbox)
+        (self.outbox.len() < MAX_QUEUED_PACKETS).then_some(self.outbox)
     }
 
     fn capabilities(&self) -> DeviceCapabilities {

@@ -1,10 +1,13 @@
-//! Reading as much of a packet as tells whose it is, and writing UDP. Pure.
+//! Reading as much of a packet as tells whose it is, and writing the packets that smoltcp does not. Pure.
 
 use std::net::{IpAddr, SocketAddr};
 
 use smoltcp::{
     phy::ChecksumCapabilities,
-    wire::{IpProtocol, IpRepr, Ipv4Packet, Ipv6Packet, TcpPacket, UDP_HEADER_LEN, UdpPacket, UdpRepr},
+    wire::{
+        IpProtocol, IpRepr, Ipv4Packet, Ipv6Packet, TCP_HEADER_LEN, TcpPacket, TcpSeqNumber, UDP_HEADER_LEN, UdpPacket,
+        UdpRepr,
+    },
 };
 
 const HOP_LIMIT: u8 = 64;
@@ -97,6 +100,56 @@ impl<'a> Ip<'a> {
     fn ends(&self) -> Option<Ends> {
         let port = |at| Some(u16::from_be_bytes(*self.payload.get(at..)?.first_chunk()?)).filter(|port| *port != 0);
         Some(Ends { local: (self.destination, port(2)?).into(), remote: (self.source, port(0)?).into() })
+    }
+}
+
+/// What loss recovery needs of a TCP header.
+#[derive(Clone, Copy)]
+pub struct Segment {
+    pub sequence: TcpSeqNumber,
+    /// With SYN and FIN.
+    pub length: usize,
+    pub ack: Option<TcpSeqNumber>,
+    pub window: u16,
+    pub is_syn: bool,
+}
+
+impl Segment {
+    /// `None` for a reset too.
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let header = TcpPacket::new_checked(Ip::parse(bytes)?.payload).ok().filter(|header| !header.rst())?;
+        Some(Self {
+            sequence: header.seq_number(),
+            length: header.segment_len(),
+            ack: header.ack().then(|| header.ack_number()),
+            window: header.window_len(),
+            is_syn: header.syn(),
+        })
+    }
+}
+
+/// A bare acknowledgement, as if from the peer. It never leaves this process, and has no TCP checksum.
+pub struct Ack {
+    pub sequence: TcpSeqNumber,
+    pub number: TcpSeqNumber,
+    pub window: u16,
+}
+
+impl Ack {
+    /// In IPv4, some padding follows it.
+    pub fn packet(&self, Ends { local, remote }: Ends) -> [u8; 40 + TCP_HEADER_LEN] {
+        let mut bytes = [0; _];
+        let ip = IpRepr::new(remote.ip().into(), local.ip().into(), IpProtocol::Tcp, TCP_HEADER_LEN, HOP_LIMIT);
+        ip.emit(&mut bytes[..], &ChecksumCapabilities::default());
+        let mut header = TcpPacket::new_unchecked(&mut bytes[ip.header_len()..]);
+        header.set_src_port(remote.port());
+        header.set_dst_port(local.port());
+        header.set_seq_number(self.sequence);
+        header.set_ack_number(self.number);
+        header.set_header_len(TCP_HEADER_LEN as u8);
+        header.set_ack(true);
+        header.set_window_len(self.window);
+        bytes
     }
 }
 

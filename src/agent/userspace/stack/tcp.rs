@@ -65,7 +65,7 @@ impl Connections {
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "too many connections are open"));
         }
         let connection = self.add(ends, false);
-        connection.connect(ends, link).inspect_err(|_| connection.abandon())
+        connection.connect(link).inspect_err(|_| connection.abandon())
     }
 
     pub fn hold(&mut self, ends: Ends, syn: &[u8]) {
@@ -75,7 +75,7 @@ impl Connections {
     pub fn accept(&mut self, ends: Ends, link: &mut Link) {
         if let Some(syn) = self.held.remove(&ends) {
             link.read_clock();
-            self.add(ends, true).accept(ends, &syn, link);
+            self.add(ends, true).accept(&syn, link);
         }
     }
 
@@ -150,7 +150,7 @@ impl Connections {
         self.inbound += usize::from(is_inbound);
         self.large += usize::from(is_large);
         self.stirred.push_back(ends);
-        let connection = Connection::new(if is_large { LARGE_BUFFER_BYTES } else { SMALL_BUFFER_BYTES });
+        let connection = Connection::new(ends, if is_large { LARGE_BUFFER_BYTES } else { SMALL_BUFFER_BYTES });
         let entry = Entry { connection, is_inbound, is_large, is_stirred: true, timer: None };
         &mut self.entries.entry(ends).insert_entry(entry).into_mut().connection
     }
