@@ -1,10 +1,12 @@
 //! `make demo` and `make dev`.
 
+pub mod loopback;
+
 use std::{
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    process::ExitCode,
+    process::{Command, ExitCode},
 };
 
 use nix::unistd::geteuid;
@@ -12,6 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::harness::{
     api::SERVICE,
+    cluster::Cluster,
     host::Host,
     sandbox::{self, repository, scratch},
     traffic, wait,
@@ -22,28 +25,31 @@ const URL: &str = "http://web.demo.vpc.internal/";
 
 /// Runs a scenario in a sandbox, with its output on the terminal, until it ends or is interrupted.
 pub fn launch(scenario: &str) -> ExitCode {
+    if scenario != "dev" {
+        return supervise(sandbox::command(scenario), drop);
+    }
+    let code = supervise(sandbox::command(scenario), write_entrances);
+    fs::remove_dir_all(entrances()).ok();
+    code
+}
+
+/// Returns once the command has ended, or has been killed because of a signal. `started` gets its process ID.
+fn supervise(command: Command, started: fn(u32)) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let code = runtime.block_on(async {
+    runtime.block_on(async {
         let [mut interrupt, mut terminate, mut hang_up] =
             [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(|kind| signal(kind).unwrap());
-        let mut command = tokio::process::Command::from(sandbox::command(scenario));
-        let mut sandbox = command.process_group(0).spawn().unwrap();
-        if scenario == "dev" {
-            write_entrances(sandbox.id().unwrap());
-        }
+        let mut child = tokio::process::Command::from(command).process_group(0).spawn().unwrap();
+        started(child.id().unwrap());
         tokio::select! {
-            status = sandbox.wait() => return if status.unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE },
+            status = child.wait() => return if status.unwrap().success() { ExitCode::SUCCESS } else { ExitCode::FAILURE },
             _ = interrupt.recv() => {}
             _ = terminate.recv() => {}
             _ = hang_up.recv() => {}
         }
-        sandbox.kill().await.ok();
+        child.kill().await.ok();
         ExitCode::from(130)
-    });
-    if scenario == "dev" {
-        fs::remove_dir_all(entrances()).ok();
-    }
-    code
+    })
 }
 
 struct Scene {
@@ -60,7 +66,7 @@ pub fn demo() {
     let remaining = scene.world.addresses_of("web-2")[1];
     wait::until_eq(Ok(vec![remaining]), || traffic::resolve(&scene.laptop, "web.demo.vpc.internal"));
     wait::until_eq(1, || scene.world.get(SERVICE, "web")["status"]["endpointCount"].take());
-    kubectl(&scene.world, "get vpcservices");
+    kubectl(&scene.world.cluster, "get vpcservices");
     assert_eq!(fetch(&scene.laptop), "hello from web-2\n");
     step("That worked. Everything that was started is gone with its namespaces.");
 }
@@ -84,7 +90,7 @@ fn set_up() -> Scene {
     let world = World::start();
     step("Starting the manager and a relay");
     let (manager, relay) = (world.manager(&[]), world.relay("relay-1", &[]));
-    kubectl(&world, "apply -f examples/");
+    kubectl(&world.cluster, "apply -f examples/");
 
     step("Joining three machines: web-1 and web-2 with the label app=web, and laptop");
     let credential = world.credential("demo");
@@ -99,7 +105,7 @@ fn set_up() -> Scene {
     world.tunnel_of("laptop");
     wait::until_eq(Ok(2), || traffic::resolve(&laptop, "web.demo.vpc.internal").map(|addresses| addresses.len()));
     wait::until_eq(2, || world.get(SERVICE, "web")["status"]["endpointCount"].take());
-    kubectl(&world, "get vpcnetworks,vpcservices,relays,tunnels");
+    kubectl(&world.cluster, "get vpcnetworks,vpcservices,relays,tunnels");
     assert!(fetch(&laptop).starts_with("hello from web-"));
     Scene { world, laptop, backends, _rest: [manager, relay, agent] }
 }
@@ -108,8 +114,8 @@ fn step(text: &str) {
     println!("\n== {text}");
 }
 
-fn kubectl(world: &World, arguments: &str) {
-    print!("\n$ kubectl {arguments}\n{}", world.cluster.kubectl(&arguments.split(' ').collect::<Vec<_>>()));
+fn kubectl(cluster: &Cluster, arguments: &str) {
+    print!("\n$ kubectl {arguments}\n{}", cluster.kubectl(&arguments.split(' ').collect::<Vec<_>>()));
 }
 
 fn fetch(host: &Host) -> String {

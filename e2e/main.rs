@@ -17,9 +17,19 @@ const SHOWN_LOG_LINES: usize = 25;
 fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        [sandbox::INSIDE, name] => run_inside(name),
+        [sandbox::INSIDE, name] => {
+            sandbox::furnish();
+            run_here(name)
+        }
+        [demo::loopback::IN_FOLDER, folder] => {
+            sandbox::do_without(folder);
+            run_here("loopback-demo")
+        }
+        ["--demo"] => match sandbox::check().and_then(|()| sandbox::find_tool("ip")) {
+            Ok(_) => demo::launch("demo"),
+            Err(obstacle) => demo::loopback::launch(&obstacle),
+        },
         _ if sandbox::check().inspect_err(|problem| eprintln!("{problem}")).is_err() => ExitCode::FAILURE,
-        ["--demo"] => demo::launch("demo"),
         ["--dev"] => demo::launch("dev"),
         _ => {
             let trials = tests::ALL.iter().map(|(name, _)| Trial::ignorable_test(*name, || run_outside(name)));
@@ -41,8 +51,7 @@ fn run_outside(name: &str) -> Result<Completion, Failed> {
     }
 }
 
-fn run_inside(name: &str) -> ExitCode {
-    sandbox::furnish();
+fn run_here(name: &str) -> ExitCode {
     // On any thread, a panic ends the scenario.
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
@@ -54,7 +63,7 @@ fn run_inside(name: &str) -> ExitCode {
         report(panic);
         std::process::exit(1);
     }));
-    let demos: [Scenario; 2] = [("demo", demo::demo), ("dev", demo::dev)];
+    let demos: [Scenario; 3] = [("loopback-demo", demo::loopback::demo), ("demo", demo::demo), ("dev", demo::dev)];
     let (_, scenario) =
         tests::ALL.iter().chain(&demos).find(|(known, _)| *known == name).expect("a scenario of that name");
     scenario();

@@ -7,6 +7,7 @@ use std::{
     env, fs,
     path::{Path, PathBuf},
     process::Command,
+    sync::OnceLock,
 };
 
 use nix::{
@@ -20,22 +21,32 @@ pub const INSIDE: &str = "--inside";
 /// As in Automake.
 pub const SKIPPED: i32 = 77;
 
+static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
 /// Each sandbox mounts a file system of its own here.
 pub fn scratch() -> PathBuf {
-    Path::new(env!("CARGO_TARGET_TMPDIR")).join("sandbox")
+    FOLDER.get_or_init(|| Path::new(env!("CARGO_TARGET_TMPDIR")).join("sandbox")).clone()
+}
+
+/// Makes an ordinary folder the scratch folder, for a process that has no namespaces. It must come first.
+pub fn do_without(folder: &str) {
+    FOLDER.set(folder.into()).expect("no file has been written yet");
 }
 
 pub fn tool(name: &str) -> PathBuf {
-    let path = tools().join(name);
-    if !path.exists() {
-        eprintln!("{name} is not in {}; `make e2e` puts it there if it can be had", tools().display());
-        std::process::exit(SKIPPED);
-    }
-    path
+    find_tool(name).unwrap_or_else(|problem| {
+        eprintln!("{problem}");
+        std::process::exit(SKIPPED)
+    })
+}
+
+pub fn find_tool(name: &str) -> Result<PathBuf, String> {
+    let missing = || format!("{name} is not in {}; `make e2e` puts it there if it can be had", tools().display());
+    Some(tools().join(name)).filter(|path| path.exists()).ok_or_else(missing)
 }
 
 fn tools() -> PathBuf {
@@ -44,6 +55,11 @@ fn tools() -> PathBuf {
 
 pub fn command(scenario: &str) -> Command {
     let mut command = unshare();
+    clean_environment(&mut command).arg(env::current_exe().unwrap()).args([INSIDE, scenario]);
+    command
+}
+
+pub fn clean_environment(command: &mut Command) -> &mut Command {
     let path = env::var_os("PATH").unwrap_or_default();
     command.env("PATH", env::join_paths([tools()].into_iter().chain(env::split_paths(&path))).unwrap());
     // The user's own settings must not steer what runs in here.
@@ -54,7 +70,6 @@ pub fn command(scenario: &str) -> Command {
             command.env_remove(name);
         }
     }
-    command.arg(env::current_exe().unwrap()).args([INSIDE, scenario]);
     command
 }
 
