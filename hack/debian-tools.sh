@@ -87,8 +87,10 @@ END
 
 # Unpacks the package, and those of its dependencies that the machine lacks, into $tree.
 unpack() {
-    local needed deb
-    needed=$(apt_get --simulate --no-install-recommends --reinstall install "$package" | awk '$1 == "Inst" { print $2 }') ||
+    local needed deb from=$package
+    # Some releases package it apart.
+    if [[ $name == promtool ]] && apt_get --simulate install promtool &>/dev/null; then from=promtool; fi
+    needed=$(apt_get --simulate --no-install-recommends --reinstall install "$from" | awk '$1 == "Inst" { print $2 }') ||
         die "apt cannot provide $package; install $name another way"
     rm -rf "$tree" "$work"
     mkdir -p "$work/tree"

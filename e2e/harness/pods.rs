@@ -27,6 +27,7 @@ pub use network::OUTSIDE_NAME;
 pub const POD: Kind = Kind::v1("", "Pod");
 pub const NODE_NAME: &str = "node";
 
+const NODE: Kind = Kind::v1("", "Node");
 const TOOLS: &str = "kube-controller-manager kube-scheduler kubelet kube-proxy coredns containerd \
     containerd-shim-runc-v2 ctr runc iptables nft busybox cni-bridge cni-host-local cni-loopback cni-portmap";
 
@@ -68,7 +69,7 @@ impl Pods {
                 holds()
             });
         };
-        wait_for("the node", &|| is_ready(&cluster.api.get(Kind::v1("", "Node"), NODE_NAME)));
+        wait_for("the node", &|| is_ready(&cluster.api.get(NODE, NODE_NAME)));
         wait_for("the controllers", &|| {
             cluster.api.exists(Kind::v1("", "ServiceAccount").within("default"), "default")
         });

@@ -1,7 +1,11 @@
 //! The pods' bridge, kube-proxy and the cluster's DNS.
 
-use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
+use std::{fs, net::UdpSocket, os::unix::fs::symlink, path::Path, time::Duration};
 
+use hickory_proto::{
+    op::{Message, Query},
+    rr::{Name, RecordType},
+};
 use serde_json::json;
 
 use super::{NODE_NAME, skip, start_program};
@@ -9,9 +13,9 @@ use crate::harness::{
     api::{Kind, SLICE},
     cluster::Cluster,
     host::{self, GATEWAY},
-    process::{Process, try_run},
+    process::Process,
     sandbox::{self, tool},
-    wait,
+    traffic, wait,
 };
 
 /// Stands for the names beyond the cluster: its DNS answers with `GATEWAY`. No other such name exists.
@@ -55,9 +59,12 @@ pub fn start(cluster: &Cluster) -> [Process; 2] {
 
 /// Through its Service, so kube-proxy works too.
 pub fn resolves() -> bool {
-    let mut lookup = Command::new(tool("busybox"));
-    lookup.args(["timeout", "1", "nslookup", "-type=a", "kubernetes.default.svc.cluster.local", DNS_SERVICE]);
-    try_run(&mut lookup).is_ok()
+    let mut query = Message::query();
+    query.add_query(Query::query(Name::from_ascii("kubernetes.default.svc.cluster.local.").unwrap(), RecordType::A));
+    let (socket, mut reply) = (UdpSocket::bind((GATEWAY, 0)).unwrap(), [0; 512]);
+    socket.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
+    let length = socket.send_to(&query.to_vec().unwrap(), (DNS_SERVICE, 53)).and_then(|_| socket.recv(&mut reply));
+    length.is_ok_and(|length| traffic::outcome(&Message::from_vec(&reply[..length]).unwrap()).is_ok())
 }
 
 fn start_kube_proxy(cluster: &Cluster) -> Process {

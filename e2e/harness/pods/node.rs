@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{APP_IMAGE, NODE_NAME, network, start_program};
+use super::{APP_IMAGE, NODE, NODE_NAME, network, start_program};
 use crate::harness::{cluster::Cluster, host::GATEWAY, process::Process, sandbox};
 
 pub const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
@@ -29,6 +29,9 @@ cni = {{ bin_dir = "{}", conf_dir = "{}" }}
 }
 
 pub fn start_kubelet(cluster: &Cluster) -> Process {
+    // The kubelet would register it, but kube-proxy looks for its address only once a second.
+    let status = json!({"addresses": [{"type": "InternalIP", "address": GATEWAY}]});
+    cluster.api.create(NODE, NODE_NAME, json!({"status": status}));
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
         "containerRuntimeEndpoint": format!("unix://{CONTAINERD_SOCKET}"),
