@@ -87,6 +87,21 @@ pub fn a_dangling_link_is_repaired() {
     assert_eq!(site.installed_version(), "1.0");
 }
 
+pub fn tools_of_one_conda_package_share_its_installation() {
+    let site = Site::new();
+    let rows = ["other", "demo"].map(|tool| format!("{tool} path ^1\\. --version\n{tool} conda suite=1.0\n"));
+    fs::write(site.path("lock"), rows.concat()).unwrap();
+    // Its fourth argument is the folder to fill.
+    let micromamba = r#"#!/bin/sh
+        mkdir -p "$4/bin" "$4/conda-meta" && : >"$4/conda-meta/suite-1.0-0.json"
+        for tool in other demo; do printf '#!/bin/sh\necho 1.0\n' >"$4/bin/$tool" && chmod 755 "$4/bin/$tool"; done"#;
+    write_program(&site.path("path/micromamba"), micromamba);
+    stdout(&mut site.installer("other"));
+    fs::remove_file(site.path("path/micromamba")).unwrap();
+    site.install();
+    assert_eq!(site.installed_version(), "1.0");
+}
+
 pub fn a_failing_micromamba_falls_back_to_the_download() {
     let site = Site::new();
     site.release("1.0");
@@ -176,15 +191,19 @@ impl Site {
     }
 
     fn run(&self) -> Output {
-        Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("hack/tools.sh"))
-            .arg("demo")
+        self.installer("demo").output().unwrap()
+    }
+
+    fn installer(&self, tool: &str) -> Command {
+        let mut command = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("hack/tools.sh"));
+        command
+            .arg(tool)
             .env_clear()
             // Users put the installed tools on PATH too.
             .env("PATH", env::join_paths([self.path("tools/bin"), self.path("path")]).unwrap())
             .env("VPC_TOOLS_DIR", self.path("tools"))
-            .env("VPC_TOOLS_LOCK", self.path("lock"))
-            .output()
-            .unwrap()
+            .env("VPC_TOOLS_LOCK", self.path("lock"));
+        command
     }
 
     /// Returns what the script printed.
