@@ -8,7 +8,10 @@ E2E := cargo test --locked --test e2e --
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' Makefile
 
-demo: cluster-tools ## Fetch a page by its service name, on a private cluster that is gone afterwards
+# Without ip, as without namespaces, it runs in userspace mode.
+demo: ## Fetch a page by its service name, on a private cluster that is gone afterwards
+	@hack/tools.sh etcd kube-apiserver kubectl helm
+	@hack/debian-tools.sh ip || true
 	@$(E2E) --demo
 
 dev: cluster-tools ## Leave the demo's cluster running until Ctrl-C

@@ -10,6 +10,7 @@ mod manager;
 mod manifests;
 mod networks;
 mod nodes;
+mod packaging;
 mod packets;
 mod pods;
 mod protocol;
@@ -20,6 +21,7 @@ mod services;
 mod setup;
 mod tokens;
 mod tools;
+mod userspace;
 mod wireguard;
 
 macro_rules! by_name {
@@ -92,6 +94,10 @@ pub const ALL: &[crate::Scenario] = by_name! {
         entries_that_others_write_get_system_addresses_once_and_lose_them_with_their_place
         with_a_ttl_it_goes_after_its_agents_or_its_network_unless_it_never_connected
     }
+    packaging {
+        programs_installed_from_the_crate_or_from_git_carry_a_page
+        the_image_is_reproducible_and_holds_three_programs
+    }
     packets {
         both_families_work_with_each_offload_on_and_off
         members_meet_from_behind_nat_over_ipv6_and_after_moving
@@ -145,6 +151,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
     }
     setup {
         the_demo_works
+        without_namespaces_the_demo_falls_back_and_leaves_nothing_behind
         a_restriction_on_user_namespaces_is_named
     }
     tokens {
@@ -160,8 +167,15 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_tool_on_path_is_used_only_while_it_fits
         a_changed_pin_reinstalls
         a_dangling_link_is_repaired
+        tools_of_one_conda_package_share_its_installation
         a_failing_micromamba_falls_back_to_the_download
         installer_errors_name_their_cause
+    }
+    userspace {
+        the_proxy_reaches_members_and_the_host_and_leaks_nothing
+        ports_are_forwarded_and_exposed_and_no_others
+        streams_arrive_whole_even_under_loss_and_a_reset_stays_a_reset
+        bad_flags_are_one_line_and_nothing_is_dialled_before_the_first_join
     }
     wireguard {
         either_side_can_start_the_handshake_and_packets_flow_both_ways

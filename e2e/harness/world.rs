@@ -4,8 +4,12 @@ use std::{
     io::{Read, Write},
     net::{IpAddr, TcpStream},
     ops::Deref,
+    path::{Path, PathBuf},
     process::Command,
-    sync::atomic::{AtomicU16, Ordering},
+    sync::{
+        Mutex,
+        atomic::{AtomicU16, Ordering},
+    },
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -23,6 +27,18 @@ use super::{
 pub const MANAGER: &str = env!("CARGO_BIN_EXE_vpc-manager");
 pub const DATAPLANE: &str = env!("CARGO_BIN_EXE_vpc-dataplane");
 pub const RELAY_ADDRESS: &str = "192.0.2.1:6081";
+
+static INSTALLED: Mutex<Option<PathBuf>> = Mutex::new(None);
+
+/// From now on, roles start from this folder instead of the build's.
+pub fn use_programs_in(folder: PathBuf) {
+    *INSTALLED.lock().unwrap() = Some(folder);
+}
+
+fn program(built: &str) -> PathBuf {
+    let built = Path::new(built);
+    INSTALLED.lock().unwrap().as_ref().map_or(built.to_owned(), |folder| folder.join(built.file_name().unwrap()))
+}
 
 pub struct World {
     pub cluster: Cluster,
@@ -146,7 +162,7 @@ pub fn secret_text(secret: &Value, key: &str) -> String {
 
 pub fn start_manager(kubeconfig: &str, flags: &[&str]) -> Role {
     let [health, metrics, jwks] = [(); 3].map(|()| free_address(GATEWAY.into()));
-    let mut command = Command::new(MANAGER);
+    let mut command = Command::new(program(MANAGER));
     command.env("VPC_XDS_ADDR", free_address(GATEWAY.into()));
     command
         .env("KUBECONFIG", kubeconfig)
@@ -156,7 +172,7 @@ pub fn start_manager(kubeconfig: &str, flags: &[&str]) -> Role {
 }
 
 pub fn start_relay(kubeconfig: &str, name: &str, flags: &[&str]) -> Role {
-    let mut command = Command::new(DATAPLANE);
+    let mut command = Command::new(program(DATAPLANE));
     // As variables, so that flags can override them.
     command
         .env("KUBECONFIG", kubeconfig)
@@ -169,7 +185,7 @@ pub fn start_relay(kubeconfig: &str, name: &str, flags: &[&str]) -> Role {
 impl Credential {
     /// Named after its host, which also names its state directory.
     pub fn agent_command(&self, host: &Host) -> Command {
-        let mut command = host.command(DATAPLANE);
+        let mut command = host.command(program(DATAPLANE));
         command.env("VPC_RELAY", RELAY_ADDRESS).env("VPC_NAME", &host.name);
         command.env("VPC_STATE_DIR", scratch().join(format!("state-{}", host.name)));
         command.args([
