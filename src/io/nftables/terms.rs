@@ -1,0 +1,130 @@
+//! What a table is made of, as plain values.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use ipnet::IpNet;
+
+use crate::io::transport::Protocol;
+
+/// One part of a transaction.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    /// Keeps one that exists, and wakes it if it is dormant.
+    AddTable,
+    DeleteTable,
+    /// Empties every chain.
+    DeleteAllRules,
+    /// Keeps one that exists.
+    AddChain(String, Option<Hook>),
+    EmptyChain(String),
+    DeleteChain(String),
+    AddRule(String, Rule),
+    /// Keeps one that exists, with its elements.
+    AddSet(String, Shape),
+    EmptySet(String),
+    DeleteSet(String),
+    AddElement(Element),
+    DeleteElement(Element),
+}
+
+/// Where a chain of type `nat` runs, and with which priority. It sees only the first packet of a connection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Hook {
+    Prerouting(i32),
+    Output(i32),
+    Postrouting(i32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shape {
+    Set(&'static [Type]),
+    /// From a key to an address and port.
+    Targets(&'static [Type]),
+    Verdicts(&'static [Type]),
+    /// Addresses that rules add, and that expire.
+    Timed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Type {
+    Address,
+    Protocol,
+    Port,
+    Number,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Value {
+    Address(IpAddr),
+    Protocol(Protocol),
+    Port(u16),
+    Number(u32),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Element {
+    pub set: &'static str,
+    pub key: Vec<Value>,
+    pub data: Option<Data>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Data {
+    Target(SocketAddr),
+    Verdict(Verdict),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verdict {
+    Drop,
+    Return,
+    Jump(String),
+    Goto(String),
+}
+
+/// A part of a lookup's key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Field {
+    Source,
+    Destination,
+    Protocol,
+    Port,
+    /// Before address translation.
+    OriginalDestination,
+    OriginalPort,
+    Random {
+        first: u32,
+        count: u32,
+    },
+}
+
+/// A packet leaves it at the first step that does not match.
+pub type Rule = Vec<Step>;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Step {
+    In(Vec<Field>, String),
+    From(IpNet),
+    To(IpNet),
+    Is(Protocol),
+    OneIn(u32),
+    /// Whether the source is one of this host's addresses.
+    FromHost(bool),
+    /// A final `*` matches any ending.
+    FromInterface(String),
+    FromNoInterface,
+    /// The destination was rewritten.
+    Translated,
+    /// Puts the source into a timed set, or renews it there. It does not match if the set is full.
+    Remember(String, Duration),
+    Dnat(SocketAddr),
+    DnatByMap(Vec<Field>, String),
+    VerdictByMap(Vec<Field>, String),
+    Masquerade,
+    Reset,
+    Reject,
+    Then(Verdict),
+}
