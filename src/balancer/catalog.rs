@@ -1,0 +1,142 @@
+//! All that the feed has said, and which services that has touched since the last sync.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::SystemTime,
+};
+
+use super::{Locality, Name, Service, Slice, tracker::Tracker};
+
+/// Triggers only feed a histogram, so they may be lost while syncs are stuck.
+const MAX_TRIGGERS_PER_SERVICE: usize = 64;
+
+/// Nothing is programmed until `set_locality`, `replace_services` and `replace_slices` have each been called.
+#[derive(Default)]
+pub struct Catalog {
+    locality: Option<Arc<Locality>>,
+    has_moved: bool,
+    services: Tracker<Service>,
+    slices: Tracker<Slice>,
+    slices_of: HashMap<Name, BTreeSet<Name>>,
+    has_services: bool,
+    has_slices: bool,
+    triggers: HashMap<Name, Vec<SystemTime>>,
+    pub(super) service_changes: u64,
+    pub(super) slice_changes: u64,
+}
+
+/// What one sync has to do.
+pub struct Changes {
+    pub locality: Arc<Locality>,
+    /// The locality is new, and `services` therefore holds every service.
+    pub has_moved: bool,
+    pub services: Vec<ServiceState>,
+    pub triggers: Vec<SystemTime>,
+}
+
+pub struct ServiceState {
+    pub name: Name,
+    /// `None` if it is gone.
+    pub service: Option<Arc<Service>>,
+    pub slices: Vec<Arc<Slice>>,
+}
+
+impl Catalog {
+    pub fn set_locality(&mut self, locality: Locality) {
+        if self.locality.as_deref() != Some(&locality) {
+            (self.locality, self.has_moved) = (Some(Arc::new(locality)), true);
+        }
+    }
+
+    pub fn set_service(&mut self, name: Name, service: Option<Service>) {
+        self.service_changes += u64::from(self.services.set(name, service));
+    }
+
+    /// Returns whether that changed anything.
+    pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) -> bool {
+        let old_owner = self.slices.get(&name).map(|old| old.service.clone());
+        let new_owner = slice.as_ref().map(|new| new.service.clone());
+        if !self.slices.set(name.clone(), slice) {
+            return false;
+        }
+        self.slice_changes += 1;
+        if let Some(owner) = old_owner.filter(|old| Some(old) != new_owner.as_ref()) {
+            self.triggers.remove(&owner);
+            if self.slices_of.get_mut(&owner).is_some_and(|slices| slices.remove(&name) && slices.is_empty()) {
+                self.slices_of.remove(&owner);
+            }
+        }
+        if let Some(owner) = new_owner {
+            self.slices_of.entry(owner).or_default().insert(name);
+        }
+        true
+    }
+
+    /// Says when the cause of a slice's last change happened, for the programming latency.
+    pub fn note_trigger(&mut self, slice: &str, time: SystemTime) {
+        let Some(slice) = self.slices.get(slice) else { return };
+        let times = self.triggers.entry(slice.service.clone()).or_default();
+        if times.len() < MAX_TRIGGERS_PER_SERVICE {
+            times.push(time);
+        }
+    }
+
+    /// Takes a whole list: a service that is not in it is gone.
+    pub fn replace_services(&mut self, services: HashMap<Name, Service>) {
+        for (name, service) in with_removals(&self.services, services) {
+            self.set_service(name, service);
+        }
+        self.has_services = true;
+    }
+
+    pub fn replace_slices(&mut self, slices: HashMap<Name, Slice>) {
+        for (name, slice) in with_removals(&self.slices, slices) {
+            self.set_slice(name, slice);
+        }
+        self.has_slices = true;
+    }
+
+    /// The numbers of changed services and slices.
+    pub(super) fn pending(&self) -> (usize, usize) {
+        (self.services.pending(), self.slices.pending())
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.locality.is_some() && self.has_services && self.has_slices && (self.has_moved || self.pending() != (0, 0))
+    }
+
+    pub(super) fn take(&mut self) -> Option<Changes> {
+        let locality = self.locality.clone().filter(|_| self.has_work())?;
+        let has_moved = std::mem::take(&mut self.has_moved);
+        let mut names: BTreeSet<Name> = self.services.take().into_keys().collect();
+        for (name, old) in self.slices.take() {
+            // A slice can pass from one service to another.
+            names.extend(old.iter().chain(self.slices.get(&name)).map(|slice| slice.service.clone()));
+        }
+        if has_moved {
+            names.extend(self.services.names().cloned());
+        }
+        let mut triggers = std::mem::take(&mut self.triggers);
+        let triggers = names.iter().filter_map(|name| triggers.remove(name)).flatten().collect();
+        Some(Changes {
+            locality,
+            has_moved,
+            triggers,
+            services: names.into_iter().map(|name| self.state_of(name)).collect(),
+        })
+    }
+
+    fn state_of(&self, name: Name) -> ServiceState {
+        let slices = self.slices_of.get(&name).into_iter().flatten().filter_map(|slice| self.slices.get(slice));
+        ServiceState { service: self.services.get(&name).cloned(), slices: slices.cloned().collect(), name }
+    }
+}
+
+fn with_removals<T: PartialEq>(
+    tracker: &Tracker<T>,
+    list: HashMap<Name, T>,
+) -> impl Iterator<Item = (Name, Option<T>)> + use<T> {
+    let gone: Vec<_> = tracker.names().filter(|name| !list.contains_key(*name)).cloned().collect();
+    gone.into_iter().map(|name| (name, None)).chain(list.into_iter().map(|(name, value)| (name, Some(value))))
+}

@@ -1,0 +1,58 @@
+//! The rules' choice of an endpoint, for a host that has no nftables.
+
+use std::{
+    collections::HashMap,
+    net::{IpAddr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use super::{
+    Family, Locality, Port, Slice, endpoints,
+    selection::{Policies, select},
+};
+
+/// As many as one of the kernel's affinity sets holds. Further clients get no affinity.
+const MAX_CLIENTS: usize = 65_535;
+
+/// Where new connections to `port` may go. If that is nowhere, refuse them.
+pub fn candidates<'a>(
+    slices: impl IntoIterator<Item = &'a Slice>,
+    port: &Port,
+    family: Family,
+    here: &Locality,
+) -> Vec<SocketAddr> {
+    select(&endpoints::of_port(slices, port, family, &here.node), Policies::default(), here).cluster
+}
+
+/// Keep one for each port of a service.
+#[derive(Default)]
+pub struct Picker {
+    random: fastrand::Rng,
+    /// Each client's endpoint, and until when.
+    clients: HashMap<IpAddr, (SocketAddr, Instant)>,
+}
+
+impl Picker {
+    pub fn pick(
+        &mut self,
+        candidates: &[SocketAddr],
+        client: IpAddr,
+        affinity: Option<Duration>,
+        now: Instant,
+    ) -> Option<SocketAddr> {
+        let Some(affinity) = affinity else {
+            self.clients.clear();
+            return self.random.choice(candidates).copied();
+        };
+        let kept =
+            self.clients.remove(&client).filter(|(endpoint, until)| now < *until && candidates.contains(endpoint));
+        let endpoint = kept.map(|(endpoint, _)| endpoint).or_else(|| self.random.choice(candidates).copied())?;
+        if self.clients.len() >= MAX_CLIENTS {
+            self.clients.retain(|_, (_, until)| now < *until);
+        }
+        if self.clients.len() < MAX_CLIENTS {
+            self.clients.insert(client, (endpoint, now + affinity));
+        }
+        Some(endpoint)
+    }
+}

@@ -1,0 +1,60 @@
+//! Which of a port's endpoints get new connections.
+
+use std::net::SocketAddr;
+
+use super::{Endpoint, Locality, endpoints::Backend};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Selection {
+    pub cluster: Vec<SocketAddr>,
+    pub local: Vec<SocketAddr>,
+    /// Some endpoint could serve, though perhaps on another node. Without one, connections are refused.
+    pub has_any: bool,
+}
+
+/// What decides which of the two lists a port needs.
+#[derive(Clone, Copy, Default)]
+pub struct Policies {
+    pub internal_local: bool,
+    pub external_local: bool,
+    pub is_external: bool,
+}
+
+pub fn select(backends: &[Backend], policies: Policies, here: &Locality) -> Selection {
+    let Policies { internal_local, external_local, is_external } = policies;
+    let mut selection = Selection {
+        has_any: backends.iter().any(|backend| backend.endpoint.ready || is_draining(backend.endpoint)),
+        ..Selection::default()
+    };
+    if !internal_local || is_external {
+        selection.cluster = hinted(backends, &here.node, |endpoint| &endpoint.node_hints)
+            .or_else(|| hinted(backends, &here.zone, |endpoint| &endpoint.zone_hints))
+            .unwrap_or_else(|| ready_or_draining(backends, |_| true));
+    }
+    if internal_local || external_local && is_external {
+        selection.local = ready_or_draining(backends, |endpoint| endpoint.is_on(&here.node));
+    }
+    selection
+}
+
+/// Hints that are incomplete are in the middle of a change, and following them could overload an endpoint.
+fn hinted(backends: &[Backend], place: &str, hints: fn(&Endpoint) -> &[String]) -> Option<Vec<SocketAddr>> {
+    if place.is_empty() || backends.iter().any(|backend| backend.endpoint.ready && hints(backend.endpoint).is_empty()) {
+        return None;
+    }
+    let ours = matching(backends, |endpoint| endpoint.ready && hints(endpoint).iter().any(|hint| hint == place));
+    (!ours.is_empty()).then_some(ours)
+}
+
+fn ready_or_draining(backends: &[Backend], counts: impl Fn(&Endpoint) -> bool) -> Vec<SocketAddr> {
+    let ready = matching(backends, |endpoint| endpoint.ready && counts(endpoint));
+    if ready.is_empty() { matching(backends, |endpoint| is_draining(endpoint) && counts(endpoint)) } else { ready }
+}
+
+fn is_draining(endpoint: &Endpoint) -> bool {
+    endpoint.serving && endpoint.terminating
+}
+
+pub fn matching(backends: &[Backend], holds: impl Fn(&Endpoint) -> bool) -> Vec<SocketAddr> {
+    backends.iter().filter(|backend| holds(backend.endpoint)).map(|backend| backend.at).collect()
+}
