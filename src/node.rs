@@ -1,0 +1,95 @@
+//! `vpc-dataplane node`: the service proxy for Kubernetes Services.
+
+mod conntrack;
+mod feed;
+mod health;
+mod health_ports;
+mod objects;
+mod options;
+mod own_node;
+mod surroundings;
+
+use std::{path::Path, pin::pin};
+
+pub use options::Options;
+use tokio::sync::watch;
+
+use self::{health::Health, own_node::Known};
+use crate::{
+    balancer::{self, Balancer, Config, Family, Profile, Status},
+    cluster::{Cluster, events::Events},
+    process::{
+        admin::{self, Readiness},
+        metrics::Metrics,
+        tasks::{self, Tasks, unless},
+    },
+};
+
+const TABLE: &str = "vpc-node";
+const RULES: &str = "the rules";
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    if options.cleanup {
+        balancer::remove_tables(TABLE, &families())?;
+        tracing::info!("the nftables tables {TABLE} are gone");
+        return Ok(());
+    }
+    let stop = pin!(tasks::termination()?);
+    let mut tasks = Tasks::default();
+    // The rules stay, so that a restart drops no connection.
+    unless(stop, serve(options, &mut tasks)).await.unwrap_or(Ok(()))
+}
+
+async fn serve(options: Options, tasks: &mut Tasks) -> anyhow::Result<()> {
+    let (metrics, readiness) = (Metrics::default(), Readiness::waiting_for(RULES));
+    let profile = Profile::Node { masquerade_all: options.masquerade_all };
+    let balancer =
+        Balancer::start(&Config { table: TABLE.to_owned(), families: families(), profile }, &metrics, tasks)?;
+
+    let facts = watch::Sender::<Known>::default();
+    let health = Health::new(balancer.status(), facts.subscribe(), &metrics);
+    if let Some(address) = options.health_addr() {
+        admin::serve(tasks, "--health-addr", address, health.routes())?;
+    }
+    if let Some(address) = options.admin_addr {
+        let others = admin::health_routes(readiness.clone()).merge(admin::metrics_routes(metrics.clone()));
+        admin::serve(tasks, "--admin-addr", address, health.routes().fallback_service(others))?;
+    }
+
+    let cluster = Cluster::connect_to(options.api_server.clone(), &metrics, &readiness).await?;
+    feed::start(&cluster, options.services, &balancer, tasks);
+    let service_ranges = feed::service_ranges(&cluster, options.services, tasks);
+    let (locality, events) = (watch::Sender::default(), Events::new(&cluster, "vpc-node", &options.node_name));
+    tasks.spawn(
+        "health check ports",
+        health_ports::serve(balancer.health_checks(), locality.subscribe(), health, events),
+    );
+    tasks.spawn(RULES, report(balancer.status(), readiness, options.tune_conntrack));
+    own_node::watch(&cluster, &options.node_name, facts.clone(), tasks);
+    tasks.spawn("the Node", surroundings::follow(options, facts.subscribe(), service_ranges, locality, balancer));
+    Err(tasks.failure().await)
+}
+
+fn families() -> Vec<Family> {
+    [Family::V4].into_iter().chain(Path::new("/proc/net/if_inet6").exists().then_some(Family::V6)).collect()
+}
+
+async fn report(mut status: watch::Receiver<Status>, readiness: Readiness, tune_conntrack: bool) -> anyhow::Result<()> {
+    let mut is_first = true;
+    loop {
+        status.changed().await?;
+        let problem = status.borrow_and_update().values().find_map(|table| table.problem.clone());
+        if let Some(problem) = problem {
+            readiness.wait(RULES, &problem);
+            continue;
+        }
+        readiness.done(RULES);
+        if std::mem::take(&mut is_first) {
+            tracing::info!("the Services are programmed, in the nftables tables {TABLE}");
+            // The settings exist only once a rule has loaded the module.
+            if tune_conntrack {
+                conntrack::tune();
+            }
+        }
+    }
+}
