@@ -88,3 +88,58 @@ fn is_unreadable(error: &watcher::Error) -> bool {
     use watcher::Error::{InitialListFailed, WatchFailed};
     matches!(error, InitialListFailed(kube::Error::SerdeError(_)) | WatchFailed(kube::Error::SerdeError(_)))
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::{Router, http::Uri};
+    use k8s_openapi::api::core::v1::ConfigMap;
+    use serde_json::json;
+
+    use super::*;
+    use crate::{
+        cluster::{ControllerMetrics, WatchMetrics},
+        process::{admin::Readiness, metrics::Metrics},
+    };
+
+    /// A real API server checks its own kinds, and so cannot be made to serve a bad one.
+    async fn answer(uri: Uri) -> String {
+        let object = |namespace, data| json!({"metadata": {"namespace": namespace, "name": "x", "resourceVersion": "1"}, "data": data});
+        let (query, good, bad) = (uri.query().unwrap_or_default(), || json!({}), || json!(7));
+        if query.contains("watch=true") {
+            let event = |object| json!({"type": "MODIFIED", "object": object});
+            format!("{}\n{}\n", event(object("a", bad())), event(object("b", good())))
+        } else if query.contains("continue=") {
+            json!({"metadata": {"resourceVersion": "1"}, "items": [object("b", bad()), object("c", good())]})
+                .to_string()
+        } else {
+            json!({"metadata": {"resourceVersion": "1", "continue": "more"}, "items": [object("a", good())]})
+                .to_string()
+        }
+    }
+
+    #[tokio::test]
+    async fn an_unreadable_object_affects_only_itself_and_a_list_comes_whole() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
+        tokio::spawn(async { axum::serve(listener, Router::new().fallback(answer)).await });
+        let metrics = Metrics::default();
+        let cluster = Cluster {
+            client: config.try_into().unwrap(),
+            readiness: Readiness::waiting_for("the test"),
+            watches: WatchMetrics::new(&metrics),
+            controllers: ControllerMetrics::new(&metrics),
+        };
+        let (sender, mut updates) = tokio::sync::mpsc::channel(3);
+        let deliver = move |update| {
+            let text = match update {
+                Update::Listed(all) => format!("{:?}", std::collections::BTreeSet::from_iter(all.into_keys())),
+                Update::Changed(key, value) => format!("{key} {value:?}"),
+            };
+            sender.try_send(text).ok();
+        };
+        tokio::spawn(cluster.everywhere::<ConfigMap>().watch().digest(cluster, |_| Some(1), deliver));
+        for expected in [r#"{"a/x", "c/x"}"#, "a/x None", "b/x Some(1)"] {
+            assert_eq!(updates.recv().await.unwrap(), expected);
+        }
+    }
+}

@@ -8,6 +8,7 @@ use self::To::{ClusterIp, ExternalIp, LoadBalancer, NodePort};
 use super::{draining, ready, wait_for_service};
 use crate::harness::{
     probe::{self, Outcome, Probe, TRANSPORTS, Transport},
+    process::Process,
     site::{
         CLUSTER_IPS, EXTERNAL_IPS, FAMILIES, Family, KUBE_SERVICE, LAN, LOAD_BALANCERS, POD_RANGES, Site,
         Who::{self, Far, Near, Node, Outsider, Pod, Stranger},
@@ -175,7 +176,7 @@ fn create_services(site: &Site, base: &Value) {
 }
 
 /// It writes its rule for them only in its first sync, and only if their list has come in by then.
-fn kube_proxy_that_knows_the_service_ranges(site: &Site, flags: &[&str]) -> crate::harness::process::Process {
+fn kube_proxy_that_knows_the_service_ranges(site: &Site, flags: &[&str]) -> Process {
     wait::until_some("kube-proxy's rule for the ServiceCIDRs", || {
         let kube_proxy = site.kube_proxy(flags);
         let rules = nft(&site.node, "list ruleset");
