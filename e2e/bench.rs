@@ -1,0 +1,35 @@
+//! `make bench`: each benchmark runs in a sandbox of its own, beside the program that it is measured against.
+
+mod service_proxy;
+
+use std::process::ExitCode;
+
+use crate::{Scenario, harness::sandbox};
+
+pub const ALL: &[Scenario] = &[("bench::service_proxy", service_proxy::run)];
+
+/// Runs those whose name contains `filter`, one after another.
+pub fn launch(filter: &str) -> ExitCode {
+    let names = || ALL.iter().map(|(name, _)| *name);
+    let chosen: Vec<_> = names().filter(|name| name.contains(filter)).collect();
+    if chosen.is_empty() {
+        eprintln!("no benchmark has {filter:?} in its name; there are: {}", names().collect::<Vec<_>>().join(", "));
+        return ExitCode::FAILURE;
+    }
+    if cfg!(debug_assertions) {
+        println!("This is a debug build, so the figures mean nothing.");
+    }
+    let failures = chosen.iter().filter(|name| !sandbox::command(name).status().is_ok_and(|status| status.success()));
+    if failures.count() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// A size that the environment may change.
+fn setting(variable: &str, default: usize) -> usize {
+    std::env::var(variable)
+        .map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{variable} is not a number")))
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    samples[samples.len() / 2]
+}

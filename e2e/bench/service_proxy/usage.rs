@@ -1,0 +1,81 @@
+//! What a process and its children use, from /proc.
+
+use std::{
+    fs,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use nix::{time::clock_getcpuclockid, unistd::Pid};
+
+use crate::harness::wait;
+
+const SAMPLE_EVERY: Duration = Duration::from_millis(50);
+/// The unit of the times in /proc/PID/stat.
+const TICK: Duration = Duration::from_millis(10);
+
+/// The most that a process and its children held together, or that it ever held alone.
+pub struct PeakMemory {
+    stop: mpsc::Sender<()>,
+    sampler: JoinHandle<u64>,
+}
+
+impl PeakMemory {
+    pub fn watch(process: u32) -> Self {
+        let (stop, stopped) = mpsc::channel();
+        let sampler = thread::spawn(move || {
+            let mut peak = 0;
+            while stopped.recv_timeout(SAMPLE_EVERY) == Err(RecvTimeoutError::Timeout) {
+                peak = peak.max(children(process).into_iter().chain([process]).map(resident_bytes).sum());
+            }
+            peak.max(status_bytes(process, "VmHWM:"))
+        });
+        Self { stop, sampler }
+    }
+
+    pub fn finish(self) -> u64 {
+        drop(self.stop);
+        self.sampler.join().unwrap()
+    }
+}
+
+pub fn resident_bytes(process: u32) -> u64 {
+    status_bytes(process, "VmRSS:")
+}
+
+/// In the kernel too, and with that of the children that have ended.
+pub fn cpu_time(process: u32) -> Duration {
+    let own = clock_getcpuclockid(Pid::from_raw(process as i32)).unwrap().now().unwrap();
+    let children: u32 = stat(process).iter().skip(13).take(2).map(|ticks| ticks.parse::<u32>().unwrap()).sum();
+    Duration::from(own) + TICK * children
+}
+
+/// Waits until it has no child, and has next to stopped using the processor.
+pub fn wait_until_idle(process: u32) {
+    wait::until("the proxy to come to rest", || {
+        let before = cpu_time(process);
+        thread::sleep(Duration::from_millis(100));
+        children(process).is_empty() && cpu_time(process).saturating_sub(before) < Duration::from_millis(5)
+    });
+}
+
+/// One that has not yet run its own program still shows its parent's memory, and is left out.
+fn children(parent: u32) -> Vec<u32> {
+    let program = |process: u32| fs::read_link(format!("/proc/{process}/exe")).ok();
+    let all = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    all.filter(|one| stat(*one).get(1) == Some(&parent.to_string()) && program(*one) != program(parent)).collect()
+}
+
+/// The fields after the name.
+fn stat(process: u32) -> Vec<String> {
+    let line = fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
+    line.rsplit(") ").next().unwrap_or_default().split(' ').map(str::to_owned).collect()
+}
+
+fn status_bytes(process: u32, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    let kilobytes =
+        status.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse::<u64>().ok());
+    kilobytes.unwrap_or(0) * 1024
+}
