@@ -2,7 +2,6 @@
 # ENV, USER and LABEL lines. Keep those to one value a line.
 
 FROM rust:1.95-slim-bookworm AS build
-RUN apt-get update && apt-get install --yes --no-install-recommends nftables
 WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry,sharing=locked \

@@ -1,6 +1,6 @@
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo dev test lint unit e2e generate image cluster-tools pod-tools
+.PHONY: help demo dev test lint unit e2e bench generate image cluster-tools pod-tools
 
 BIN := .tools/bin
 E2E := cargo test --locked --test e2e --
@@ -36,9 +36,14 @@ unit: ## Unit tests, and the check that generated files are current
 # Without one of these programs its tests are skipped, and say so. With CI set, they fail.
 e2e: cluster-tools pod-tools ## End-to-end tests; ONLY=text picks those whose name contains it
 	@for tool in nft wireguard-go dbus-daemon systemd-resolved resolvectl; do hack/debian-tools.sh $$tool || true; done
-	@hack/tools.sh prometheus || true
+	@hack/tools.sh kube-proxy prometheus || true
 	@hack/envoy.sh || true
 	$(E2E) $(ONLY)
+
+bench: cluster-tools ## Benchmarks, in release mode; ONLY=text picks those whose name contains it
+	@hack/tools.sh kube-proxy
+	@hack/debian-tools.sh nft
+	cargo test --locked --release --test e2e -- --bench $(ONLY)
 
 generate: ## Write crds/ and the chart's copy from the Rust types
 	REGENERATE=1 cargo test --locked --lib generated_files
@@ -53,7 +58,7 @@ cluster-tools:
 # Only root can run pods, so nobody else waits for these.
 pod-tools:
 ifeq ($(shell id -u),0)
-	@hack/tools.sh kube-controller-manager kube-scheduler kubelet kube-proxy coredns || true
+	@hack/tools.sh kube-controller-manager kube-scheduler kubelet coredns || true
 	@hack/debian-tools.sh containerd containerd-shim-runc-v2 ctr runc iptables busybox \
 		cni-bridge cni-host-local cni-loopback cni-portmap || true
 endif

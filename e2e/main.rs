@@ -1,5 +1,6 @@
-//! The end-to-end tests, `make demo` and `make dev`: one binary. Each scenario runs in a sandbox of its own.
+//! The end-to-end tests, the demo and the benchmarks: one binary. Each scenario runs in a sandbox of its own.
 
+mod bench;
 mod demo;
 mod harness;
 mod tests;
@@ -30,6 +31,8 @@ fn main() -> ExitCode {
             Err(obstacle) => demo::loopback::launch(&obstacle),
         },
         _ if sandbox::check().inspect_err(|problem| eprintln!("{problem}")).is_err() => ExitCode::FAILURE,
+        ["--bench"] => bench::launch(""),
+        ["--bench", filter] => bench::launch(filter),
         ["--dev"] => demo::launch("dev"),
         _ => {
             let trials = tests::ALL.iter().map(|(name, _)| Trial::ignorable_test(*name, || run_outside(name)));
@@ -64,8 +67,12 @@ fn run_here(name: &str) -> ExitCode {
         std::process::exit(1);
     }));
     let demos: [Scenario; 3] = [("loopback-demo", demo::loopback::demo), ("demo", demo::demo), ("dev", demo::dev)];
-    let (_, scenario) =
-        tests::ALL.iter().chain(&demos).find(|(known, _)| *known == name).expect("a scenario of that name");
+    let (_, scenario) = tests::ALL
+        .iter()
+        .chain(&demos)
+        .chain(bench::ALL)
+        .find(|(known, _)| *known == name)
+        .expect("a scenario of that name");
     scenario();
     ExitCode::SUCCESS
 }

@@ -9,6 +9,7 @@ mod liveness;
 mod manager;
 mod manifests;
 mod networks;
+mod node_proxy;
 mod nodes;
 mod packaging;
 mod packets;
@@ -22,6 +23,7 @@ mod setup;
 mod tokens;
 mod tools;
 mod userspace;
+mod vips;
 mod wireguard;
 
 macro_rules! by_name {
@@ -83,6 +85,14 @@ pub const ALL: &[crate::Scenario] = by_name! {
         deleting_one_revokes_its_token_at_once_and_frees_its_id_after_the_quarantine
         a_restore_with_new_uids_and_no_status_gives_the_same_id_and_token
     }
+    node_proxy {
+        udp_flows_move_exactly_when_they_are_stale
+        it_follows_its_node_and_reports_its_health
+        after_random_changes_the_kernel_holds_what_a_fresh_start_gives
+        connections_and_affinity_outlast_a_restart_and_a_flush_is_undone
+        every_kind_of_traffic_fares_as_with_kube_proxy
+        beside_kube_proxy_each_serves_its_own
+    }
     nodes {
         an_agent_joins_within_its_grant_and_shows_in_the_status
         without_a_network_joins_are_refused_and_a_condition_says_why
@@ -96,7 +106,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
     }
     packaging {
         programs_installed_from_the_crate_or_from_git_carry_a_page
-        the_image_is_reproducible_and_holds_three_programs
+        the_image_is_reproducible_and_holds_both_programs
     }
     packets {
         both_families_work_with_each_offload_on_and_off
@@ -176,6 +186,11 @@ pub const ALL: &[crate::Scenario] = by_name! {
         ports_are_forwarded_and_exposed_and_no_others
         streams_arrive_whole_even_under_loss_and_a_reset_stays_a_reset
         bad_flags_are_one_line_and_nothing_is_dialled_before_the_first_join
+    }
+    vips {
+        they_last_and_balance_by_affinity_zone_and_node_in_both_modes
+        a_member_is_ready_by_its_health_check_and_a_udp_flow_leaves_one_that_goes
+        a_rolling_restart_under_load_fails_no_request_and_open_connections_finish
     }
     wireguard {
         either_side_can_start_the_handshake_and_packets_flow_both_ways

@@ -2,12 +2,15 @@
 
 mod dial;
 mod dns;
+mod drain;
+mod health;
 mod host;
 mod mode;
 mod options;
 mod overlap;
 mod packets;
 mod pod;
+mod services;
 mod session;
 mod state;
 mod userspace;
@@ -15,16 +18,20 @@ mod userspace;
 use std::time::{Duration, Instant};
 
 use prometheus::IntCounterVec;
+use tokio::sync::watch;
 
 pub use options::Options;
 
 use self::{
     dial::Credentials,
+    drain::Drain,
     mode::Mode,
+    services::feed::Feed,
     session::{Agent, NoUdp},
     state::State,
 };
 use crate::{
+    balancer::{Balancer, Locality},
     process::{
         admin::{self, Readiness},
         logging::Complaints,
@@ -32,7 +39,7 @@ use crate::{
         retry::Backoff,
         tasks::{self, Tasks, unless},
     },
-    wire::control::Refusal,
+    wire::control::{MemberState, Refusal},
 };
 
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
@@ -50,15 +57,53 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (metrics, readiness, mut tasks) =
         (Metrics::default(), Readiness::waiting_for(session::TOPIC), Tasks::default());
     admin::serve_both(&mut tasks, options.admin_addr, &readiness, &metrics)?;
-    let (resolver, questions) = dns::Resolver::new(&metrics);
+    let balancer = mode.balancer(&metrics, &mut tasks)?;
+    let (resolver, questions) = dns::Resolver::new(balancer.as_ref().map(Balancer::status), &metrics);
+    let (zone, node) = (declared.zone.clone().unwrap_or_default(), declared.node_name.clone().unwrap_or_default());
+    let here = Locality { zone, node, ..Locality::default() };
+    balancer.as_ref().inspect(|balancer| balancer.update(|catalog| catalog.set_locality(here.clone())));
+    resolver.zone().here = here;
     let (host, packets) = mode.start(&options, state.key.clone(), &resolver, &metrics, &mut tasks)?;
-    let connected = metrics.gauge("agent_connected", "1 while the agent is a member and its packets get through.");
-    let peers = Default::default();
-    let agent = Agent { options, declared, state, host, packets, resolver, questions, readiness, connected, peers };
+
+    let standing = watch::Sender::new(MemberState { ready: options.health_check.is_none(), terminating: false });
+    if let Some(check) = options.health_check.clone() {
+        tasks.spawn("the health check", check.run(options.health_check_interval, standing.clone()));
+    }
+    let drain = Drain {
+        state: standing.clone(),
+        resolver: resolver.clone(),
+        inbound: host.inbound(),
+        received_packets: packets.received.clone(),
+    };
+    let drain = drain.run(options.drain_timeout);
+    let agent = Agent {
+        connected: metrics.gauge("agent_connected", "1 while the agent is a member and its packets get through."),
+        services: Feed::new(resolver.clone(), balancer.clone()),
+        standing: standing.subscribe(),
+        peers: Default::default(),
+        options,
+        declared,
+        state,
+        host,
+        packets,
+        resolver,
+        questions,
+        readiness,
+    };
     tasks.spawn("the connection", stay_connected(agent, join_counters(&metrics)));
-    let failure = unless(stop, tasks.failure()).await;
+
+    let leave = async {
+        stop.await;
+        if let Ok(second_signal) = tasks::termination() {
+            unless(second_signal, drain).await;
+        }
+    };
+    let failure = unless(leave, tasks.failure()).await;
     // Dropping the tasks undoes what they have set up on the host.
     tasks.stop().await;
+    if let Some(Err(error)) = balancer.as_ref().map(Balancer::remove) {
+        tracing::warn!("cannot remove the services' rules: {error:#}");
+    }
     failure.map_or(Ok(()), Err)
 }
 

@@ -3,6 +3,7 @@
 pub mod cache;
 pub mod claims;
 pub mod controller;
+pub mod digest;
 pub mod events;
 pub mod index;
 pub mod leader;
@@ -32,9 +33,19 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn connect(metrics: &Metrics, readiness: &Readiness) -> anyhow::Result<Self> {
+        Self::connect_to(None, metrics, readiness).await
+    }
+
+    /// `server` replaces the configured address, and nothing else.
+    pub async fn connect_to(
+        server: Option<hyper::Uri>,
+        metrics: &Metrics,
+        readiness: &Readiness,
+    ) -> anyhow::Result<Self> {
         const NO_ACCESS: &str = "no access to Kubernetes: set KUBECONFIG, or run in a pod with a ServiceAccount";
         // kube's errors repeat their sources, so only the outermost is shown.
         let mut config = Config::infer().await.map_err(|error| anyhow::anyhow!("{NO_ACCESS} ({error})"))?;
+        config.cluster_url = server.unwrap_or(config.cluster_url);
         config.connect_timeout = Some(Duration::from_secs(5));
         config.read_timeout = Some(Duration::from_secs(u64::from(WATCH_SECONDS) + 15));
         config.reset_reader_on_write = true;

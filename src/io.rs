@@ -1,9 +1,14 @@
 //! Packet I/O and the host's network settings. All that is specific to Linux is here.
 
 pub mod coalesce;
+pub mod conntrack;
+pub mod netfilter;
 pub mod netlink;
+pub mod nftables;
 pub mod poll;
 pub mod resolv_conf;
 pub mod resolver;
+pub mod sockets;
+pub mod transport;
 pub mod tun;
 pub mod udp;

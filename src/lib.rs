@@ -1,15 +1,17 @@
 //! The code behind `vpc-manager` and `vpc-dataplane`. The programs are the product: all that is public here is
 //! how to start them.
 //!
-//! Each module uses only the ones listed before it, and the last three do not use each other:
-//! `overlay`, `api`, `process`, `auth`, `cluster`, `wire`, `io`, `manager`, `relay`, `agent`.
+//! Each module uses only the ones listed before it, and the last four do not use each other:
+//! `overlay`, `api`, `process`, `auth`, `cluster`, `wire`, `io`, `balancer`, `manager`, `relay`, `agent`, `node`.
 
 mod agent;
 mod api;
 mod auth;
+mod balancer;
 mod cluster;
 mod io;
 mod manager;
+mod node;
 mod overlay;
 mod process;
 mod relay;
@@ -55,6 +57,8 @@ enum Role {
     Agent(agent::Options),
     /// Ask a running role whether it is ready, and print what it waits for
     Ready(process::probe::Options),
+    /// Serve Kubernetes Services on this node, beside kube-proxy or in its place
+    Node(node::Options),
 }
 
 /// Runs `vpc-manager` with this process's arguments.
@@ -73,5 +77,6 @@ pub fn dataplane_main() -> ExitCode {
         Role::Relay(options) => process::run(&logging, relay::run(options)),
         Role::Agent(options) => process::run(&logging, agent::run(options)),
         Role::Ready(options) => process::probe::run(&options),
+        Role::Node(options) => process::run(&logging, node::run(options)),
     }
 }

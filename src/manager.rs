@@ -10,6 +10,7 @@ mod liveness;
 mod network;
 mod node;
 mod options;
+mod pods;
 mod presence;
 mod proxy;
 mod service;

@@ -9,6 +9,7 @@ mod feed;
 mod forwarder;
 mod links;
 mod listener;
+mod listing;
 mod mailbox;
 mod nodes;
 mod options;

@@ -6,3 +6,4 @@ pub mod connect;
 pub mod control;
 pub mod datagram;
 pub mod link;
+pub mod services;

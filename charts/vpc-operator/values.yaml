@@ -73,6 +73,30 @@ sidecar:
   resources:
     requests: {cpu: 10m, memory: 32Mi}
 
+# A service proxy for Kubernetes Services on every node. Its namespace needs Pod Security "privileged".
+node:
+  enabled: false
+  # labelled serves the Services with service.kubernetes.io/service-proxy-name=vpc-operator; all replaces kube-proxy.
+  services: labelled
+  # The API server's own https://HOST:PORT. It is required with services: all.
+  apiServer: ""
+  # Traffic to a cluster IP from any other source is masqueraded.
+  podCIDRs: []
+  # Sets the host's conntrack limits as kube-proxy does, which takes a privileged container.
+  tuneConntrack: false
+  # On the node itself, for probes and metrics.
+  adminPort: 6084
+  # Further flags; see `vpc-dataplane node --help`.
+  extraArgs: []
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+  podAnnotations: {}
+  podLabels: {}
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  tolerations: [{operator: Exists}]
+  affinity: {}
+
 monitoring:
   # prometheus.io/* annotations on the manager's and the relays' pods.
   scrapeAnnotations: true

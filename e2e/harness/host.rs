@@ -68,7 +68,7 @@ impl Host {
         host
     }
 
-    fn unplugged(name: &str) -> Self {
+    pub fn unplugged(name: &str) -> Self {
         let holder = Process::start(
             &format!("host-{name}"),
             Command::new("unshare").args(["--net", "--mount", "sleep", "infinity"]),

@@ -323,7 +323,7 @@ fn install_account(cluster: &Cluster) -> String {
         "--kube-version=1.34.0",
     ]);
     let account =
-        run(helm.args(["--namespace", NAMESPACE, "--set=node.enabled=true", "--show-only=templates/node-rbac.yaml"]));
+        run(helm.args(["--namespace", NAMESPACE, "--set=node.enabled=true", "--show-only=templates/node/rbac.yaml"]));
     cluster.api.create(Kind::v1("", "Namespace"), NAMESPACE, json!({}));
     cluster.kubectl(&["create", "--validate=false", "-f", &sandbox::write("account.yaml", account)]);
     cluster.kubeconfig_of("vpc-node")

@@ -219,7 +219,7 @@ impl Credential {
 }
 
 impl Role {
-    fn with_admin_address(name: &str, command: &mut Command, address: IpAddr) -> Self {
+    pub fn with_admin_address(name: &str, command: &mut Command, address: IpAddr) -> Self {
         let address = free_address(address);
         Self {
             process: Process::start(name, command.args(["--admin-addr", &address])),
@@ -265,7 +265,7 @@ fn free_address(address: IpAddr) -> String {
     format!("{address}:{}", NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
-fn http_get(address: &str, path: &str) -> Option<String> {
+pub fn http_get(address: &str, path: &str) -> Option<String> {
     let mut stream = TcpStream::connect(address).ok()?;
     stream.set_read_timeout(Some(wait::PATIENCE)).ok()?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;

@@ -51,10 +51,8 @@ pub fn a_pods_token_admits_it_within_its_entry_until_the_entry_or_the_pod_goes()
     let agent = pod.start_agent(&host, &["--pod-labels-file", &labels]).ready();
     let tunnel = world.tunnel_of("web.1");
     let uid = &world.get(POD, "web.1")["metadata"]["uid"];
-    assert_eq!(
-        tunnel["spec"]["identity"],
-        json!({"kind": "ServiceAccount", "issuer": "default/web", "name": "web.1", "uid": uid})
-    );
+    assert_eq!(tunnel["spec"]["identity"], json!({"kind": "ServiceAccount", "issuer": "default/web", "name": "web.1"}));
+    assert_eq!(tunnel["spec"]["podRef"], json!({"namespace": "default", "name": "web.1", "uid": uid}));
     assert_eq!(world.names(TUNNEL, "app=web,team=shop,!secret").len(), 1);
     let address = world.addresses_of("web.1")[1];
     assert_eq!(traffic::resolve(&host, "web.1.default.pod.red.vpc.internal"), Ok(vec![address]));

@@ -30,6 +30,7 @@ pub fn it_renders_the_same_bytes_twice_and_names_a_bad_value() {
         ("manager.replicas=-1", "/manager/replicas"),
         ("relay.expose.addresses={no-port}", "/relay/expose/addresses"),
         ("relay.expose.type=HostPort,relay.expose.port=443", "/relay/expose/port"),
+        ("node.services=all", "/node/apiServer"),
         ("image.repository=", "/image/repository"),
         ("logLevel=loud", "/logLevel"),
     ] {
@@ -50,6 +51,7 @@ pub fn the_api_server_takes_each_set_of_values_and_a_relay_follows_its_load_bala
     let values = format!("--values={}", sandbox::write("values.json", values.to_string()));
     for flags in [
         &values,
+        "--set=node.enabled=true,node.services=all,node.apiServer=https://10.0.0.1:6443,node.tuneConntrack=true",
         "--set=relay.expose.type=HostPort,sidecar.privileged=true,monitoring.dashboard.enabled=true",
         "--set=relay.expose.type=NodePort,relay.expose.addresses={$(POD_NAME).example.com:6081}",
         "--values=charts/vpc-operator/examples/gke.yaml",

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::harness::{
     host::Host,
     process::{run, try_run},
-    sandbox::{repository, scratch, tool},
+    sandbox::{repository, scratch},
     traffic, wait,
     world::{self, MANAGER, World},
 };
@@ -43,8 +43,7 @@ pub fn programs_installed_from_the_crate_or_from_git_carry_a_page() {
     }
 }
 
-pub fn the_image_is_reproducible_and_holds_three_programs() {
-    tool("nft");
+pub fn the_image_is_reproducible_and_holds_both_programs() {
     let build = |archive: &str, name: &str, umask: &str| {
         let mut shell = Command::new("sh");
         shell.current_dir(scratch()).env("TMPDIR", scratch()).env("IMAGE", name);
@@ -64,7 +63,7 @@ pub fn the_image_is_reproducible_and_holds_three_programs() {
     assert_eq!(config["Labels"]["org.opencontainers.image.version"], VERSION);
 
     let programs = shell("tar -xOf first.tar layer.tar | tar -t | sed -n 's|.*bin/\\(.\\)|\\1|p'");
-    assert_eq!(programs, "nft\nvpc-dataplane\nvpc-manager\n");
+    assert_eq!(programs, "vpc-dataplane\nvpc-manager\n");
     for bad in ["untagged", "Upper:1", "a\":\"b"] {
         assert!(build("bad.tar", bad, "022").unwrap_err().contains("is no image name"));
     }

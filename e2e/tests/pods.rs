@@ -7,7 +7,7 @@ use std::{collections::BTreeSet, fs, process::Command};
 use serde_json::{Value, json};
 
 use crate::harness::{
-    api::{CRD, EVENT, Kind, NAMESPACE, NETWORK, NODE, PROXY, RELAY, SECRET, SERVICE, TUNNEL, items, text},
+    api::{CRD, EVENT, Kind, NAMESPACE, NETWORK, NODE, PROXY, RELAY, SECRET, SERVICE, SLICE, TUNNEL, items, text},
     host::Host,
     pods::{APP_IMAGE, OUTSIDE_NAME, POD, Pods, is_ready},
     process::{run, try_run},
@@ -35,6 +35,9 @@ pub fn injected_pods_and_outside_machines_reach_each_other_in_both_modes() {
         .unwrap()
         .push(json!({"namespace": "strict", "name": "default", "labels": {"app": "strict"}}));
     pods.patch(NETWORK, "demo", json!({"spec": {"serviceAccounts": accounts}}));
+    // The sidecar must keep the limits that it is given after its injection.
+    let limits = json!([{"type": "Container", "max": {"memory": "1Gi"}, "defaultRequest": {"memory": "16Mi"}}]);
+    pods.create(Kind::v1("", "LimitRange").within("strict"), "limits", json!({"spec": {"limits": limits}}));
     create_pod(&pods, "strict", "server", restricted_server());
     create_pod(&pods, "default", "stranger", member(json!({})));
     pods.cluster.helm(&["test", "vpc-operator", "-n", NAMESPACE]).unwrap();
@@ -69,8 +72,10 @@ pub fn injected_pods_and_outside_machines_reach_each_other_in_both_modes() {
     other_names_resolve_as_before(&pods, [&client, &userspace_client]);
     a_job_has_the_network_at_once_and_completes(&pods);
     a_killed_sidecar_returns_with_its_address(&pods);
+    a_pod_is_an_endpoint_from_its_readiness_to_its_deletion(&pods, [&client, &userspace_client]);
     a_stranger_is_kept_out_and_told_why(&pods);
     a_relay_can_read_no_credential(&pods);
+    the_node_proxy_serves_a_labelled_service(&pods, &client);
     metrics::every_role_is_scraped_and_every_named_metric_exists(&pods);
 }
 
@@ -121,6 +126,37 @@ fn a_killed_sidecar_returns_with_its_address(pods: &Pods) {
     }
 }
 
+fn a_pod_is_an_endpoint_from_its_readiness_to_its_deletion(pods: &Pods, clients: [&str; 2]) {
+    let selection = json!({"matchLabels": {"app": "slow"}});
+    let spec =
+        json!({"networkRef": {"name": "demo"}, "selector": selection, "ports": [{"port": 80, "targetPort": 8080}]});
+    pods.create(SERVICE, "slow", json!({"spec": spec}));
+    let mut pod = member(json!({"terminationGracePeriodSeconds": 600, "containers": [{
+        "name": "app", "image": APP_IMAGE, "command": ["httpd", "-f", "-p", "8080", "-h", "/tmp"],
+        "readinessProbe": {"httpGet": {"port": 8080}, "periodSeconds": 1},
+        "lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", "until [ -e /tmp/done ]; do sleep 0.1; done"]}}},
+    }]}));
+    pod["metadata"]["labels"]["app"] = json!("slow");
+    create_pod(pods, DEMO, "slow", pod);
+    let endpoint =
+        || pods.list(SLICE, "vpc.apoxy.dev/service=slow").pop().map(|mut slice| slice["endpoints"][0].take());
+    let expect = |ready: bool, serving: bool, terminating: bool| {
+        let conditions = json!({"ready": ready, "serving": serving, "terminating": terminating});
+        wait::until_eq(Some(conditions), || endpoint().map(|mut endpoint| endpoint["conditions"].take()));
+    };
+    expect(false, false, false);
+    assert_eq!(endpoint().unwrap()["nodeName"], "node");
+    wait::until("the app", || pods.exec(DEMO, "slow", "app", &["sh", "-c", "echo up > /tmp/index.html"]).is_ok());
+    expect(true, true, false);
+    pods.delete(POD.within(DEMO), "slow");
+    expect(false, true, true);
+    for client in clients {
+        wait::until_eq(Ok("up\n".to_owned()), || curl(pods, client, "http://slow.demo.vpc.internal/"));
+    }
+    pods.exec(DEMO, "slow", "app", &["touch", "/tmp/done"]).ok();
+    wait::until("the pod to go", || !pods.exists(POD.within(DEMO), "slow"));
+}
+
 fn a_stranger_is_kept_out_and_told_why(pods: &Pods) {
     const WHY: &str = "ServiceAccount default/default may not join network demo: add it to";
     let says_why = |event: &Value| event["regarding"]["name"] == "stranger" && text(&event["note"]).contains(WHY);
@@ -136,6 +172,18 @@ fn a_stranger_is_kept_out_and_told_why(pods: &Pods) {
     );
     let refusal = pods.try_create(POD.within("strict"), "tun", member(json!({}))).unwrap_err().to_string();
     assert!(refusal.contains("PodSecurity") && refusal.contains("NET_ADMIN"), "{refusal}");
+}
+
+fn the_node_proxy_serves_a_labelled_service(pods: &Pods, client: &str) {
+    pods.patch(
+        NAMESPACES,
+        NAMESPACE,
+        json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "privileged"}}}),
+    );
+    helm(pods, "upgrade", CHART, "relay.expose.type=NodePort,node.enabled=true,node.podCIDRs={10.244.0.0/24}");
+    let label = "--labels=service.kubernetes.io/service-proxy-name=vpc-operator";
+    pods.cluster.kubectl(&["-n", DEMO, "expose", "deployment/web", "--name=ours", "--port=8080", label]);
+    wait::until("the labelled Service", || curl(pods, client, "http://ours:8080/").is_ok());
 }
 
 fn a_relay_can_read_no_credential(pods: &Pods) {

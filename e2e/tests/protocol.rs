@@ -72,9 +72,9 @@ pub fn a_member_gets_a_snapshot_then_changes_and_peers_only_on_request() {
     let changes: Vec<Value> = (0..3).map(|_| watcher.next()).collect();
     assert!(changes.contains(&json!({"type": "service", "name": "web", "hostname": "web"})), "{changes:?}");
     for address in &addresses {
-        assert!(
-            changes.iter().any(|c| c["type"] == "slice" && c["service"] == "web" && c["addresses"] == json!([address]))
-        );
+        assert!(changes.iter().any(|c| c["type"] == "slice"
+            && c["service"] == "web"
+            && c["endpoints"] == json!([{"address": address, "serving": true, "terminating": false}])));
     }
     world.delete(SERVICE, "web");
     let mut removals: Vec<_> = (0..3).map(|_| watcher.next()["type"].to_string()).collect();

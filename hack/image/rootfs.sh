@@ -9,7 +9,6 @@ repository=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")/../.." && pwd)
 root=${1:?name the folder to fill}
 binaries=${2-}
 
-"$repository/hack/debian-tools.sh" nft
 if [[ ! $binaries ]]; then
     binaries=$repository/target/image/release
     # Panic messages name source files. Without the builder's home folder in them, every builder gets the same bytes.
@@ -17,10 +16,7 @@ if [[ ! $binaries ]]; then
         --config "build.rustflags=['--remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=/cargo']")
 fi
 
-"$repository/hack/image/programs.sh" "$root" "$binaries"/vpc-{manager,dataplane} \
-    "${VPC_TOOLS_DIR:-$repository/.tools}/bin/nft"
+"$repository/hack/image/programs.sh" "$root" "$binaries"/vpc-{manager,dataplane}
 install -Dm644 "$repository/LICENSE" "$root/usr/share/licenses/vpc-operator/LICENSE"
 printf '%s\n' root:x:0:0::/: nonroot:x:65532:65532::/: >"$root/etc/passwd"
 printf '%s\n' root:x:0: nonroot:x:65532: >"$root/etc/group"
-# nft looks protocols up by name.
-printf '%s\n' 'icmp 1' 'tcp 6' 'udp 17' 'ipv6-icmp 58' 'sctp 132' >"$root/etc/protocols"

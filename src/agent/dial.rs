@@ -103,6 +103,8 @@ pub async fn join(
                         name: declared.name.clone(),
                         labels: declared.labels.clone(),
                         routes: declared.routes.clone(),
+                        zone: declared.zone.clone(),
+                        node_name: declared.node_name.clone(),
                         pod_labels: presented.pod_labels.clone(),
                         capabilities: vec![PEER_REMOVAL.to_owned()],
                     };

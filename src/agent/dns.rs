@@ -5,13 +5,17 @@ pub mod server;
 mod upstream;
 pub mod zone;
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use hickory_proto::op::{Message, ResponseCode};
 use parking_lot::{Mutex, MutexGuard};
 use prometheus::IntCounterVec;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     time::timeout,
 };
 
@@ -20,11 +24,15 @@ use self::{
     upstream::Upstreams,
     zone::{Found, Zone},
 };
-use crate::process::metrics::Metrics;
+use crate::{
+    balancer::{Status, TableStatus},
+    process::metrics::Metrics,
+};
 
 const RELAY_TIMEOUT: Duration = Duration::from_secs(2);
 /// For the whole of one query, with all its search domains and servers.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(8);
+const RULES_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_QUEUED_QUESTIONS: usize = 256;
 
 /// A member's name, which only the relay knows: agents are not told of every member.
@@ -39,20 +47,41 @@ pub struct Resolver {
     upstreams: Arc<Upstreams>,
     questions: mpsc::Sender<Question>,
     queries: IntCounterVec,
+    services_changed: watch::Sender<()>,
+    /// The state of the service proxy, if there is one.
+    rules: Option<watch::Receiver<Status>>,
 }
 
 impl Resolver {
-    pub fn new(metrics: &Metrics) -> (Self, mpsc::Receiver<Question>) {
+    pub fn new(rules: Option<watch::Receiver<Status>>, metrics: &Metrics) -> (Self, mpsc::Receiver<Question>) {
         let (questions, asked) = mpsc::channel(MAX_QUEUED_QUESTIONS);
         let queries = metrics.counters("agent_dns_queries_total", "DNS queries, by their result.", &["result"]);
         for result in ["answered", "no_such_name", "failed"] {
             queries.with_label_values(&[result]);
         }
-        (Self { zone: Arc::default(), upstreams: Arc::default(), questions, queries }, asked)
+        let services_changed = watch::Sender::new(());
+        (Self { zone: Arc::default(), upstreams: Arc::default(), questions, queries, services_changed, rules }, asked)
     }
 
     pub fn zone(&self) -> MutexGuard<'_, Zone> {
         self.zone.lock()
+    }
+
+    pub fn services_changed(&self) {
+        self.services_changed.send_replace(());
+    }
+
+    pub async fn until(&self, holds: impl Fn(&Zone) -> bool) {
+        self.services_changed.subscribe().wait_for(|()| holds(&self.zone())).await.ok();
+    }
+
+    /// A connection that comes before its VIP's rule keeps missing it, since only a flow's first packet is translated.
+    pub async fn rules_programmed(&self) {
+        let Some(mut rules) = self.rules.clone() else { return };
+        let asked = Instant::now();
+        let is_done =
+            |table: &TableStatus| table.problem.is_some() || table.behind_since.is_none_or(|since| since > asked);
+        timeout(RULES_TIMEOUT, async { drop(rules.wait_for(|status| status.values().all(is_done)).await) }).await.ok();
     }
 
     /// `None` for what is not a query at all.
@@ -89,7 +118,10 @@ impl Resolver {
     async fn resolve_exactly(&self, request: &Request, name: &str) -> Message {
         let found = self.zone().find(name);
         let addresses = match found {
-            Found::Addresses(addresses) => Some(addresses),
+            Found::Addresses(addresses) => {
+                self.rules_programmed().await;
+                Some(addresses)
+            }
             Found::Missing => None,
             Found::Unknown => return request.failure(ResponseCode::ServFail),
             Found::AtRelay(relative) => match self.ask_relay(relative).await {

@@ -47,6 +47,10 @@ impl Host {
         let resolv_conf = options.edit_resolv_conf.then(Takeover::prepare).transpose();
         let resolv_conf = resolv_conf.context("cannot write /etc/resolv.conf for --edit-resolv-conf")?;
         resolver.zone().host_domains = resolv_conf.iter().flat_map(|file| file.search_domains.clone()).collect();
+        resolver.zone().sole_server_for = resolv_conf.as_ref().map(|_| options.network.clone());
+        // Programs that read the file before a crash of ours are asking there still.
+        let early = options.dns_addr.filter(|_| resolv_conf.is_some());
+        let server = early.map(|address| Server::start_at(address, &resolver)).transpose()?;
         Ok(Self {
             link,
             netlink,
@@ -54,7 +58,7 @@ impl Host {
             dns_addr: options.dns_addr,
             resolver,
             attached: Vec::new(),
-            server: None,
+            server,
             advice: String::new(),
             complaints,
         })
@@ -160,8 +164,7 @@ impl Host {
             Server::start(&addresses, Some(&clients), &self.resolver)
         };
         self.server = Some(match self.dns_addr {
-            Some(address) => Server::start(&[address], None, &self.resolver)
-                .with_context(|| format!("cannot serve DNS on {address}; choose another --dns-addr"))?,
+            Some(address) => Server::start_at(address, &self.resolver)?,
             None => on_port(53).or_else(|error| {
                 tracing::warn!("cannot serve DNS on port 53 ({error}), so another is used: grant NET_BIND_SERVICE, or pass --dns-addr");
                 on_port(0).context("cannot serve DNS; pass --dns-addr")

@@ -5,13 +5,15 @@ use std::net::IpAddr;
 use super::{
     Options,
     dns::Resolver,
+    drain::Inbound,
     host,
     packets::{self, Counters, Packets, TunDevice},
     userspace::{self, Listeners},
 };
 use crate::{
     auth::proof::PrivateKey,
-    io::tun::Tun,
+    balancer::{Balancer, Config, Family, Profile},
+    io::{sockets, tun::Tun},
     overlay::address::{Index, Ranges},
     process::{metrics::Metrics, tasks::Tasks},
     wire::{
@@ -39,6 +41,14 @@ impl Mode {
         } else {
             Tun::open(MTU, !options.no_tun_offload).map(Self::Tun)
         }
+    }
+
+    /// In userspace mode each connection is balanced as it is dialled.
+    pub fn balancer(&self, metrics: &Metrics, tasks: &mut Tasks) -> anyhow::Result<Option<Balancer>> {
+        let Self::Tun(tun) = self else { return Ok(None) };
+        let config =
+            Config { table: tun.link.name.clone(), families: vec![Family::V4, Family::V6], profile: Profile::Member };
+        Balancer::start(&config, metrics, tasks).map(Some)
     }
 
     pub fn start(
@@ -70,6 +80,13 @@ impl Host {
         match self {
             Self::Tun(host) => host.attach(ranges, index, relays).await,
             Self::Userspace(host) => Ok(host.attach(ranges, index)),
+        }
+    }
+
+    pub fn inbound(&self) -> Inbound {
+        match self {
+            Self::Tun(_) => Box::new(sockets::inbound_connections),
+            Self::Userspace(host) => host.inbound(),
         }
     }
 

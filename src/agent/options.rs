@@ -1,16 +1,16 @@
-use std::{env, path::PathBuf};
+use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::{Context, ensure};
 use ipnet::IpNet;
 
-use super::userspace;
+use super::{health::Check, pod, userspace};
 use crate::{
     overlay::{
         address::parse_route,
         labels::{self, Labels},
-        names::{HostPort, label_from_hostname, parse_dns_label},
+        names::{HostPort, label_from_hostname, parse_dns_label, parse_dns_name},
     },
-    process::flags::ListenAddr,
+    process::flags::{ListenAddr, parse_duration, parse_interval},
     wire::control::MAX_ROUTES,
 };
 
@@ -40,6 +40,21 @@ pub struct Options {
     /// A range to list in this member's Tunnel; no traffic is routed to it; may be repeated
     #[arg(long, env = "VPC_ROUTE", value_delimiter = ',', value_name = "CIDR", value_parser = parse_route)]
     route: Vec<IpNet>,
+    /// For services that prefer nearby members [default: the pod's label topology.kubernetes.io/zone]
+    #[arg(long, env = "VPC_ZONE", value_parser = labels::parse_zone)]
+    zone: Option<String>,
+    /// For services that prefer members on the client's node
+    #[arg(long, env = "VPC_NODE_NAME", value_name = "NAME", value_parser = parse_dns_name)]
+    node_name: Option<String>,
+    /// This member gets a service's connections only while tcp://HOST:PORT connects, or http://HOST:PORT/PATH answers 2xx or 3xx
+    #[arg(long, env = "VPC_HEALTH_CHECK", value_name = "URL")]
+    pub health_check: Option<Check>,
+    /// From one health check to the next. Two failures in a row make the member not ready
+    #[arg(long, env = "VPC_HEALTH_CHECK_INTERVAL", default_value = "2s", value_name = "DURATION", value_parser = parse_interval)]
+    pub health_check_interval: Duration,
+    /// On SIGTERM, how long connections from other members may take to finish
+    #[arg(long, env = "VPC_DRAIN_TIMEOUT", default_value = "30s", value_name = "DURATION", value_parser = parse_duration)]
+    pub drain_timeout: Duration,
     /// Keeps this member's key, and so its address [default: /var/lib/vpc-operator/NETWORK for root, else under ~/.local/state]
     #[arg(long, env = "VPC_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
@@ -67,6 +82,8 @@ pub struct Declared {
     pub name: String,
     pub labels: Labels,
     pub routes: Vec<String>,
+    pub zone: Option<String>,
+    pub node_name: Option<String>,
 }
 
 impl Options {
@@ -85,7 +102,9 @@ impl Options {
             ensure!(!self.no_tun_offload, "--no-tun-offload needs a TUN device: leave out either it or --userspace");
         }
         self.userspace.check()?;
-        Ok(Declared { name, labels, routes: self.route.iter().map(IpNet::to_string).collect() })
+        let zone = self.zone.clone().or(pod::labels(self)?.remove(labels::ZONE)).filter(|zone| !zone.is_empty());
+        let routes = self.route.iter().map(IpNet::to_string).collect();
+        Ok(Declared { name, labels, routes, zone, node_name: self.node_name.clone() })
     }
 
     pub(super) fn state_dir(&self) -> anyhow::Result<PathBuf> {

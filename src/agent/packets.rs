@@ -13,6 +13,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use prometheus::IntCounter;
 use tokio::sync::{mpsc, watch};
 
 use self::engine::{Dropped, Engine, Output};
@@ -66,6 +67,7 @@ pub struct Packets {
     commands: mpsc::Sender<Command>,
     waker: Arc<Waker>,
     pub requests: mpsc::Receiver<Request>,
+    pub received: IntCounter,
     /// The session whose UDP address the relay has confirmed of late.
     pub bound: watch::Receiver<Option<u32>>,
 }
@@ -91,7 +93,13 @@ pub fn start<D: Device>(
     let (commands, inbox) = mpsc::channel(MAX_QUEUED_COMMANDS);
     let (outbox, requests) = mpsc::channel(2 * MAX_PEERS);
     let bound = watch::Sender::new(None);
-    let handle = Packets { commands, waker: waker.clone(), requests, bound: bound.subscribe() };
+    let handle = Packets {
+        commands,
+        waker: waker.clone(),
+        requests,
+        received: counters.received_packets(),
+        bound: bound.subscribe(),
+    };
     tasks.spawn_thread("packets", move || {
         let device = open([waker.as_fd(), socket.as_fd()])?;
         let (engine, output) = (Engine::new(key), Output::new(device.has_offload()));

@@ -9,23 +9,24 @@ use std::{
 use anyhow::bail;
 use prometheus::IntGauge;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{mpsc, oneshot, watch},
     time::{Instant, MissedTickBehavior, interval},
 };
 
 use super::{
     Options,
     dial::Connection,
-    dns::{Question, Resolver, zone::Services},
+    dns::{Question, Resolver},
     mode::Host,
     options::Declared,
     packets::{Command, Packets, Request},
+    services::feed::Feed,
     state::State,
 };
 use crate::{
     overlay::address::Index,
     process::admin::Readiness,
-    wire::control::{Families, PING_INTERVAL, ToAgent, ToRelay},
+    wire::control::{Families, MemberState, PING_INTERVAL, ToAgent, ToRelay},
 };
 
 pub const TOPIC: &str = "a relay";
@@ -41,6 +42,8 @@ pub struct Agent {
     pub host: Host,
     pub packets: Packets,
     pub resolver: Resolver,
+    pub services: Feed,
+    pub standing: watch::Receiver<MemberState>,
     pub questions: mpsc::Receiver<Question>,
     pub readiness: Readiness,
     pub connected: IntGauge,
@@ -52,7 +55,6 @@ struct Session<'a> {
     agent: &'a mut Agent,
     connection: Connection,
     families: Families,
-    snapshot: Option<Services>,
     synced: bool,
     /// Since when UDP has had no answer.
     unbound_since: Option<Instant>,
@@ -68,6 +70,7 @@ impl Agent {
         let relays: Vec<_> =
             connection.udp_addresses.iter().chain([&connection.tcp_address]).map(|relay| relay.ip()).collect();
         let families = self.host.attach(welcome.ranges, welcome.index, &relays).await?;
+        self.resolver.zone().own = welcome.ranges.prefixes_of(welcome.index).map(|own| own.network()).collect();
         let (relay, key) = (connection.udp_addresses.clone(), connection.binding_key.clone());
         self.packets
             .send(Command::Connect {
@@ -82,7 +85,6 @@ impl Agent {
             agent: self,
             connection,
             families,
-            snapshot: None,
             synced: false,
             unbound_since: Some(Instant::now()),
             announced: false,
@@ -102,7 +104,7 @@ impl Agent {
         for index in std::mem::take(&mut self.peers) {
             self.packets.send(Command::Peer { index, key: None }).await;
         }
-        self.resolver.zone().services = None;
+        self.services.clear();
     }
 }
 
@@ -112,6 +114,7 @@ impl Session<'_> {
         for &index in &self.agent.peers {
             self.connection.sender.feed(&ToRelay::Lookup { index }).await?;
         }
+        self.tell_standing().await?;
         let mut ping = interval(PING_INTERVAL);
         ping.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
@@ -120,6 +123,7 @@ impl Session<'_> {
                 Some(request) = self.agent.packets.requests.recv() => self.on_request(request).await?,
                 Ok(()) = self.agent.packets.bound.changed() => self.on_binding().await?,
                 Some(question) = self.agent.questions.recv() => self.on_question(question).await?,
+                Ok(()) = self.agent.standing.changed() => self.tell_standing().await?,
                 _ = ping.tick() => {
                     self.connection.sender.ping().await?;
                     self.open_questions.retain(|_, asker| !asker.is_closed());
@@ -143,20 +147,17 @@ impl Session<'_> {
                     tracing::warn!("cannot store the new CA ({error}): update --ca-file, or make --state-dir writable");
                 }
             }
-            ToAgent::Reset => self.snapshot = Some(Services::default()),
+            ToAgent::Reset => agent.services.begin_snapshot(),
             ToAgent::Synced => {
-                if let Some(snapshot) = self.snapshot.take() {
-                    agent.resolver.zone().services = Some(snapshot);
-                }
+                agent.services.end_snapshot();
+                agent.resolver.rules_programmed().await;
                 self.synced = true;
                 self.report();
             }
-            ToAgent::Service { name, hostname } => self.edit(|services| services.set_service(name, Some(hostname)))?,
-            ToAgent::ServiceGone { name } => self.edit(|services| services.set_service(name, None))?,
-            ToAgent::Slice { name, service, addresses } => {
-                self.edit(|services| services.set_slice(name, Some((service, addresses))))?
-            }
-            ToAgent::SliceGone { name } => self.edit(|services| services.set_slice(name, None))?,
+            ToAgent::Service { name, service } => agent.services.set_service(&name, Some(service))?,
+            ToAgent::ServiceGone { name } => agent.services.set_service(&name, None)?,
+            ToAgent::Slice { name, slice } => agent.services.set_slice(&name, Some(slice))?,
+            ToAgent::SliceGone { name } => agent.services.set_slice(&name, None)?,
             // We would not hear of the removal of a peer that we no longer follow.
             ToAgent::Peer { index, .. } if !agent.peers.contains(&index) => {}
             ToAgent::Peer { index, key } => {
@@ -174,9 +175,9 @@ impl Session<'_> {
         Ok(())
     }
 
-    fn edit(&mut self, change: impl FnOnce(&mut Services) -> anyhow::Result<()>) -> anyhow::Result<()> {
-        let mut zone = self.agent.resolver.zone();
-        self.snapshot.as_mut().or(zone.services.as_mut()).map_or(Ok(()), change)
+    async fn tell_standing(&mut self) -> anyhow::Result<()> {
+        let standing = *self.agent.standing.borrow_and_update();
+        self.connection.sender.send(&ToRelay::State(standing)).await
     }
 
     async fn on_request(&mut self, request: Request) -> anyhow::Result<()> {

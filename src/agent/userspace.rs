@@ -19,8 +19,6 @@ mod tally;
 
 use std::{os::fd::BorrowedFd, sync::Arc};
 
-use anyhow::Context;
-
 use self::{
     device::StackDevice,
     dialer::Dialer,
@@ -32,6 +30,7 @@ pub use self::{flags::Flags, listeners::Listeners};
 use super::{
     Options,
     dns::{Resolver, server::Server},
+    drain::Inbound,
     packets::{Device, Drops},
 };
 use crate::{
@@ -45,6 +44,7 @@ pub struct Host {
     stack: Stack,
     resolver: Resolver,
     _dns: Option<Server>,
+    tally: Tally,
 }
 
 /// What moves to the packet loop's thread.
@@ -61,16 +61,12 @@ pub fn prepare(
     drops: &Drops,
     metrics: &Metrics,
 ) -> anyhow::Result<(Host, Parts)> {
-    let serve_dns = |address| {
-        Server::start(&[address], None, resolver)
-            .with_context(|| format!("cannot serve DNS on {address}; choose another --dns-addr"))
-    };
-    let dns = options.dns_addr.map(serve_dns).transpose()?;
+    let dns = options.dns_addr.map(|address| Server::start_at(address, resolver)).transpose()?;
     let tally = Tally::new(metrics, drops.clone());
     let (stack, arrivals) = Stack::new(options.userspace.exposed(), tally.clone());
-    let dialer = Arc::new(Dialer { stack: stack.clone(), resolver: resolver.clone(), tally });
+    let dialer = Arc::new(Dialer { stack: stack.clone(), resolver: resolver.clone(), tally: tally.clone() });
     listeners.announce();
-    Ok((Host { stack, resolver: resolver.clone(), _dns: dns }, Parts { listeners, arrivals, dialer }))
+    Ok((Host { stack, resolver: resolver.clone(), _dns: dns, tally }, Parts { listeners, arrivals, dialer }))
 }
 
 impl Parts {
@@ -92,6 +88,11 @@ impl Host {
         zone.unrouted = place.reserved().to_vec();
         zone.families = Families { ipv4: ranges.ipv4_of(index).is_some(), ipv6: true };
         zone.families
+    }
+
+    pub fn inbound(&self) -> Inbound {
+        let tally = self.tally.clone();
+        Box::new(move |_| tally.inbound_streams())
     }
 
     pub fn apply_dns(&self, settings: &Settings) {

@@ -6,6 +6,7 @@ use crate::overlay::{address::Index, labels};
 
 pub const NETWORK_HOLDER: &str = "VPCNetwork";
 pub const MEMBER_HOLDER: &str = "Member";
+pub const SERVICE_HOLDER: &str = "VPCService";
 pub const REPLICA_HOLDER: &str = "ProxyReplica";
 pub const AGENT_HOLDER: &str = "TunnelNodeAgent";
 
@@ -55,11 +56,11 @@ pub struct ClaimSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, KubeSchema)]
 pub struct Holder {
-    /// VPCNetwork, Member, TunnelNodeAgent or ProxyReplica.
+    /// VPCNetwork, Member, VPCService, TunnelNodeAgent or ProxyReplica.
     pub kind: String,
-    /// The network's name, the member's vpc.apoxy.dev/agent-instance label, or else owner/entry.
+    /// The network's or the service's name, the member's vpc.apoxy.dev/agent-instance label, or else owner/entry.
     pub name: String,
-    /// The network that a member is in.
+    /// The network that a member or a service is in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<String>,
 }
@@ -80,6 +81,10 @@ impl Holder {
 
     pub fn network(name: &str) -> Self {
         Self { kind: NETWORK_HOLDER.to_owned(), name: name.to_owned(), network: None }
+    }
+
+    pub fn service(network: &str, name: &str) -> Self {
+        Self { kind: SERVICE_HOLDER.to_owned(), name: name.to_owned(), network: Some(network.to_owned()) }
     }
 
     pub fn member(network: &str, instance: &str) -> Self {

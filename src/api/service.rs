@@ -1,3 +1,5 @@
+use std::net::IpAddr;
+
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +30,7 @@ pub const MAX_LISTED_ENDPOINTS: usize = 1000;
     ),
     printcolumn(name = "Network", type_ = "string", json_path = ".spec.networkRef.name"),
     printcolumn(name = "DNS Name", type_ = "string", json_path = ".status.dnsName"),
+    printcolumn(name = "VIPs", type_ = "string", json_path = ".status.vips"),
     printcolumn(name = "Endpoints", type_ = "integer", json_path = ".status.endpointCount"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].reason"),
@@ -56,6 +59,65 @@ pub struct ServiceSpec {
     #[schemars(length(max = 253))]
     #[x_kube(validation = rule("self in ['', 'kubernetes.io/h2c', 'grpc']", "must be kubernetes.io/h2c or grpc"))]
     pub app_protocol: Option<String>,
+    /// With ports, the service gets virtual IPs, and each connection to one goes to a ready member.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["port".into(), "protocol".into()]))]
+    #[x_kube(validation = rule(
+        "self.all(p, !has(p.name) || self.exists_one(q, has(q.name) && q.name == p.name))",
+        "each port needs a name of its own, or none"
+    ))]
+    pub ports: Vec<Port>,
+    /// ClientIP sends a client's connections to one member, until it has made none for three hours. Absent means None.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    #[x_kube(validation = rule("self in ['None', 'ClientIP']", "must be None or ClientIP"))]
+    pub session_affinity: Option<String>,
+    /// PreferSameZone, also written PreferClose, or PreferSameNode: clients use the members near them while one is ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    #[x_kube(validation = rule(
+        "self in ['PreferClose', 'PreferSameZone', 'PreferSameNode']",
+        "must be PreferSameZone, PreferSameNode or PreferClose"
+    ))]
+    pub traffic_distribution: Option<String>,
+}
+
+/// One port of the virtual IPs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Port {
+    /// Names the port in the service's EndpointSlices. Absent means one such as tcp-80.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    #[x_kube(validation = rule(is_dns_label("self"), format!("must be {DNS_LABEL_ADVICE}")))]
+    pub name: Option<String>,
+    /// The port that clients connect to.
+    #[schemars(with = "i32", range(min = 1, max = 65535))]
+    pub port: u16,
+    /// The port that members listen on. Absent means the same.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<i32>", range(min = 1, max = 65535))]
+    pub target_port: Option<u16>,
+    /// TCP, UDP or SCTP.
+    #[serde(default = "tcp")]
+    #[schemars(length(max = 63))]
+    #[x_kube(validation = rule("self in ['TCP', 'UDP', 'SCTP']", "must be TCP, UDP or SCTP"))]
+    pub protocol: String,
+}
+
+fn tcp() -> String {
+    "TCP".to_owned()
+}
+
+impl Port {
+    pub fn name(&self) -> String {
+        self.name.clone().unwrap_or_else(|| format!("{}-{}", self.protocol.to_ascii_lowercase(), self.port))
+    }
+
+    pub fn target(&self) -> u16 {
+        self.target_port.unwrap_or(self.port)
+    }
 }
 
 /// The service's name and members.
@@ -65,13 +127,16 @@ pub struct ServiceStatus {
     /// The name that members resolve. Absent while another service holds the hostname.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns_name: Option<String>,
-    /// The first 1,000 members by Tunnel name. The service's EndpointSlices hold them all.
+    /// With spec.ports: the IPv6 address that the name resolves to and, while the network has any, an IPv4 one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub vips: Vec<String>,
+    /// The first 1,000 ready members by Tunnel name. The service's EndpointSlices hold all members.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub endpoints: Vec<Endpoint>,
-    /// How many members there are.
+    /// How many members are ready.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub endpoint_count: Option<i64>,
-    /// Ready and Reconciled.
+    /// Ready, Reconciled and FieldsIgnored.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,
@@ -96,6 +161,14 @@ impl Service {
     pub fn hostname(&self) -> &str {
         let explicit = self.spec.hostname.as_deref().filter(|hostname| !hostname.is_empty());
         explicit.or(self.metadata.name.as_deref()).unwrap_or_default()
+    }
+
+    pub fn vips(&self) -> impl Iterator<Item = IpAddr> {
+        self.status.iter().flat_map(|status| &status.vips).filter_map(|vip| vip.parse().ok())
+    }
+
+    pub fn has_affinity(&self) -> bool {
+        self.spec.session_affinity.as_deref() == Some("ClientIP")
     }
 
     /// Deleted, but kept by a finalizer.

@@ -34,6 +34,31 @@ pub struct TunnelSpec {
     /// How the member was admitted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub identity: Option<Identity>,
+    /// The member's pod, if that has the network's label. The member is ready only while the pod's containers are.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod_ref: Option<PodRef>,
+    /// The zone that the member has declared.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    /// The node that the member has declared.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct PodRef {
+    /// The pod's namespace.
+    pub namespace: String,
+    /// The pod's name.
+    pub name: String,
+    /// The pod's UID.
+    pub uid: String,
+}
+
+impl PodRef {
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -46,9 +71,6 @@ pub struct Identity {
     /// The name that the member joined under, or its pod's.
     #[serde(default)]
     pub name: String,
-    /// Its pod's UID.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub uid: Option<String>,
 }
 
 /// What the member can be reached at. Empty until its packets get through.
@@ -61,6 +83,12 @@ pub struct TunnelStatus {
     /// The ranges that the member declared with --route.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub advertised_routes: Vec<String>,
+    /// Whether its health check passes. Absent means yes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ready: Option<bool>,
+    /// Whether its agent is shutting down. Absent means no.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terminating: Option<bool>,
 }
 
 impl Tunnel {

@@ -136,6 +136,9 @@ pub fn fixed_chains(family: Family, profile: Profile, here: &Locality) -> Vec<Ch
             chain("postrouting", Some(Hook::Postrouting(SRCNAT)), vec![vec![Step::Translated, goto("masquerading")]]),
             chain("masquerading", None, masquerading(masquerade_all, &pods)),
         ]);
+    } else {
+        // The kernel runs nat chains only while some rule needs conntrack, which without any endpoint none would.
+        chains.push(chain("needs-conntrack", None, vec![vec![Step::Translated, Step::Then(Verdict::Return)]]));
     }
     chains
 }

@@ -110,6 +110,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
+    #[cfg(test)]
     pub fn ready(address: IpAddr) -> Self {
         let (zone_hints, node_hints) = Default::default();
         Self { address, ready: true, serving: true, terminating: false, node: None, zone_hints, node_hints }

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use kube::{
     Resource, ResourceExt,
     api::{ObjectMeta, Patch},
@@ -40,10 +40,16 @@ pub struct Subscription {
     _listener: Box<dyn Any + Send + Sync>,
 }
 
+impl Subscription {
+    pub fn holding(listener: impl Any + Send + Sync) -> Self {
+        Self { _listener: Box::new(listener) }
+    }
+}
+
 /// What to watch, and how to keep it.
 pub struct Watch<K> {
-    objects: Objects<K>,
-    config: watcher::Config,
+    pub(super) objects: Objects<K>,
+    pub(super) config: watcher::Config,
     keys_of: KeysOf<K>,
     trim: fn(&mut K),
 }
@@ -93,28 +99,40 @@ impl<K: Kind> Watch<K> {
     }
 
     async fn follow(self, cache: Arc<Cache<K>>, cluster: Cluster) -> anyhow::Result<()> {
+        let mut listed = HashMap::new();
+        let store = |event: Event<Stored<K>>| match event {
+            Event::Init => listed.clear(),
+            Event::InitApply(object) => drop(listed.insert(object.name_any(), self.slim(object))),
+            Event::InitDone => cache.update(&cluster.watches, |contents| contents.replace(std::mem::take(&mut listed))),
+            Event::Apply(object) => {
+                cache.update(&cluster.watches, |contents| contents.set(&object.name_any(), Some(self.slim(object))));
+            }
+            Event::Delete(object) => cache.update(&cluster.watches, |contents| contents.set(&object.name_any(), None)),
+        };
+        self.drive(&cluster, watcher::watcher(self.objects.guarded.clone(), self.config.clone()), store).await
+    }
+
+    /// Passes on the events, and reports and waits out the errors.
+    pub(super) async fn drive(
+        &self,
+        cluster: &Cluster,
+        events: impl Stream<Item = watcher::Result<Event<Stored<K>>>>,
+        mut handle: impl FnMut(Event<Stored<K>>),
+    ) -> anyhow::Result<()> {
         let errors = cluster.watches.errors.with_label_values(&[K::kind(&())]);
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(4));
-        let mut complaints = Complaints::default();
-        let (mut listed, mut synced) = (HashMap::new(), false);
-        let mut events = pin!(watcher::watcher(self.objects.guarded.clone(), self.config.clone()));
+        let (mut complaints, mut synced, mut events) = (Complaints::default(), false, pin!(events));
         while let Some(event) = events.next().await {
             match event {
-                Ok(Event::Init) => listed.clear(),
-                Ok(Event::InitApply(object)) => drop(listed.insert(object.name_any(), self.slim(object))),
-                Ok(Event::InitDone) => {
-                    cache.update(&cluster.watches, |contents| contents.replace(std::mem::take(&mut listed)));
-                    synced = true;
-                    backoff.reset();
-                    complaints.clear();
-                }
-                Ok(Event::Apply(object)) => {
-                    cache
-                        .update(&cluster.watches, |contents| contents.set(&object.name_any(), Some(self.slim(object))));
-                    backoff.reset();
-                }
-                Ok(Event::Delete(object)) => {
-                    cache.update(&cluster.watches, |contents| contents.set(&object.name_any(), None));
+                Ok(event) => {
+                    if matches!(event, Event::InitDone | Event::Apply(_)) {
+                        backoff.reset();
+                    }
+                    if matches!(event, Event::InitDone) {
+                        synced = true;
+                        complaints.clear();
+                    }
+                    handle(event);
                 }
                 Err(error) => {
                     errors.inc();
@@ -194,7 +212,7 @@ impl<K: Kind> Cache<K> {
         self.all().into_iter().for_each(|object| listener(&Change { old: None, new: Some(object) }));
         listeners.retain(|listener| listener.strong_count() > 0);
         listeners.push(Arc::downgrade(&listener));
-        Subscription { _listener: Box::new(listener) }
+        Subscription::holding(listener)
     }
 
     /// Wakes `changed` after each change.

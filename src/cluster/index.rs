@@ -24,6 +24,8 @@ pub enum Key {
     Holder(Holder),
     Credential(String),
     Node(String),
+    /// As `namespace/name`.
+    Pod(String),
     /// The claims of the entries in one object's status.
     Entries {
         kind: String,

@@ -65,12 +65,17 @@ pub enum Only {
 
 #[derive(Clone)]
 pub struct Objects<K> {
-    api: Api<K>,
+    pub(super) api: Api<K>,
     pub(super) guarded: Api<Stored<K>>,
 }
 
 impl Cluster {
     pub fn all<K: Kind + Resource<Scope = ClusterResourceScope>>(&self) -> Objects<K> {
+        self.everywhere()
+    }
+
+    /// Of a namespaced kind, the result can only be watched, with `Watch::digest`.
+    pub fn everywhere<K: Kind>(&self) -> Objects<K> {
         Objects { api: Api::all(self.client.clone()), guarded: Api::all(self.client.clone()) }
     }
 

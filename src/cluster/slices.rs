@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use k8s_openapi::api::discovery::v1::EndpointSlice;
+use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
 
 use super::{Cluster, cache::Cache, index::Key, objects::Stored};
@@ -48,5 +48,15 @@ pub fn service_of(slice: &Stored<EndpointSlice>) -> Option<String> {
 }
 
 pub fn addresses_of(slice: &EndpointSlice) -> impl Iterator<Item = IpAddr> {
-    slice.endpoints.iter().filter_map(|endpoint| endpoint.addresses.first()?.parse().ok())
+    slice.endpoints.iter().filter_map(address_of)
+}
+
+/// Whether it is serving, and whether it is terminating.
+pub fn standing_of(endpoint: &Endpoint) -> (bool, bool) {
+    let conditions = endpoint.conditions.clone().unwrap_or_default();
+    (conditions.serving.or(conditions.ready).unwrap_or(true), conditions.terminating.unwrap_or(false))
+}
+
+pub fn address_of(endpoint: &Endpoint) -> Option<IpAddr> {
+    endpoint.addresses.first()?.parse().ok()
 }

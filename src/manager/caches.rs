@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::Secret, discovery::v1::EndpointSlice};
 use kube::ResourceExt;
 
-use super::{Options, presence};
+use super::{Options, pods::Pods, presence};
 use crate::{
     api::{
         claim::Holder, lease::RelayLease, network::Network, node::Node, proxy::Proxy, relay::Relay, service::Service,
@@ -41,6 +42,8 @@ pub struct Caches {
     pub claims: Arc<Claims>,
     pub slices: Arc<Cache<EndpointSlice>>,
     pub secrets: Arc<Cache<Secret>>,
+    /// Only a manager that injects sidecars has the right to watch pods.
+    pub pods: Option<Arc<Pods>>,
 }
 
 impl Caches {
@@ -72,6 +75,7 @@ impl Caches {
                 .indexed(secret_keys)
                 .start(cluster, tasks)
                 .await,
+            pods: OptionFuture::from(options.sidecar().map(|_| Pods::start(cluster, tasks))).await,
         }
     }
 }
@@ -115,6 +119,7 @@ pub fn hostname_key(service: &Service) -> Key {
 fn tunnel_keys(tunnel: &Stored<Tunnel>) -> Vec<Key> {
     let mut keys = vec![Key::Relay(relay_of(tunnel).to_owned())];
     keys.extend(node_of(tunnel).map(|node| Key::Node(node.to_owned())));
+    keys.extend(tunnel.readable().and_then(|tunnel| tunnel.spec.pod_ref.as_ref()).map(|pod| Key::Pod(pod.key())));
     if let Some(network) = tunnel.labels().get(labels::NETWORK) {
         keys.push(Key::Network(network.clone()));
         let instance = tunnel.labels().get(labels::AGENT_INSTANCE);

@@ -2,6 +2,7 @@
 
 mod plan;
 mod slicing;
+mod vips;
 
 use std::{
     collections::HashMap,
@@ -13,12 +14,18 @@ use std::{
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 
-use self::{plan::Facts, slicing::Write};
-use super::{Context, caches::hostname_key};
+use self::{
+    plan::{Facts, Member},
+    slicing::Write,
+};
+use super::{Context, caches::hostname_key, credential};
 use crate::{
     api::{
+        claim::SERVICE_HOLDER,
         condition,
-        service::{Endpoint, Service, ServiceStatus},
+        network::Network,
+        service::{Service, ServiceStatus},
+        tunnel::Tunnel,
     },
     cluster::{
         cache::Subscription,
@@ -46,7 +53,7 @@ impl Reconciler for ServiceReconciler {
 
     fn subscribe(self: &Arc<Self>, queue: &Queue<Service>) -> Vec<Subscription> {
         let caches = &self.context.caches;
-        vec![
+        let mut subscriptions = vec![
             self.map(&caches.services, queue, |this, change, queue| {
                 queue.push(change.name());
                 for service in change.sides().filter_map(Readable::readable) {
@@ -54,22 +61,30 @@ impl Reconciler for ServiceReconciler {
                 }
             }),
             self.map(&caches.networks, queue, |this, change, queue| {
-                if change.adds_or_removes() {
+                let ranges = |side: &Option<Arc<Stored<Network>>>| side.as_ref()?.readable()?.ranges();
+                if change.adds_or_removes() || ranges(&change.old) != ranges(&change.new) {
                     queue.push_all(this.context.caches.services.by(&Key::Network(change.name().to_owned())));
                 }
             }),
             self.map(&caches.tunnels, queue, |this, change, queue| {
-                for tunnel in change.sides().filter_map(Readable::readable) {
-                    let Some(network) = tunnel.network() else { continue };
-                    let mut services = this.context.caches.services.by(&Key::Network(network.to_owned()));
-                    services.retain(|service| service.readable().is_some_and(|service| plan::selects(service, tunnel)));
-                    queue.push_all(services);
-                }
+                change.sides().for_each(|tunnel| this.queue_services_of(tunnel, queue));
+            }),
+            self.map(&caches.claims, queue, |_, change, queue| {
+                let holder = change.old.as_ref().and_then(|old| old.readable()).map(|claim| &claim.spec.holder);
+                holder.filter(|holder| holder.kind == SERVICE_HOLDER).inspect(|holder| queue.push(&holder.name));
             }),
             self.map(&caches.slices, queue, |_, change, queue| {
                 change.sides().filter_map(slices::service_of).for_each(|service| queue.push(&service));
             }),
-        ]
+        ];
+        let (this, queue) = (self.clone(), queue.clone());
+        subscriptions.extend(caches.pods.as_ref().map(|pods| {
+            pods.subscribe(move |pod| {
+                let tunnels = this.context.caches.tunnels.by(&Key::Pod(pod.to_owned()));
+                tunnels.iter().for_each(|tunnel| this.queue_services_of(tunnel, &queue));
+            })
+        }));
+        subscriptions
     }
 
     async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
@@ -85,6 +100,7 @@ impl Reconciler for ServiceReconciler {
             return Ok(Next::AwaitChange);
         }
 
+        let (vips, refusal) = credential::or_else(self.ensure_vips(service).await, || None)?;
         let hostname = hostname_key(service);
         let lock = &self.hostname_locks[self.hasher.hash_one(&hostname) as usize % HOSTNAME_LOCKS];
         let _choosing = if service.holds_hostname() { None } else { Some(lock.lock().await) };
@@ -96,6 +112,8 @@ impl Reconciler for ServiceReconciler {
             contenders: contenders.iter().filter_map(|service| service.readable()).collect(),
             tunnels: tunnels.iter().filter_map(|tunnel| tunnel.readable()).collect(),
             zone: &options.dns_zone,
+            vips,
+            pod_state: &|pod| caches.pods.as_ref().map(|pods| pods.state(pod)).unwrap_or_default(),
         };
         let plan = plan::plan(service, &facts, &condition::timestamp());
         // Slices come first, since traffic follows them, and Ready must not run ahead of them.
@@ -109,7 +127,9 @@ impl Reconciler for ServiceReconciler {
             }
             return Err(error.into());
         }
-        self.write_status(&stored, service, &plan.status).await
+        let next = self.write_status(&stored, service, &plan.status).await?;
+        refusal?;
+        Ok(next)
     }
 }
 
@@ -123,7 +143,26 @@ impl ServiceReconciler {
         })
     }
 
-    async fn write_slices(&self, service: &Service, members: &[Endpoint]) -> objects::Result<()> {
+    fn queue_services_of(&self, tunnel: &Stored<Tunnel>, queue: &Queue<Service>) {
+        let Some((tunnel, network)) = tunnel.readable().and_then(|tunnel| Some((tunnel, tunnel.network()?))) else {
+            return;
+        };
+        let mut services = self.context.caches.services.by(&Key::Network(network.to_owned()));
+        services.retain(|service| service.readable().is_some_and(|service| plan::selects(service, tunnel)));
+        queue.push_all(services);
+    }
+
+    /// `None` keeps those in the status.
+    async fn ensure_vips(&self, service: &Service) -> objects::Result<Option<Vec<String>>> {
+        let caches = &self.context.caches;
+        match caches.networks.get(service.network()).and_then(|network| network.readable()?.ranges()) {
+            _ if service.spec.ports.is_empty() => Ok(Some(Vec::new())),
+            Some(ranges) => vips::ensure(&caches.claims, service, ranges).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    async fn write_slices(&self, service: &Service, members: &[Member]) -> objects::Result<()> {
         let (slices, name) = (&self.context.caches.slices, service.name_any());
         let existing = slices.by(&Key::Service(name.clone()));
         let existing: Vec<_> = existing.iter().filter_map(|slice| slice.readable()).collect();

@@ -7,9 +7,10 @@ use kube::{Resource, ResourceExt};
 use super::{Context, caches::Caches, presence};
 use crate::{
     api::{
-        claim::{AGENT_HOLDER, Claim, MEMBER_HOLDER, NETWORK_HOLDER, REPLICA_HOLDER},
+        claim::{AGENT_HOLDER, Claim, MEMBER_HOLDER, NETWORK_HOLDER, REPLICA_HOLDER, SERVICE_HOLDER},
         node::Node,
         proxy::Proxy,
+        service::Service,
     },
     cluster::{
         cache::Cache,
@@ -58,6 +59,13 @@ pub fn is_abandoned(caches: &Caches, claim: &Claim) -> bool {
             let is_connected = caches.tunnels.count(&Key::Holder(holder.clone())) > 0
                 && holder.network.as_deref().is_some_and(may_use_id);
             !is_connected && !is_enrolment(caches, claim)
+        }
+        SERVICE_HOLDER => {
+            let has_other_use = |service: &Service| {
+                service.spec.ports.is_empty() || Some(service.network()) != holder.network.as_deref()
+            };
+            !holder.network.as_deref().is_some_and(may_use_id)
+                || caches.services.get(&holder.name).is_none_or(|service| service.readable().is_some_and(has_other_use))
         }
         // While the TunnelNode exists, its reconciler frees these.
         AGENT_HOLDER => holder.owner(AGENT_HOLDER).is_none_or(|node| caches.nodes.get(node).is_none()),

@@ -13,6 +13,7 @@ pub const RELAY: &str = "vpc.apoxy.dev/relay";
 pub const AGENT_INSTANCE: &str = "vpc.apoxy.dev/agent-instance";
 pub const AGENT_NAME: &str = "tunnel.apoxy.dev/name";
 pub const SERVICE: &str = "vpc.apoxy.dev/service";
+pub const ZONE: &str = "topology.kubernetes.io/zone";
 /// Marks what a backup must hold beside the users' own resources.
 pub const BACKUP: &str = "vpc.apoxy.dev/backup";
 
@@ -43,6 +44,11 @@ pub fn check_value(value: &str) -> anyhow::Result<()> {
         "label value {value:?} is not valid: use at most 63 letters, digits and inner -_."
     );
     Ok(())
+}
+
+pub fn parse_zone(text: &str) -> anyhow::Result<String> {
+    ensure!(is_segment(text), "zone {text:?} is not valid: use at most 63 letters, digits and inner -_.");
+    Ok(text.to_owned())
 }
 
 /// Checks the labels that an agent asks for.

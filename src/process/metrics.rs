@@ -47,6 +47,10 @@ impl Metrics {
         self.register(HistogramVec::new(HistogramOpts::from(options(name, help)), labels))
     }
 
+    pub fn histograms_with(&self, name: &str, help: &str, labels: &[&str], buckets: &[f64]) -> HistogramVec {
+        self.register(HistogramVec::new(HistogramOpts::from(options(name, help)).buckets(buckets.to_vec()), labels))
+    }
+
     /// Runs before each scrape, for values that are read from live state and so cannot drift.
     pub fn on_scrape(&self, refresh: impl Fn() + Send + 'static) {
         self.refreshes.lock().push(Box::new(refresh));

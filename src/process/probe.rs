@@ -36,12 +36,10 @@ pub fn run(options: &Options) -> ExitCode {
 async fn wait_for(Options { address, wait }: &Options) -> Result<(), String> {
     let deadline = Instant::now() + *wait;
     loop {
-        let problem = match timeout(ATTEMPT_TIMEOUT, ask(address)).await {
-            Ok(Ok(reply)) if reply.split(' ').nth(1) == Some("200") => return Ok(()),
-            Ok(Ok(reply)) => match reply.split_once("\r\n\r\n") {
-                Some((_, body)) if !body.is_empty() => body.to_owned(),
-                _ => format!("{address} does not serve /readyz"),
-            },
+        let problem = match timeout(ATTEMPT_TIMEOUT, get(address, "/readyz")).await {
+            Ok(Ok((200, _))) => return Ok(()),
+            Ok(Ok((503, body))) => body,
+            Ok(Ok(_)) => format!("{address} does not serve /readyz"),
             Ok(Err(error)) => format!("cannot ask {address}: {error}"),
             Err(_) => format!("{address} does not answer"),
         };
@@ -52,9 +50,14 @@ async fn wait_for(Options { address, wait }: &Options) -> Result<(), String> {
     }
 }
 
-async fn ask(address: &HostPort) -> std::io::Result<String> {
-    let (mut stream, mut reply) = (TcpStream::connect(address.as_str()).await?, String::new());
-    stream.write_all(b"GET /readyz HTTP/1.0\r\n\r\n").await?;
-    stream.take(MAX_REPLY_BYTES).read_to_string(&mut reply).await?;
-    Ok(reply)
+/// The status and the start of the body. The caller bounds the wait.
+pub async fn get(address: &HostPort, path: &str) -> anyhow::Result<(u16, String)> {
+    let (mut stream, mut reply) = (TcpStream::connect(address.as_str()).await?, Vec::new());
+    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n").as_bytes()).await?;
+    let read = stream.take(MAX_REPLY_BYTES).read_to_end(&mut reply).await;
+    let reply = String::from_utf8_lossy(&reply);
+    let status = reply.strip_prefix("HTTP/").and_then(|line| line.split_whitespace().nth(1)?.parse().ok());
+    // A server may reset the connection once it has answered.
+    let status = status.ok_or_else(|| read.map_or_else(Into::into, |_| anyhow::anyhow!("its answer is not HTTP")))?;
+    Ok((status, reply.split_once("\r\n\r\n").unwrap_or_default().1.to_owned()))
 }

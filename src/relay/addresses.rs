@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::{admission::Pass, tally::Tally};
+use super::{
+    admission::{Issuer, Pass},
+    tally::Tally,
+};
 use crate::{
     api::claim::{Claim, Holder},
     cluster::{claims::Claims, index::Key},
@@ -15,6 +18,8 @@ use crate::{
 
 /// Spares the API server when every member comes back at once.
 const PARALLEL_CALLS: usize = 32;
+/// A pod needs one key. Without a limit of its own, it could use up its network's addresses.
+const MAX_PER_POD: usize = 8;
 /// A returning member waits no longer for the API than this.
 const RENEW_PATIENCE: Duration = Duration::from_secs(2);
 /// Within the time for which an agent puts up with silence.
@@ -87,11 +92,14 @@ impl Addresses {
     }
 
     async fn allocate(&self, pass: &Pass) -> Result<Index, Refusal> {
-        let room = self.max_per_credential.saturating_sub(self.claims.count(&Key::Credential(pass.token_id.clone())));
+        let is_pod = matches!(pass.issuer, Issuer::Account(..));
+        let limit = if is_pod { MAX_PER_POD.min(self.max_per_credential) } else { self.max_per_credential };
+        let room = limit.saturating_sub(self.claims.count(&Key::Credential(pass.token_id.clone())));
         let _ticket = self.allocating.take(pass.token_id.clone(), room).ok_or_else(|| {
-            let cure = "wait for unused ones to leave quarantine, or raise the relay's --max-claims-per-credential";
-            Reason::LimitReached
-                .because(format!("this credential holds its limit of {} addresses: {cure}", self.max_per_credential))
+            let cure = if is_pod { "keep the agent's --state-dir" } else { "raise the relay's --max-claims-per-credential" };
+            Reason::LimitReached.because(format!(
+                "this credential holds its limit of {limit} addresses: wait for unused ones to leave quarantine, or {cure}"
+            ))
         })?;
         let allocate = async {
             let _call = self.calls.acquire().await;

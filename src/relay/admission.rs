@@ -17,7 +17,7 @@ use crate::{
         address::Ranges,
         key::PublicKey,
         labels::{self, Labels},
-        names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, parse_dns_label, shorten},
+        names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, parse_dns_label, parse_dns_name, shorten},
     },
     wire::{
         control::{Join, MAX_ROUTES, NETWORK_TOKEN, PEER_REMOVAL, Reason, Refusal, Settings},
@@ -77,6 +77,8 @@ pub struct Pass {
     pub name: String,
     pub labels: Labels,
     pub routes: Vec<String>,
+    pub zone: Option<String>,
+    pub node_name: Option<String>,
     capabilities: Vec<&'static str>,
 }
 
@@ -175,7 +177,7 @@ pub fn admit(network: &str, terms: &Terms, bearer: Bearer, mut join: Join) -> Re
     let token_id = match &bearer {
         Bearer::Unchecked => check_network_token(network, terms, &join)?,
         Bearer::Node(node) => node.credential_id.clone(),
-        Bearer::Pod(pod) => format!("serviceaccount:{}:{}", pod.namespace, pod.account),
+        Bearer::Pod(pod) => format!("pod:{}", pod.uid),
     };
     let routes = check_declarations(&join, terms.ranges)
         .map_err(|error| Reason::BadRequest.because(format!("{:.512}", error.to_string())))?;
@@ -202,6 +204,8 @@ pub fn admit(network: &str, terms: &Terms, bearer: Bearer, mut join: Join) -> Re
         labels: labels.unwrap_or_else(|| join.labels.clone()),
         declared: join.labels,
         issuer,
+        zone: join.zone,
+        node_name: join.node_name,
         routes,
     };
     review(&pass, terms).map(|()| pass)
@@ -257,6 +261,8 @@ fn check_declarations(join: &Join, ranges: Ranges) -> anyhow::Result<Vec<String>
     ensure!(!join.name.is_empty(), "the member has no name: pass --name");
     parse_dns_label(&join.name)?;
     labels::check_declared(&join.labels)?;
+    join.zone.as_deref().map(labels::parse_zone).transpose()?;
+    join.node_name.as_deref().map(parse_dns_name).transpose()?;
     ensure!(join.routes.len() <= MAX_ROUTES, "{} routes are too many: the limit is {MAX_ROUTES}", join.routes.len());
     join.routes.iter().map(|route| Ok(ranges.check_route(route)?.to_string())).collect()
 }
@@ -304,6 +310,8 @@ pub mod tests {
             (json!({"name": ""}), Reason::BadRequest),
             (json!({"name": "x".repeat(9000)}), Reason::BadRequest),
             (json!({"labels": {"vpc.apoxy.dev/network": "blue"}}), Reason::BadRequest),
+            (json!({"zone": "a b"}), Reason::BadRequest),
+            (json!({"nodeName": "A"}), Reason::BadRequest),
             (json!({"routes": ["nonsense"]}), Reason::BadRequest),
             (json!({"routes": ["198.19.1.0/24"]}), Reason::BadRequest),
             (json!({"routes": vec!["10.0.0.0/8"; MAX_ROUTES + 1]}), Reason::BadRequest),

@@ -171,6 +171,8 @@ async fn join(
     let keys = Transcript { network, relay, challenge: key, agent: join.public_key }.as_relay(&challenge);
     let keys = keys.ok().filter(|keys| keys.accepts(&join.proof));
     let keys = keys.ok_or_else(|| Reason::BadProof.because("the agent did not prove that it holds its key"))?;
+    // Before a stranger can make the API server work.
+    shared.roster.lock().terms(network)?;
     let pod_token = join.credential.token.clone().filter(|_| join.credential.kind == SERVICE_ACCOUNT);
     let pod = OptionFuture::from(pod_token.as_ref().map(|token| shared.pods.identify(token))).await.transpose()?;
     let (pass, max_agents) = authenticate(shared, network, join, pod)?;
@@ -214,6 +216,11 @@ async fn listen(
             ToRelay::Up(families) => {
                 let is_news = shared.roster.lock().mark_up(member, families);
                 if is_news {
+                    shared.keeper.refresh(&member.tunnel);
+                }
+            }
+            ToRelay::State(state) => {
+                if std::mem::replace(&mut *member.state.lock(), state) != state {
                     shared.keeper.refresh(&member.tunnel);
                 }
             }

@@ -10,6 +10,7 @@ use tokio::sync::watch;
 
 use super::{
     Options, admission,
+    listing::{describe, published},
     mailbox::{Change, Mail, Topic},
     roster::{Member, Roster},
 };
@@ -20,7 +21,7 @@ use crate::{
         Cluster,
         cache::{Cache, Subscription},
         index::Key,
-        objects::{Readable, Stored},
+        objects::Readable,
         secrets::{self, CA_CERT, JWKS, RELAY_CERTIFICATE, TLS_CERT, TLS_KEY},
         slices,
     },
@@ -134,30 +135,18 @@ impl Feed {
     fn render_change(&self, network: &str, change: Change) -> ToAgent {
         match change {
             Change::Service(name) => match self.services.get(&name).as_deref().and_then(published) {
-                Some((its_network, hostname)) if its_network == network => {
-                    ToAgent::Service { name, hostname: hostname.to_owned() }
-                }
+                Some((its_network, service)) if its_network == network => ToAgent::Service { name, service },
                 _ => ToAgent::ServiceGone { name },
             },
             Change::Slice(name) => {
                 let slice = self.slices.get(&name).filter(|slice| slices::network_of(slice) == Some(network));
                 match slice.as_deref().and_then(|slice| slices::service_of(slice).zip(slice.readable())) {
-                    Some((service, slice)) => {
-                        ToAgent::Slice { name, service, addresses: slices::addresses_of(slice).collect() }
-                    }
+                    Some((service, slice)) => ToAgent::Slice { name, slice: describe(service, slice) },
                     None => ToAgent::SliceGone { name },
                 }
             }
         }
     }
-}
-
-/// The network and hostname of a service that has been granted its hostname.
-fn published(service: &Stored<Service>) -> Option<(&str, &str)> {
-    service
-        .readable()
-        .filter(|service| service.holds_hostname() && !service.is_terminating())
-        .map(|service| (service.network(), service.hostname()))
 }
 
 fn follow_networks(networks: &Cache<Network>, options: &Options, roster: Arc<Mutex<Roster>>) -> Subscription {

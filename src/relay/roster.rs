@@ -22,7 +22,7 @@ use crate::{
     auth::proof::MacKey,
     cluster::random_suffix,
     overlay::{address::Index, key::PublicKey},
-    wire::control::{Families, MAX_PEERS, Reason, Refusal},
+    wire::control::{Families, MAX_PEERS, MemberState, Reason, Refusal},
 };
 
 /// One connection of an agent.
@@ -32,6 +32,7 @@ pub struct Member {
     pub index: Index,
     pub session: u32,
     pub mailbox: Mailbox,
+    pub state: Mutex<MemberState>,
     /// Unset until its packets get through. Nobody learns of it before.
     families: OnceLock<Families>,
 }
@@ -163,8 +164,15 @@ impl Roster {
         };
         let session = self.switch.lock().open(pass.segment, index, binding_key);
         let (tunnel, names) = (format!("{}-{}", pass.name, random_suffix()), pass.dns_names());
-        let member =
-            Arc::new(Member { tunnel, pass, index, session, mailbox: Mailbox::default(), families: OnceLock::new() });
+        let member = Arc::new(Member {
+            tunnel,
+            pass,
+            index,
+            session,
+            mailbox: Mailbox::default(),
+            state: Mutex::default(),
+            families: OnceLock::new(),
+        });
         room.seats.insert(index, Seat { member: member.clone(), follows: HashSet::new() });
         self.by_tunnel.insert(member.tunnel.clone(), member.clone());
         let own_name = names[0].clone();

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::{
     addresses::{check_place, claim_for},
-    admission::{Issuer, Pass},
+    admission::{Issuer, Pass, Pod},
     registration::Registration,
     roster::{Member, Roster},
 };
@@ -21,7 +21,7 @@ use crate::{
         claim::Claim,
         common::NameRef,
         node::Node,
-        tunnel::{Identity, Tunnel, TunnelSpec, TunnelStatus},
+        tunnel::{Identity, PodRef, Tunnel, TunnelSpec, TunnelStatus},
     },
     cluster::{
         cache::{Cache, Subscription},
@@ -30,7 +30,7 @@ use crate::{
         objects::{self, ApiError, Only, Readable, Stored},
     },
     overlay::labels,
-    wire::control::{NETWORK_TOKEN, Reason, SERVICE_ACCOUNT, TUNNEL_NODE},
+    wire::control::{MemberState, NETWORK_TOKEN, Reason, SERVICE_ACCOUNT, TUNNEL_NODE},
 };
 
 const RECHECK_WITHOUT_NAME: Duration = Duration::from_secs(2);
@@ -179,6 +179,9 @@ fn describe(member: &Member, relay: &str) -> (Tunnel, TunnelStatus) {
         relay_ref: Some(NameRef::to(relay)),
         public_key: Some(pass.key.to_string()),
         identity: Some(identity(pass)),
+        pod_ref: labelled_pod(pass),
+        zone: pass.zone.clone(),
+        node_name: pass.node_name.clone(),
     };
     let mut tunnel = Tunnel::new(&member.tunnel, spec);
     tunnel.labels_mut().extend(pass.labels.clone());
@@ -190,16 +193,22 @@ fn describe(member: &Member, relay: &str) -> (Tunnel, TunnelStatus) {
     ]));
     let addresses: Vec<_> = member.prefixes().iter().map(ToString::to_string).collect();
     let advertised_routes = if addresses.is_empty() { Vec::new() } else { pass.routes.clone() };
-    (tunnel, TunnelStatus { addresses, advertised_routes })
+    let MemberState { ready, terminating } = *member.state.lock();
+    let (ready, terminating) = ((!ready).then_some(false), terminating.then_some(true));
+    (tunnel, TunnelStatus { addresses, advertised_routes, ready, terminating })
 }
 
 fn identity(pass: &Pass) -> Identity {
-    let (kind, issuer, name, uid) = match &pass.issuer {
-        Issuer::Network => (NETWORK_TOKEN, pass.network.clone(), &pass.name, None),
-        Issuer::Node(node) => (TUNNEL_NODE, node.clone(), &pass.name, None),
-        Issuer::Account(pod, _) => {
-            (SERVICE_ACCOUNT, format!("{}/{}", pod.namespace, pod.account), &pod.name, Some(pod.uid.clone()))
-        }
+    let (kind, issuer, name) = match &pass.issuer {
+        Issuer::Network => (NETWORK_TOKEN, pass.network.clone(), &pass.name),
+        Issuer::Node(node) => (TUNNEL_NODE, node.clone(), &pass.name),
+        Issuer::Account(pod, _) => (SERVICE_ACCOUNT, format!("{}/{}", pod.namespace, pod.account), &pod.name),
     };
-    Identity { kind: kind.to_owned(), issuer, name: name.clone(), uid }
+    Identity { kind: kind.to_owned(), issuer, name: name.clone() }
+}
+
+/// The manager watches no other pod.
+fn labelled_pod(pass: &Pass) -> Option<PodRef> {
+    let Issuer::Account(Pod { namespace, name, uid, .. }, offered) = pass.issuer.clone() else { return None };
+    offered.contains_key(labels::NETWORK).then_some(PodRef { namespace, name, uid })
 }

@@ -72,7 +72,8 @@ fn only<K: Kind>(cache: Option<&Cache<K>>) -> Option<K> {
 }
 
 fn learn(options: &Options, service: Option<&Service>, node: Option<&Node>) -> Result<Vec<HostPort>, String> {
-    let on_node = |port| match (&options.advertise_node, node.map(hosts_of_node)) {
+    let families = service.and_then(|service| service.spec.as_ref()?.ip_families.as_deref());
+    let on_node = |port| match (&options.advertise_node, node.map(|node| hosts_of_node(node, families))) {
         (None, _) => Err("a NodePort needs the node's address: pass --advertise-node".to_owned()),
         (Some(_), Some(hosts)) if !hosts.is_empty() => Ok(with_port(hosts, port)),
         (Some(name), _) => Err(format!("Node {name} does not exist, or has no address")),
@@ -101,9 +102,15 @@ fn learn(options: &Options, service: Option<&Service>, node: Option<&Node>) -> R
     Ok(with_port(hosts, port))
 }
 
-fn hosts_of_node(node: &Node) -> Vec<String> {
+fn hosts_of_node(node: &Node, families: Option<&[String]>) -> Vec<String> {
     let addresses = node.status.as_ref().and_then(|status| status.addresses.as_deref()).unwrap_or_default();
-    let of_type = |kind| addresses.iter().filter(|a| a.type_ == kind).map(|a| a.address.clone()).collect::<Vec<_>>();
+    let is_served = |host: &String| {
+        let family = if host.contains(':') { "IPv6" } else { "IPv4" };
+        families.is_none_or(|families| families.iter().any(|served| served == family))
+    };
+    let of_type = |kind| {
+        addresses.iter().filter(|a| a.type_ == kind).map(|a| a.address.clone()).filter(is_served).collect::<Vec<_>>()
+    };
     ["ExternalIP", "InternalIP"].map(of_type).into_iter().find(|hosts| !hosts.is_empty()).unwrap_or_default()
 }
 

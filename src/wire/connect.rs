@@ -2,11 +2,11 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use futures::future::{join_all, select_ok};
+use futures::{StreamExt, future::select_ok, stream::FuturesUnordered};
 use rustls::ClientConfig;
 use tokio::{
     net::{TcpStream, lookup_host},
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout_at},
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_tungstenite::tungstenite::{self, http::StatusCode};
@@ -16,6 +16,7 @@ use crate::auth::certificates::RELAY_NAME;
 
 /// The C library waits 5 s for each dead server, and the first may be an agent's own, not yet running.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(16);
+const STRAGGLER_TIMEOUT: Duration = Duration::from_secs(1);
 /// From one address to the next, as RFC 8305 suggests.
 const STAGGER: Duration = Duration::from_millis(250);
 const MAX_ADDRESSES: usize = 32;
@@ -35,10 +36,19 @@ pub enum Failure {
     Upgrade(tungstenite::Error),
 }
 
-/// The addresses of those `host:port`s that resolve.
+/// The addresses of those `host:port`s that resolve. Once one has, the others get only a moment more.
 pub async fn resolve(names: &[impl AsRef<str>]) -> Vec<SocketAddr> {
-    let lookups = names.iter().take(MAX_ADDRESSES).map(|name| timeout(LOOKUP_TIMEOUT, lookup_host(name.as_ref())));
-    join_all(lookups).await.into_iter().flatten().flatten().flatten().take(MAX_ADDRESSES).collect()
+    let mut lookups: FuturesUnordered<_> =
+        names.iter().take(MAX_ADDRESSES).map(|name| lookup_host(name.as_ref())).collect();
+    let (mut addresses, mut deadline) = (Vec::new(), Instant::now() + LOOKUP_TIMEOUT);
+    while let Ok(Some(found)) = timeout_at(deadline, lookups.next()).await {
+        addresses.extend(found.into_iter().flatten());
+        if !addresses.is_empty() {
+            deadline = deadline.min(Instant::now() + STRAGGLER_TIMEOUT);
+        }
+    }
+    addresses.truncate(MAX_ADDRESSES);
+    addresses
 }
 
 /// The first attempt to succeed, each having a head start on the next. There must be at least one.

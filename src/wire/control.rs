@@ -4,6 +4,7 @@ use std::{net::IpAddr, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::services::{Service, Slice};
 use crate::{
     auth::token::Token,
     overlay::{
@@ -46,6 +47,8 @@ pub enum ToRelay {
     Renew {
         token: Token,
     },
+    /// Before `Up`, and at each change.
+    State(MemberState),
     /// The member's packets get through, in these families.
     Up(Families),
     /// Asks for a peer, and for every later change to it.
@@ -79,6 +82,10 @@ pub struct Join {
     pub pod_labels: Labels,
     #[serde(default)]
     pub routes: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_name: Option<String>,
     #[serde(default)]
     pub capabilities: Vec<String>,
 }
@@ -88,6 +95,19 @@ pub struct Credential {
     pub kind: String,
     #[serde(default)]
     pub token: Option<Token>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct MemberState {
+    /// Whether it can serve, terminating or not.
+    pub ready: bool,
+    pub terminating: bool,
+}
+
+impl Default for MemberState {
+    fn default() -> Self {
+        Self { ready: true, terminating: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -128,15 +148,16 @@ pub enum ToAgent {
     Synced,
     Service {
         name: String,
-        hostname: String,
+        #[serde(flatten)]
+        service: Service,
     },
     ServiceGone {
         name: String,
     },
     Slice {
         name: String,
-        service: String,
-        addresses: Vec<IpAddr>,
+        #[serde(flatten)]
+        slice: Slice,
     },
     SliceGone {
         name: String,

@@ -36,6 +36,14 @@ scrape_configs:
             label: app.kubernetes.io/name=vpc-operator,app.kubernetes.io/component=relay
     relabel_configs: *pods
 
+  - job_name: vpc-node
+    kubernetes_sd_configs:
+      - role: pod
+        selectors:
+          - role: pod
+            label: app.kubernetes.io/name=vpc-operator,app.kubernetes.io/component=node
+    relabel_configs: *pods
+
   - job_name: vpc-agent
     kubernetes_sd_configs:
       - role: pod

@@ -20,6 +20,7 @@ pub fn every_role_is_scraped_and_every_named_metric_exists(pods: &Pods) {
     let value = |expression: &str| prometheus.query(expression).first().map(|sample| text(&sample["value"][1]));
     for (expression, expected) in [
         (r#"sum(up{job="vpc-manager"})"#, "2"),
+        (r#"sum(up{job="vpc-node"})"#, "1"),
         ("sum(vpc_manager_leader)", "1"),
         (r#"sum(vpc_relay_peers{job="vpc-relay",state="connected"})"#, "2"),
         (r#"sum(vpc_agent_connected{job="vpc-agent",network="demo"})"#, "5"),

@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use anyhow::Context;
 use ipnet::IpNet;
 use tokio::{
     net::{TcpListener, TcpStream, UdpSocket},
@@ -38,6 +39,11 @@ struct Service {
 }
 
 impl Server {
+    pub fn start_at(address: ListenAddr, resolver: &Resolver) -> anyhow::Result<Self> {
+        Self::start(&[address], None, resolver)
+            .with_context(|| format!("cannot serve DNS on {address}; choose another --dns-addr"))
+    }
+
     /// With `clients`, only those ranges and loopback are answered: Linux takes packets for any of its addresses
     /// on any interface, so a neighbour could otherwise ask too.
     pub fn start(addresses: &[ListenAddr], clients: Option<&[IpNet]>, resolver: &Resolver) -> io::Result<Self> {

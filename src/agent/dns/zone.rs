@@ -1,20 +1,15 @@
 //! What the agent knows of its network's names. Pure. Names here are lower-case and have no final dot.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    net::{IpAddr, SocketAddr},
-};
+use std::net::{IpAddr, SocketAddr};
 
-use anyhow::ensure;
 use ipnet::IpNet;
 
 use crate::{
+    agent::services::Services,
+    balancer::Locality,
     overlay::names::{MEMBER_SUBDOMAINS, is_dns_name},
     wire::control::{Families, Settings},
 };
-
-/// For services and for slices alike.
-const MAX_ENTRIES: usize = 100_000;
 
 pub struct Zone {
     /// Empty until the relay has said.
@@ -32,6 +27,12 @@ pub struct Zone {
     pub unrouted: Vec<IpNet>,
     /// A pod's search domains. Only the cluster's DNS knows their names, whatever the network's settings say.
     pub host_domains: Vec<String>,
+    /// The network's name, if programs have no other server to ask while its domain is still unknown.
+    pub sole_server_for: Option<String>,
+    /// This member's addresses.
+    pub own: Vec<IpAddr>,
+    /// Its zone and node.
+    pub here: Locality,
 }
 
 #[derive(Debug, PartialEq)]
@@ -59,6 +60,9 @@ impl Default for Zone {
             connected: false,
             unrouted: Vec::new(),
             host_domains: Vec::new(),
+            sole_server_for: None,
+            own: Vec::new(),
+            here: Locality::default(),
         }
     }
 }
@@ -76,7 +80,15 @@ impl Zone {
     }
 
     pub fn find(&self, name: &str) -> Found {
-        let Some((_, zone)) = self.domain.split_once('.') else { return Found::Unknown };
+        let Some((_, zone)) = self.domain.split_once('.') else {
+            let is_hosts = self.host_domains.iter().any(|domain| below(name, domain).is_some());
+            let cannot_be_ours = |network: &String| is_hosts || name.split('.').all(|label| label != network);
+            return if self.sole_server_for.as_ref().is_some_and(cannot_be_ours) {
+                Found::Outside
+            } else {
+                Found::Unknown
+            };
+        };
         match (below(name, &self.domain), &self.services) {
             // Other networks' names do not exist here, and are not shown to any upstream.
             (None, _) if below(name, zone).is_some_and(|relative| !relative.is_empty()) => Found::Missing,
@@ -126,60 +138,13 @@ fn below<'a>(name: &'a str, domain: &str) -> Option<&'a str> {
     if head.is_empty() { Some(head) } else { head.strip_suffix('.') }
 }
 
-#[derive(Default)]
-pub struct Services {
-    hostname_of: HashMap<String, String>,
-    by_hostname: HashMap<String, String>,
-    service_of: HashMap<String, String>,
-    slices_of: HashMap<String, HashMap<String, Vec<IpAddr>>>,
-}
-
-impl Services {
-    pub fn set_service(&mut self, name: String, hostname: Option<String>) -> anyhow::Result<()> {
-        // Another service may have taken the hostname already.
-        if let Some(old) = self.hostname_of.remove(&name).filter(|old| self.by_hostname.get(old) == Some(&name)) {
-            self.by_hostname.remove(&old);
-        }
-        if let Some(hostname) = hostname {
-            ensure!(self.hostname_of.len() < MAX_ENTRIES, "the network has more than {MAX_ENTRIES} services");
-            self.by_hostname.insert(hostname.clone(), name.clone());
-            self.hostname_of.insert(name, hostname);
-        }
-        Ok(())
-    }
-
-    pub fn set_slice(&mut self, name: String, contents: Option<(String, Vec<IpAddr>)>) -> anyhow::Result<()> {
-        if let Some(old) = self.service_of.remove(&name)
-            && self.slices_of.get_mut(&old).is_some_and(|slices| slices.remove(&name).is_some() && slices.is_empty())
-        {
-            self.slices_of.remove(&old);
-        }
-        if let Some((service, addresses)) = contents {
-            ensure!(self.service_of.len() < MAX_ENTRIES, "the network has more than {MAX_ENTRIES} slices");
-            self.service_of.insert(name.clone(), service.clone());
-            self.slices_of.entry(service).or_default().insert(name, addresses);
-        }
-        Ok(())
-    }
-
-    fn addresses(&self, hostname: &str) -> Option<Vec<IpAddr>> {
-        let slices = self.slices_of.get(self.by_hostname.get(hostname)?);
-        Some(
-            slices
-                .into_iter()
-                .flat_map(HashMap::values)
-                .flatten()
-                .copied()
-                .collect::<BTreeSet<_>>()
-                .into_iter()
-                .collect(),
-        )
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{
+        agent::services::tests::with,
+        balancer::{Endpoint, Service},
+    };
 
     const ADDRESS: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(198, 19, 0, 2));
 
@@ -187,9 +152,7 @@ mod tests {
         let search_domains = ["red.vpc.internal", "Corp.Example.", "--not a name"].map(String::from).to_vec();
         let mut zone = Zone { connected: true, ..Zone::default() };
         zone.configure(&Settings { domain: "red.vpc.internal".into(), servers: vec![], search_domains, ndots });
-        let services = zone.services.insert(Services::default());
-        services.set_service("shop".into(), Some("web".into())).unwrap();
-        services.set_slice("shop-1".into(), Some(("shop".into(), vec![ADDRESS]))).unwrap();
+        zone.services = Some(with(Service::default(), vec![Endpoint::ready(ADDRESS)]));
         zone
     }
 
@@ -222,21 +185,19 @@ mod tests {
     }
 
     #[test]
+    fn a_restarted_sidecar_passes_other_names_on_before_it_has_joined() {
+        let host_domains = vec!["cluster.local".into()];
+        let zone = Zone { sole_server_for: Some("red".into()), host_domains, ..Zone::default() };
+        let found = ["db.red.svc.cluster.local", "example.com", "web.red.vpc.internal"].map(|name| zone.find(name));
+        assert_eq!(found, [Found::Outside, Found::Outside, Found::Unknown]);
+    }
+
+    #[test]
     fn search_domains_apply_to_names_with_fewer_dots_than_ndots() {
         assert_eq!(zone(1).search_candidates("web"), ["web.red.vpc.internal", "web.corp.example"]);
         assert_eq!(zone(2).search_candidates("db.member").len(), 2);
         for (ndots, name) in [(1, "db.member"), (0, "web"), (5, "web.corp.example"), (5, "web.blue.vpc.internal")] {
             assert!(zone(ndots).search_candidates(name).is_empty(), "{name}");
         }
-    }
-
-    #[test]
-    fn a_hostname_that_has_passed_on_survives_its_old_holders_removal() {
-        let mut services = zone(1).services.unwrap();
-        services.set_service("heir".into(), Some("web".into())).unwrap();
-        services.set_service("shop".into(), None).unwrap();
-        assert_eq!(services.addresses("web"), Some(vec![]));
-        services.set_slice("shop-1".into(), None).unwrap();
-        assert!(services.slices_of.is_empty());
     }
 }

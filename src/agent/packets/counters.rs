@@ -72,6 +72,10 @@ impl Counters {
         }
     }
 
+    pub fn received_packets(&self) -> IntCounter {
+        self.received.packets.clone()
+    }
+
     pub(super) fn count(&self, traffic: &Traffic, result: Result<usize, Dropped>) {
         match result {
             Ok(0) => {}

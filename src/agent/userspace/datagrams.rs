@@ -21,7 +21,7 @@ use super::{
     stack::{Flow, Inbox, MAX_FLOWS},
     tally::{Cause, Direction, Tally},
 };
-use crate::wire::datagram::MTU;
+use crate::{process::tasks::unless, wire::datagram::MTU};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
@@ -137,8 +137,8 @@ pub async fn forward(socket: Arc<UdpSocket>, target: Arc<Target>) {
             let (inbox, target) = (Arc::<Inbox>::default(), target.clone());
             let client = End::Client { socket: socket.clone(), address, inbox: inbox.clone() };
             flows.spawn(async move {
-                if let Some((server, _open)) = target.report(target.dialer.open_flow(&target.to).await) {
-                    relay(client, server, &target.dialer.tally).await;
+                if let Some(((server, chosen), _open)) = target.report(target.dialer.open_flow(&target.to).await) {
+                    unless(target.dialer.backend_gone(chosen), relay(client, server, &target.dialer.tally)).await;
                 }
                 address
             });

@@ -10,11 +10,16 @@ use std::{
 use tokio::{net::lookup_host, time::timeout};
 
 use super::{
+    flags::Protocol,
     place::{Place, Way},
     tally::{Cause, Direction, Failure},
 };
 use crate::{
-    agent::dns::{Resolver, zone::Found},
+    agent::dns::{
+        Resolver,
+        zone::{Found, Zone},
+    },
+    balancer,
     overlay::names::HostPort,
 };
 
@@ -32,6 +37,8 @@ pub enum Destination {
 pub struct Candidate {
     pub address: SocketAddr,
     pub way: Way,
+    /// The VIP that it was picked for.
+    pub vip: Option<IpAddr>,
 }
 
 impl Destination {
@@ -55,7 +62,12 @@ impl Destination {
     }
 
     /// Never an empty list.
-    pub async fn candidates(&self, place: Option<Place>, resolver: &Resolver) -> Result<Vec<Candidate>, Failure> {
+    pub async fn candidates(
+        &self,
+        protocol: Protocol,
+        place: Option<Place>,
+        resolver: &Resolver,
+    ) -> Result<Vec<Candidate>, Failure> {
         let (addresses, port) = match self {
             Self::Address(address) => (vec![address.ip()], address.port()),
             Self::Name(name, port) if name == "localhost" && place.is_none() => {
@@ -63,8 +75,29 @@ impl Destination {
             }
             Self::Name(name, port) => (resolve(name, resolver).await?, *port),
         };
-        choose(addresses, port, place)
+        let picked = place.and_then(|place| pick(&addresses, port, protocol, place, &mut resolver.zone()));
+        picked.map_or_else(|| choose(addresses, port, place), |picked| picked.map(|candidate| vec![candidate]))
     }
+}
+
+/// `None` unless `addresses` are a service's VIPs. IPv4 comes first, so that affinity holds for a name.
+fn pick(
+    addresses: &[IpAddr],
+    port: u16,
+    protocol: Protocol,
+    place: Place,
+    zone: &mut Zone,
+) -> Option<Result<Candidate, Failure>> {
+    let Zone { services: Some(services), here, .. } = zone else { return None };
+    let mut vips: Vec<_> = addresses.iter().map(IpAddr::to_canonical).filter(|vip| services.is_vip(*vip)).collect();
+    vips.sort();
+    let protocol = if protocol == Protocol::Tcp { balancer::Protocol::Tcp } else { balancer::Protocol::Udp };
+    let picked = vips.iter().find_map(|vip| {
+        let address = services.pick((*vip, port).into(), protocol, here)?;
+        Some(Candidate { address, way: place.way_to(address.ip()).filter(|way| *way != Way::Direct)?, vip: Some(*vip) })
+    });
+    let refusal = || Direction::Outbound.failed(Cause::Refused, "the service has no such port, or no ready member");
+    (!vips.is_empty()).then(|| picked.ok_or_else(refusal))
 }
 
 impl From<&HostPort> for Destination {
@@ -94,7 +127,7 @@ fn choose(addresses: Vec<IpAddr>, port: u16, place: Option<Place>) -> Result<Vec
     let candidate = |address: IpAddr| {
         // Until the first join, only loopback is known to be outside the network.
         let way = place.map_or(address.is_loopback().then_some(Way::Direct), |place| place.way_to(address))?;
-        Some(Candidate { address: (address, port).into(), way })
+        Some(Candidate { address: (address, port).into(), way, vip: None })
     };
     let mut candidates: Vec<_> = addresses.iter().map(IpAddr::to_canonical).filter_map(candidate).collect();
     let order = RandomState::new();

@@ -37,23 +37,30 @@ pub struct Dialer {
 
 impl Dialer {
     pub async fn connect(&self, to: &Destination) -> Result<Stream, Failure> {
-        let connected = async { self.race(to.candidates(self.stack.place(), &self.resolver).await?).await };
+        let connected =
+            async { self.race(to.candidates(Protocol::Tcp, self.stack.place(), &self.resolver).await?).await };
         self.count(to, connected.await).map(|(stream, open)| stream.holding(open))
     }
 
     /// Nothing tells whether UDP arrives, so the first candidate that can be sent to is taken.
-    pub async fn open_flow(&self, to: &Destination) -> Result<(End, Open), Failure> {
+    pub async fn open_flow(&self, to: &Destination) -> Result<((End, Candidate), Open), Failure> {
         let opened = async {
             let mut failure = not_joined();
-            for candidate in to.candidates(self.stack.place(), &self.resolver).await? {
+            for candidate in to.candidates(Protocol::Udp, self.stack.place(), &self.resolver).await? {
                 match self.flow_to(candidate).await {
-                    Ok(end) => return Ok((end, candidate.direction())),
+                    Ok(end) => return Ok(((end, candidate), candidate.direction())),
                     Err(error) => failure = explain(candidate, &error),
                 }
             }
             Err(failure)
         };
         self.count(to, opened.await)
+    }
+
+    /// Resolves when a flow should start over, because its VIP's member is gone.
+    pub async fn backend_gone(&self, Candidate { address, vip, .. }: Candidate) {
+        let Some(vip) = vip else { return std::future::pending().await };
+        self.resolver.until(|zone| zone.services.as_ref().is_none_or(|services| !services.serves(vip, address))).await;
     }
 
     fn count<T>(&self, to: &Destination, result: Result<(T, Direction), Failure>) -> Result<(T, Open), Failure> {
@@ -92,7 +99,7 @@ impl Dialer {
         }
     }
 
-    async fn connect_to(&self, Candidate { address, way }: Candidate) -> io::Result<Stream> {
+    async fn connect_to(&self, Candidate { address, way, .. }: Candidate) -> io::Result<Stream> {
         match way {
             Way::Overlay => self.stack.connect(address).await.map(Stream::overlay),
             Way::Hairpin => connect_to_loopback(self.exposed(Protocol::Tcp, address.port())?).await,
@@ -100,7 +107,7 @@ impl Dialer {
         }
     }
 
-    async fn flow_to(&self, Candidate { address, way }: Candidate) -> io::Result<End> {
+    async fn flow_to(&self, Candidate { address, way, .. }: Candidate) -> io::Result<End> {
         match way {
             Way::Overlay => self.stack.open_flow(address).map(End::Overlay),
             Way::Hairpin => End::loopback(self.exposed(Protocol::Udp, address.port())?).await,

@@ -29,7 +29,7 @@ async fn carry(arrival: Arrival, tally: &Tally) -> io::Result<()> {
             // The program comes first, so that a closed port is a refusal to the member too.
             let local = timeout(CONNECT_TIMEOUT, connect_to_loopback(knock.port())).await??;
             let member = Stream::overlay(timeout(CONNECT_TIMEOUT, knock.accept()).await??);
-            splice(member.holding(tally.opened(Direction::Inbound)), local).await;
+            splice(member.holding(tally.accepted_stream()), local).await;
         }
         Arrival::Udp(flow) => {
             let local = End::loopback(flow.port()).await?;

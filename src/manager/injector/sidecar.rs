@@ -50,7 +50,9 @@ impl Template {
             "the pod has a container named {CONTAINER} already: rename it, or remove the label {}",
             labels::NETWORK
         );
-        list(&mut pod["spec"]["initContainers"]).retain(|container| container["name"] != CONTAINER);
+        let first = list(&mut pod["spec"]["initContainers"]);
+        let earlier =
+            first.iter().position(|container| container["name"] == CONTAINER).map(|place| first.remove(place));
         let taken = [ADMIN_PORT].into_iter().chain(is_userspace.then_some(PROXY_PORT));
         for port in taken {
             ensure!(ports(&pod).all(|own| own["containerPort"] != port), "the agent needs port {port}: use another");
@@ -71,11 +73,17 @@ impl Template {
         list(&mut agent["args"]).extend(arguments.into_iter().map(Value::from));
         agent["securityContext"] = security;
         json_patch::merge(&mut agent, &self.patch);
+        let node = json!({"name": "VPC_NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}});
+        list(&mut agent["env"]).push(node);
 
-        list(&mut pod["spec"]["initContainers"]).insert(0, agent);
+        // Other admission plugins may have given it limits, a user or another registry since.
+        list(&mut pod["spec"]["initContainers"]).insert(0, earlier.unwrap_or(agent));
+        if !matches!(pod["spec"]["dnsPolicy"].as_str(), None | Some("ClusterFirst" | "ClusterFirstWithHostNet")) {
+            warnings.push(format!("with this dnsPolicy, make sure that the pod resolves {}", self.relays.join(" or ")));
+        }
         let volumes = list(&mut pod["spec"]["volumes"]);
         volumes.retain(|volume| volume["name"] != CREDENTIAL_VOLUME && volume["name"] != STATE_VOLUME);
-        volumes.extend([credential_volume(), json!({"name": STATE_VOLUME, "emptyDir": {"medium": "Memory"}})]);
+        volumes.extend([credential_volume(), json!({"name": STATE_VOLUME, "emptyDir": {}})]);
         pod["metadata"]["annotations"][CA_BUNDLE] = json!(bundle);
         Ok((pod, warnings))
     }
@@ -242,7 +250,9 @@ mod tests {
             assert_eq!(names, [CONTAINER, "migrate"]);
             assert_eq!(once["spec"]["initContainers"][0]["imagePullPolicy"], "Never");
             assert_eq!(once["spec"]["laterField"], 1);
-            assert_eq!(inject(&once).unwrap(), (once, warnings));
+            let mut limited = once;
+            limited["spec"]["initContainers"][0]["resources"] = json!({"limits": {"memory": "1Gi"}});
+            assert_eq!(inject(&limited).unwrap(), (limited, warnings));
         }
     }
 

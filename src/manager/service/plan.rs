@@ -1,17 +1,21 @@
 //! A service's members and status. Pure.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{HashMap, hash_map::Entry},
+    time::Duration,
+};
 
 use kube::ResourceExt;
 
 use crate::{
     api::{
         common::NameRef,
-        condition::{self, Condition, READY, RECONCILED},
+        condition::{self, Condition, FIELDS_IGNORED, READY, RECONCILED},
         service::{Endpoint, MAX_LISTED_ENDPOINTS, Service, ServiceStatus},
-        tunnel::Tunnel,
+        tunnel::{PodRef, Tunnel},
     },
-    overlay::{address::base_address, labels},
+    overlay::{address::base_address, labels, names::is_dns_name},
+    wire::control::MemberState,
 };
 
 /// A status write costs the API server about 0.06 ms per endpoint, so this keeps one service to 3% of a core.
@@ -25,11 +29,28 @@ pub struct Facts<'a> {
     pub tunnels: Vec<&'a Tunnel>,
     pub zone: &'a str,
     pub slices_refused: bool,
+    /// `None` keeps those in the status.
+    pub vips: Option<Vec<String>>,
+    pub pod_state: &'a (dyn Fn(&PodRef) -> MemberState + Sync),
+}
+
+pub struct Member {
+    pub endpoint: Endpoint,
+    pub serving: bool,
+    pub terminating: bool,
+    pub zone: Option<String>,
+    pub node: Option<String>,
+}
+
+impl Member {
+    pub fn is_ready(&self) -> bool {
+        self.serving && !self.terminating
+    }
 }
 
 pub struct Plan {
     /// `None` keeps the slices as they are.
-    pub members: Option<Vec<Endpoint>>,
+    pub members: Option<Vec<Member>>,
     pub status: ServiceStatus,
 }
 
@@ -40,6 +61,7 @@ pub fn plan(service: &Service, facts: &Facts, now: &str) -> Plan {
     let selector_problem = selector_problem(service);
     let members =
         facts.network_exists.then(|| if selector_problem.is_none() { members(service, facts) } else { vec![] });
+    let vips = facts.vips.clone().unwrap_or_else(|| current.vips.clone());
 
     let failure = if !facts.network_exists {
         Some(("NetworkNotFound", format!("VPCNetwork {network} does not exist")))
@@ -47,32 +69,47 @@ pub fn plan(service: &Service, facts: &Facts, now: &str) -> Plan {
         Some(("InvalidSelector", format!("spec.selector: {problem}")))
     } else if facts.slices_refused {
         Some(("SlicesRefused", "the API server refuses the service's EndpointSlices: see the manager's log".to_owned()))
+    } else if vips.is_empty() && !service.spec.ports.is_empty() {
+        Some((
+            "NoVIP",
+            format!("VPCNetwork {network} is not ready, or no address can be claimed: see the manager's log"),
+        ))
     } else {
         let cure = "set another spec.hostname";
         rival
             .as_ref()
             .map(|rival| ("HostnameConflict", format!("VPCService {rival} holds the hostname {hostname}: {cure}")))
     };
-    let conditions = match failure {
+    let mut conditions = match failure {
         Some((reason, message)) => {
             [READY, RECONCILED].map(|kind| Condition::new(kind, false, reason, &message)).to_vec()
         }
         None => vec![
             if members.as_ref().is_some_and(Vec::is_empty) {
                 Condition::new(READY, false, "NoEndpoints", "no connected member matches the selector")
+            } else if !members.iter().flatten().any(Member::is_ready) {
+                Condition::new(READY, false, "NoEndpoints", "members match the selector, but none is ready")
             } else {
                 Condition::new(READY, true, "EndpointsAvailable", "at least one member matches the selector")
             },
             Condition::new(RECONCILED, true, "EndpointsComputed", "the endpoints follow the selector"),
         ],
     };
+    if service.spec.ports.is_empty() && (service.has_affinity() || service.spec.traffic_distribution.is_some()) {
+        let message = "spec.sessionAffinity and spec.trafficDistribution act only with spec.ports";
+        conditions.push(Condition::new(FIELDS_IGNORED, true, "NoPorts", message));
+    }
 
     let (endpoints, count) = match &members {
-        Some(members) => (members.iter().take(MAX_LISTED_ENDPOINTS).cloned().collect(), members.len() as i64),
+        Some(members) => {
+            let ready = members.iter().filter(|member| member.is_ready()).map(|member| &member.endpoint);
+            (ready.clone().take(MAX_LISTED_ENDPOINTS).cloned().collect(), ready.count() as i64)
+        }
         None => (current.endpoints.clone(), current.endpoint_count.unwrap_or(current.endpoints.len() as i64)),
     };
     let status = ServiceStatus {
         dns_name: rival.is_none().then(|| format!("{hostname}.{network}.{}", facts.zone)),
+        vips,
         endpoints,
         endpoint_count: Some(count),
         conditions: condition::merge(&current.conditions, conditions, service.metadata.generation, now),
@@ -86,7 +123,8 @@ pub fn selects(service: &Service, tunnel: &Tunnel) -> bool {
 
 /// The least time from one status write to the next. Only the list of endpoints ever waits.
 pub fn status_gap(current: &ServiceStatus, next: &ServiceStatus) -> Duration {
-    let only_endpoints_differ = current.conditions == next.conditions && current.dns_name == next.dns_name;
+    let only_endpoints_differ =
+        current.conditions == next.conditions && current.dns_name == next.dns_name && current.vips == next.vips;
     if only_endpoints_differ { GAP_PER_ENDPOINT * next.endpoints.len() as u32 } else { Duration::ZERO }
 }
 
@@ -105,22 +143,43 @@ fn selector_problem(service: &Service) -> Option<String> {
     }
 }
 
-fn members(service: &Service, facts: &Facts) -> Vec<Endpoint> {
-    let mut seen = HashSet::new();
-    let selected = facts.tunnels.iter().filter(|tunnel| tunnel.relay().is_some() && selects(service, tunnel));
-    let endpoints = selected.filter_map(|tunnel| {
-        let usable = tunnel.status.as_ref()?.addresses.iter().filter(|address| base_address(address).is_some());
-        let addresses: Vec<String> = usable.cloned().collect();
-        // One member has a Tunnel at each relay that it is connected to.
-        let repeated = tunnel.labels().get(labels::AGENT_INSTANCE).is_some_and(|instance| {
-            let mut sorted = addresses.clone();
-            sorted.sort();
-            !seen.insert((instance, sorted))
-        });
-        (!addresses.is_empty() && !repeated)
-            .then(|| Endpoint { tunnel_ref: NameRef::to(&tunnel.name_any()), addresses })
-    });
-    endpoints.collect()
+fn members(service: &Service, facts: &Facts) -> Vec<Member> {
+    let (mut members, mut seen) = (Vec::<Member>::new(), HashMap::new());
+    for tunnel in facts.tunnels.iter().filter(|tunnel| tunnel.relay().is_some() && selects(service, tunnel)) {
+        let Some(member) = member_at(tunnel, facts) else { continue };
+        let mut addresses = member.endpoint.addresses.clone();
+        addresses.sort();
+        let created = tunnel.creation_timestamp();
+        // One member has a Tunnel at each relay that it is connected to. An older one may be a dead relay's.
+        match tunnel.labels().get(labels::AGENT_INSTANCE).map(|instance| seen.entry((instance, addresses))) {
+            Some(Entry::Occupied(mut first)) => {
+                let (place, newest): &mut (usize, _) = first.get_mut();
+                if created > *newest {
+                    *newest = created;
+                    members[*place] = Member { endpoint: members[*place].endpoint.clone(), ..member };
+                }
+            }
+            unseen => {
+                unseen.map(|entry| entry.or_insert((members.len(), created)));
+                members.push(member);
+            }
+        }
+    }
+    members
+}
+
+fn member_at(tunnel: &Tunnel, facts: &Facts) -> Option<Member> {
+    let (spec, status) = (&tunnel.spec, tunnel.status.as_ref()?);
+    let addresses: Vec<_> = status.addresses.iter().filter(|text| base_address(text).is_some()).cloned().collect();
+    let pod = spec.pod_ref.as_ref().map(facts.pod_state).unwrap_or_default();
+    (!addresses.is_empty()).then(|| Member {
+        endpoint: Endpoint { tunnel_ref: NameRef::to(&tunnel.name_any()), addresses },
+        serving: status.ready != Some(false) && pod.ready,
+        terminating: status.terminating == Some(true) || pod.terminating,
+        // The API server would refuse the whole slice for a malformed one.
+        zone: spec.zone.clone().filter(|zone| labels::parse_zone(zone).is_ok()),
+        node: spec.node_name.clone().filter(|node| is_dns_name(node)),
+    })
 }
 
 #[cfg(test)]
@@ -152,6 +211,8 @@ pub mod tests {
             tunnels: tunnels.iter().collect(),
             zone: "z",
             slices_refused: false,
+            vips: None,
+            pod_state: &|_| MemberState::default(),
         };
         plan(service, &facts, now)
     }
@@ -167,6 +228,21 @@ pub mod tests {
         let endpoints = plan_with(&service("s", "2020", Value::Null), &[], &tunnels, "t").status.endpoints;
         assert_eq!(endpoints.iter().map(|e| e.tunnel_ref.name.as_str()).collect::<Vec<_>>(), ["a", "c"]);
         assert_eq!(endpoints[1].addresses, ["10.0.0.3"]);
+    }
+
+    #[test]
+    fn a_members_newest_tunnel_says_whether_it_is_ready() {
+        let at = |name, year, terminating| {
+            let mut tunnel = tunnel(name, "one", &["10.0.0.2"]);
+            tunnel.metadata.creation_timestamp = from_value(json!(format!("{year}-01-01T00:00:00Z"))).unwrap();
+            tunnel.status.as_mut().unwrap().terminating = Some(terminating);
+            tunnel
+        };
+        let ready = |tunnels: [Tunnel; 2]| {
+            plan_with(&service("s", "2020", Value::Null), &[], &tunnels, "t").status.endpoint_count
+        };
+        assert_eq!(ready([at("a", 2020, true), at("b", 2021, false)]), Some(1));
+        assert_eq!(ready([at("a", 2021, true), at("b", 2020, false)]), Some(0));
     }
 
     #[test]

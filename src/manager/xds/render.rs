@@ -57,8 +57,8 @@ pub fn response(Response { kind, version, nonce, resources }: Response) -> Disco
 fn resource(resource: Resource) -> Any {
     match resource {
         Resource::Cluster { backend, http2 } => pack_any(cluster(&backend, http2)),
-        Resource::Endpoints { backend, members } => {
-            let lb_endpoints = members.iter().map(|addresses| member(addresses, backend.port)).collect();
+        Resource::Endpoints { backend, members, target_port } => {
+            let lb_endpoints = members.iter().map(|addresses| member(addresses, target_port)).collect();
             let endpoints = vec![endpoint::LocalityLbEndpoints { lb_endpoints, ..Default::default() }];
             pack_any(endpoint::ClusterLoadAssignment {
                 cluster_name: cluster_name(&backend),

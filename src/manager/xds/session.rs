@@ -200,21 +200,19 @@ fn members_of(caches: &Caches, network: &str, name: &str) -> Members {
     };
     let ranges = caches.networks.get(network).and_then(|network| network.readable()?.ranges());
     // A member's two addresses are in different slices, and share an index.
-    let mut members: BTreeMap<_, BTreeSet<IpAddr>> = BTreeMap::new();
-    for slice in caches
-        .slices
-        .by(&Key::Service(name.to_owned()))
-        .iter()
-        .filter(|slice| slices::network_of(slice) == Some(network))
-    {
-        for address in slice.readable().into_iter().flat_map(slices::addresses_of) {
-            members
-                .entry(ranges.and_then(|ranges| ranges.owner_of(address)).ok_or(address))
-                .or_default()
-                .insert(address);
+    let [mut ready, mut terminating]: [BTreeMap<_, BTreeSet<IpAddr>>; 2] = Default::default();
+    let slices = caches.slices.by(&Key::Service(name.to_owned()));
+    let slices = slices.iter().filter(|slice| slices::network_of(slice) == Some(network));
+    for endpoint in slices.filter_map(|slice| slice.readable()).flat_map(|slice| &slice.endpoints) {
+        if let (Some(address), (true, is_terminating)) = (slices::address_of(endpoint), slices::standing_of(endpoint)) {
+            let member = ranges.and_then(|ranges| ranges.owner_of(address)).ok_or(address);
+            if is_terminating { &mut terminating } else { &mut ready }.entry(member).or_default().insert(address);
         }
     }
+    let members = if ready.is_empty() { terminating } else { ready };
+    let tcp_ports = service.spec.ports.iter().filter(|port| port.protocol == "TCP");
     Members {
+        target_ports: tcp_ports.map(|port| (port.port, port.target())).collect(),
         http2: service.spec.app_protocol.as_ref().is_some_and(|protocol| !protocol.is_empty()),
         // IPv6 first: where the IPv4 range overlaps the Envoy's host, those addresses lead somewhere else.
         addresses: members.into_values().map(|addresses| addresses.into_iter().rev().collect()).collect(),

@@ -34,6 +34,7 @@ impl Kind {
 #[derive(Default)]
 pub struct Members {
     pub http2: bool,
+    pub target_ports: BTreeMap<u16, u16>,
     /// Each member's addresses, the preferred one first.
     pub addresses: Vec<Vec<IpAddr>>,
 }
@@ -54,6 +55,7 @@ pub enum Resource {
     Endpoints {
         backend: Backend,
         members: Vec<Vec<IpAddr>>,
+        target_port: u16,
     },
     Secret {
         secret: TlsSecret,
@@ -187,7 +189,11 @@ impl Subscriptions {
                 .collect(),
             Kind::Endpoints => backends
                 .filter(|backend| is_wanted(cluster_name(backend)))
-                .map(|backend| Resource::Endpoints { members: (config.members_of)(&backend.name).addresses, backend })
+                .map(|backend| {
+                    let Members { addresses, target_ports, .. } = (config.members_of)(&backend.name);
+                    let target_port = target_ports.get(&backend.port).copied().unwrap_or(backend.port);
+                    Resource::Endpoints { members: addresses, target_port, backend }
+                })
                 .collect(),
             Kind::Secret => (config.certificates.iter())
                 .filter(|(secret, _)| is_wanted(secret_name(secret)))

@@ -50,15 +50,15 @@ spec:
                   again.
                 properties:
                   kind:
-                    description: VPCNetwork, Member, TunnelNodeAgent or ProxyReplica.
+                    description: VPCNetwork, Member, VPCService, TunnelNodeAgent or ProxyReplica.
                     type: string
                   name:
                     description: >-
-                      The network's name, the member's vpc.apoxy.dev/agent-instance label, or else
-                      owner/entry.
+                      The network's or the service's name, the member's vpc.apoxy.dev/agent-instance
+                      label, or else owner/entry.
                     type: string
                   network:
-                    description: The network that a member is in.
+                    description: The network that a member or a service is in.
                     nullable: true
                     type: string
                 required:

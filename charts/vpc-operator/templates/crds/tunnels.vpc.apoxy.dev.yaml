@@ -57,10 +57,6 @@ spec:
                     default: ""
                     description: The name that the member joined under, or its pod's.
                     type: string
-                  uid:
-                    description: Its pod's UID.
-                    nullable: true
-                    type: string
                 required:
                 - kind
                 type: object
@@ -73,6 +69,30 @@ spec:
                     type: string
                 required:
                 - name
+                type: object
+              nodeName:
+                description: The node that the member has declared.
+                nullable: true
+                type: string
+              podRef:
+                description: >-
+                  The member's pod, if that has the network's label. The member is ready only
+                  while the pod's containers are.
+                nullable: true
+                properties:
+                  name:
+                    description: The pod's name.
+                    type: string
+                  namespace:
+                    description: The pod's namespace.
+                    type: string
+                  uid:
+                    description: The pod's UID.
+                    type: string
+                required:
+                - name
+                - namespace
+                - uid
                 type: object
               publicKey:
                 description: The member's WireGuard public key, in base64.
@@ -89,6 +109,10 @@ spec:
                 required:
                 - name
                 type: object
+              zone:
+                description: The zone that the member has declared.
+                nullable: true
+                type: string
             required:
             - networkRef
             type: object
@@ -106,6 +130,14 @@ spec:
                 items:
                   type: string
                 type: array
+              ready:
+                description: Whether its health check passes. Absent means yes.
+                nullable: true
+                type: boolean
+              terminating:
+                description: Whether its agent is shutting down. Absent means no.
+                nullable: true
+                type: boolean
             type: object
         required:
         - spec

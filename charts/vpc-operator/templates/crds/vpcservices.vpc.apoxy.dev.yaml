@@ -24,6 +24,9 @@ spec:
     - jsonPath: .status.dnsName
       name: DNS Name
       type: string
+    - jsonPath: .status.vips
+      name: VIPs
+      type: string
     - jsonPath: .status.endpointCount
       name: Endpoints
       type: integer
@@ -74,6 +77,54 @@ spec:
                 - fieldPath: .name
                   message: "must be a DNS label: at most 63 lower-case letters, digits and inner hyphens"
                   rule: self.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
+              ports:
+                description: >-
+                  With ports, the service gets virtual IPs, and each connection to one goes to a
+                  ready member.
+                items:
+                  description: One port of the virtual IPs.
+                  properties:
+                    name:
+                      description: Names the port in the service's EndpointSlices. Absent means one such as tcp-80.
+                      maxLength: 63
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: "must be a DNS label: at most 63 lower-case letters, digits and inner hyphens"
+                        rule: self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
+                    port:
+                      description: The port that clients connect to.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      type: integer
+                    protocol:
+                      default: TCP
+                      description: TCP, UDP or SCTP.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be TCP, UDP or SCTP
+                        rule: self in ['TCP', 'UDP', 'SCTP']
+                    targetPort:
+                      description: The port that members listen on. Absent means the same.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                  required:
+                  - port
+                  type: object
+                maxItems: 32
+                type: array
+                x-kubernetes-list-map-keys:
+                - port
+                - protocol
+                x-kubernetes-list-type: map
+                x-kubernetes-validations:
+                - message: each port needs a name of its own, or none
+                  rule: self.all(p, !has(p.name) || self.exists_one(q, has(q.name) && q.name == p.name))
               selector:
                 description: Selects members by the labels of their Tunnels.
                 nullable: true
@@ -136,6 +187,24 @@ spec:
                   rule: >-
                     has(self.matchLabels) && size(self.matchLabels) > 0 ||
                     has(self.matchExpressions) && size(self.matchExpressions) > 0
+              sessionAffinity:
+                description: >-
+                  ClientIP sends a client's connections to one member, until it has made none for
+                  three hours. Absent means None.
+                maxLength: 63
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: must be None or ClientIP
+                  rule: self in ['None', 'ClientIP']
+              trafficDistribution:
+                description: "PreferSameZone, also written PreferClose, or PreferSameNode: clients use the members near them while one is ready."
+                maxLength: 63
+                nullable: true
+                type: string
+                x-kubernetes-validations:
+                - message: must be PreferSameZone, PreferSameNode or PreferClose
+                  rule: self in ['PreferClose', 'PreferSameZone', 'PreferSameNode']
             required:
             - networkRef
             type: object
@@ -148,7 +217,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: Ready and Reconciled.
+                description: Ready, Reconciled and FieldsIgnored.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -189,14 +258,14 @@ spec:
                 nullable: true
                 type: string
               endpointCount:
-                description: How many members there are.
+                description: How many members are ready.
                 format: int64
                 nullable: true
                 type: integer
               endpoints:
                 description: >-
-                  The first 1,000 members by Tunnel name. The service's EndpointSlices hold them
-                  all.
+                  The first 1,000 ready members by Tunnel name. The service's EndpointSlices hold
+                  all members.
                 items:
                   description: One member.
                   properties:
@@ -219,6 +288,11 @@ spec:
                   required:
                   - tunnelRef
                   type: object
+                type: array
+              vips:
+                description: "With spec.ports: the IPv6 address that the name resolves to and, while the network has any, an IPv4 one."
+                items:
+                  type: string
                 type: array
             type: object
         required:

@@ -32,6 +32,10 @@ rules:
     resources: [mutatingwebhookconfigurations]
     resourceNames: [vpc-sidecar]
     verbs: [list, watch, patch]
+  # For the readiness of the pods that have a sidecar.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,0 +1,176 @@
+//! The network's services, as the relay has described them. Pure.
+
+pub mod feed;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    net::{IpAddr, SocketAddr},
+    time::Instant,
+};
+
+use anyhow::ensure;
+
+use crate::balancer::{self, Endpoint, Family, Locality, Name, Picker, Port, Protocol, Service, Slice};
+
+/// For services and for slices alike.
+const MAX_ENTRIES: usize = 100_000;
+
+#[derive(Default)]
+pub struct Services {
+    entries: HashMap<Name, Entry>,
+    by_hostname: HashMap<String, Name>,
+    by_vip: HashMap<IpAddr, Name>,
+    service_of: HashMap<Name, Name>,
+    slices_of: HashMap<Name, HashMap<Name, Slice>>,
+}
+
+struct Entry {
+    hostname: String,
+    service: Service,
+    pickers: HashMap<(Family, Protocol, u16), Picker>,
+}
+
+impl Services {
+    pub fn set_service(&mut self, name: Name, described: Option<(String, Service)>) -> anyhow::Result<()> {
+        let mut pickers = HashMap::new();
+        if let Some(old) = self.entries.remove(&name) {
+            // Another service may have taken these already.
+            if self.by_hostname.get(&old.hostname) == Some(&name) {
+                self.by_hostname.remove(&old.hostname);
+            }
+            for vip in old.service.cluster_ips {
+                if self.by_vip.get(&vip) == Some(&name) {
+                    self.by_vip.remove(&vip);
+                }
+            }
+            pickers = old.pickers;
+        }
+        if let Some((hostname, service)) = described {
+            ensure!(self.entries.len() < MAX_ENTRIES, "the network has more than {MAX_ENTRIES} services");
+            pickers.retain(|(_, protocol, port), _| port_of(&service, *protocol, *port).is_some());
+            self.by_hostname.insert(hostname.clone(), name.clone());
+            self.by_vip.extend(service.cluster_ips.iter().map(|vip| (*vip, name.clone())));
+            self.entries.insert(name, Entry { hostname, service, pickers });
+        }
+        Ok(())
+    }
+
+    pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) -> anyhow::Result<()> {
+        if let Some(old) = self.service_of.remove(&name)
+            && self.slices_of.get_mut(&old).is_some_and(|slices| slices.remove(&name).is_some() && slices.is_empty())
+        {
+            self.slices_of.remove(&old);
+        }
+        if let Some(slice) = slice {
+            ensure!(self.service_of.len() < MAX_ENTRIES, "the network has more than {MAX_ENTRIES} slices");
+            self.service_of.insert(name.clone(), slice.service.clone());
+            self.slices_of.entry(slice.service.clone()).or_default().insert(name, slice);
+        }
+        Ok(())
+    }
+
+    /// Its VIPs. Without any, its ready members, or else those that still serve while they terminate.
+    pub fn addresses(&self, hostname: &str) -> Option<Vec<IpAddr>> {
+        let name = self.by_hostname.get(hostname)?;
+        let members = |counts: fn(&Endpoint) -> bool| -> Vec<_> {
+            let endpoints = self.slices(name).flat_map(|slice| &slice.endpoints).filter(|endpoint| counts(endpoint));
+            endpoints.map(|endpoint| endpoint.address).collect::<BTreeSet<_>>().into_iter().collect()
+        };
+        let filled = |addresses: Vec<IpAddr>| Some(addresses).filter(|addresses| !addresses.is_empty());
+        let vips = filled(self.entries[name].service.cluster_ips.clone());
+        vips.or_else(|| filled(members(|endpoint| endpoint.ready)))
+            .or_else(|| Some(members(|endpoint| endpoint.serving)))
+    }
+
+    pub fn is_vip(&self, address: IpAddr) -> bool {
+        self.by_vip.contains_key(&address)
+    }
+
+    /// Where a new connection from this host to a VIP goes. `None` means that it is refused.
+    pub fn pick(&mut self, to: SocketAddr, protocol: Protocol, here: &Locality) -> Option<SocketAddr> {
+        let (name, family) = (self.by_vip.get(&to.ip())?, Family::of(to.ip()));
+        let Entry { service, pickers, .. } = self.entries.get_mut(name)?;
+        let slices = self.slices_of.get(name).into_iter().flat_map(HashMap::values);
+        let candidates = balancer::candidates(slices, port_of(service, protocol, to.port())?, family, here);
+        // This host is the only client.
+        let picker = pickers.entry((family, protocol, to.port())).or_default();
+        picker.pick(&candidates, to.ip(), service.affinity, Instant::now())
+    }
+
+    /// Whether a flow to `vip` may go on with `endpoint`.
+    pub fn serves(&self, vip: IpAddr, endpoint: SocketAddr) -> bool {
+        let lists = |slice: &Slice| {
+            slice.ports.iter().any(|port| port.port == endpoint.port())
+                && slice.endpoints.iter().any(|listed| listed.address == endpoint.ip() && listed.serving)
+        };
+        self.by_vip.get(&vip).is_some_and(|name| self.slices(name).any(lists))
+    }
+
+    /// Each place where one of `addresses` is an endpoint.
+    pub fn endpoints_at<'a>(&'a self, addresses: &'a [IpAddr]) -> impl Iterator<Item = &'a Endpoint> {
+        let endpoints = self.slices_of.values().flat_map(HashMap::values).flat_map(|slice| &slice.endpoints);
+        endpoints.filter(|endpoint| addresses.contains(&endpoint.address))
+    }
+
+    fn slices(&self, service: &str) -> impl Iterator<Item = &Slice> {
+        self.slices_of.get(service).into_iter().flat_map(HashMap::values)
+    }
+}
+
+fn port_of(service: &Service, protocol: Protocol, number: u16) -> Option<&Port> {
+    service.ports.iter().find(|port| port.protocol == protocol && port.port == number)
+}
+
+#[cfg(test)]
+pub mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::balancer::SlicePort;
+
+    pub fn address(last: u8) -> IpAddr {
+        [198, 19, 0, last].into()
+    }
+
+    /// `shop`, with the hostname `web`.
+    pub fn with(service: Service, endpoints: Vec<Endpoint>) -> Services {
+        let ports = vec![SlicePort { name: "http".into(), protocol: Protocol::Tcp, port: 8080 }];
+        let mut services = Services::default();
+        services.set_service("shop".into(), Some(("web".into(), service))).unwrap();
+        services.set_slice("shop-1".into(), Some(Slice { service: "shop".into(), ports, endpoints })).unwrap();
+        services
+    }
+
+    #[test]
+    fn a_hostname_that_has_passed_on_survives_its_old_holders_removal() {
+        let mut services = with(Service::default(), vec![Endpoint::ready(address(2))]);
+        services.set_service("heir".into(), Some(("web".into(), Service::default()))).unwrap();
+        services.set_service("shop".into(), None).unwrap();
+        assert_eq!(services.addresses("web"), Some(vec![]));
+        services.set_slice("shop-1".into(), None).unwrap();
+        assert!(services.slices_of.is_empty());
+    }
+
+    #[test]
+    fn a_name_without_vips_gives_terminating_members_only_when_none_is_ready() {
+        let leaving = Endpoint { ready: false, terminating: true, ..Endpoint::ready(address(3)) };
+        let broken = Endpoint { ready: false, serving: false, ..Endpoint::ready(address(4)) };
+        let named = |endpoints| with(Service::default(), endpoints).addresses("web").unwrap();
+        assert_eq!(named(vec![Endpoint::ready(address(2)), leaving.clone(), broken.clone()]), [address(2)]);
+        assert_eq!(named(vec![leaving, broken]), [address(3)]);
+    }
+
+    #[test]
+    fn a_vip_leads_to_the_target_port_and_with_affinity_to_one_member() {
+        let ports = vec![Port { name: "http".into(), protocol: Protocol::Tcp, port: 80, node_port: None }];
+        for (affinity, members) in [(None, 2), (Some(Duration::from_secs(60)), 1)] {
+            let service =
+                Service { cluster_ips: vec![address(9)], ports: ports.clone(), affinity, ..Service::default() };
+            let mut services = with(service, [2, 3].map(address).map(Endpoint::ready).into());
+            let mut pick = |port| services.pick((address(9), port).into(), Protocol::Tcp, &Locality::default());
+            let picked: BTreeSet<_> = (0..100).map(|_| pick(80).unwrap()).collect();
+            assert_eq!((picked.len(), picked.first().unwrap().port(), pick(81)), (members, 8080, None));
+            assert_eq!(services.addresses("web").unwrap(), [address(9)]);
+        }
+    }
+}

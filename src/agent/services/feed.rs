@@ -1,0 +1,129 @@
+//! Passes the relay's news of services to the resolver and, in TUN mode, to the service proxy.
+
+use std::{collections::HashMap, time::Duration};
+
+use super::Services;
+use crate::{
+    agent::dns::Resolver,
+    balancer::{Balancer, Catalog, Endpoint, Name, Port, Protocol, Service, Slice, SlicePort},
+    wire::services as wire,
+};
+
+pub struct Feed {
+    resolver: Resolver,
+    balancer: Option<Balancer>,
+    /// One that is still arriving.
+    snapshot: Option<Services>,
+}
+
+impl Feed {
+    pub fn new(resolver: Resolver, balancer: Option<Balancer>) -> Self {
+        Self { resolver, balancer, snapshot: None }
+    }
+
+    pub fn begin_snapshot(&mut self) {
+        self.snapshot = Some(Services::default());
+    }
+
+    pub fn end_snapshot(&mut self) {
+        if let Some(snapshot) = self.snapshot.take() {
+            self.replace(Some(snapshot));
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.snapshot = None;
+        self.replace(None);
+    }
+
+    pub fn set_service(&mut self, name: &str, service: Option<wire::Service>) -> anyhow::Result<()> {
+        let described = service.map(|service| (service.hostname.clone(), service_from(service)));
+        let balanced = described.as_ref().map(|(_, service)| service.clone()).filter(is_balanced);
+        self.edit(
+            |catalog| catalog.set_service(name.into(), balanced),
+            |services| services.set_service(name.into(), described),
+        )
+    }
+
+    pub fn set_slice(&mut self, name: &str, slice: Option<wire::Slice>) -> anyhow::Result<()> {
+        let slice = slice.map(slice_from);
+        let balanced = slice.clone().filter(|slice| !slice.ports.is_empty());
+        self.edit(
+            |catalog| _ = catalog.set_slice(name.into(), balanced),
+            |services| services.set_slice(name.into(), slice),
+        )
+    }
+
+    /// The rules come first, so that a name never leads to a VIP that nobody has begun to program.
+    fn edit(
+        &mut self,
+        rules: impl FnOnce(&mut Catalog),
+        names: impl FnOnce(&mut Services) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        if let Some(snapshot) = &mut self.snapshot {
+            return names(snapshot);
+        }
+        self.balancer.as_ref().inspect(|balancer| balancer.update(rules));
+        let edited = self.resolver.zone().services.as_mut().map_or(Ok(()), names);
+        self.resolver.services_changed();
+        edited
+    }
+
+    fn replace(&mut self, services: Option<Services>) {
+        if let Some(balancer) = &self.balancer {
+            let entries = services.iter().flat_map(|services| &services.entries);
+            let balanced = entries.map(|(name, entry)| (name.clone(), entry.service.clone()));
+            let slices = services.iter().flat_map(|services| services.slices_of.values()).flatten();
+            let slices = slices.filter(|(_, slice)| !slice.ports.is_empty());
+            let slices: HashMap<Name, _> = slices.map(|(name, slice)| (name.clone(), slice.clone())).collect();
+            balancer.update(|catalog| {
+                catalog.replace_services(balanced.filter(|(_, service)| is_balanced(service)).collect());
+                catalog.replace_slices(slices);
+            });
+        }
+        self.resolver.zone().services = services;
+        self.resolver.services_changed();
+    }
+}
+
+fn is_balanced(service: &Service) -> bool {
+    !service.cluster_ips.is_empty()
+}
+
+/// A port of a protocol that a later release adds is left out.
+fn ports_from(ports: Vec<wire::Port>) -> impl Iterator<Item = SlicePort> {
+    let known =
+        |wire::Port { name, protocol, port }| Some(SlicePort { name, protocol: protocol_named(&protocol)?, port });
+    ports.into_iter().filter_map(known)
+}
+
+fn protocol_named(name: &str) -> Option<Protocol> {
+    [("TCP", Protocol::Tcp), ("UDP", Protocol::Udp), ("SCTP", Protocol::Sctp)]
+        .into_iter()
+        .find(|(known, _)| *known == name)
+        .map(|(_, protocol)| protocol)
+}
+
+fn service_from(service: wire::Service) -> Service {
+    let port = |SlicePort { name, protocol, port }| Port { name, protocol, port, node_port: None };
+    Service {
+        cluster_ips: service.vips,
+        ports: ports_from(service.ports).map(port).collect(),
+        affinity: service.affinity_seconds.map(|seconds| Duration::from_secs(seconds.into())),
+        ..Service::default()
+    }
+}
+
+fn slice_from(slice: wire::Slice) -> Slice {
+    let endpoint = |wire::Endpoint { address, serving, terminating, for_zones, for_nodes }| Endpoint {
+        address,
+        ready: serving && !terminating,
+        serving,
+        terminating,
+        node: None,
+        zone_hints: for_zones.into(),
+        node_hints: for_nodes.into(),
+    };
+    let endpoints = slice.endpoints.into_iter().map(endpoint).collect();
+    Slice { service: slice.service.into(), ports: ports_from(slice.ports).collect(), endpoints }
+}

@@ -1,0 +1,83 @@
+//! The readiness of the pods that have a sidecar.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::{Arc, Weak},
+};
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use crate::{
+    api::tunnel::PodRef,
+    cluster::{Cluster, cache::Subscription, digest::Update},
+    overlay::labels,
+    process::tasks::Tasks,
+    wire::control::MemberState,
+};
+
+type Listener = dyn Fn(&str) + Send + Sync;
+
+/// Pods go by `namespace/name`.
+#[derive(Default)]
+pub struct Pods {
+    states: Mutex<HashMap<Arc<str>, (String, MemberState)>>,
+    listener: Mutex<Option<Weak<Listener>>>,
+}
+
+impl Pods {
+    /// Returns once the first list is in.
+    pub async fn start(cluster: &Cluster, tasks: &mut Tasks) -> Arc<Self> {
+        let (pods, (listed, mut first_list)) = (Arc::new(Self::default()), watch::channel(()));
+        let (this, watch) = (pods.clone(), cluster.everywhere::<Pod>().watch().selected(labels::NETWORK));
+        let deliver = move |update| {
+            this.apply(update);
+            listed.send_replace(());
+        };
+        tasks.spawn("a watch", watch.digest(cluster.clone(), |pod| Some((pod.uid()?, state_of(&pod))), deliver));
+        first_list.changed().await.ok();
+        pods
+    }
+
+    /// One that is gone serves nothing, whatever is left of its connection.
+    pub fn state(&self, pod: &PodRef) -> MemberState {
+        let states = self.states.lock();
+        let state = states.get(pod.key().as_str()).filter(|(uid, _)| *uid == pod.uid).map(|(_, state)| *state);
+        state.unwrap_or(MemberState { ready: false, terminating: false })
+    }
+
+    /// It replaces the listener before it.
+    pub fn subscribe(&self, listener: impl Fn(&str) + Send + Sync + 'static) -> Subscription {
+        let listener: Arc<Listener> = Arc::new(listener);
+        *self.listener.lock() = Some(Arc::downgrade(&listener));
+        Subscription::holding(listener)
+    }
+
+    fn apply(&self, update: Update<(String, MemberState)>) {
+        let mut states = self.states.lock();
+        let changed: HashSet<_> = match update {
+            Update::Listed(listed) => {
+                let old = std::mem::replace(&mut *states, listed);
+                old.keys().chain(states.keys()).filter(|key| old.get(*key) != states.get(*key)).cloned().collect()
+            }
+            Update::Changed(key, new) => {
+                let old = states.remove(&key);
+                states.extend(new.clone().map(|new| (key.clone(), new)));
+                (old != new).then_some(key).into_iter().collect()
+            }
+        };
+        drop(states);
+        if let Some(listener) = self.listener.lock().as_ref().and_then(Weak::upgrade) {
+            changed.iter().for_each(|key| listener(key));
+        }
+    }
+}
+
+/// Not `Ready`, which may wait for a readiness gate that waits for traffic.
+fn state_of(pod: &Pod) -> MemberState {
+    let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let ready = conditions.any(|condition| condition.type_ == "ContainersReady" && condition.status == "True");
+    MemberState { ready, terminating: pod.metadata.deletion_timestamp.is_some() }
+}
