@@ -142,9 +142,8 @@ impl Ruleset {
 
         let mut changes = vec![Change::AddTable, Change::DeleteAllRules];
         // A set that is part of a rule goes with the rule.
-        for set in found.sets.into_iter().filter(|name| !wanted.contains(name.as_str()) && !name.starts_with("__")) {
-            changes.extend([Change::EmptySet(set.clone()), Change::DeleteSet(set)]);
-        }
+        let replaced = found.sets.into_iter().filter(|name| !wanted.contains(name.as_str()) && !name.starts_with("__"));
+        changes.extend(replaced.map(Change::DeleteSet));
         changes.extend(SETS.map(|(name, shape)| Change::AddSet(name.into(), shape)));
         changes.extend(chains.iter().map(|chain| Change::AddChain(chain.name.into(), chain.hook)));
         changes.extend(chains.into_iter().flat_map(|chain| filling(chain.name, chain.rules)));

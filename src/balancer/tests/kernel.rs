@@ -47,7 +47,6 @@ impl Kernel {
             Change::AddSet(name, shape) => {
                 assert_eq!(self.sets.entry(name).or_insert((shape, Elements::new())).0, shape)
             }
-            Change::EmptySet(name) => self.elements(&name).clear(),
             Change::DeleteSet(name) => assert!(!self.is_used(&name) && self.sets.remove(&name).is_some(), "{name}"),
             Change::AddElement(element) => {
                 target_of(&element.data).into_iter().for_each(|chain| self.must_have(chain));

@@ -56,7 +56,6 @@ impl<'a> Batch<'a> {
                 let id = self.changes;
                 describe(self.start(Request::NewSet, CREATE).text(2, &name).number(10, id), family, shape)
             }
-            Change::EmptySet(name) => self.start(Request::DeleteElements, 0).text(2, &name),
             Change::DeleteSet(name) => self.start(Request::DeleteSet, 0).text(2, &name),
         }
     }

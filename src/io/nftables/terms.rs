@@ -24,7 +24,6 @@ pub enum Change {
     AddRule(String, Rule),
     /// Keeps one that exists, with its elements.
     AddSet(String, Shape),
-    EmptySet(String),
     DeleteSet(String),
     AddElement(Element),
     DeleteElement(Element),
