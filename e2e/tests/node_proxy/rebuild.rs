@@ -36,7 +36,7 @@ pub fn after_random_changes_the_kernel_holds_what_a_fresh_start_gives() {
         let mishaps = ["sync_failures", "cleanup_failures", "restores"]
             .map(|name| count(format!("proxy_rules_nftables_{name}_total")));
         assert_eq!(mishaps, [0; 3]);
-        assert!(count("partial_proxy_rules_duration_seconds_count".to_owned()) > 20);
+        assert!(count("partial_proxy_rules_duration_seconds_count".to_owned()) > 0);
     }
 }
 

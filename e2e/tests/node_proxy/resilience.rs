@@ -1,4 +1,4 @@
-use std::{collections::BTreeSet, fs, net::IpAddr};
+use std::{collections::BTreeSet, fs, net::IpAddr, thread, time::Duration};
 
 use serde_json::json;
 
@@ -53,6 +53,17 @@ pub fn connections_and_affinity_outlast_a_restart_and_a_flush_is_undone() {
         assert_eq!(site.probe(Pod, Tcp, (CLUSTER_IPS.at(Family::V4, 21), 80)).who(), "near");
     };
     all_is_well(&site);
+
+    // New connections go on too, all through a restart.
+    proxy.process.kill();
+    proxy = thread::scope(|scope| {
+        let restart = scope.spawn(|| site.proxy(&flags));
+        while !restart.is_finished() {
+            all_is_well(&site);
+            thread::sleep(Duration::from_millis(2));
+        }
+        restart.join().unwrap()
+    });
 
     // With only one of the two lists, it must leave the last run's rules alone.
     proxy.process.terminate();
