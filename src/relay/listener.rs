@@ -9,7 +9,8 @@ use tokio::{
 };
 
 use super::{
-    Shared, connection,
+    Shared, front,
+    peering::Peering,
     tally::{Tally, Ticket},
 };
 use crate::process::logging::Complaints;
@@ -23,12 +24,26 @@ const MAX_PENDING_PER_SOURCE: usize = 128;
 /// A place among the pending handshakes.
 pub struct Pending {
     _place: OwnedSemaphorePermit,
-    _ticket: Ticket<IpAddr>,
+    sources: Arc<Tally<IpAddr>>,
+    ticket: Option<Ticket<IpAddr>>,
 }
 
-pub async fn serve(listener: TcpListener, shared: Arc<Shared>) -> anyhow::Result<()> {
+impl Pending {
+    /// For another relay, whose connections are those of many callers.
+    pub fn excuse_source(&mut self) {
+        self.ticket = None;
+    }
+
+    /// Counts it against `caller`. Returns whether that is within its limit.
+    pub fn charge_to(&mut self, caller: IpAddr) -> bool {
+        self.ticket = self.sources.take(source_of(caller), MAX_PENDING_PER_SOURCE);
+        self.ticket.is_some()
+    }
+}
+
+pub async fn serve(listener: TcpListener, shared: Arc<Shared>, peering: Arc<Peering>) -> anyhow::Result<()> {
     shared.feed.identity.clone().wait_for(Option::is_some).await?;
-    let (places, sources) = (Arc::new(Semaphore::new(MAX_PENDING)), Tally::default());
+    let (places, sources) = (Arc::new(Semaphore::new(MAX_PENDING)), Arc::new(Tally::default()));
     let mut connections = JoinSet::new();
     let mut complaints = Complaints::default();
     loop {
@@ -42,19 +57,11 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>) -> anyhow::Result
             }
         };
         while connections.try_join_next().is_some() {}
-        match sources
-            .take(source_of(remote.ip()), MAX_PENDING_PER_SOURCE)
-            .filter(|_| connections.len() < MAX_CONNECTIONS)
-        {
-            Some(ticket) => {
-                connections.spawn(connection::serve(
-                    shared.clone(),
-                    stream,
-                    remote,
-                    Pending { _place: place, _ticket: ticket },
-                ));
-            }
-            None => shared.joins.with_label_values(&["Overloaded"]).inc(),
+        let mut pending = Pending { _place: place, sources: sources.clone(), ticket: None };
+        if connections.len() < MAX_CONNECTIONS && pending.charge_to(remote.ip()) {
+            connections.spawn(front::serve(shared.clone(), peering.clone(), stream, remote, pending));
+        } else {
+            shared.joins.with_label_values(&["Overloaded"]).inc();
         }
     }
 }

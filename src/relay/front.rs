@@ -1,0 +1,192 @@
+//! A connection from its first byte until it is known what it is for: TLS, and one HTTP request.
+
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::Context;
+use axum::{
+    body::Body,
+    response::{IntoResponse, Response},
+};
+use hyper::{
+    Method, Request, StatusCode,
+    body::Incoming,
+    header::{ALLOW, CONNECTION, HeaderValue},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::{
+    io::AsyncWriteExt,
+    net::TcpStream,
+    time::{Instant, timeout_at},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_tungstenite::{
+    WebSocketStream,
+    tungstenite::{handshake::server::create_response_with_body, protocol::Role},
+};
+
+use super::{
+    Shared, bulletin,
+    connection::{self, Receiver, Sender},
+    listener::Pending,
+    peering::{self, Peering, Splice, Upstream, status},
+};
+use crate::{
+    auth::tls,
+    overlay::names::is_dns_label,
+    wire::{channel, control, link},
+};
+
+/// From the first byte to a checked credential.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Room for the longest token.
+const MAX_HEAD_BYTES: usize = 16 * 1024;
+
+/// What becomes of a connection after a 101.
+enum Upgrade {
+    Agent { network: String, remote: SocketAddr, pending: Pending },
+    Relay,
+    Proxied(Upstream),
+}
+
+enum Opened {
+    Agent { network: String, remote: SocketAddr, pending: Pending, socket: (Sender, Receiver) },
+    Relay(Sender, Receiver),
+    Proxied(Box<Splice>),
+    Answered,
+}
+
+struct Visit {
+    shared: Arc<Shared>,
+    peering: Arc<Peering>,
+    remote: SocketAddr,
+    has_certificate: bool,
+    pending: Mutex<Option<Pending>>,
+    upgrade: Mutex<Option<Upgrade>>,
+}
+
+pub async fn serve(
+    shared: Arc<Shared>,
+    peering: Arc<Peering>,
+    stream: TcpStream,
+    remote: SocketAddr,
+    pending: Pending,
+) {
+    let remote = SocketAddr::new(remote.ip().to_canonical(), remote.port());
+    let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
+    // Boxed, so that its large state is freed for the rest of the connection.
+    match Box::pin(open(&shared, peering, stream, remote, pending, deadline)).await {
+        Ok(Opened::Agent { network, remote, pending, socket }) => {
+            connection::serve(shared, network, socket, remote, deadline, pending).await;
+        }
+        Ok(Opened::Relay(sender, receiver)) => Box::pin(bulletin::serve(&shared, sender, receiver)).await,
+        Ok(Opened::Proxied(splice)) => Box::pin(splice.run()).await,
+        Ok(Opened::Answered) => {}
+        Err(_) => shared.joins.with_label_values(&["HandshakeFailed"]).inc(),
+    }
+}
+
+async fn open(
+    shared: &Arc<Shared>,
+    peering: Arc<Peering>,
+    stream: TcpStream,
+    remote: SocketAddr,
+    mut pending: Pending,
+    mut deadline: Instant,
+) -> anyhow::Result<Opened> {
+    stream.set_nodelay(true)?;
+    let config = shared.feed.identity.borrow().as_ref().context("no certificate")?.tls.server.clone();
+    let stream = timeout_at(deadline, TlsAcceptor::from(config).accept(stream)).await??;
+    let has_certificate = tls::is_from_relay(stream.get_ref().1);
+    if has_certificate {
+        pending.excuse_source();
+        deadline += peering::LONGEST_HOLD;
+    }
+    let (shared, pending) = (shared.clone(), Mutex::new(Some(pending)));
+    let visit = Arc::new(Visit { shared, peering, remote, has_certificate, pending, upgrade: Mutex::default() });
+    let asked = visit.clone();
+    let service = service_fn(move |request| Box::pin(asked.clone().answer(request)));
+    let http = http1::Builder::new().max_buf_size(MAX_HEAD_BYTES).serve_connection(TokioIo::new(stream), service);
+    let parts = match timeout_at(deadline, http.without_shutdown()).await? {
+        // A relay that stops hangs up on the request that it had waiting here.
+        Err(_) if has_certificate => return Ok(Opened::Answered),
+        parts => parts?,
+    };
+
+    let (mut stream, early) = (parts.io.into_inner(), parts.read_buf.to_vec());
+    let upgrade = visit.upgrade.lock().take();
+    let agent = match upgrade {
+        Some(Upgrade::Agent { network, remote, pending }) => Some((network, remote, pending)),
+        Some(Upgrade::Relay) => None,
+        Some(Upgrade::Proxied(upstream)) => return Ok(Opened::Proxied(Box::new(upstream.join(stream, early)))),
+        None => {
+            timeout_at(deadline, stream.shutdown()).await.ok();
+            return Ok(Opened::Answered);
+        }
+    };
+    let socket = WebSocketStream::from_partially_read(stream, early, Role::Server, Some(channel::config())).await;
+    let socket = channel::split(socket);
+    Ok(match agent {
+        Some((network, remote, pending)) => Opened::Agent { network, remote, pending, socket },
+        None => Opened::Relay(socket.0, socket.1),
+    })
+}
+
+impl Visit {
+    async fn answer(self: Arc<Self>, request: Request<Incoming>) -> Result<Response, Infallible> {
+        let mut response = self.route(request).await;
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(response)
+    }
+
+    async fn route(&self, request: Request<Incoming>) -> Response {
+        let Some(mut pending) = self.pending.lock().take() else {
+            return status(StatusCode::BAD_REQUEST, "a connection carries one request");
+        };
+        // A proxied request comes with a relay's certificate, but not with its rights.
+        let is_relay = self.has_certificate && !peering::was_proxied(request.headers());
+        let caller = peering::caller_in(request.headers()).filter(|_| self.has_certificate);
+        if caller.is_some_and(|caller| !pending.charge_to(caller.ip())) {
+            self.shared.joins.with_label_values(&["Overloaded"]).inc();
+            return status(StatusCode::TOO_MANY_REQUESTS, "too many handshakes from this address: try again");
+        }
+        let remote = caller.unwrap_or(self.remote);
+
+        if let Some(detour) = self.peering.detour(&request) {
+            let (response, upstream) = self.peering.forward(detour, request, remote).await;
+            *self.upgrade.lock() = upstream.map(Upgrade::Proxied);
+            return response;
+        }
+        let path = request.uri().path();
+        if let Some(network) = control::network_in(path).filter(|name| is_dns_label(name)) {
+            return self.accept(&request, Upgrade::Agent { network: network.to_owned(), remote, pending });
+        }
+        match path {
+            link::PATH | peering::OWN_PATH if !is_relay => status(StatusCode::FORBIDDEN, "only relays may ask this"),
+            link::PATH => self.accept(&request, Upgrade::Relay),
+            peering::OWN_PATH | peering::MERGED_PATH if request.method() != Method::GET => {
+                ([(ALLOW, "GET")], status(StatusCode::METHOD_NOT_ALLOWED, "use GET")).into_response()
+            }
+            peering::OWN_PATH => {
+                drop(pending);
+                self.peering.own_document(request.headers()).await
+            }
+            peering::MERGED_PATH => self.peering.merged_document(request.headers()).await,
+            _ => status(StatusCode::NOT_FOUND, "no relay serves this path: GET /discovery lists the versions"),
+        }
+    }
+
+    fn accept(&self, request: &Request<Incoming>, upgrade: Upgrade) -> Response {
+        match create_response_with_body(request, Body::empty) {
+            Ok(response) => {
+                *self.upgrade.lock() = Some(upgrade);
+                response
+            }
+            Err(_) => status(StatusCode::BAD_REQUEST, "this path takes only a WebSocket upgrade"),
+        }
+    }
+}

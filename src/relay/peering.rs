@@ -1,0 +1,178 @@
+//! The peer proxy: any relay answers for the fleet, by passing on what only another can serve.
+
+mod coverage;
+mod document;
+mod exclusions;
+mod fleet;
+mod forward;
+mod meters;
+mod peers;
+mod transport;
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
+
+use axum::response::{IntoResponse, Response};
+use hyper::{
+    HeaderMap, StatusCode,
+    header::{CONTENT_TYPE, ETAG, IF_NONE_MATCH, WWW_AUTHENTICATE},
+};
+use kube::{Resource, ResourceExt};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde_json::json;
+use tokio::{
+    sync::{Semaphore, watch},
+    time::timeout,
+};
+
+pub use self::forward::{Splice, Upstream, caller_in, was_proxied};
+use self::{
+    document::{Document, Networks},
+    fleet::Fleet,
+    meters::Meters,
+};
+use super::Shared;
+use crate::{
+    api::network::Network,
+    cluster::{Cluster, cache::Subscription, objects::Stored},
+    overlay::key::sha256_hex,
+    process::{flags::parse_duration, metrics::Metrics, tasks::Tasks},
+    wire::control::Reason,
+};
+
+/// Neither path has a version, since they are how a caller learns of the versions.
+pub const MERGED_PATH: &str = "/discovery";
+pub const OWN_PATH: &str = "/discovery/local";
+
+/// How long a peer's request for a document that it already has waits for a change.
+pub const LONGEST_HOLD: Duration = Duration::from_secs(15);
+const MAX_PROXIED: usize = 10_000;
+/// A peer cannot tell that a connection is a relay's before the TLS handshake, so this stays below its limit per source.
+const PARALLEL_DIALS: usize = 32;
+
+#[derive(clap::Args, Clone, Debug)]
+#[group(id = "peering")]
+pub struct Options {
+    /// How long a deleted network is kept out of routing and discovery, whatever other relays still advertise
+    #[arg(long, env = "VPC_EXCLUSION_GRACE_PERIOD", default_value = "5m", value_name = "DURATION", value_parser = parse_duration)]
+    exclusion_grace_period: Duration,
+}
+
+pub struct Peering {
+    shared: Arc<Shared>,
+    served: watch::Receiver<Networks>,
+    fleet: Arc<Mutex<Fleet>>,
+    proxied: Arc<Semaphore>,
+    turns: Mutex<HashMap<String, Weak<Semaphore>>>,
+    meters: Meters,
+    _networks: Subscription,
+}
+
+impl Peering {
+    pub fn start(shared: &Arc<Shared>, cluster: &Cluster, metrics: &Metrics, tasks: &mut Tasks) -> Arc<Self> {
+        let fleet = Arc::new(Mutex::new(Fleet::new(shared.options.peering.exclusion_grace_period)));
+        let (served, proxied) = (watch::Sender::default(), Arc::new(Semaphore::new(MAX_PROXIED)));
+        let peering = Arc::new(Self {
+            shared: shared.clone(),
+            served: served.subscribe(),
+            meters: Meters::new(metrics, cluster, proxied.clone()),
+            _networks: follow_networks(shared, served, fleet.clone()),
+            turns: Mutex::default(),
+            fleet,
+            proxied,
+        });
+        tasks.spawn("the peers' documents", peering.clone().follow_peers());
+        peering
+    }
+
+    /// With `If-None-Match`, it waits for a change. So peers hear of one at once, and without the API.
+    pub async fn own_document(&self, headers: &HeaderMap) -> Response {
+        let (mut served, mut draining) = (self.served.clone(), self.shared.draining.clone());
+        let news = async {
+            loop {
+                served.mark_unchanged();
+                draining.mark_unchanged();
+                let body = json!(self.document()).to_string();
+                let tag = format!("\"{}\"", sha256_hex(body.as_bytes()));
+                if headers.get(IF_NONE_MATCH).is_none_or(|known| *known != tag) {
+                    return ([(CONTENT_TYPE, "application/json"), (ETAG, &tag)], body).into_response();
+                }
+                tokio::select! {
+                    Ok(()) = served.changed() => {}
+                    Ok(()) = draining.changed() => {}
+                    else => std::future::pending().await,
+                }
+            }
+        };
+        timeout(LONGEST_HOLD, news).await.unwrap_or_else(|_| StatusCode::NOT_MODIFIED.into_response())
+    }
+
+    pub async fn merged_document(&self, headers: &HeaderMap) -> Response {
+        match coverage::of(&self.shared, headers).await {
+            Ok(covered) => {
+                let own = self.document();
+                let merged = self.fleet.lock().merge(&own, &covered, Instant::now());
+                as_json(StatusCode::OK, &merged)
+            }
+            Err(refusal) if refusal.reason == Reason::Unavailable => {
+                status(StatusCode::SERVICE_UNAVAILABLE, &refusal.message)
+            }
+            Err(refusal) => {
+                ([(WWW_AUTHENTICATE, "Bearer")], status(StatusCode::UNAUTHORIZED, &refusal.message)).into_response()
+            }
+        }
+    }
+
+    fn document(&self) -> Document {
+        let networks = if self.is_draining() { Networks::new() } else { self.served.borrow().clone() };
+        Document::ours(&self.shared.options.name, networks)
+    }
+
+    /// Each peer has its own line, so that a dead one holds up no other.
+    fn turn_at(&self, peer: &str) -> Arc<Semaphore> {
+        let mut turns = self.turns.lock();
+        turns.retain(|_, line| line.strong_count() > 0);
+        let line = turns.get(peer).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Semaphore::new(PARALLEL_DIALS)));
+        turns.insert(peer.to_owned(), Arc::downgrade(&line));
+        line
+    }
+
+    fn is_draining(&self) -> bool {
+        *self.shared.draining.borrow()
+    }
+}
+
+/// The feed has subscribed before this, so the roster already shows each change.
+fn follow_networks(shared: &Shared, served: watch::Sender<Networks>, fleet: Arc<Mutex<Fleet>>) -> Subscription {
+    let roster = shared.roster.clone();
+    shared.feed.networks.subscribe(move |change| {
+        let uid = |network: &Stored<Network>| network.uid().filter(|_| network.meta().deletion_timestamp.is_none());
+        let [before, after] = [&change.old, &change.new].map(|side| side.as_deref().and_then(uid));
+        if let Some(deleted) = before.filter(|before| Some(before) != after.as_ref()) {
+            fleet.lock().exclusions.add(deleted, Instant::now());
+        }
+        let (name, is_served) = (change.name(), roster.lock().terms(change.name()).is_ok());
+        served.send_if_modified(|served| match after.filter(|_| is_served) {
+            Some(uid) => served.insert(name.to_owned(), uid.clone()) != Some(uid),
+            None => served.remove(name).is_some(),
+        });
+    })
+}
+
+/// A failure, in the form of Kubernetes' Status.
+pub fn status(code: StatusCode, message: &str) -> Response {
+    let reason = code.canonical_reason().unwrap_or_default().replace(' ', "");
+    let status = json!({
+        "apiVersion": "v1", "kind": "Status", "status": "Failure",
+        "code": code.as_u16(), "reason": reason, "message": message,
+    });
+    as_json(code, &status)
+}
+
+fn as_json(code: StatusCode, body: &impl Serialize) -> Response {
+    (code, [(CONTENT_TYPE, "application/json")], format!("{}\n", json!(body))).into_response()
+}

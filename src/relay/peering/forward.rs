@@ -1,0 +1,177 @@
+//! Decides whether a request goes to a peer, and carries it there.
+
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    time::{Duration, Instant},
+};
+
+use anyhow::Context;
+use axum::{
+    body::Body,
+    response::{IntoResponse, Response},
+};
+use hyper::{HeaderMap, Request, StatusCode, Uri, body::Incoming, header::HeaderValue, upgrade::Upgraded};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split},
+    net::TcpStream,
+    sync::OwnedSemaphorePermit,
+    time::timeout,
+};
+use tokio_rustls::server::TlsStream;
+
+use super::{
+    Peering,
+    document::{Target, VERSION},
+    fleet::Route,
+    meters, status, transport,
+};
+use crate::wire::control::SILENCE_LIMIT;
+
+const GUARD: &str = "x-kubernetes-peer-proxied";
+/// The caller wants the very relay that it has dialled.
+const PINNED: &str = "x-vpc-relay";
+/// The address that a proxied request came from. It counts only from a relay.
+const CALLER: &str = "x-vpc-caller";
+
+/// Leaves time to say 503 before the handshake's deadline.
+const PATIENCE: Duration = Duration::from_secs(5);
+const BUFFER_BYTES: usize = 4096;
+
+pub struct Detour {
+    target: Target,
+    /// None if no peer that serves the target has an address.
+    peer: Option<String>,
+}
+
+/// A peer's end of an upgraded connection.
+pub struct Upstream {
+    stream: Upgraded,
+    _place: OwnedSemaphorePermit,
+}
+
+pub struct Splice {
+    caller: TlsStream<TcpStream>,
+    /// What the caller sent behind its request.
+    early: Vec<u8>,
+    upstream: Upstream,
+}
+
+pub fn was_proxied(headers: &HeaderMap) -> bool {
+    headers.get_all(GUARD).iter().any(|value| value == "true")
+}
+
+pub fn caller_in(headers: &HeaderMap) -> Option<SocketAddr> {
+    headers.get(CALLER)?.to_str().ok()?.parse().ok()
+}
+
+impl Peering {
+    /// None for a request that is served here.
+    pub fn detour(&self, request: &Request<Incoming>) -> Option<Detour> {
+        let (target, headers) = (Target::of(request.uri().path())?, request.headers());
+        let is_ours = target.version == VERSION && self.served.borrow().contains_key(&target.network);
+        if was_proxied(headers) || headers.contains_key(PINNED) || (is_ours && !self.is_draining()) {
+            return None;
+        }
+        let route = self.fleet.lock().route(&target, |peer| !self.addresses_of(peer).is_empty(), Instant::now());
+        match route {
+            Route::Local => None,
+            Route::Nowhere => Some(Detour { target, peer: None }),
+            Route::OneOf(peers) => Some(Detour { target, peer: fastrand::choice(peers) }),
+        }
+    }
+
+    pub async fn forward(
+        &self,
+        Detour { target, peer }: Detour,
+        request: Request<Incoming>,
+        caller: SocketAddr,
+    ) -> (Response, Option<Upstream>) {
+        const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
+        let Some(peer) = peer else {
+            self.meters.failed(meters::NO_ADDRESS, &target);
+            return (status(UNAVAILABLE, "no relay that serves this has an address: see `kubectl get relays`"), None);
+        };
+        let Ok(place) = self.proxied.clone().try_acquire_owned() else {
+            self.meters.failed(meters::LIMIT, &target);
+            return (status(UNAVAILABLE, "this relay passes on all the connections that it can: try again"), None);
+        };
+        let exchange = async {
+            let _turn = self.turn_at(&peer).acquire_owned().await?;
+            let stream = self.dial(&self.addresses_of(&peer)).await?;
+            transport::exchange(stream, onward(request, caller)?).await
+        };
+        let (response, upgraded) = match timeout(PATIENCE, exchange).await.context("no answer").flatten() {
+            Ok((response, upgraded)) => (response.map(Body::from), upgraded),
+            Err(error) => {
+                // Anyone can cause this line, so it is not logged by default.
+                tracing::debug!(peer, %caller, "cannot pass a request on: {error}");
+                self.meters.failed(meters::TRANSPORT, &target);
+                ((UNAVAILABLE, "the relay that serves this cannot be reached: try again\n").into_response(), None)
+            }
+        };
+        self.meters.rerouted(response.status(), &target);
+        (response, upgraded.map(|stream| Upstream { stream, _place: place }))
+    }
+}
+
+fn onward(request: Request<Incoming>, caller: SocketAddr) -> anyhow::Result<Request<Body>> {
+    let (mut head, body) = request.into_parts();
+    head.uri = Uri::from(head.uri.path_and_query().context("no path")?.clone());
+    head.extensions.clear();
+    // Each replaces whatever the caller has sent under that name.
+    head.headers.insert(GUARD, HeaderValue::from_static("true"));
+    head.headers.insert(CALLER, caller.to_string().try_into()?);
+    Ok(Request::from_parts(head, Body::new(body)))
+}
+
+impl Upstream {
+    pub fn join(self, caller: TlsStream<TcpStream>, early: Vec<u8>) -> Splice {
+        Splice { caller, early, upstream: self }
+    }
+}
+
+impl Splice {
+    /// Ends when either side closes, falls silent or stops reading.
+    pub async fn run(self: Box<Self>) {
+        let (from_caller, mut to_caller) = split(self.caller);
+        let (from_peer, mut to_peer) = split(TokioIo::new(self.upstream.stream));
+        let mut up = std::pin::pin!(carry(self.early.as_slice().chain(from_caller), &mut to_peer));
+        let mut down = std::pin::pin!(carry(from_peer, &mut to_caller));
+        tokio::select! {
+            // A refusal may still be on its way from a peer that has stopped reading.
+            _ = &mut up => drop(timeout(Duration::from_secs(1), down).await),
+            _ = &mut down => {}
+        }
+    }
+}
+
+async fn carry(mut from: impl AsyncRead + Unpin, to: &mut (impl AsyncWrite + Unpin)) -> anyhow::Result<Infallible> {
+    let mut buffer = vec![0; BUFFER_BYTES];
+    loop {
+        let length = timeout(SILENCE_LIMIT, from.read(&mut buffer)).await?.unwrap_or(0);
+        let write = async {
+            to.write_all(&buffer[..length]).await?;
+            if length == 0 { to.shutdown().await } else { to.flush().await }
+        };
+        timeout(SILENCE_LIMIT, write).await??;
+        anyhow::ensure!(length > 0, "closed");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::duplex;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn carrying_ends_when_one_side_is_silent_or_the_other_stops_reading() {
+        let ((silent, _open), (mut full, _unread)) = (duplex(16), duplex(16));
+        let started = tokio::time::Instant::now();
+        assert!(carry(silent, &mut tokio::io::sink()).await.is_err());
+        assert!(carry(tokio::io::repeat(0), &mut full).await.is_err());
+        assert_eq!(started.elapsed(), 2 * SILENCE_LIMIT);
+    }
+}

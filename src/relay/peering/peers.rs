@@ -1,0 +1,141 @@
+//! Finds the other relays by their Leases, and keeps each one's document fresh.
+
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail, ensure};
+use axum::body::Body;
+use hyper::{
+    Request, StatusCode,
+    header::{ETAG, HOST, HeaderValue, IF_NONE_MATCH},
+};
+use kube::ResourceExt;
+use tokio::{
+    sync::watch,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use super::{LONGEST_HOLD, OWN_PATH, Peering, document::Document, transport};
+use crate::{
+    api::lease::{self, LeaseSpec},
+    auth::certificates::RELAY_NAME,
+    cluster::objects::Readable,
+    process::{logging::Complaints, retry::Backoff},
+};
+
+const MAX_PEERS: usize = 256;
+const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
+const PATIENCE: Duration = Duration::from_secs(5);
+/// The pause after an answer: short after news, and longer for a peer that does not hold a request.
+const AFTER_NEWS: Duration = Duration::from_millis(50);
+const AFTER_NO_NEWS: Duration = Duration::from_secs(1);
+/// A restart of the other relay is not worth a warning.
+const COMPLAIN_AFTER: Duration = Duration::from_secs(10);
+
+/// The document last fetched, and its ETag.
+type Known = (Document, Option<HeaderValue>);
+
+impl Peering {
+    pub(super) async fn follow_peers(self: Arc<Self>) -> anyhow::Result<()> {
+        self.shared.feed.identity.clone().wait_for(Option::is_some).await?;
+        let (leases, (notify, mut changed)) = (&self.shared.registration.leases, watch::channel(()));
+        let _subscription = leases.subscribe(move |_| notify.send_replace(()));
+        let (mut names, mut followers) = (HashSet::new(), JoinSet::new());
+        loop {
+            for lease in leases.all().iter().map(|lease| lease.name_any()) {
+                let is_peer = |name: &&str| *name != self.shared.options.name && self.lease_of(name).is_some();
+                if let Some(name) = lease::relay_of(&lease).filter(is_peer)
+                    && names.len() < MAX_PEERS
+                    && names.insert(name.to_owned())
+                {
+                    followers.spawn(self.clone().follow(name.to_owned(), changed.clone()));
+                }
+            }
+            tokio::select! {
+                _ = changed.changed() => {}
+                Some(name) = followers.join_next() => drop(names.remove(&name?)),
+            }
+        }
+    }
+
+    /// Returns the name once that process no longer holds the Lease. A plain renewal changes nothing.
+    async fn follow(self: Arc<Self>, name: String, mut changed: watch::Receiver<()>) -> String {
+        let holder = || self.lease_of(&name)?.holder_identity;
+        let first = holder();
+        tokio::select! {
+            _ = changed.wait_for(|()| first.is_none() || holder() != first) => {}
+            () = self.poll(&name) => {}
+        }
+        self.fleet.lock().forget(&name);
+        name
+    }
+
+    async fn poll(&self, name: &str) {
+        let (mut backoff, mut complaints, mut known) = (RETRY, Complaints::default(), None::<Known>);
+        let (mut answered, mut renewal) = (Instant::now(), (self.lease_of(name), Instant::now()));
+        loop {
+            let fetched = self.fetch(name, known.as_ref()).await;
+            let lease = self.lease_of(name);
+            if lease != renewal.0 {
+                renewal = (lease, Instant::now());
+            }
+            match fetched {
+                Ok(fetched) => {
+                    let is_news = known.as_ref().is_none_or(|(document, _)| *document != fetched.0);
+                    self.fleet.lock().learn(fetched.0.clone());
+                    (backoff, answered, known) = (RETRY, Instant::now(), Some(fetched));
+                    complaints.clear();
+                    sleep(if is_news { AFTER_NEWS } else { AFTER_NO_NEWS }).await;
+                }
+                Err(problem) => {
+                    known = None;
+                    // It takes both signs of death: a Lease also stands still while the API is down.
+                    if renewal.0.as_ref().is_none_or(|lease| renewal.1.elapsed() > lease.duration()) {
+                        self.fleet.lock().forget(name);
+                    } else {
+                        self.fleet.lock().doubt(name);
+                    }
+                    if answered.elapsed() > COMPLAIN_AFTER {
+                        complaints.raise(&format!("cannot learn what relay {name} serves: {problem}"));
+                    }
+                    backoff.wait().await;
+                }
+            }
+        }
+    }
+
+    async fn fetch(&self, name: &str, known: Option<&Known>) -> anyhow::Result<Known> {
+        let addresses = self.addresses_of(name);
+        let failures = if addresses.is_empty() { &self.meters.unresolved } else { &self.meters.unfetched };
+        let fetch = async {
+            let stream = timeout(PATIENCE, self.dial(&addresses)).await.ok().context("no answer")??;
+            let mut request = Request::get(OWN_PATH).header(HOST, RELAY_NAME).body(Body::empty())?;
+            request.headers_mut().extend(known.and_then(|(_, tag)| Some((IF_NONE_MATCH, tag.clone()?))));
+            let exchange = timeout(LONGEST_HOLD + PATIENCE, transport::exchange(stream, request));
+            let (response, _) = exchange.await.ok().context("no answer")??;
+            self.meters.fetched(response.status());
+            match (response.status(), known) {
+                (StatusCode::NOT_MODIFIED, Some(known)) => Ok(known.clone()),
+                (StatusCode::OK, _) => {
+                    let document: Document =
+                        serde_json::from_slice(response.body()).ok().context("its document is malformed")?;
+                    ensure!(document.relay == name, "its address leads to relay {:.63}", document.relay);
+                    Ok((document, response.headers().get(ETAG).cloned()))
+                }
+                (status, _) => bail!("it answers {status}"),
+            }
+        };
+        fetch.await.inspect_err(|_| failures.inc())
+    }
+
+    /// A Lease that nobody holds is no peer.
+    fn lease_of(&self, name: &str) -> Option<LeaseSpec> {
+        let lease = self.shared.registration.leases.get(&lease::lease_name(name))?;
+        Some(lease.readable()?.spec.clone())
+            .filter(|spec| spec.holder_identity.as_ref().is_some_and(|id| !id.is_empty()))
+    }
+}
