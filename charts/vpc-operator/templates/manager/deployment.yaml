@@ -21,6 +21,7 @@ spec:
           command: [vpc-manager]
           args:
             - --namespace={{ .Release.Namespace }}
+            - --endpoint-service=vpc-relay
             - {{ print "--overlay-prefix=" .Values.manager.overlayPrefix | quote }}
             - {{ print "--dns-zone=" .Values.manager.dnsZone | quote }}
             {{- include "vpc-operator.logFlags" . | nindent 12 }}

@@ -48,13 +48,25 @@ rules:
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [discovery.k8s.io]
     resources: [endpointslices]
-    verbs: [list, watch, create, update, delete]
+    verbs: [get, list, watch, create, update, delete]
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [get, list, watch, create, update, delete]
   - apiGroups: [coordination.apoxy.dev]
     resources: [leases]
     verbs: [get, list, watch, delete]
+  - apiGroups: [""]
+    resources: [services]
+    resourceNames: [vpc-relay]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [endpoints]
+    resourceNames: [vpc-relay]
+    verbs: [list, watch, update]
+  # RBAC cannot limit a create to a name.
+  - apiGroups: [""]
+    resources: [endpoints]
+    verbs: [create]
 ---
 # Events about cluster-scoped objects go to the namespace "default".
 apiVersion: rbac.authorization.k8s.io/v1

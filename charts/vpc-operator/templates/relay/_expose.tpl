@@ -7,3 +7,8 @@
 {{- define "vpc-operator.relayReadsService" -}}
 {{- with .Values.relay.expose }}{{ if and (has .type (list "NodePort" "LoadBalancer")) (not .addresses) }}yes{{ end }}{{ end }}
 {{- end }}
+
+{{/* The port that relays listen on. */}}
+{{- define "vpc-operator.relayPort" -}}
+{{- with .Values.relay.expose }}{{ eq .type "HostPort" | ternary (int .port) 6081 }}{{ end }}
+{{- end }}

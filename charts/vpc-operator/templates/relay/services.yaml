@@ -1,16 +1,15 @@
 {{- $role := list . "relay" }}
 {{- $expose := .Values.relay.expose -}}
 # What sidecars dial. The relay that answers tells them its own address for UDP.
+# It has no selector: the relays list themselves, and can leave before they move their members.
 apiVersion: v1
 kind: Service
 metadata:
   {{- include "vpc-operator.metadata" $role | nindent 2 }}
 spec:
   ipFamilyPolicy: PreferDualStack
-  selector:
-    {{- include "vpc-operator.roleSelector" $role | nindent 4 }}
   ports:
-    - {name: control, port: 6081, targetPort: control}
+    - {name: control, port: 6081, targetPort: {{ include "vpc-operator.relayPort" . }}}
 {{- if has $expose.type (list "NodePort" "LoadBalancer") }}
 {{- range $number := until (int .Values.relay.replicas) }}
 ---

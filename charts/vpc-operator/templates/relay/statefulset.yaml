@@ -1,7 +1,7 @@
 {{- $role := list . "relay" }}
 {{- $expose := .Values.relay.expose }}
 {{- $onHost := eq $expose.type "HostPort" }}
-{{- $port := $onHost | ternary (int $expose.port) 6081 -}}
+{{- $port := include "vpc-operator.relayPort" . -}}
 # Lasting names let each relay have a Service, and so an address, of its own.
 apiVersion: apps/v1
 kind: StatefulSet
@@ -29,6 +29,8 @@ spec:
             - --namespace={{ .Release.Namespace }}
             - --listen=:{{ $port }}
             - --internal-ip=$(POD_IPS)
+            - --endpoint-reconciler=lease
+            - --endpoint-ip=$(POD_IPS)
             - --admin-addr=:8080
             {{- range $expose.addresses }}
             - {{ print "--advertise=" . | quote }}

@@ -1,0 +1,116 @@
+//! Creates the discovery Service's Endpoints and EndpointSlices, so that relays need rights to those names only.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::api::{
+    core::v1::{Endpoints, Service},
+    discovery::v1::EndpointSlice,
+};
+use kube::{Resource, ResourceExt};
+use tokio::sync::Notify;
+
+use crate::{
+    cluster::{
+        Cluster,
+        cache::Cache,
+        discovery::{self, Family, MANAGED_BY, SERVICE_NAME},
+        objects::{ApiError, Only, Readable, Result, named},
+    },
+    process::{logging::Complaints, retry::Backoff, tasks::Tasks},
+};
+
+/// They leave their slices behind when a Service loses its selector, and kube-proxy goes on routing by those.
+const KUBERNETES_CONTROLLERS: [&str; 2] =
+    ["endpointslice-controller.k8s.io", "endpointslicemirroring-controller.k8s.io"];
+
+pub struct Discovery {
+    name: String,
+    services: Arc<Cache<Service>>,
+    endpoints: Arc<Cache<Endpoints>>,
+    slices: Arc<Cache<EndpointSlice>>,
+}
+
+impl Discovery {
+    pub async fn start(cluster: &Cluster, namespace: &str, name: &str, tasks: &mut Tasks) -> Arc<Self> {
+        Arc::new(Self {
+            name: name.to_owned(),
+            services: cluster.within(namespace).watch().named(name).start(cluster, tasks).await,
+            endpoints: cluster.within(namespace).watch().named(name).start(cluster, tasks).await,
+            slices: cluster.within(namespace).watch().labelled(SERVICE_NAME, name).start(cluster, tasks).await,
+        })
+    }
+
+    pub async fn keep(self: Arc<Self>) -> anyhow::Result<()> {
+        let changed = Arc::new(Notify::new());
+        let _subscriptions =
+            [self.services.notify(&changed), self.endpoints.notify(&changed), self.slices.notify(&changed)];
+        let mut backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
+        let mut complaints = Complaints::default();
+        loop {
+            match self.ensure().await {
+                Ok(()) => {
+                    backoff.reset();
+                    changed.notified().await;
+                    continue;
+                }
+                Err(ApiError::Stale) => {}
+                Err(error) => complaints.raise(&error.to_string()),
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn ensure(&self) -> Result<()> {
+        let stored = self.services.get(&self.name);
+        let service = stored.as_ref().and_then(|service| service.readable());
+        let Some(service) = service.filter(|s| !discovery::has_selector(s) && s.metadata.deletion_timestamp.is_none())
+        else {
+            for slice in Family::BOTH.iter().filter_map(|family| self.slices.get(&family.slice_name(&self.name))) {
+                self.slices.delete(slice.meta(), Only::ThisObject).await?;
+            }
+            return Ok(());
+        };
+        // With this they go when the Service does, though no manager is left by then.
+        let owners = service.owner_ref(&()).map(|owner| vec![owner]);
+
+        let found = self.endpoints.get(&self.name).and_then(|endpoints| endpoints.readable().cloned());
+        let mut endpoints =
+            discovery::unmirrored(found.clone().unwrap_or(Endpoints { metadata: named(&self.name), subsets: None }));
+        endpoints.metadata.owner_references = owners.clone();
+        match found {
+            None => drop(self.endpoints.create(&endpoints).await?),
+            Some(found) if found != endpoints => drop(self.endpoints.replace(&endpoints).await?),
+            Some(_) => {}
+        }
+
+        for family in Family::BOTH {
+            let name = family.slice_name(&self.name);
+            let mut blank = EndpointSlice { metadata: named(&name), ..EndpointSlice::default() };
+            blank.metadata.owner_references = owners.clone();
+            let fresh = discovery::mirrored(blank, &endpoints, family);
+            match self.slices.get_or_fetch(&name).await? {
+                None => drop(self.slices.create(&fresh).await?),
+                Some(slice) if slice.meta().owner_references == owners && has_type_of(slice.readable(), &fresh) => {}
+                // The type cannot be changed, and an earlier Service's slice holds that one's addresses.
+                Some(slice) => {
+                    self.slices.delete(slice.meta(), Only::ThisObject).await?;
+                    self.slices.create(&fresh).await?;
+                }
+            }
+        }
+        for slice in self.slices.all() {
+            if slice.labels().get(MANAGED_BY).is_some_and(|by| KUBERNETES_CONTROLLERS.contains(&by.as_str())) {
+                tracing::info!(
+                    "deleting EndpointSlice {}, left from when its Service had a selector",
+                    slice.name_any()
+                );
+                self.slices.delete(slice.meta(), Only::ThisObject).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn has_type_of(slice: Option<&EndpointSlice>, wanted: &EndpointSlice) -> bool {
+    slice.is_some_and(|slice| slice.address_type == wanted.address_type)
+}

@@ -1,0 +1,155 @@
+//! The `lease` reconciler's rule: which addresses the relays' Leases stand for. Pure.
+
+use std::{
+    collections::HashMap,
+    net::IpAddr,
+    time::{Duration, Instant},
+};
+
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+
+use super::options::is_allowed;
+use crate::{
+    api::lease::{self, LeaseSpec, RelayLease},
+    cluster::{
+        index::Change,
+        objects::{Readable, Stored},
+    },
+};
+
+pub const ANNOTATION: &str = "vpc.apoxy.dev/endpoint";
+
+/// A relay's wish to be in a Service.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub service: String,
+    pub ips: Vec<IpAddr>,
+    pub port: u16,
+    /// So that the entry ends with the process that wrote it.
+    pub holder: String,
+}
+
+impl Entry {
+    pub fn of(lease: &RelayLease) -> Option<Self> {
+        let entry: Self = serde_json::from_str(lease.annotations().get(ANNOTATION)?).ok()?;
+        (lease.spec.holder_identity.as_ref() == Some(&entry.holder)).then_some(entry)
+    }
+}
+
+pub fn is_more_than_a_renewal(change: &Change<RelayLease>) -> bool {
+    let entry = |lease: &Stored<RelayLease>| lease.readable().map(|l| (l.spec.holder_identity.clone(), Entry::of(l)));
+    change.old.as_deref().map(entry) != change.new.as_deref().map(entry)
+}
+
+/// How long each Lease has stood still, in time that this relay has observed. Their own timestamps play no part.
+pub struct Ages {
+    /// The most that one look can vouch for. The rest of a longer gap was an outage, or this process was frozen.
+    longest_step: Duration,
+    looked: Option<Instant>,
+    sightings: HashMap<String, Sighting>,
+}
+
+struct Sighting {
+    spec: LeaseSpec,
+    age: Duration,
+    /// Whether a renewal has been seen. A Lease that was already there may have been dead for long.
+    is_proven: bool,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Census {
+    pub addresses: Vec<IpAddr>,
+    /// Relays on another port, and that port.
+    pub skipped: Vec<(String, u16)>,
+}
+
+impl Ages {
+    pub fn new(interval: Duration) -> Self {
+        Self { longest_step: interval * 5 / 4, looked: None, sightings: HashMap::new() }
+    }
+
+    /// The API failed, so the time until the next look counts for nothing.
+    pub fn interrupt(&mut self) {
+        self.looked = None;
+    }
+
+    pub fn observe(&mut self, leases: &[RelayLease], now: Instant) {
+        let step = self.looked.replace(now).map_or(Duration::ZERO, |looked| (now - looked).min(self.longest_step));
+        let mut before = std::mem::take(&mut self.sightings);
+        for lease in leases {
+            let sighting = match before.remove(&lease.name_any()) {
+                Some(seen) if seen.spec == lease.spec => Sighting { age: seen.age + step, ..seen },
+                seen => Sighting { spec: lease.spec.clone(), age: Duration::ZERO, is_proven: seen.is_some() },
+            };
+            self.sightings.insert(lease.name_any(), sighting);
+        }
+    }
+
+    /// A relay that is neither clearly alive nor expired stays as `listed` has it. Observers, whose counts differ a
+    /// little, then never undo each other.
+    pub fn census(&self, leases: &[RelayLease], service: &str, port: u16, listed: &[IpAddr]) -> Census {
+        let mut census = Census::default();
+        for lease in leases {
+            let name = lease.name_any();
+            let entry = Entry::of(lease).filter(|entry| entry.service == service);
+            let seen = self.sightings.get(&name).filter(|seen| seen.age <= lease.spec.duration());
+            let (Some(relay), Some(entry), Some(seen)) = (lease::relay_of(&name), entry, seen) else { continue };
+            if entry.port != port {
+                census.skipped.push((relay.to_owned(), entry.port));
+                continue;
+            }
+            let is_fresh = seen.is_proven && seen.age <= lease.spec.duration() / 2;
+            let ips = entry.ips.into_iter().take(2).filter(is_allowed);
+            census.addresses.extend(ips.filter(|ip| is_fresh || listed.contains(ip)));
+        }
+        census
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const IP: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 0, 0, 1));
+
+    fn lease(holder: &str, renewals: i32) -> [RelayLease; 1] {
+        let spec = LeaseSpec {
+            holder_identity: Some(holder.into()),
+            lease_duration_seconds: Some(40),
+            lease_transitions: Some(renewals),
+            ..LeaseSpec::default()
+        };
+        let mut lease = RelayLease::new("relay-a", spec);
+        let entry = json!({"service": "s", "ips": [IP, "127.0.0.1"], "port": 6081, "holder": "first"});
+        lease.annotations_mut().insert(ANNOTATION.into(), entry.to_string());
+        [lease]
+    }
+
+    #[test]
+    fn a_lease_is_added_when_fresh_kept_while_in_doubt_and_expires_only_in_observed_time() {
+        let (mut ages, start) = (Ages::new(Duration::from_secs(10)), Instant::now());
+        // Whether it would be added, and whether it would be kept.
+        let mut look = |seconds, leases: [RelayLease; 1]| {
+            ages.observe(&leases, start + Duration::from_secs(seconds));
+            [&[][..], &[IP]].map(|listed| ages.census(&leases, "s", 6081, listed).addresses == [IP])
+        };
+        assert_eq!(look(0, lease("first", 0)), [false, true]);
+        assert_eq!(look(10, lease("first", 1)), [true, true]);
+        assert_eq!(look(1000, lease("first", 1)), [true, true], "an outage");
+        assert_eq!(look(1010, lease("first", 1)), [false, true]);
+        assert_eq!(look(1020, lease("first", 1)), [false, true]);
+        assert_eq!(look(1030, lease("first", 1)), [false, false]);
+        assert_eq!(look(1040, lease("second", 1)), [false, false], "the entry is an earlier process's");
+
+        let leases = lease("first", 2);
+        ages.observe(&leases, start + Duration::from_secs(1050));
+        assert_eq!(
+            ages.census(&leases, "s", 443, &[IP]),
+            Census { addresses: vec![], skipped: vec![("a".into(), 6081)] }
+        );
+        assert_eq!(ages.census(&leases, "another", 6081, &[IP]), Census::default());
+    }
+}

@@ -1,0 +1,138 @@
+//! One round: read everything afresh, decide by the chosen rule, and write what differs.
+
+use std::{
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use kube::Resource;
+use prometheus::IntGauge;
+use serde_json::json;
+
+use super::{
+    adapter::{Adapter, Found},
+    leases::{ANNOTATION, Ages, Census, Entry},
+    master_count,
+    options::Mode,
+};
+use crate::{
+    api::lease::lease_name,
+    cluster::{
+        Cluster,
+        objects::{ApiError, Readable, Result},
+    },
+    process::logging::Complaints,
+    relay::Shared,
+};
+
+/// Where this relay wants to be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Presence {
+    In,
+    Out,
+}
+
+pub struct Reconciler {
+    shared: Arc<Shared>,
+    adapter: Adapter,
+    ages: Ages,
+    skipped: IntGauge,
+    complaints: Complaints,
+}
+
+impl Reconciler {
+    pub fn new(shared: &Arc<Shared>, cluster: &Cluster, interval: Duration, skipped: IntGauge) -> Self {
+        let adapter = Adapter::new(cluster, &shared.options.namespace, &shared.options.endpoints.service);
+        Self { shared: shared.clone(), adapter, ages: Ages::new(interval), skipped, complaints: Complaints::default() }
+    }
+
+    pub async fn round(&mut self, presence: Presence) -> Result<()> {
+        // A later process under our name may well have our address too.
+        if !self.shared.registration.owns_name() {
+            return Ok(());
+        }
+        let result = self.reconcile(presence).await;
+        if matches!(result, Err(ApiError::Unreachable(_))) {
+            self.ages.interrupt();
+        }
+        result
+    }
+
+    async fn reconcile(&mut self, presence: Presence) -> Result<()> {
+        // To have left, it is enough that there is nothing to be listed in.
+        let lacking = |problem| if presence == Presence::In { Err(ApiError::Refused(problem)) } else { Ok(()) };
+        let is_by_lease = self.shared.options.endpoints.mode == Mode::Lease;
+        if is_by_lease {
+            self.annotate(presence).await?;
+        }
+        let found = match self.adapter.read().await? {
+            Ok(found) => found,
+            Err(problem) => return lacking(problem),
+        };
+        let census = if is_by_lease { self.by_lease(&found, presence).await? } else { self.by_count(&found, presence) };
+        self.skipped.set(census.skipped.len() as i64);
+        for (relay, port) in &census.skipped {
+            let (service, wanted) = (&self.shared.options.endpoints.service, found.port);
+            self.complaints.raise(&format!(
+                "relay {relay} is left out of Service {service}, as it listens on port {port}: make that {wanted}"
+            ));
+        }
+        let is_whole = self.adapter.write(found, &census.addresses).await?;
+        if is_whole { Ok(()) } else { lacking(self.adapter.missing("EndpointSlices")) }
+    }
+
+    /// It comes before the Endpoints. So whoever finds this relay gone from there also finds its entry gone.
+    async fn annotate(&self, presence: Presence) -> Result<()> {
+        let (options, registration) = (&self.shared.options, &self.shared.registration);
+        let stored = registration.leases.api.get(&lease_name(&options.name)).await?;
+        let Some(lease) = stored.as_ref().and_then(Readable::readable).filter(|lease| registration.is_ours(lease))
+        else {
+            // The registration is about to write it.
+            return if presence == Presence::In { Err(ApiError::Stale) } else { Ok(()) };
+        };
+        let entry = (presence == Presence::In).then(|| Entry {
+            service: options.endpoints.service.clone(),
+            ips: options.endpoints.ips.clone(),
+            port: options.listen.port(),
+            holder: lease.spec.holder_identity.clone().unwrap_or_default(),
+        });
+        if Entry::of(lease) != entry {
+            let text = entry.map(|entry| json!(entry).to_string());
+            registration
+                .leases
+                .api
+                .patch(lease.meta(), json!({"metadata": {"annotations": {ANNOTATION: text}}}))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Not from the cache, which may still show the entry of a relay that has just left.
+    async fn by_lease(&mut self, found: &Found, presence: Presence) -> Result<Census> {
+        let leases = self.shared.registration.leases.api.list().await?;
+        let leases: Vec<_> = leases.into_iter().filter_map(|lease| lease.0.ok()).collect();
+        self.ages.observe(&leases, Instant::now());
+        let service = &self.shared.options.endpoints.service;
+        let mut census = self.ages.census(&leases, service, found.port, &found.addresses());
+        census.addresses.extend(self.own_addresses(found, presence));
+        Ok(census)
+    }
+
+    fn by_count(&self, found: &Found, presence: Presence) -> Census {
+        let options = &self.shared.options;
+        let count = options.endpoints.count.map_or(1, |count| count.get().into());
+        let others = found.addresses().into_iter().filter(|ip| !options.endpoints.ips.contains(ip)).collect();
+        let own = self.own_addresses(found, presence).iter();
+        let port = Some(options.listen.port()).filter(|port| *port != found.port);
+        Census {
+            addresses: own.fold(others, |listed, own| master_count::with(listed, *own, count)),
+            skipped: port.map(|port| (options.name.clone(), port)).into_iter().collect(),
+        }
+    }
+
+    fn own_addresses(&self, found: &Found, presence: Presence) -> &[IpAddr] {
+        let options = &self.shared.options;
+        if presence == Presence::In && options.listen.port() == found.port { &options.endpoints.ips } else { &[] }
+    }
+}
