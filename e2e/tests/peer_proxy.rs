@@ -2,7 +2,7 @@
 
 mod stand_in;
 
-use std::process::Command;
+use std::{process::Command, thread};
 
 use serde_json::{Value, json};
 
@@ -92,7 +92,9 @@ pub fn a_join_reaches_the_relay_that_serves_its_network_and_discovery_shows_what
     // The peer's limit per source counts each caller, not the relay that they came through.
     let mut idle = Vec::new();
     wait::until("a caller to reach its limit", || {
-        let opened = client.enter(|| [(); 32].map(|()| member::open(&blue, "/v1/networks/blue/connect")));
+        // Many at a time, since each is pending for only so long.
+        let open = || client.enter(|| member::open(&blue, "/v1/networks/blue/connect"));
+        let opened = thread::scope(|scope| [(); 70].map(|()| scope.spawn(open)).map(|thread| thread.join().unwrap()));
         let is_limited = opened.iter().any(|opened| opened.as_ref().is_err_and(|error| error.contains("429")));
         idle.extend(opened.into_iter().flatten());
         is_limited
