@@ -3,6 +3,7 @@
 mod accounts;
 mod agent;
 mod chart;
+mod discovery;
 mod dns;
 mod fleet;
 mod liveness;
@@ -13,6 +14,7 @@ mod node_proxy;
 mod nodes;
 mod packaging;
 mod packets;
+mod peer_proxy;
 mod pods;
 mod protocol;
 mod proxies;
@@ -47,6 +49,10 @@ pub const ALL: &[crate::Scenario] = by_name! {
     chart {
         it_renders_the_same_bytes_twice_and_names_a_bad_value
         the_api_server_takes_each_set_of_values_and_a_relay_follows_its_load_balancer
+    }
+    discovery {
+        by_lease_the_service_lists_the_live_relays_on_its_port_and_a_draining_one_leaves_first
+        by_count_a_relay_displaces_the_dead_and_a_failed_read_overwrites_nothing
     }
     dns {
         services_and_members_resolve_over_udp_and_tcp_and_follow_changes
@@ -115,6 +121,10 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_capture_at_the_relay_holds_no_plaintext
         a_transfer_goes_on_while_the_manager_and_the_api_server_are_stopped
         when_ipv4_runs_out_members_are_ipv6_only_and_the_network_says_so
+    }
+    peer_proxy {
+        a_join_reaches_the_relay_that_serves_its_network_and_discovery_shows_what_a_credential_covers
+        another_version_is_proxied_by_the_decision_table_and_a_deleted_network_is_excluded
     }
     pods {
         injected_pods_and_outside_machines_reach_each_other_in_both_modes

@@ -4,6 +4,7 @@ pub mod cache;
 pub mod claims;
 pub mod controller;
 pub mod digest;
+pub mod discovery;
 pub mod events;
 pub mod index;
 pub mod leader;

@@ -4,6 +4,7 @@ mod authority;
 mod caches;
 mod clock;
 mod credential;
+mod discovery;
 mod gauges;
 mod injector;
 mod liveness;
@@ -26,7 +27,7 @@ pub use options::Options;
 use tokio::sync::watch;
 pub use uninstall::remove_finalizers;
 
-use self::{caches::Caches, clock::ObservedClock, injector::trust, tls_secrets::TlsSecrets};
+use self::{caches::Caches, clock::ObservedClock, discovery::Discovery, injector::trust, tls_secrets::TlsSecrets};
 use crate::{
     cluster::{self, Cluster, controller, events::Events, leader::Elector},
     process::{
@@ -70,6 +71,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let Some(configurations) = unless(&mut stop, watch).await else { return Ok(()) };
         tasks.spawn(trust::TOPIC, trust::keep(configurations, caches.secrets.clone(), readiness.clone()));
     }
+    let mut discovery = None;
+    if let Some(name) = &options.endpoint_service {
+        let start = Discovery::start(&cluster, &options.namespace, name, &mut tasks);
+        let Some(started) = unless(&mut stop, start).await else { return Ok(()) };
+        discovery = Some(started);
+    }
     let mut elector = Elector::new(cluster.within(&options.namespace), NAME, identity.clone());
 
     let result = loop {
@@ -93,6 +100,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             tls_secrets: tls_secrets.clone(),
         };
         let mut term = start_term(&cluster, Arc::new(context));
+        if let Some(discovery) = &discovery {
+            term.spawn("the discovery Service", discovery.clone().keep());
+        }
         let exit = tokio::select! {
             () = elector.hold() => None,
             error = tasks.failure() => Some(Err(error)),

@@ -5,14 +5,17 @@ mod admission;
 mod bulletin;
 mod connection;
 mod directory;
+mod endpoints;
 mod feed;
 mod forwarder;
+mod front;
 mod links;
 mod listener;
 mod listing;
 mod mailbox;
 mod nodes;
 mod options;
+mod peering;
 mod pods;
 mod registration;
 mod roster;
@@ -29,8 +32,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use self::{
-    addresses::Addresses, feed::Feed, links::Links, pods::Pods, registration::Registration, roster::Roster,
-    switch::Switch, tunnels::TunnelKeeper, whereabouts::Whereabouts,
+    addresses::Addresses, endpoints::Endpoints, feed::Feed, links::Links, peering::Peering, pods::Pods,
+    registration::Registration, roster::Roster, switch::Switch, tunnels::TunnelKeeper, whereabouts::Whereabouts,
 };
 use crate::{
     cluster::{Cluster, claims, controller},
@@ -54,6 +57,7 @@ struct Shared {
     switch: Arc<Mutex<Switch>>,
     pods: Pods,
     whereabouts: watch::Receiver<Whereabouts>,
+    draining: watch::Receiver<bool>,
     joins: prometheus::IntCounterVec,
 }
 
@@ -71,13 +75,16 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let (metrics, readiness, mut tasks) =
         (Metrics::default(), Readiness::waiting_for(registration::TOPIC), Tasks::default());
     admin::serve_both(&mut tasks, options.admin_addr, &readiness, &metrics)?;
-    let Some(started) = unless(&mut stop, start(options, &metrics, &readiness, &mut tasks)).await else {
+    let (drain, draining) = watch::channel(false);
+    let Some(started) = unless(&mut stop, start(options, draining, &metrics, &readiness, &mut tasks)).await else {
         return Ok(());
     };
-    let (registration, keeper) = started?;
+    let (registration, keeper, endpoints) = started?;
     if let Some(error) = unless(stop, tasks.failure()).await {
         return Err(error);
     }
+    drain.send_replace(true);
+    endpoints.leave().await;
     tasks.stop().await;
     registration.withdraw(keeper.delete_all()).await;
     Ok(())
@@ -85,10 +92,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
 async fn start(
     options: Options,
+    draining: watch::Receiver<bool>,
     metrics: &Metrics,
     readiness: &Readiness,
     tasks: &mut Tasks,
-) -> anyhow::Result<(Arc<Registration>, Arc<TunnelKeeper>)> {
+) -> anyhow::Result<(Arc<Registration>, Arc<TunnelKeeper>, Arc<Endpoints>)> {
     let cannot_listen = || format!("cannot listen on {}; choose another --listen", options.listen);
     let tcp = options.listen.tcp().with_context(cannot_listen)?;
     let udp = Socket::new(options.listen.udp().with_context(cannot_listen)?, !options.no_udp_offload, metrics)?;
@@ -131,9 +139,12 @@ async fn start(
         feed,
         switch,
         whereabouts,
+        draining,
         joins,
     });
     tasks.spawn("links to other relays", Links::new(shared.clone(), registration.relays.clone(), udp, metrics).run());
-    tasks.spawn("the listener", listener::serve(tcp, shared));
-    Ok((registration, keeper))
+    let peering = Peering::start(&shared, &cluster, metrics, tasks);
+    let endpoints = Endpoints::start(&shared, &cluster, metrics, tasks);
+    tasks.spawn("the listener", listener::serve(tcp, shared, peering));
+    Ok((registration, keeper, endpoints))
 }

@@ -17,7 +17,7 @@ fn token_of(world: &World, flags: &[&str]) -> String {
     world.cluster.kubectl(&[&["create", "token", "web"], flags].concat()).trim().to_owned()
 }
 
-fn token_of_new_pod(world: &World, name: &str, audience: &str) -> String {
+pub fn token_of_new_pod(world: &World, name: &str, audience: &str) -> String {
     world.create(
         POD,
         name,

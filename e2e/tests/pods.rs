@@ -2,10 +2,11 @@
 
 mod metrics;
 
-use std::{collections::BTreeSet, fs, process::Command};
+use std::{collections::BTreeSet, fs, path::Path, process::Command};
 
 use serde_json::{Value, json};
 
+use super::discovery;
 use crate::harness::{
     api::{CRD, EVENT, Kind, NAMESPACE, NETWORK, NODE, PROXY, RELAY, SECRET, SERVICE, SLICE, TUNNEL, items, text},
     host::Host,
@@ -214,6 +215,7 @@ pub fn an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_f
     run(Command::new("cp").arg("-r").arg(repository().join(CHART)).arg(&earlier));
     let template = earlier.join(format!("templates/crds/{crd}.yaml"));
     fs::write(&template, fs::read_to_string(&template).unwrap().replace("vpcnet\n", "oldnet\n")).unwrap();
+    give_the_relays_service_a_selector(&earlier);
     let short_name = || pods.get(CRD, crd)["spec"]["names"]["shortNames"][0].take();
     helm(&pods, "install", earlier.to_str().unwrap(), "relay.expose.type=HostPort,relay.replicas=1");
     assert_eq!(short_name(), "oldnet");
@@ -244,11 +246,13 @@ pub fn an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_f
     let before = kept();
     assert_eq!(items(&before[1]).len(), 4);
 
+    assert!(pods.names(SLICE, discovery::OF_THE_SERVICE).iter().all(|name| !name.contains("ipv4")));
     let exposed = "relay.expose.type=NodePort,relay.expose.firstNodePort=30681,logFormat=json";
     helm(&pods, "upgrade", CHART, exposed);
     assert_eq!(short_name(), "vpcnet");
     works();
     wait::until_eq(before.clone(), kept);
+    the_relays_service_lists_their_pods_and_nothing_else(&pods);
     create_pod(&pods, "default", "after-the-upgrade", member(json!({})));
 
     pods.cluster.kubectl(&["-n", NAMESPACE, "scale", "deployment/vpc-manager", "--replicas=0"]);
@@ -266,6 +270,7 @@ pub fn an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_f
     create_pod(&pods, DEMO, "without-a-webhook", member(json!({})));
     wait::until_eq(Vec::<String>::new(), || pods.names(POD.within(NAMESPACE), ""));
     assert!(pods.exists(SERVICE, "web"));
+    wait::until_eq([Vec::<String>::new(), Vec::new()], || discovery::listed(&pods));
 
     helm(&pods, "install", CHART, exposed);
     works();
@@ -274,6 +279,27 @@ pub fn an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_f
     wait::until("the deleted ones' Secrets to go", || {
         pods.names(SECRET, "").iter().all(|name| !name.ends_with("-doomed"))
     });
+}
+
+/// As in the charts from before the relays listed themselves.
+fn give_the_relays_service_a_selector(chart: &Path) {
+    let policy = "  ipFamilyPolicy: PreferDualStack\n";
+    for (file, old, new) in [
+        ("relay/services.yaml", policy, format!("{policy}  selector: {{app.kubernetes.io/component: relay}}\n")),
+        ("relay/statefulset.yaml", "- --endpoint-reconciler=lease", String::new()),
+        ("manager/deployment.yaml", "- --endpoint-service=vpc-relay", String::new()),
+    ] {
+        let path = chart.join("templates").join(file);
+        fs::write(&path, fs::read_to_string(&path).unwrap().replace(old, &new)).unwrap();
+    }
+}
+
+fn the_relays_service_lists_their_pods_and_nothing_else(pods: &Pods) {
+    wait::until_eq(discovery::SLICES, || pods.names(SLICE, discovery::OF_THE_SERVICE));
+    let relays = pods.list(POD.within(NAMESPACE), "app.kubernetes.io/component=relay");
+    let mut addresses: Vec<_> = relays.iter().map(|pod| text(&pod["status"]["podIP"])).collect();
+    addresses.sort();
+    wait::until_eq([addresses.clone(), addresses], || discovery::listed(pods));
 }
 
 fn helm(pods: &Pods, verb: &str, chart: &str, values: &str) {

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
@@ -37,6 +39,13 @@ pub struct LeaseSpec {
     /// How often the holder has changed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lease_transitions: Option<i32>,
+}
+
+impl LeaseSpec {
+    /// How long other relays wait for a renewal.
+    pub fn duration(&self) -> Duration {
+        Duration::from_secs(self.lease_duration_seconds.map_or(40, |seconds| seconds.max(1) as u64))
+    }
 }
 
 pub fn lease_name(relay: &str) -> String {

@@ -18,7 +18,7 @@ use kube::{
     runtime::watcher::{self, Event},
 };
 use parking_lot::{Mutex, RwLock};
-use prometheus::{IntCounterVec, IntGaugeVec};
+use prometheus::{IntCounter, IntCounterVec, IntGaugeVec};
 use serde::Serialize;
 use tokio::sync::{Notify, watch};
 
@@ -119,7 +119,7 @@ impl<K: Kind> Watch<K> {
         events: impl Stream<Item = watcher::Result<Event<Stored<K>>>>,
         mut handle: impl FnMut(Event<Stored<K>>),
     ) -> anyhow::Result<()> {
-        let errors = cluster.watches.errors.with_label_values(&[K::kind(&())]);
+        let errors = cluster.watch_errors::<K>();
         let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(4));
         let (mut complaints, mut synced, mut events) = (Complaints::default(), false, pin!(events));
         while let Some(event) = events.next().await {
@@ -296,6 +296,12 @@ impl<K: Kind> Cache<K> {
 pub struct WatchMetrics {
     objects: IntGaugeVec,
     errors: IntCounterVec,
+}
+
+impl Cluster {
+    pub fn watch_errors<K: Kind>(&self) -> IntCounter {
+        self.watches.errors.with_label_values(&[K::kind(&())])
+    }
 }
 
 impl WatchMetrics {

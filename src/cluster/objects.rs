@@ -90,6 +90,10 @@ impl<K: Kind> Objects<K> {
         self.call("get", self.guarded.get_opt(name)).await
     }
 
+    pub async fn list(&self) -> Result<Vec<Stored<K>>> {
+        Ok(self.call("list", self.guarded.list(&Default::default())).await?.items)
+    }
+
     pub async fn create(&self, object: &K) -> Result<K> {
         self.call("create", self.api.create(&PostParams::default(), object)).await
     }

@@ -44,6 +44,9 @@ pub struct Options {
     /// Make TUN-mode sidecars privileged, for runtimes that deny /dev/net/tun to other containers
     #[arg(long, env = "VPC_SIDECAR_PRIVILEGED")]
     sidecar_privileged: bool,
+    /// Create the Endpoints and EndpointSlices of this Service, which has no selector, for the relays to fill
+    #[arg(long, env = "VPC_ENDPOINT_SERVICE", value_name = "NAME", value_parser = parse_dns_label)]
+    pub endpoint_service: Option<String>,
     /// Serves the webhook
     #[arg(long, env = "VPC_WEBHOOK_ADDR", default_value = ":9443", value_name = "ADDR")]
     pub webhook_addr: ListenAddr,

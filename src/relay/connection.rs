@@ -1,8 +1,8 @@
-//! One agent's control connection, from the TLS handshake to its end.
+//! One agent's control connection, from the upgrade to its end.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use chrono::Utc;
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
@@ -10,16 +10,11 @@ use tokio::{
     net::TcpStream,
     time::{Instant, timeout, timeout_at},
 };
-use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use tokio_tungstenite::tungstenite::{
-    handshake::server::{ErrorResponse, Request},
-    http::StatusCode,
-};
+use tokio_rustls::server::TlsStream;
 
 use super::{
     Shared,
     admission::{self, Bearer, Issuer, Pass, Pod},
-    bulletin,
     listener::Pending,
     mailbox::Topic,
     roster::Member,
@@ -27,41 +22,28 @@ use super::{
 use crate::{
     auth::{
         proof::{PrivateKey, Transcript},
-        tls,
         token::Token,
     },
-    overlay::names::{is_dns_label, is_dns_name},
+    overlay::names::is_dns_name,
     wire::{
         channel::{self, Malformed},
-        control::{self, Join, Reason, Refusal, SERVICE_ACCOUNT, TUNNEL_NODE, ToAgent, ToRelay, Welcome},
-        link,
+        control::{Join, Reason, Refusal, SERVICE_ACCOUNT, TUNNEL_NODE, ToAgent, ToRelay, Welcome},
     },
 };
 
-/// From the first byte to a checked credential.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub type Sender = channel::Sender<TlsStream<TcpStream>>;
 pub type Receiver = channel::Receiver<TlsStream<TcpStream>>;
 
-enum Caller {
-    Agent { network: String },
-    Relay,
-}
-
-pub async fn serve(shared: Arc<Shared>, stream: TcpStream, remote: SocketAddr, pending: Pending) {
-    let remote = SocketAddr::new(remote.ip().to_canonical(), remote.port());
-    let deadline = Instant::now() + HANDSHAKE_TIMEOUT;
-    // Boxed, so that its large state is freed for the rest of the connection.
-    let Ok(Ok((caller, mut sender, mut receiver))) = timeout_at(deadline, Box::pin(upgrade(&shared, stream))).await
-    else {
-        return shared.joins.with_label_values(&["HandshakeFailed"]).inc();
-    };
-    let Caller::Agent { network } = caller else {
-        drop(pending);
-        return Box::pin(bulletin::serve(&shared, sender, receiver)).await;
-    };
+pub async fn serve(
+    shared: Arc<Shared>,
+    network: String,
+    (mut sender, mut receiver): (Sender, Receiver),
+    remote: SocketAddr,
+    deadline: Instant,
+    pending: Pending,
+) {
     let error = match Box::pin(join(&shared, &network, &mut sender, &mut receiver, deadline, pending)).await {
         Ok((member, pod_token)) => {
             let (name, tunnel) = (&member.pass.name, &member.tunnel);
@@ -107,36 +89,6 @@ fn refusal_in(error: &anyhow::Error) -> Option<Refusal> {
     let malformed =
         || error.downcast_ref::<Malformed>().map(|malformed| Reason::BadRequest.because(malformed.to_string()));
     error.downcast_ref::<Refusal>().cloned().or_else(malformed)
-}
-
-async fn upgrade(shared: &Shared, stream: TcpStream) -> anyhow::Result<(Caller, Sender, Receiver)> {
-    stream.set_nodelay(true)?;
-    let config = shared.feed.identity.borrow().as_ref().context("no certificate")?.tls.server.clone();
-    let stream = TlsAcceptor::from(config).accept(stream).await?;
-    let (is_relay, mut caller) = (tls::is_from_relay(stream.get_ref().1), None);
-    let route = |request: &Request, response| match caller_of(request.uri().path(), is_relay) {
-        Ok(found) => {
-            caller = Some(found);
-            Ok(response)
-        }
-        Err(status) => {
-            let mut refusal = ErrorResponse::new(None);
-            *refusal.status_mut() = status;
-            Err(refusal)
-        }
-    };
-    let (sender, receiver) =
-        channel::split(tokio_tungstenite::accept_hdr_async_with_config(stream, route, Some(channel::config())).await?);
-    Ok((caller.context("no request")?, sender, receiver))
-}
-
-fn caller_of(path: &str, is_relay: bool) -> Result<Caller, StatusCode> {
-    match control::network_in(path).filter(|name| is_dns_label(name)) {
-        Some(network) => Ok(Caller::Agent { network: network.to_owned() }),
-        None if path != link::PATH => Err(StatusCode::NOT_FOUND),
-        None if is_relay => Ok(Caller::Relay),
-        None => Err(StatusCode::FORBIDDEN),
-    }
 }
 
 /// Also returns the token, if it is a pod's.

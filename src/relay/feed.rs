@@ -41,6 +41,7 @@ pub struct Identity {
 pub struct Feed {
     /// The last good one. Losing the Secret changes nothing.
     pub identity: watch::Receiver<Option<Identity>>,
+    pub networks: Arc<Cache<Network>>,
     pub nodes: Arc<Cache<Node>>,
     roster: Arc<Mutex<Roster>>,
     services: Arc<Cache<Service>>,
@@ -91,6 +92,7 @@ impl Feed {
                 follow_certificate(&secrets, identity, roster.clone(), readiness.clone()),
             ],
             roster: roster.clone(),
+            networks,
             nodes,
             services,
             slices,

@@ -26,6 +26,13 @@ pub struct NodeTerms {
     expires_at: Option<i64>,
 }
 
+impl NodeTerms {
+    /// The network that it admits to, unless it has expired.
+    pub fn network_at(&self, now: i64) -> Option<&str> {
+        self.network.as_deref().filter(|_| self.expires_at.is_none_or(|time| now < time))
+    }
+}
+
 #[derive(Default)]
 pub struct Nodes {
     by_credential: HashMap<String, NodeTerms>,

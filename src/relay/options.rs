@@ -3,6 +3,7 @@ use std::{
     time::Duration,
 };
 
+use super::{endpoints, peering};
 use crate::{
     api::selector::Selector,
     overlay::names::{HostPort, parse_dns_label, parse_dns_name},
@@ -57,6 +58,10 @@ pub struct Options {
     /// Turn off UDP GSO and GRO
     #[arg(long, env = "VPC_NO_UDP_OFFLOAD")]
     pub no_udp_offload: bool,
+    #[command(flatten)]
+    pub(super) peering: peering::Options,
+    #[command(flatten)]
+    pub(super) endpoints: endpoints::Options,
 }
 
 impl Options {
@@ -66,7 +71,7 @@ impl Options {
             longest <= MAX_ADDRESSES,
             "--advertise and --internal-ip take at most {MAX_ADDRESSES} addresses"
         );
-        Ok(())
+        self.endpoints.check()
     }
 
     pub(super) fn internal_addresses(&self) -> Vec<HostPort> {

@@ -42,7 +42,7 @@ pub struct Registration {
     whereabouts: watch::Receiver<Whereabouts>,
     identity: String,
     interval: Duration,
-    leases: Arc<Cache<RelayLease>>,
+    pub leases: Arc<Cache<RelayLease>>,
     pub relays: Arc<Cache<Relay>>,
     holds_lease: AtomicBool,
 }
@@ -69,7 +69,7 @@ impl Registration {
             whereabouts,
             identity: cluster::process_identity(),
             interval: options.lease_renew_interval,
-            leases: cluster.within(namespace).watch().named(&lease_name(&options.name)).start(cluster, tasks).await,
+            leases: cluster.within(namespace).watch().start(cluster, tasks).await,
             relays: cluster.all().watch().start(cluster, tasks).await,
             holds_lease: AtomicBool::new(true),
         });
@@ -194,7 +194,7 @@ impl Registration {
         Ok(())
     }
 
-    fn is_ours(&self, lease: &RelayLease) -> bool {
+    pub fn is_ours(&self, lease: &RelayLease) -> bool {
         lease.spec.holder_identity.as_ref() == Some(&self.identity)
     }
 }
