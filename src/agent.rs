@@ -5,46 +5,34 @@ mod dns;
 mod drain;
 mod health;
 mod host;
+mod https_proxy;
+mod member;
 mod mode;
 mod options;
 mod overlap;
 mod packets;
 mod pod;
+mod relays;
 mod services;
-mod session;
 mod state;
 mod userspace;
 
-use std::time::{Duration, Instant};
-
-use prometheus::IntCounterVec;
 use tokio::sync::watch;
 
 pub use options::Options;
 
 use self::{
-    dial::Credentials,
-    drain::Drain,
-    mode::Mode,
-    services::feed::Feed,
-    session::{Agent, NoUdp},
-    state::State,
+    dial::Credentials, drain::Drain, member::Member, mode::Mode, relays::Relays, services::feed::Feed, state::State,
 };
 use crate::{
     balancer::{Balancer, Locality},
     process::{
         admin::{self, Readiness},
-        logging::Complaints,
         metrics::Metrics,
-        retry::Backoff,
         tasks::{self, Tasks, unless},
     },
-    wire::control::{MemberState, Refusal},
+    wire::control::MemberState,
 };
-
-const RECONNECT: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
-/// A connection that ends sooner than this counts as one more failure.
-const STABLE_AFTER: Duration = Duration::from_secs(10);
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let stop = tasks::termination()?;
@@ -54,8 +42,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mode = Mode::open(&options)?;
     let state = State::open(&options.state_dir()?)?;
 
-    let (metrics, readiness, mut tasks) =
-        (Metrics::default(), Readiness::waiting_for(session::TOPIC), Tasks::default());
+    let (metrics, readiness, mut tasks) = (Metrics::default(), Readiness::waiting_for(member::TOPIC), Tasks::default());
     admin::serve_both(&mut tasks, options.admin_addr, &readiness, &metrics)?;
     let balancer = mode.balancer(&metrics, &mut tasks)?;
     let (resolver, questions) = dns::Resolver::new(balancer.as_ref().map(Balancer::status), &metrics);
@@ -76,11 +63,11 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         received_packets: packets.received.clone(),
     };
     let drain = drain.run(options.drain_timeout);
-    let agent = Agent {
+    let member = Member {
         connected: metrics.gauge("agent_connected", "1 while the agent is a member and its packets get through."),
         services: Feed::new(resolver.clone(), balancer.clone()),
         standing: standing.subscribe(),
-        peers: Default::default(),
+        memory: Default::default(),
         options,
         declared,
         state,
@@ -90,7 +77,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         questions,
         readiness,
     };
-    tasks.spawn("the connection", stay_connected(agent, join_counters(&metrics)));
+    tasks.spawn("the connections", Relays::new(member, &metrics).run());
 
     let leave = async {
         stop.await;
@@ -105,54 +92,4 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         tracing::warn!("cannot remove the services' rules: {error:#}");
     }
     failure.map_or(Ok(()), Err)
-}
-
-fn join_counters(metrics: &Metrics) -> IntCounterVec {
-    let joins = metrics.counters("agent_joins_total", "Attempts to join, by their result.", &["result"]);
-    for result in ["Admitted", "Unreachable", "BadCredential", "NotAllowed", "UnknownNetwork", "LimitReached"] {
-        joins.with_label_values(&[result]);
-    }
-    joins
-}
-
-fn join_result<T>(joined: &anyhow::Result<T>) -> String {
-    match joined.as_ref().map_err(anyhow::Error::downcast_ref::<Refusal>) {
-        Ok(_) => "Admitted".to_owned(),
-        Err(Some(refusal)) => format!("{:?}", refusal.reason),
-        Err(None) => "Unreachable".to_owned(),
-    }
-}
-
-/// One path serves the first connection and every later one. Only a problem on this host ends it.
-async fn stay_connected(mut agent: Agent, joins: IntCounterVec) -> anyhow::Result<()> {
-    let (mut backoff, mut complaints) = (RECONNECT, Complaints::default());
-    loop {
-        for relay in agent.options.relay.clone() {
-            let joined = dial::join(&relay, &agent.options, &agent.declared, &agent.state).await;
-            joins.with_label_values(&[join_result(&joined)]).inc();
-            let (problem, usable) = match joined {
-                Ok(connection) => {
-                    let started = Instant::now();
-                    let problem = agent.attend(connection).await?;
-                    let usable = !problem.is::<NoUdp>();
-                    if usable && started.elapsed() >= STABLE_AFTER {
-                        backoff.reset();
-                        complaints.clear();
-                    }
-                    (problem.context(format!("lost relay {relay}")), usable)
-                }
-                Err(problem) => (problem.context(format!("cannot join through {relay}")), false),
-            };
-            if problem.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.reason.ends_membership()) {
-                agent.drop_network().await;
-            }
-            let problem = format!("{problem:#}");
-            complaints.raise(&problem);
-            agent.readiness.wait(session::TOPIC, &problem);
-            if usable {
-                break;
-            }
-        }
-        backoff.wait().await;
-    }
 }

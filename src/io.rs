@@ -2,6 +2,7 @@
 
 pub mod coalesce;
 pub mod conntrack;
+pub mod interfaces;
 pub mod netfilter;
 pub mod netlink;
 pub mod nftables;

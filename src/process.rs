@@ -7,6 +7,7 @@ pub mod metrics;
 pub mod ports;
 pub mod probe;
 pub mod retry;
+pub mod tally;
 pub mod tasks;
 pub mod text_file;
 

@@ -5,6 +5,7 @@ mod admission;
 mod bulletin;
 mod connection;
 mod directory;
+mod drain;
 mod endpoints;
 mod feed;
 mod forwarder;
@@ -20,7 +21,6 @@ mod pods;
 mod registration;
 mod roster;
 mod switch;
-mod tally;
 mod tunnels;
 mod whereabouts;
 
@@ -32,8 +32,9 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use self::{
-    addresses::Addresses, endpoints::Endpoints, feed::Feed, links::Links, peering::Peering, pods::Pods,
-    registration::Registration, roster::Roster, switch::Switch, tunnels::TunnelKeeper, whereabouts::Whereabouts,
+    addresses::Addresses, endpoints::Endpoints, feed::Feed, forwarder::Forwarder, links::Links, peering::Peering,
+    pods::Pods, registration::Registration, roster::Roster, switch::Switch, tunnels::TunnelKeeper,
+    whereabouts::Whereabouts,
 };
 use crate::{
     cluster::{Cluster, claims, controller},
@@ -42,6 +43,7 @@ use crate::{
     process::{
         admin::{self, Readiness},
         metrics::Metrics,
+        tally,
         tasks::{self, Tasks, unless},
     },
 };
@@ -55,6 +57,7 @@ struct Shared {
     keeper: Arc<TunnelKeeper>,
     registration: Arc<Registration>,
     switch: Arc<Mutex<Switch>>,
+    forwarder: Arc<Forwarder>,
     pods: Pods,
     whereabouts: watch::Receiver<Whereabouts>,
     draining: watch::Receiver<bool>,
@@ -79,14 +82,14 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let Some(started) = unless(&mut stop, start(options, draining, &metrics, &readiness, &mut tasks)).await else {
         return Ok(());
     };
-    let (registration, keeper, endpoints) = started?;
+    let (shared, endpoints) = started?;
     if let Some(error) = unless(stop, tasks.failure()).await {
         return Err(error);
     }
-    drain.send_replace(true);
-    endpoints.leave().await;
+    readiness.wait("the end", "draining");
+    unless(tasks::termination()?, drain::run(&shared, drain, endpoints)).await;
     tasks.stop().await;
-    registration.withdraw(keeper.delete_all()).await;
+    shared.registration.withdraw(shared.keeper.delete_all()).await;
     Ok(())
 }
 
@@ -96,23 +99,27 @@ async fn start(
     metrics: &Metrics,
     readiness: &Readiness,
     tasks: &mut Tasks,
-) -> anyhow::Result<(Arc<Registration>, Arc<TunnelKeeper>, Arc<Endpoints>)> {
+) -> anyhow::Result<(Arc<Shared>, Arc<Endpoints>)> {
     let cannot_listen = || format!("cannot listen on {}; choose another --listen", options.listen);
     let tcp = options.listen.tcp().with_context(cannot_listen)?;
     let udp = Socket::new(options.listen.udp().with_context(cannot_listen)?, !options.no_udp_offload, metrics)?;
     let switch = Arc::new(Mutex::new(Switch::default()));
-    tasks.spawn_thread("forwarder", forwarder::new(udp.clone(), switch.clone(), metrics))?;
+    let forwarder = Arc::new(Forwarder::new(udp.clone(), switch.clone(), metrics));
+    let on_thread = forwarder.clone();
+    tasks.spawn_thread("forwarder", move || on_thread.run())?;
 
     let roster = Arc::new(Mutex::new(Roster::new(switch.clone())));
     let (members, counted) = (metrics.gauge("relay_members", "Connected members."), roster.clone());
     metrics.on_scrape(move || members.set(counted.lock().len() as i64));
 
     let cluster = Cluster::connect(metrics, readiness).await?;
-    let feed = Feed::start(&cluster, &options, &roster, readiness, tasks).await;
+    let relays = cluster.all().watch().start(&cluster, tasks).await;
+    let feed = Feed::start(&cluster, &options, &roster, relays.clone(), readiness, tasks).await;
     let claims = claims::watch(&cluster, tasks).await;
     let tunnels = cluster.all().watch().labelled(labels::RELAY, &options.name).start(&cluster, tasks).await;
     let whereabouts = whereabouts::follow(&cluster, &options, readiness, tasks).await;
-    let registration = Registration::start(&cluster, &options, whereabouts.clone(), readiness, tasks).await;
+    let registration =
+        Registration::start(&cluster, &options, relays, whereabouts.clone(), draining.clone(), readiness, tasks).await;
     let keeper = TunnelKeeper::new(
         &options.name,
         roster.clone(),
@@ -138,6 +145,7 @@ async fn start(
         roster,
         feed,
         switch,
+        forwarder,
         whereabouts,
         draining,
         joins,
@@ -145,6 +153,6 @@ async fn start(
     tasks.spawn("links to other relays", Links::new(shared.clone(), registration.relays.clone(), udp, metrics).run());
     let peering = Peering::start(&shared, &cluster, metrics, tasks);
     let endpoints = Endpoints::start(&shared, &cluster, metrics, tasks);
-    tasks.spawn("the listener", listener::serve(tcp, shared, peering));
-    Ok((registration, keeper, endpoints))
+    tasks.spawn("the listener", listener::serve(tcp, shared.clone(), peering));
+    Ok((shared, endpoints))
 }

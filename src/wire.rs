@@ -6,4 +6,7 @@ pub mod connect;
 pub mod control;
 pub mod datagram;
 pub mod link;
+pub mod peers;
+pub mod pulse;
 pub mod services;
+pub mod spool;

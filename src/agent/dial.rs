@@ -3,11 +3,15 @@
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use futures::future::select_ok;
 use rustls::{CertificateError, ClientConfig};
-use tokio::time::timeout;
+use tokio::{
+    net::TcpStream,
+    time::{Instant, timeout},
+};
 
 use super::{
-    Options,
+    Options, https_proxy,
     options::Declared,
     pod::{self, Presented},
     state::State,
@@ -15,12 +19,18 @@ use super::{
 use crate::{
     auth::{
         jwt,
-        proof::{MacKey, Transcript},
+        proof::{MacKey, PrivateKey, Transcript},
         tls,
         token::Token,
     },
-    overlay::names::HostPort,
-    process::text_file,
+    overlay::{
+        address::{Index, Ranges},
+        names::HostPort,
+    },
+    process::{
+        tally::{Tally, Ticket},
+        text_file,
+    },
     wire::{
         connect::{self, Failure, Receiver, Sender},
         control::{
@@ -31,6 +41,8 @@ use crate::{
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const NO_ANSWER: &str = "no answer: check --relay, and any firewall on the way";
+const FARTHEST: Duration = Duration::from_secs(2);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Credentials {
@@ -65,76 +77,143 @@ impl Credentials {
 pub struct Connection {
     pub sender: Sender,
     pub receiver: Receiver,
-    pub relay_name: String,
+    pub terms: Terms,
+}
+
+pub struct Terms {
+    pub relay: String,
     pub welcome: Welcome,
     pub binding_key: MacKey,
     pub tcp_address: SocketAddr,
     pub udp_addresses: Vec<SocketAddr>,
+    /// Where the relay sees our UDP come from.
+    pub observed: Option<SocketAddr>,
     pub ca_file: String,
     pub presented: Presented,
+    _only_one: Ticket<String>,
 }
 
-pub async fn join(
-    relay: &HostPort,
-    options: &Options,
-    declared: &Declared,
-    state: &State,
-) -> anyhow::Result<Connection> {
-    let Credentials { presented, ca_file, tls } = Credentials::read(options, Some(state))?;
-    let addresses = connect::resolve(&[relay.as_str()]).await;
-    ensure!(!addresses.is_empty(), "its name does not resolve: check --relay");
-    let path = control::connect_path(&options.network);
-    let opened = timeout(CONNECT_TIMEOUT, connect::open(addresses, tls, &path)).await;
-    let (tcp_address, mut sender, mut receiver) =
-        opened.ok().context("no answer: check --relay, and any firewall on the way")?.map_err(explain)?;
-    let exchange = async {
-        let mut challenged = None;
-        loop {
-            match receiver.receive().await? {
-                ToAgent::Challenge { relay, key, .. } if challenged.is_none() => {
-                    let public_key = state.key.public();
-                    let transcript =
-                        Transcript { network: &options.network, relay: &relay, challenge: key, agent: public_key };
-                    let keys = transcript.as_agent(&state.key)?;
-                    let join = Join {
-                        credential: credential(&presented.token),
-                        public_key,
-                        proof: keys.proof(),
-                        name: declared.name.clone(),
-                        labels: declared.labels.clone(),
-                        routes: declared.routes.clone(),
-                        zone: declared.zone.clone(),
-                        node_name: declared.node_name.clone(),
-                        pod_labels: presented.pod_labels.clone(),
-                        capabilities: vec![PEER_REMOVAL.to_owned()],
-                    };
-                    sender.send(&ToRelay::Join(Box::new(join))).await?;
-                    challenged = Some((relay, keys.binding));
-                }
-                ToAgent::Welcome(welcome) => return Ok((challenged.context("the relay sent no challenge")?, welcome)),
-                ToAgent::Refused(refusal) => bail!(refusal),
-                _ => {}
-            }
-        }
-    };
-    let ((relay_name, binding_key), welcome) =
-        timeout(JOIN_TIMEOUT, exchange).await.ok().context("the join timed out")??;
-
-    let udp_addresses = connect::resolve(&welcome.udp_addresses).await;
-    if udp_addresses.is_empty() {
-        bail!("cannot resolve {}: check the relay's --advertise", welcome.udp_addresses.join(", "));
+impl Terms {
+    pub fn address(&self) -> (Ranges, Index) {
+        (self.welcome.ranges, self.welcome.index)
     }
-    Ok(Connection {
-        sender,
-        receiver,
-        relay_name,
-        welcome,
-        binding_key,
-        tcp_address,
-        udp_addresses,
-        ca_file,
-        presented,
-    })
+}
+
+/// A second join at one relay would displace the first.
+#[derive(Debug, thiserror::Error)]
+#[error("that relay is joined already")]
+pub struct Joined;
+
+/// All that one join needs, read afresh for it.
+pub struct Caller {
+    credentials: Credentials,
+    network: String,
+    declared: Declared,
+    key: PrivateKey,
+    joined: Tally<String>,
+}
+
+impl Caller {
+    pub fn new(options: &Options, declared: &Declared, state: &State, joined: &Tally<String>) -> anyhow::Result<Self> {
+        let (credentials, network) = (Credentials::read(options, Some(state))?, options.network.clone());
+        Ok(Self { credentials, network, declared: declared.clone(), key: state.key.clone(), joined: joined.clone() })
+    }
+
+    /// `wanted` is the relay that the addresses are meant to lead to, if that is known.
+    pub async fn join(self, wanted: Option<&str>, addresses: &[HostPort]) -> anyhow::Result<Connection> {
+        ensure!(!addresses.is_empty(), "it has no address: see `kubectl get relays`");
+        let opened = connect::race(addresses.iter().map(|address| self.open(wanted, address))).await;
+        let (tcp_address, mut sender, mut receiver) = opened?;
+        let exchange = async {
+            let mut challenged = None;
+            loop {
+                match receiver.receive().await? {
+                    ToAgent::Challenge { relay, key, .. } if challenged.is_none() => {
+                        let ticket = self.joined.take(relay.clone(), 1).ok_or(Joined)?;
+                        let (network, agent) = (&self.network, self.key.public());
+                        let keys = Transcript { network, relay: &relay, challenge: key, agent }.as_agent(&self.key)?;
+                        sender.send(&ToRelay::Join(Box::new(self.request(keys.proof())))).await?;
+                        challenged = Some((relay, keys.binding, ticket));
+                    }
+                    ToAgent::Welcome(welcome) => {
+                        return Ok((challenged.context("the relay sent no challenge")?, welcome));
+                    }
+                    ToAgent::Refused(refusal) => bail!(refusal),
+                    _ => {}
+                }
+            }
+        };
+        let ((relay, binding_key, _only_one), welcome) =
+            timeout(JOIN_TIMEOUT, exchange).await.ok().context("the join timed out")??;
+        // With none, data goes over the WebSocket.
+        let udp_addresses = connect::resolve(&welcome.udp_addresses).await;
+        let Credentials { presented, ca_file, .. } = self.credentials;
+        let terms = Terms {
+            relay,
+            welcome,
+            binding_key,
+            tcp_address,
+            udp_addresses,
+            observed: None,
+            ca_file,
+            presented,
+            _only_one,
+        };
+        Ok(Connection { sender, receiver, terms })
+    }
+
+    async fn open(&self, wanted: Option<&str>, address: &HostPort) -> anyhow::Result<(SocketAddr, Sender, Receiver)> {
+        let stream = reach(address).await?;
+        let (tcp_address, path) = (stream.peer_addr()?, control::connect_path(&self.network));
+        let upgraded =
+            timeout(CONNECT_TIMEOUT, connect::upgrade(stream, self.credentials.tls.clone(), &path, wanted)).await;
+        let (sender, receiver) = upgraded.ok().context(NO_ANSWER)?.map_err(explain)?;
+        Ok((tcp_address, sender, receiver))
+    }
+
+    fn request(&self, proof: String) -> Join {
+        let (Declared { name, labels, routes, zone, node_name }, presented) =
+            (self.declared.clone(), &self.credentials.presented);
+        Join {
+            credential: credential(&presented.token),
+            public_key: self.key.public(),
+            proof,
+            name,
+            labels,
+            pod_labels: presented.pod_labels.clone(),
+            routes,
+            zone,
+            node_name,
+            capabilities: vec![PEER_REMOVAL.to_owned()],
+            standby: true,
+        }
+    }
+}
+
+/// If the proxy fails, a direct connection is tried too: the variable may be meant for other programs, and name us.
+async fn reach(relay: &HostPort) -> anyhow::Result<TcpStream> {
+    let direct = async {
+        let addresses = connect::resolve(&[relay.as_str()]).await;
+        ensure!(!addresses.is_empty(), "its name does not resolve: check --relay");
+        let connected = timeout(CONNECT_TIMEOUT, connect::tcp(addresses)).await.ok().context(NO_ANSWER)?;
+        connected.map_err(|error| explain(Failure::Tcp(error)))
+    };
+    let Some(proxy) = https_proxy::for_address(relay) else { return direct.await };
+    match timeout(CONNECT_TIMEOUT, https_proxy::tunnel(&proxy, relay)).await.ok().context("no answer").flatten() {
+        Ok(stream) => Ok(stream),
+        Err(problem) => {
+            direct.await.with_context(|| format!("HTTPS_PROXY fails ({problem:#}), and so does going without"))
+        }
+    }
+}
+
+/// How long the nearest of a relay's addresses takes to accept a connection.
+pub async fn distance(addresses: Vec<HostPort>) -> Option<Duration> {
+    let resolved = connect::resolve(&addresses.iter().map(HostPort::as_str).collect::<Vec<_>>()).await;
+    let (attempts, started): (Vec<_>, _) =
+        (resolved.into_iter().map(|address| Box::pin(TcpStream::connect(address))).collect(), Instant::now());
+    timeout(FARTHEST, select_ok(Some(attempts).filter(|attempts| !attempts.is_empty())?)).await.ok()?.ok()?;
+    Some(started.elapsed())
 }
 
 fn credential(token: &Token) -> Credential {
@@ -152,6 +231,9 @@ fn explain(failure: Failure) -> anyhow::Error {
         Failure::Tls(error) => explain_tls(&error),
         Failure::Status(status) if status == 404 => {
             anyhow!("it does not speak version 1 of the protocol: upgrade the agent")
+        }
+        Failure::Status(status) if status == 503 => {
+            anyhow!("it cannot reach a relay that serves this network: see its log")
         }
         Failure::Status(_) => anyhow!("{failure}: see the relay's log"),
         Failure::Upgrade(_) => failure.into(),

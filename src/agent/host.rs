@@ -65,7 +65,7 @@ impl Host {
     }
 
     /// Changes nothing that is right already, so connections survive a reconnect.
-    pub async fn attach(&mut self, ranges: Ranges, index: Index, relays: &[IpAddr]) -> anyhow::Result<Families> {
+    pub async fn attach(&mut self, ranges: Ranges, index: Index, relays: &[IpAddr]) -> anyhow::Result<()> {
         let (wanted, mut reasons) = self.plan(ranges, index, relays).await?;
         let before = self.attached.clone();
         for stale in std::mem::take(&mut self.attached).into_iter().filter(|attachment| !wanted.contains(attachment)) {
@@ -107,7 +107,7 @@ impl Host {
         if self.server.is_none() || self.dns_addr.is_none() && self.attached != before {
             self.serve_dns().await?;
         }
-        Ok(families)
+        Ok(())
     }
 
     async fn plan(

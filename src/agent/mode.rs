@@ -16,10 +16,7 @@ use crate::{
     io::{sockets, tun::Tun},
     overlay::address::{Index, Ranges},
     process::{metrics::Metrics, tasks::Tasks},
-    wire::{
-        control::{Families, Settings},
-        datagram::MTU,
-    },
+    wire::{control::Settings, datagram::MTU},
 };
 
 /// What a mode needs of the host. It is taken first, so that a lack shows before anything is written.
@@ -75,12 +72,13 @@ impl Mode {
 }
 
 impl Host {
-    /// Takes the member's addresses, and returns the families that work.
-    pub async fn attach(&mut self, ranges: Ranges, index: Index, relays: &[IpAddr]) -> anyhow::Result<Families> {
+    /// Takes the member's addresses, and tells the resolver which families work.
+    pub async fn attach(&mut self, ranges: Ranges, index: Index, relays: &[IpAddr]) -> anyhow::Result<()> {
         match self {
-            Self::Tun(host) => host.attach(ranges, index, relays).await,
-            Self::Userspace(host) => Ok(host.attach(ranges, index)),
+            Self::Tun(host) => host.attach(ranges, index, relays).await?,
+            Self::Userspace(host) => host.attach(ranges, index),
         }
+        Ok(())
     }
 
     pub fn inbound(&self) -> Inbound {

@@ -19,7 +19,7 @@ pub struct Options {
     /// The VPCNetwork to join
     #[arg(long, env = "VPC_NETWORK", value_parser = parse_dns_label)]
     pub network: String,
-    /// A relay to dial; several are tried in order
+    /// A relay, or a load balancer in front of some, from which the others are learned; several are tried in order
     #[arg(long, env = "VPC_RELAY", required = true, num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
     pub relay: Vec<HostPort>,
     /// Holds the key token of the network's or a TunnelNode's Secret, or a pod's projected token; read again for every connection
@@ -67,6 +67,9 @@ pub struct Options {
     /// Serves /livez, /readyz and /metrics
     #[arg(long, env = "VPC_ADMIN_ADDR", value_name = "ADDR")]
     pub admin_addr: Option<ListenAddr>,
+    /// Always go through a relay, and show this host's addresses to no other member
+    #[arg(long, env = "VPC_NO_DIRECT")]
+    pub no_direct: bool,
     /// Turn off the TUN device's checksum and segmentation offloads
     #[arg(long, env = "VPC_NO_TUN_OFFLOAD")]
     pub no_tun_offload: bool,
@@ -78,6 +81,7 @@ pub struct Options {
 }
 
 /// What the member says of itself. The relay checks it again.
+#[derive(Clone)]
 pub struct Declared {
     pub name: String,
     pub labels: Labels,

@@ -3,7 +3,11 @@
 mod counters;
 mod device;
 mod engine;
+mod output;
 mod peer;
+mod pieces;
+mod route;
+mod uplinks;
 
 use std::{
     net::SocketAddr,
@@ -16,14 +20,20 @@ use anyhow::{Context, bail};
 use prometheus::IntCounter;
 use tokio::sync::{mpsc, watch};
 
-use self::engine::{Dropped, Engine, Output};
 pub use self::{
     counters::{Counters, Drops},
     device::{Device, TunDevice},
-    engine::Request,
+    output::Request,
+    route::is_worth_trying,
+    uplinks::{LinkId, Udp},
+};
+use self::{
+    engine::{Dropped, Engine},
+    output::Output,
+    uplinks::Uplinks,
 };
 use crate::{
-    auth::proof::{MacKey, PrivateKey},
+    auth::proof::PrivateKey,
     io::{
         poll::Waker,
         tun::ReadError,
@@ -37,24 +47,41 @@ use crate::{
     wire::{
         binder::Binder,
         control::MAX_PEERS,
-        datagram::{HEADER_BYTES, Header, Type},
+        datagram::{HEADER_BYTES, Header, MAX_DATAGRAM_BYTES, Type},
+        spool::{self, Spool},
     },
 };
 
 const TICK: Duration = Duration::from_millis(250);
+/// While there is traffic or a probe is out, so that a broken path shows in time.
+const FAST_TICK: Duration = Duration::from_millis(25);
+/// Since the last packet. It covers TCP's pauses while a path is broken.
+const BUSY: Duration = Duration::from_secs(2);
 /// Reads from the device before the socket has its turn.
 const READ_BUDGET: usize = 64;
 const MAX_QUEUED_COMMANDS: usize = 1024;
 
 pub enum Command {
-    Connect {
+    Address {
         ranges: Ranges,
         index: Index,
-        session: u32,
-        key: MacKey,
-        relay: Vec<SocketAddr>,
     },
-    Disconnect,
+    Connect {
+        id: LinkId,
+        binder: Box<Binder>,
+    },
+    Disconnect {
+        id: LinkId,
+    },
+    /// With a spool, over its WebSocket.
+    Use {
+        id: LinkId,
+        spool: Option<Arc<Spool>>,
+    },
+    /// Datagrams that have come over a WebSocket.
+    Frame(Vec<u8>),
+    /// Where peers might reach us. Until the first, there are no direct paths.
+    Candidates(Vec<SocketAddr>),
     /// No key means that it is gone, or never was.
     Peer {
         index: Index,
@@ -64,18 +91,20 @@ pub enum Command {
 
 /// The control side's end of the loop.
 pub struct Packets {
-    commands: mpsc::Sender<Command>,
-    waker: Arc<Waker>,
+    pub commands: Commands,
     pub requests: mpsc::Receiver<Request>,
+    pub udp: watch::Receiver<Vec<(LinkId, Udp)>>,
     pub received: IntCounter,
-    /// The session whose UDP address the relay has confirmed of late.
-    pub bound: watch::Receiver<Option<u32>>,
+    pub port: u16,
 }
 
-impl Packets {
+#[derive(Clone)]
+pub struct Commands(mpsc::Sender<Command>, Arc<Waker>);
+
+impl Commands {
     pub async fn send(&self, command: Command) {
-        self.commands.send(command).await.ok();
-        self.waker.wake();
+        self.0.send(command).await.ok();
+        self.1.wake();
     }
 }
 
@@ -92,19 +121,31 @@ pub fn start<D: Device>(
     let (socket, waker) = (socket.context("cannot open a UDP socket")?, Arc::new(Waker::new()?));
     let (commands, inbox) = mpsc::channel(MAX_QUEUED_COMMANDS);
     let (outbox, requests) = mpsc::channel(2 * MAX_PEERS);
-    let bound = watch::Sender::new(None);
+    let (udp, commands) = (watch::Sender::default(), Commands(commands, waker.clone()));
     let handle = Packets {
         commands,
-        waker: waker.clone(),
         requests,
+        udp: udp.subscribe(),
         received: counters.received_packets(),
-        bound: bound.subscribe(),
+        port: socket.port()?,
     };
     tasks.spawn_thread("packets", move || {
         let device = open([waker.as_fd(), socket.as_fd()])?;
         let (engine, output) = (Engine::new(key), Output::new(device.has_offload()));
         counters.tun_offload.set(device.has_offload().into());
-        Loop { socket, waker, inbox, outbox, bound, engine, binder: None, output, counters }.run(device)
+        Loop {
+            socket,
+            waker,
+            inbox,
+            outbox,
+            udp,
+            engine,
+            uplinks: Uplinks::default(),
+            output,
+            counters,
+            last_packet: None,
+        }
+        .run(device)
     })?;
     Ok(handle)
 }
@@ -114,26 +155,29 @@ struct Loop {
     waker: Arc<Waker>,
     inbox: mpsc::Receiver<Command>,
     outbox: mpsc::Sender<Request>,
-    bound: watch::Sender<Option<u32>>,
+    udp: watch::Sender<Vec<(LinkId, Udp)>>,
     engine: Engine,
-    binder: Option<Binder>,
+    uplinks: Uplinks,
     output: Output,
     counters: Counters,
+    last_packet: Option<Instant>,
 }
 
 impl Loop {
     fn run(mut self, mut device: impl Device) -> anyhow::Result<()> {
         let mut datagrams = ReceiveBatch::default();
-        let mut next_tick = Instant::now();
+        let (mut last_tick, mut last_probe) = (Instant::now(), Instant::now());
         loop {
             let sources = [self.waker.as_fd(), self.socket.as_fd()];
-            let [woken, from_relay, from_host] =
-                device.wait(sources, next_tick.saturating_duration_since(Instant::now()))?;
+            let pause = if self.is_busy(last_probe) || self.uplinks.is_waiting() { FAST_TICK } else { TICK };
+            let [woken, from_relay, from_host] = device.wait(sources, pause.saturating_sub(last_probe.elapsed()))?;
             let now = Instant::now();
             if woken {
                 self.waker.clear();
-                while let Ok(command) = self.inbox.try_recv() {
-                    self.obey(command, now);
+                // No more than were there, or a busy WebSocket would starve the rest.
+                for _ in 0..self.inbox.len() {
+                    let Ok(command) = self.inbox.try_recv() else { break };
+                    self.obey(command, &mut device, now);
                 }
             }
             if from_relay {
@@ -142,25 +186,46 @@ impl Loop {
             if from_host {
                 self.read_device(&mut device, now)?;
             }
-            if now >= next_tick {
-                next_tick = now + TICK;
+            if now - last_probe >= pause {
+                last_probe = now;
+                self.engine.probe(now, &mut self.output);
+                self.probe_relays(now);
+            }
+            if now - last_tick >= TICK {
+                last_tick = now;
                 self.counters.dropped("unknown_peer", self.engine.tick(now, &mut self.output));
-                self.counters.set_peers(self.engine.peer_count());
-                self.keep_binding(now);
+                self.counters.set_peers(self.engine.peer_count(), self.uplinks.uses_websocket());
             }
             self.flush();
         }
     }
 
-    fn obey(&mut self, command: Command, now: Instant) {
+    fn is_busy(&self, now: Instant) -> bool {
+        self.last_packet.is_some_and(|last| now - last < BUSY)
+    }
+
+    fn obey(&mut self, command: Command, device: &mut impl Device, now: Instant) {
         match command {
-            Command::Connect { ranges, index, session, key, relay } => {
+            Command::Address { ranges, index } => {
                 self.engine.set_address(ranges, index);
-                self.output.session = session;
-                self.binder = Some(Binder::new(session, key, relay, now));
-                self.keep_binding(now);
+                self.output.own = index;
             }
-            Command::Disconnect => self.binder = None,
+            Command::Connect { id, binder } => {
+                self.uplinks.add(id, *binder);
+                self.probe_relays(now);
+            }
+            Command::Disconnect { id } => self.uplinks.remove(id),
+            Command::Use { id, spool } => {
+                // What is sealed already names the old session.
+                self.flush_datagrams();
+                self.output.session = self.uplinks.switch_to(id, spool);
+                self.engine.reconsider_routes(now);
+            }
+            Command::Frame(mut frame) => {
+                spool::datagrams_in(&mut frame).for_each(|datagram| self.receive(None, datagram, device, now));
+                self.flush_packets(device);
+            }
+            Command::Candidates(candidates) => self.engine.set_candidates(candidates, now),
             Command::Peer { index, key: Some(key) } => self.engine.add_peer(index, key, now, &mut self.output),
             Command::Peer { index, key: None } => {
                 let held = self.engine.remove_peer(index);
@@ -181,11 +246,10 @@ impl Loop {
                 }
             };
             for packet in packets {
-                let result = if self.relay().is_some() {
-                    self.engine.seal(packet, now, &mut self.output)
-                } else {
-                    Err("no_relay")
-                };
+                let result = self.engine.seal(packet, now, &mut self.output);
+                if result.is_ok_and(|length| length > 0) {
+                    self.last_packet = Some(now);
+                }
                 self.counters.count(&self.counters.sent, result);
             }
             if self.output.datagrams.is_worth_sending() {
@@ -197,45 +261,47 @@ impl Loop {
 
     fn read_socket(&mut self, device: &mut impl Device, batch: &mut ReceiveBatch, now: Instant) -> anyhow::Result<()> {
         for (from, run, size) in self.socket.receive(batch).context("cannot receive UDP")? {
-            for datagram in run.chunks(size) {
-                let result = self.take_datagram(from.remote, datagram, now);
-                self.counters.count(&self.counters.received, result);
-                if self.output.packets.is_full() {
-                    self.flush_packets(device);
-                }
-            }
+            run.chunks(size).for_each(|datagram| self.receive(Some(from.remote), datagram, device, now));
         }
         self.flush_packets(device);
         Ok(())
     }
 
-    fn take_datagram(&mut self, from: SocketAddr, datagram: &[u8], now: Instant) -> Result<usize, Dropped> {
-        let header = Header::parse(datagram).ok_or("malformed")?;
-        let binder =
-            self.binder.as_mut().filter(|binder| binder.expects(from, header.session)).ok_or("not_from_relay")?;
-        if header.kind != Type::Data {
-            if let Some(reply) = binder.receive(from, datagram, now) {
-                self.socket.send(Path { remote: from, local: None }, &reply, reply.len());
+    /// `from` is `None` for a WebSocket.
+    fn receive(&mut self, from: Option<SocketAddr>, datagram: &[u8], device: &mut impl Device, now: Instant) {
+        let result = self.take_datagram(from, datagram, now);
+        if result.is_ok_and(|length| length > 0) {
+            self.last_packet = Some(now);
+        }
+        self.counters.count(&self.counters.received, result);
+        if self.output.packets.is_full() {
+            self.flush_packets(device);
+        }
+    }
+
+    fn take_datagram(&mut self, from: Option<SocketAddr>, datagram: &[u8], now: Instant) -> Result<usize, Dropped> {
+        let header = Header::parse(datagram).filter(|_| datagram.len() <= MAX_DATAGRAM_BYTES).ok_or("malformed")?;
+        let direct = match (header.kind, from) {
+            (Type::Direct, Some(_)) => from,
+            (Type::Data, None) => None,
+            (Type::Data, Some(from)) => self.uplinks.sender_of(from, header).map(|_| None)?,
+            (_, None) => return Err("malformed"),
+            (_, Some(from)) => {
+                if let Some(reply) = self.uplinks.sender_of(from, header)?.receive(from, datagram, now) {
+                    self.socket.send(Path { remote: from, local: None }, &reply, reply.len());
+                }
+                self.probe_relays(now);
+                return Ok(0);
             }
-            self.keep_binding(now);
-            return Ok(0);
-        }
-        if header.fragment != [0; 3] {
-            return Err("malformed");
-        }
-        self.engine.open(header.source, &datagram[HEADER_BYTES..], now, &mut self.output)
+        };
+        self.engine.receive(header, direct, &datagram[HEADER_BYTES..], now, &mut self.output)
     }
 
-    fn keep_binding(&mut self, now: Instant) {
-        for (remote, probe) in self.binder.as_mut().map(|binder| binder.probes(now)).unwrap_or_default() {
-            self.socket.send(Path { remote, local: None }, &probe, probe.len());
+    fn probe_relays(&mut self, now: Instant) {
+        self.uplinks.probe(&self.socket, now, self.is_busy(now));
+        if !self.uplinks.report().eq(self.udp.borrow().iter().copied()) {
+            self.udp.send_replace(self.uplinks.report().collect());
         }
-        let confirmed = self.binder.as_ref().and_then(Binder::confirmed_session);
-        self.bound.send_if_modified(|bound| std::mem::replace(bound, confirmed) != confirmed);
-    }
-
-    fn relay(&self) -> Option<SocketAddr> {
-        self.binder.as_ref()?.relay()
     }
 
     fn flush(&mut self) {
@@ -247,14 +313,12 @@ impl Loop {
     }
 
     fn flush_datagrams(&mut self) {
-        let relay = self.relay();
-        for (run, size) in self.output.datagrams.drain() {
-            match relay {
-                Some(remote) => {
-                    self.counters.dropped("send_failed", self.socket.send(Path { remote, local: None }, run, size))
-                }
-                None => self.counters.dropped("no_relay", run.len().div_ceil(size)),
-            }
+        for (direct, run, size) in self.output.datagrams.drain() {
+            let (lost, reason) = match direct {
+                Some(remote) => (self.socket.send(Path { remote, local: None }, run, size), "send_failed"),
+                None => self.uplinks.send(&self.socket, run, size),
+            };
+            self.counters.dropped(reason, lost);
         }
     }
 

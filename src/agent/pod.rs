@@ -9,27 +9,26 @@ use crate::{
     auth::{jwt, token::Token},
     overlay::labels::Labels,
     process::text_file,
+    wire::control::ToRelay,
 };
 
 /// Leaves room for the rest of a join.
 const MAX_LABEL_BYTES: usize = 32 * 1024;
 
 /// What the relay was last told.
+#[derive(Clone, PartialEq)]
 pub struct Presented {
     pub token: Token,
     pub pod_labels: Labels,
 }
 
 impl Presented {
-    /// Returns the token if it is a new one, and fails if only a new join can tell the relay. A file that cannot be
-    /// read just now changes nothing.
-    pub fn refresh(&mut self, options: &Options) -> anyhow::Result<Option<Token>> {
-        if !jwt::is_from_kubernetes(&self.token) {
-            return Ok(None);
-        }
-        ensure!(labels(options).ok().is_none_or(|now| now == self.pod_labels), "the pod's labels have changed");
-        let newer = text_file::read(&options.token_file).ok().and_then(Token::parse).filter(|now| *now != self.token);
-        Ok(newer.inspect(|newer| self.token = newer.clone()))
+    /// What to tell the relay, if anything has changed. A file that cannot be read just now changes nothing.
+    pub fn renewal(&mut self, options: &Options) -> Option<ToRelay> {
+        let token = jwt::is_from_kubernetes(&self.token).then(|| text_file::read(&options.token_file).ok())??;
+        let now = Self { token: Token::parse(token)?, pod_labels: labels(options).ok()? };
+        let before = std::mem::replace(self, now.clone());
+        (before != now).then_some(ToRelay::Renew { token: now.token, pod_labels: now.pod_labels })
     }
 }
 

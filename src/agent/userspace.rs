@@ -81,13 +81,12 @@ impl Parts {
 
 impl Host {
     /// Connections survive if the addresses are the same as before.
-    pub fn attach(&self, ranges: Ranges, index: Index) -> Families {
+    pub fn attach(&self, ranges: Ranges, index: Index) {
         let place = Place { ranges, index };
         self.stack.move_to(place);
         let mut zone = self.resolver.zone();
         zone.unrouted = place.reserved().to_vec();
         zone.families = Families { ipv4: ranges.ipv4_of(index).is_some(), ipv6: true };
-        zone.families
     }
 
     pub fn inbound(&self) -> Inbound {

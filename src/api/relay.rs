@@ -6,6 +6,7 @@ use super::{
     condition::Condition,
     selector::Selector,
 };
+use crate::overlay::labels::Labels;
 
 /// How to reach the relay, and whom it serves. The relay writes this.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -38,6 +39,18 @@ pub struct RelaySpec {
     /// The VPCNetworks that the relay serves. Absent means all.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network_selector: Option<Selector>,
+    /// The relay is shutting down. It is not ready, and its members move to others.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub draining: bool,
+}
+
+impl Relay {
+    /// Whether members of a network with these labels should be sent there.
+    pub fn is_open_to(&self, network_labels: &Labels) -> bool {
+        self.status.as_ref().is_some_and(|status| status.ready == Some(true))
+            && !self.spec.draining
+            && self.spec.network_selector.as_ref().is_none_or(|selector| selector.matches(network_labels))
+    }
 }
 
 fn are_addresses() -> Rule {
@@ -50,7 +63,7 @@ fn are_addresses() -> Rule {
 /// Whether the relay is alive. Only the manager writes this.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct RelayStatus {
-    /// Whether the relay keeps renewing its Lease.
+    /// Whether the relay keeps renewing its Lease, and is not draining.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ready: Option<bool>,
     /// Ready, with its reason.

@@ -59,6 +59,10 @@ impl Socket {
         Ok(socket)
     }
 
+    pub fn port(&self) -> io::Result<u16> {
+        Ok(self.socket.local_addr()?.port())
+    }
+
     /// Never blocks. Yields each run of datagrams with its sender and the size of all but its last.
     pub fn receive<'a>(
         &self,
@@ -162,21 +166,22 @@ impl Default for ReceiveBatch {
     }
 }
 
-/// Datagrams for one destination, laid end to end so that GSO can send them as they lie.
+/// Datagrams laid end to end, so that GSO can send those for one destination `T` as they lie.
 #[derive(Default)]
-pub struct SendBatch {
+pub struct SendBatch<T> {
     /// Never shrinks, so it is neither allocated nor zeroed again.
     bytes: Vec<u8>,
     used: usize,
-    runs: Vec<Run>,
+    runs: Vec<Run<T>>,
 }
 
-struct Run {
+struct Run<T> {
+    to: T,
     bytes: usize,
     size: usize,
 }
 
-impl SendBatch {
+impl<T: PartialEq> SendBatch<T> {
     /// Room for the next datagram. It counts once it is committed.
     pub fn reserve(&mut self, size: usize) -> &mut [u8] {
         if self.bytes.len() < self.used + size {
@@ -185,12 +190,12 @@ impl SendBatch {
         &mut self.bytes[self.used..][..size]
     }
 
-    pub fn commit(&mut self, size: usize) {
+    pub fn commit(&mut self, size: usize, to: T) {
         self.used += size;
         match self.runs.last_mut() {
             // A shorter datagram ends its run.
-            Some(run) if size <= run.size && run.bytes.is_multiple_of(run.size) => run.bytes += size,
-            _ => self.runs.push(Run { bytes: size, size }),
+            Some(run) if run.to == to && size <= run.size && run.bytes.is_multiple_of(run.size) => run.bytes += size,
+            _ => self.runs.push(Run { to, bytes: size, size }),
         }
     }
 
@@ -199,12 +204,12 @@ impl SendBatch {
     }
 
     /// Empties the batch, giving each run with the size of its datagrams.
-    pub fn drain(&mut self) -> impl Iterator<Item = (&[u8], usize)> {
+    pub fn drain(&mut self) -> impl Iterator<Item = (T, &[u8], usize)> {
         let mut rest = &self.bytes[..std::mem::take(&mut self.used)];
         self.runs.drain(..).map(move |run| {
             let bytes;
             (bytes, rest) = rest.split_at(run.bytes);
-            (bytes, run.size)
+            (run.to, bytes, run.size)
         })
     }
 }
@@ -218,9 +223,9 @@ mod tests {
         let mut batch = SendBatch::default();
         for size in [10, 10, 4, 4, 4, 10, 12] {
             batch.reserve(100).fill(size as u8);
-            batch.commit(size);
+            batch.commit(size, ());
         }
-        let runs: Vec<_> = batch.drain().map(|(bytes, size)| (bytes.len(), size, bytes[0])).collect();
+        let runs: Vec<_> = batch.drain().map(|((), bytes, size)| (bytes.len(), size, bytes[0])).collect();
         assert_eq!(runs, [(24, 10, 10), (8, 4, 4), (10, 10, 10), (12, 12, 12)]);
         assert_eq!(batch.drain().count(), 0);
     }

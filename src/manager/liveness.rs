@@ -90,7 +90,8 @@ impl Reconciler for RelayLeaseWatcher {
         match (verdict, &relay) {
             (Verdict::Gone, _) => self.collect(name, relay.as_deref(), doomed, lease.as_deref()).await?,
             (_, None) => self.collect_orphans(name, tunnels()).await?,
-            (Verdict::Unproven, Some(_)) if was_ready.is_some() => {}
+            (Verdict::Unproven, Some(relay))
+                if was_ready.is_some() && relay.readable().is_none_or(|relay| !relay.spec.draining) => {}
             (verdict, Some(relay)) => self.set_ready(relay, was_ready, verdict).await?,
         }
         Ok(Next::After(self.context.options.relay_lease_check_interval))
@@ -120,8 +121,8 @@ impl RelayLeaseWatcher {
     }
 
     async fn set_ready(&self, stored: &Stored<Relay>, was_ready: Option<bool>, verdict: Verdict) -> anyhow::Result<()> {
-        let ready = verdict == Verdict::Alive;
         let Some(relay) = stored.readable() else { return Ok(()) };
+        let ready = verdict == Verdict::Alive && !relay.spec.draining;
         let before = relay.conditions();
         let is_outdated =
             condition::find(before, READY).is_some_and(|old| old.observed_generation != relay.metadata.generation);
@@ -129,6 +130,7 @@ impl RelayLeaseWatcher {
             return Ok(());
         }
         let (reason, message) = match verdict {
+            Verdict::Alive | Verdict::Unproven if relay.spec.draining => ("Draining", "the relay is shutting down"),
             Verdict::Alive => ("LeaseRenewed", "the relay renews its Lease"),
             Verdict::Unproven => ("AwaitingRenewal", "no renewal of the relay's Lease has been seen yet"),
             Verdict::Silent | Verdict::Gone => ("LeaseExpired", "the relay has stopped renewing its Lease"),

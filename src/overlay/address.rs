@@ -141,6 +141,10 @@ impl Ranges {
         std::iter::once(ipv6).chain(self.ipv4_of(index).map(|address| IpAddr::V4(address).into()))
     }
 
+    pub fn contains(&self, address: IpAddr) -> bool {
+        [IpNet::V6(self.prefix.0), IpNet::V4(self.ipv4)].iter().any(|range| range.contains(&address))
+    }
+
     /// The member index that owns an address. Reserved addresses have none.
     pub fn owner_of(&self, address: IpAddr) -> Option<Index> {
         let index = match address {

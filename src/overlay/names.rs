@@ -71,7 +71,7 @@ pub fn shorten(name: &str) -> String {
 }
 
 /// `host:port`, where the host is a name or an address.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct HostPort(String);
 
 impl HostPort {

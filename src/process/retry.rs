@@ -13,8 +13,12 @@ impl Backoff {
         Self { first, longest, failures: 0 }
     }
 
+    pub fn longest_next(&self) -> Duration {
+        self.first.saturating_mul(1 << self.failures.min(20)).min(self.longest)
+    }
+
     pub fn next_delay(&mut self) -> Duration {
-        let ceiling = self.first.saturating_mul(1 << self.failures.min(20)).min(self.longest);
+        let ceiling = self.longest_next();
         self.failures = self.failures.saturating_add(1);
         ceiling.mul_f64(0.5 + fastrand::f64() / 2.0)
     }

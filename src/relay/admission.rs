@@ -37,6 +37,8 @@ pub struct Terms {
     pub settings: Settings,
     pub required: BTreeSet<String>,
     pub accounts: Vec<Account>,
+    /// The network's, which say which relays serve it.
+    pub labels: Labels,
 }
 
 /// Who vouches for a member.
@@ -79,7 +81,7 @@ pub struct Pass {
     pub routes: Vec<String>,
     pub zone: Option<String>,
     pub node_name: Option<String>,
-    capabilities: Vec<&'static str>,
+    pub capabilities: Vec<&'static str>,
 }
 
 impl Pass {
@@ -145,6 +147,7 @@ pub fn terms(
     let ndots = dns.ndots.map_or(1, |ndots| ndots.clamp(0, 15) as u8);
     Ok(Terms {
         segment,
+        labels: network.labels().clone(),
         accounts: network.spec.service_accounts.clone(),
         required,
         ranges,

@@ -64,9 +64,9 @@ async fn speak(shared: &Shared, welcome: &Announcement, sender: &mut Sender) -> 
 }
 
 fn announcement((segment, index): Spot, place: Option<Place>) -> Announcement {
-    let Some(Place { session, key, names, addresses, since, .. }) = place else {
+    let Some(Place { session, key, names, addresses, since, generation, .. }) = place else {
         return Announcement::MemberGone { segment, index };
     };
     let age_millis = Instant::now().duration_since(since).as_millis() as u64;
-    Announcement::Member { segment, index, session, key, names, addresses, age_millis }
+    Announcement::Member { segment, index, session, key, names, addresses, age_millis, generation }
 }

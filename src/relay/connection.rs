@@ -26,7 +26,7 @@ use crate::{
     },
     overlay::names::is_dns_name,
     wire::{
-        channel::{self, Malformed},
+        channel::{self, Incoming, Malformed},
         control::{Join, Reason, Refusal, SERVICE_ACCOUNT, TUNNEL_NODE, ToAgent, ToRelay, Welcome},
     },
 };
@@ -127,6 +127,7 @@ async fn join(
     shared.roster.lock().terms(network)?;
     let pod_token = join.credential.token.clone().filter(|_| join.credential.kind == SERVICE_ACCOUNT);
     let pod = OptionFuture::from(pod_token.as_ref().map(|token| shared.pods.identify(token))).await.transpose()?;
+    let standby = join.standby;
     let (pass, max_agents) = authenticate(shared, network, join, pod)?;
     drop(pending);
     if !shared.registration.owns_name() {
@@ -134,7 +135,14 @@ async fn join(
     }
 
     let index = shared.addresses.index_for(&pass, max_agents).await?;
-    Ok((shared.roster.lock().join(pass, index, keys.binding, Utc::now().timestamp())?, pod_token))
+    let member = shared.roster.lock().join(pass, index, keys.binding, Utc::now().timestamp())?;
+    if !standby {
+        member.mailbox.subscribe();
+    }
+    if *shared.draining.borrow() {
+        member.mailbox.post(Topic::Drain);
+    }
+    Ok((member, pod_token))
 }
 
 /// Returns the pass, and how many keys its credential may enrol.
@@ -164,7 +172,23 @@ async fn listen(
     receiver: &mut Receiver,
 ) -> anyhow::Result<Infallible> {
     loop {
-        match receiver.receive().await? {
+        // Buffered messages need no I/O, so a flood of them would never yield by itself.
+        tokio::task::consume_budget().await;
+        let message = match receiver.next().await? {
+            Incoming::Message(message) => message,
+            Incoming::Datagrams(mut frame) => {
+                shared.forwarder.take_frame(member.session, &mut frame);
+                continue;
+            }
+            Incoming::Nothing => continue,
+        };
+        match message {
+            ToRelay::Use { generation, web_socket } => shared.roster.lock().choose(member, generation, web_socket),
+            ToRelay::Standby => shared.roster.lock().stand_by(member),
+            ToRelay::Observe => {
+                let address = shared.switch.lock().address_of(member.session);
+                address.inspect(|address| member.mailbox.post(Topic::Observed(*address)));
+            }
             ToRelay::Up(families) => {
                 let is_news = shared.roster.lock().mark_up(member, families);
                 if is_news {
@@ -176,7 +200,10 @@ async fn listen(
                     shared.keeper.refresh(&member.tunnel);
                 }
             }
-            ToRelay::Renew { token } => *renewed.lock() = Some(token),
+            ToRelay::Renew { token, pod_labels } => {
+                (*renewed.lock(), *member.pod_labels.lock()) = (Some(token), Some(pod_labels));
+                member.review(shared.roster.lock().terms(&member.pass.network)?)?;
+            }
             ToRelay::Lookup { index } => member.mailbox.post(Topic::Peer(index)),
             ToRelay::Forget { index } => shared.roster.lock().unfollow(member, index),
             ToRelay::Resolve { id, name } => {
@@ -184,8 +211,6 @@ async fn listen(
             }
             ToRelay::Join(_) | ToRelay::Unknown => {}
         }
-        // Buffered messages need no I/O, so a flood of them would never yield by itself.
-        tokio::task::consume_budget().await;
     }
 }
 
@@ -199,6 +224,9 @@ async fn speak(shared: &Shared, member: &Member, sender: &mut Sender) -> anyhow:
             sender.feed(&message).await?;
         }
         sender.flush().await?;
-        member.mailbox.arrival().await;
+        tokio::select! {
+            () = member.mailbox.arrival() => {}
+            frames = member.spool.take() => sender.send_frames(frames).await?,
+        }
     }
 }

@@ -25,6 +25,8 @@ pub struct Place {
     /// None until its packets get through.
     pub addresses: Vec<IpAddr>,
     pub since: Instant,
+    /// When the member last chose this connection, by its own count.
+    pub generation: u64,
 }
 
 #[derive(Default)]
@@ -53,9 +55,9 @@ impl Directory {
         }
     }
 
-    /// The newest that works: a member that has moved may linger at its old relay.
+    /// The one that the member has chosen, or else the newest: one that has moved may linger at its old relay.
     pub fn current(&self, spot: Spot) -> Option<&Place> {
-        self.at(spot).filter(|place| !place.addresses.is_empty()).max_by_key(|place| place.since)
+        self.at(spot).filter(|place| !place.addresses.is_empty()).max_by_key(|place| (place.generation, place.since))
     }
 
     pub fn local(&self, spot: Spot) -> Option<&Place> {
@@ -91,6 +93,7 @@ pub mod tests {
             names: vec!["db.member".into()],
             addresses: vec![[198, 19, 0, 9].into()],
             since: Instant::now() - Duration::from_secs(age),
+            generation: 0,
         })
     }
 

@@ -10,12 +10,12 @@ use tokio::sync::watch;
 
 use super::{
     Options, admission,
-    listing::{describe, published},
+    listing::{describe, published, relays_for},
     mailbox::{Change, Mail, Topic},
     roster::{Member, Roster},
 };
 use crate::{
-    api::{network::Network, node::Node, service::Service},
+    api::{network::Network, node::Node, relay::Relay, service::Service},
     auth::tls::RelayConfig,
     cluster::{
         Cluster,
@@ -44,9 +44,10 @@ pub struct Feed {
     pub networks: Arc<Cache<Network>>,
     pub nodes: Arc<Cache<Node>>,
     roster: Arc<Mutex<Roster>>,
+    relays: Arc<Cache<Relay>>,
     services: Arc<Cache<Service>>,
     slices: Arc<Cache<EndpointSlice>>,
-    _subscriptions: [Subscription; 5],
+    _subscriptions: [Subscription; 6],
 }
 
 impl Feed {
@@ -54,6 +55,7 @@ impl Feed {
         cluster: &Cluster,
         options: &Options,
         roster: &Arc<Mutex<Roster>>,
+        relays: Arc<Cache<Relay>>,
         readiness: &Readiness,
         tasks: &mut Tasks,
     ) -> Self {
@@ -87,6 +89,7 @@ impl Feed {
             _subscriptions: [
                 follow_networks(&networks, options, roster.clone()),
                 follow_nodes(&nodes, roster.clone()),
+                follow_relays(&relays, roster.clone()),
                 follow_services(&services, roster.clone()),
                 follow_slices(&slices, roster.clone()),
                 follow_certificate(&secrets, identity, roster.clone(), readiness.clone()),
@@ -94,6 +97,7 @@ impl Feed {
             roster: roster.clone(),
             networks,
             nodes,
+            relays,
             services,
             slices,
         }
@@ -118,6 +122,12 @@ impl Feed {
         Some(match topic {
             Topic::Network => ToAgent::Network(self.roster.lock().terms(&member.pass.network).ok()?.settings.clone()),
             Topic::Trust => ToAgent::Trust { bundle: self.identity.borrow().as_ref()?.bundle.clone() },
+            Topic::Relays => {
+                let labels = self.roster.lock().terms(&member.pass.network).ok()?.labels.clone();
+                ToAgent::Relays { relays: relays_for(member.pass.key.seed(), &self.relays.all(), &labels) }
+            }
+            Topic::Drain => ToAgent::Drain,
+            Topic::Observed(address) => ToAgent::Observed { address },
             Topic::NameTaken => ToAgent::Notice {
                 message: format!(
                     "another member holds the name {}, so it does not lead here: pass another --name",
@@ -184,6 +194,17 @@ async fn expire_nodes(roster: Arc<Mutex<Roster>>) -> anyhow::Result<()> {
             roster.review_nodes(now);
         }
     }
+}
+
+fn follow_relays(relays: &Cache<Relay>, roster: Arc<Mutex<Roster>>) -> Subscription {
+    relays.subscribe(move |change| {
+        let is_ready = |relay: &Relay| relay.status.as_ref().is_some_and(|status| status.ready == Some(true));
+        let [old, new] = [&change.old, &change.new]
+            .map(|side| Some(&side.as_ref()?.readable().filter(|relay| is_ready(relay))?.spec));
+        if old != new {
+            roster.lock().everyone().for_each(|member| member.mailbox.post(Topic::Relays));
+        }
+    })
 }
 
 fn follow_services(services: &Cache<Service>, roster: Arc<Mutex<Roster>>) -> Subscription {

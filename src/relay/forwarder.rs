@@ -1,58 +1,92 @@
 //! The relay's packet loop. It has a thread of its own, and needs neither the API nor the manager.
 
-use std::{os::fd::AsFd, sync::Arc, time::Duration};
+use std::{ops::Range, os::fd::AsFd, sync::Arc, time::Duration};
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use prometheus::IntCounter;
+use prometheus::{IntCounter, IntCounterVec};
 
-use super::switch::{Next, Switch};
+use super::switch::{Dropped, Next, Source, Switch};
 use crate::{
     io::{
         poll,
-        udp::{ReceiveBatch, Socket},
+        udp::{Path, ReceiveBatch, Socket},
     },
     process::metrics::Metrics,
+    wire::spool,
 };
 
-pub fn new(
+pub struct Forwarder {
     socket: Arc<Socket>,
     switch: Arc<Mutex<Switch>>,
-    metrics: &Metrics,
-) -> impl FnOnce() -> anyhow::Result<()> + use<> {
-    let received = Traffic {
-        packets: metrics.counter("relay_received_packets_total", "Datagrams received."),
-        bytes: metrics.counter("relay_received_bytes_total", "Bytes of UDP payload received."),
-    };
-    let packets = metrics.counters("relay_sent_packets_total", "Datagrams sent, by who is next.", &["path"]);
-    let bytes = metrics.counters("relay_sent_bytes_total", "Bytes of UDP payload sent, by who is next.", &["path"]);
-    let [to_members, to_relays] = ["member", "relay"]
-        .map(|path| Traffic { packets: packets.with_label_values(&[path]), bytes: bytes.with_label_values(&[path]) });
-    let drops = metrics.counters("relay_dropped_packets_total", "Datagrams dropped, by reason.", &["reason"]);
-    let send_failed = drops.with_label_values(&["send_failed"]);
-    move || {
-        let (mut batch, mut verdicts) = (ReceiveBatch::default(), Vec::new());
+    received: Traffic,
+    to_members: Traffic,
+    to_relays: Traffic,
+    to_websockets: Traffic,
+    drops: IntCounterVec,
+    send_failed: IntCounter,
+}
+
+type Verdicts = Vec<(Range<usize>, Result<Next, Dropped>)>;
+
+impl Forwarder {
+    pub fn new(socket: Arc<Socket>, switch: Arc<Mutex<Switch>>, metrics: &Metrics) -> Self {
+        let received = Traffic {
+            packets: metrics.counter("relay_received_packets_total", "Datagrams received."),
+            bytes: metrics.counter("relay_received_bytes_total", "Bytes of datagrams received."),
+        };
+        let packets =
+            metrics.counters("relay_sent_packets_total", "Datagrams sent, by the way that they took.", &["path"]);
+        let bytes = metrics.counters(
+            "relay_sent_bytes_total",
+            "Bytes of datagrams sent, by the way that they took.",
+            &["path"],
+        );
+        let [to_members, to_relays, to_websockets] = ["member", "relay", "websocket"].map(|path| Traffic {
+            packets: packets.with_label_values(&[path]),
+            bytes: bytes.with_label_values(&[path]),
+        });
+        let drops = metrics.counters("relay_dropped_packets_total", "Datagrams dropped, by reason.", &["reason"]);
+        let send_failed = drops.with_label_values(&["send_failed"]);
+        Self { socket, switch, received, to_members, to_relays, to_websockets, drops, send_failed }
+    }
+
+    pub fn run(&self) -> anyhow::Result<()> {
+        let (mut batch, mut verdicts) = (ReceiveBatch::default(), Verdicts::new());
         loop {
-            poll::readable([socket.as_fd()], Duration::from_secs(3600))?;
-            for (from, run, size) in socket.receive(&mut batch).context("cannot receive UDP")? {
-                received.count(run.len(), size);
-                switch.lock().route(from, run, size, &mut verdicts);
-                for (range, verdict) in verdicts.drain(..) {
-                    let (path, sent) = match verdict {
-                        Ok(Next::Member(path)) => (path, &to_members),
-                        Ok(Next::Relay(path)) => (path, &to_relays),
-                        Ok(Next::Nobody) => continue,
-                        Err(reason) => {
-                            drops.with_label_values(&[reason]).inc_by(range.len().div_ceil(size) as u64);
-                            continue;
-                        }
-                    };
-                    let lost = socket.send(path, &run[range.clone()], size);
-                    sent.count(range.len().saturating_sub(lost * size), size);
-                    send_failed.inc_by(lost as u64);
-                }
+            poll::readable([self.socket.as_fd()], Duration::from_secs(3600))?;
+            for (from, run, size) in self.socket.receive(&mut batch).context("cannot receive UDP")? {
+                self.forward(Source::Udp(from), run, size, &mut verdicts);
             }
         }
+    }
+
+    /// On the thread of the connection that has brought it.
+    pub fn take_frame(&self, session: u32, frame: &mut [u8]) {
+        let mut verdicts = Verdicts::new();
+        for datagram in spool::datagrams_in(frame) {
+            self.forward(Source::WebSocket(session), datagram, datagram.len(), &mut verdicts);
+        }
+    }
+
+    fn forward(&self, from: Source, run: &mut [u8], size: usize, verdicts: &mut Verdicts) {
+        self.received.count(run.len(), size);
+        self.switch.lock().route(from, run, size, verdicts);
+        for (range, verdict) in verdicts.drain(..) {
+            match verdict {
+                Ok(Next::Member(path)) => self.send(path, &run[range], size, &self.to_members),
+                Ok(Next::Relay(path)) => self.send(path, &run[range], size, &self.to_relays),
+                Ok(Next::WebSocket) => self.to_websockets.count(range.len(), size),
+                Ok(Next::Nobody) => {}
+                Err(reason) => self.drops.with_label_values(&[reason]).inc_by(range.len().div_ceil(size) as u64),
+            }
+        }
+    }
+
+    fn send(&self, path: Path, run: &[u8], size: usize, sent: &Traffic) {
+        let lost = self.socket.send(path, run, size);
+        sent.count(run.len().saturating_sub(lost * size), size);
+        self.send_failed.inc_by(lost as u64);
     }
 }
 

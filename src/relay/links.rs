@@ -36,6 +36,7 @@ use crate::{
         connect::{self, Receiver, Sender},
         control::PING_INTERVAL,
         link::{self, Announcement},
+        pulse::Health,
     },
 };
 
@@ -43,7 +44,7 @@ const MAX_LINKS: usize = 256;
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const UDP_PATIENCE: Duration = Duration::from_secs(8);
-const TICK: Duration = Duration::from_millis(200);
+const TICK: Duration = Duration::from_millis(35);
 /// A restart of the other relay is not worth a warning.
 const COMPLAIN_AFTER: Duration = Duration::from_secs(3);
 
@@ -64,6 +65,7 @@ struct Link<'a> {
     address: String,
     members: HashSet<Spot>,
     is_bound: bool,
+    has_worked: bool,
 }
 
 impl Links {
@@ -123,7 +125,7 @@ impl Links {
         let (address, binder, mut sender, mut receiver) =
             dialled.map_err(|cause| anyhow!("{cause}: allow TCP and UDP to {}", addresses.join(" or ")))?;
         let id = self.shared.switch.lock().add_link(binder);
-        let mut link = Link { links: self, id, address, members: HashSet::new(), is_bound: false };
+        let mut link = Link { links: self, id, address, members: HashSet::new(), is_bound: false, has_worked: false };
 
         let (mut tick, mut ping, mut bound) = (interval(TICK), interval(PING_INTERVAL), Instant::now());
         [&mut tick, &mut ping].into_iter().for_each(|timer| timer.set_missed_tick_behavior(MissedTickBehavior::Delay));
@@ -160,11 +162,14 @@ impl Links {
 impl Link<'_> {
     fn learn(&mut self, announcement: Announcement) -> anyhow::Result<()> {
         let (spot, place) = match announcement {
-            Announcement::Member { segment, index, session, key, names, addresses, age_millis } => {
+            Announcement::Member { segment, index, session, key, names, addresses, age_millis, generation } => {
                 self.members.insert((segment, index));
                 ensure!(self.members.len() <= 2 * MAX_CONNECTIONS, "it announces more members than a relay can have");
                 let since = Instant::now().checked_sub(Duration::from_millis(age_millis)).unwrap_or_else(Instant::now);
-                ((segment, index), Some(Place { link: Some(self.id), session, key, names, addresses, since }))
+                (
+                    (segment, index),
+                    Some(Place { link: Some(self.id), session, key, names, addresses, since, generation }),
+                )
             }
             Announcement::MemberGone { segment, index } => {
                 self.members.remove(&(segment, index));
@@ -180,12 +185,12 @@ impl Link<'_> {
     fn keep_binding(&mut self, name: &str) -> bool {
         let (probes, is_bound) =
             self.links.shared.switch.lock().link(self.id).map_or_else(Default::default, |binder| {
-                (binder.probes(Instant::now()), binder.confirmed_session().is_some())
+                (binder.probes(Instant::now(), true), binder.health() == Health::Works)
             });
         for (remote, probe) in probes {
             self.links.socket.send(Path { remote, local: None }, &probe, probe.len());
         }
-        if is_bound && !self.is_bound {
+        if is_bound && !std::mem::replace(&mut self.has_worked, true) {
             tracing::info!("linked to relay {name}");
         }
         self.count_as(is_bound);

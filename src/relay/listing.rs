@@ -1,18 +1,45 @@
-//! Services and their slices, as members are told of them. Pure.
+//! Services, their slices and the relays, as members are told of them. Pure.
+
+use std::sync::Arc;
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointPort, EndpointSlice};
+use kube::ResourceExt;
 
 use crate::{
-    api::service::{Port, Service},
+    api::{
+        relay::Relay,
+        service::{Port, Service},
+    },
     cluster::{
         objects::{Readable, Stored},
         slices,
     },
-    wire::services as wire,
+    overlay::{key::seed_of, labels::Labels},
+    wire::{control::RelayInfo, services as wire},
 };
 
 /// Kubernetes' default.
 const AFFINITY_SECONDS: u32 = 3 * 3600;
+
+/// So that the list fits in one message.
+const MAX_RELAYS: usize = 24;
+const MAX_ADDRESSES: usize = 8;
+
+pub fn serving<'a>(relays: &'a [Arc<Stored<Relay>>], network_labels: &'a Labels) -> impl Iterator<Item = &'a Relay> {
+    relays.iter().filter_map(|relay| relay.readable()).filter(|relay| relay.is_open_to(network_labels))
+}
+
+/// Of a larger fleet, each member gets a part of its own.
+pub fn relays_for(member: u64, relays: &[Arc<Stored<Relay>>], network_labels: &Labels) -> Vec<RelayInfo> {
+    let describe = |relay: &Relay| {
+        let addresses = relay.spec.internal_addresses.iter().take(MAX_ADDRESSES / 2).chain(&relay.spec.addresses);
+        RelayInfo { name: relay.name_any(), addresses: addresses.take(MAX_ADDRESSES).cloned().collect() }
+    };
+    let mut listed: Vec<_> = serving(relays, network_labels).map(describe).collect();
+    listed.sort_by_cached_key(|relay| seed_of(format!("{member} {}", relay.name).as_bytes()));
+    listed.truncate(MAX_RELAYS);
+    listed
+}
 
 /// A service that has been granted its hostname, and its network.
 pub fn published(service: &Stored<Service>) -> Option<(&str, wire::Service)> {

@@ -3,7 +3,11 @@
 //! It holds topics, not messages. Each is rendered from the current state when its turn comes, so changes to one
 //! topic coalesce, and a slow reader costs a bounded amount of memory.
 
-use std::collections::BTreeSet;
+use std::{
+    collections::BTreeSet,
+    net::SocketAddr,
+    sync::atomic::{AtomicBool, Ordering},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
@@ -22,6 +26,9 @@ const MAX_TOPICS: usize = MAX_PEERS + 2048;
 pub enum Topic {
     Network,
     Trust,
+    Relays,
+    Drain,
+    Observed(SocketAddr),
     NameTaken,
     Peer(Index),
     Resolve { id: u32, name: String },
@@ -41,22 +48,35 @@ pub struct Mail {
     pub changes: BTreeSet<Change>,
 }
 
+#[derive(Default)]
 pub struct Mailbox {
     mail: Mutex<Mail>,
+    /// A standby connection gets no news of its network.
+    is_subscribed: AtomicBool,
     arrived: Notify,
     closed: watch::Sender<Option<Refusal>>,
 }
 
-impl Default for Mailbox {
-    /// Starts with all that a new member needs.
-    fn default() -> Self {
-        let mail = Mail { topics: [Topic::Network, Topic::Trust].into(), snapshot: true, changes: BTreeSet::new() };
-        Self { mail: Mutex::new(mail), arrived: Notify::new(), closed: watch::Sender::new(None) }
-    }
-}
-
 impl Mailbox {
+    /// Posts all that a member needs, unless it is subscribed already.
+    pub fn subscribe(&self) {
+        if !self.is_subscribed.swap(true, Ordering::Relaxed) {
+            let mut mail = self.mail.lock();
+            mail.topics.extend([Topic::Network, Topic::Trust, Topic::Relays]);
+            mail.snapshot = true;
+            self.arrived.notify_one();
+        }
+    }
+
+    pub fn unsubscribe(&self) {
+        self.is_subscribed.store(false, Ordering::Relaxed);
+    }
+
     pub fn post(&self, topic: Topic) {
+        if matches!(topic, Topic::Network | Topic::Trust | Topic::Relays) && !self.is_subscribed.load(Ordering::Relaxed)
+        {
+            return;
+        }
         let mut mail = self.mail.lock();
         if mail.topics.len() >= MAX_TOPICS {
             return self
@@ -67,6 +87,9 @@ impl Mailbox {
     }
 
     pub fn post_change(&self, change: Change) {
+        if !self.is_subscribed.load(Ordering::Relaxed) {
+            return;
+        }
         let mut mail = self.mail.lock();
         if mail.changes.len() >= MAX_CHANGES {
             (mail.snapshot, mail.changes) = (true, BTreeSet::new());
@@ -104,6 +127,7 @@ mod tests {
     #[test]
     fn changes_coalesce_and_too_many_become_a_snapshot_that_spares_peer_removals() {
         let mailbox = Mailbox::default();
+        mailbox.subscribe();
         mailbox.take();
         (0..5000).for_each(|_| mailbox.post_change(Change::Slice("same".into())));
         assert_eq!(mailbox.take(), Mail { changes: [Change::Slice("same".into())].into(), ..Mail::default() });

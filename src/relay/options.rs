@@ -7,7 +7,7 @@ use super::{endpoints, peering};
 use crate::{
     api::selector::Selector,
     overlay::names::{HostPort, parse_dns_label, parse_dns_name},
-    process::flags::{ListenAddr, parse_interval},
+    process::flags::{ListenAddr, parse_duration, parse_interval},
 };
 
 /// Of each kind, as in the Relay's schema.
@@ -55,6 +55,9 @@ pub struct Options {
     /// How often a connected pod's token is reviewed, to learn that the pod or its ServiceAccount is gone
     #[arg(long, env = "VPC_TOKEN_REVIEW_INTERVAL", default_value = "1m", value_name = "DURATION", value_parser = parse_interval)]
     pub token_review_interval: Duration,
+    /// On SIGTERM, how long members may take to move to other relays
+    #[arg(long, env = "VPC_DRAIN_TIMEOUT", default_value = "15s", value_name = "DURATION", value_parser = parse_duration)]
+    pub drain_timeout: Duration,
     /// Turn off UDP GSO and GRO
     #[arg(long, env = "VPC_NO_UDP_OFFLOAD")]
     pub no_udp_offload: bool,

@@ -40,6 +40,7 @@ pub struct Registration {
     name: String,
     network_selector: Option<Selector>,
     whereabouts: watch::Receiver<Whereabouts>,
+    draining: watch::Receiver<bool>,
     identity: String,
     interval: Duration,
     pub leases: Arc<Cache<RelayLease>>,
@@ -58,7 +59,9 @@ impl Registration {
     pub async fn start(
         cluster: &Cluster,
         options: &Options,
+        relays: Arc<Cache<Relay>>,
         whereabouts: watch::Receiver<Whereabouts>,
+        draining: watch::Receiver<bool>,
         readiness: &Readiness,
         tasks: &mut Tasks,
     ) -> Arc<Self> {
@@ -67,10 +70,11 @@ impl Registration {
             name: options.name.clone(),
             network_selector: options.network_selector.clone(),
             whereabouts,
+            draining,
             identity: cluster::process_identity(),
             interval: options.lease_renew_interval,
             leases: cluster.within(namespace).watch().start(cluster, tasks).await,
-            relays: cluster.all().watch().start(cluster, tasks).await,
+            relays,
             holds_lease: AtomicBool::new(true),
         });
         tasks.spawn(TOPIC, registration.clone().keep(readiness.clone()));
@@ -103,7 +107,7 @@ impl Registration {
     async fn keep(self: Arc<Self>, readiness: Readiness) -> anyhow::Result<()> {
         let changed = Arc::new(Notify::new());
         let _subscriptions = [self.leases.notify(&changed), self.relays.notify(&changed)];
-        let mut moved = self.whereabouts.clone();
+        let (mut moved, mut draining) = (self.whereabouts.clone(), self.draining.clone());
         let longest = self.interval.min(Duration::from_secs(4));
         let mut backoff = Backoff::new(longest / 32, longest);
         let (mut progress, mut complaints, mut registered) = (Progress::default(), Complaints::default(), false);
@@ -119,6 +123,7 @@ impl Registration {
                         () = sleep(self.interval.saturating_sub(since)) => {}
                         () = changed.notified() => {}
                         Ok(()) = moved.changed() => {}
+                        Ok(()) = draining.changed() => {}
                     }
                 }
                 Err(ApiError::Stale) => backoff.wait().await,
@@ -139,7 +144,12 @@ impl Registration {
         self.ensure_lease(progress).await?;
         let Whereabouts { external, internal } = self.whereabouts.borrow().clone();
         let network_selector = self.network_selector.clone();
-        let spec = RelaySpec { addresses: external, internal_addresses: internal, network_selector };
+        let spec = RelaySpec {
+            addresses: external,
+            internal_addresses: internal,
+            network_selector,
+            draining: *self.draining.borrow(),
+        };
         let mut wanted = Relay::new(&self.name, spec);
         match self.relays.get(&self.name) {
             None => drop(self.relays.create(&wanted).await?),

@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use parking_lot::Mutex;
 
 use super::{
-    admission::{self, Pass, Terms},
+    admission::{self, Issuer, Pass, Terms},
     bulletin::Bulletin,
     directory::{Directory, Place, Spot},
     mailbox::{Mailbox, Topic},
@@ -21,8 +21,11 @@ use super::{
 use crate::{
     auth::proof::MacKey,
     cluster::random_suffix,
-    overlay::{address::Index, key::PublicKey},
-    wire::control::{Families, MAX_PEERS, MemberState, Reason, Refusal},
+    overlay::{address::Index, key::PublicKey, labels::Labels},
+    wire::{
+        control::{Families, MAX_PEERS, MemberState, Reason, Refusal},
+        spool::Spool,
+    },
 };
 
 /// One connection of an agent.
@@ -33,11 +36,25 @@ pub struct Member {
     pub session: u32,
     pub mailbox: Mailbox,
     pub state: Mutex<MemberState>,
+    /// Its pod's labels, if they have changed since it joined.
+    pub pod_labels: Mutex<Option<Labels>>,
+    /// For datagrams that go over its WebSocket.
+    pub spool: Arc<Spool>,
     /// Unset until its packets get through. Nobody learns of it before.
     families: OnceLock<Families>,
 }
 
 impl Member {
+    /// Whether it may stay under these terms.
+    pub fn review(&self, terms: &Terms) -> Result<(), Refusal> {
+        match (&self.pass.issuer, self.pod_labels.lock().clone()) {
+            (Issuer::Account(pod, _), Some(now)) => {
+                admission::review(&Pass { issuer: Issuer::Account(pod.clone(), now), ..self.pass.clone() }, terms)
+            }
+            _ => admission::review(&self.pass, terms),
+        }
+    }
+
     fn spot(&self) -> Spot {
         (self.pass.segment, self.index)
     }
@@ -109,22 +126,30 @@ impl Roster {
         self.by_tunnel.values()
     }
 
+    /// The networks that have a member here.
+    pub fn occupied(&self) -> impl Iterator<Item = &Terms> {
+        self.networks.values().flatten().filter(|room| !room.seats.is_empty()).map(|room| &room.terms)
+    }
+
     pub fn members_of(&self, network: &str) -> impl Iterator<Item = &Arc<Member>> {
         self.room(network).into_iter().flat_map(|room| room.seats.values()).map(|seat| &seat.member)
     }
 
     /// Takes a network's new terms, `None` if it is deleted, and expels whom they no longer admit.
     pub fn set_network(&mut self, name: &str, terms: Option<Result<Terms, Refusal>>) {
-        let settings_changed =
-            self.terms(name).ok().map(|old| &old.settings) != terms.iter().flatten().next().map(|new| &new.settings);
+        let [old, new] = [self.terms(name).ok(), terms.iter().flatten().next()]
+            .map(|terms| terms.map(|terms| (&terms.settings, &terms.labels)));
+        let has_news = old != new;
         for member in self.members_of(name).cloned().collect::<Vec<_>>() {
             let verdict = match &terms {
-                Some(Ok(terms)) => admission::review(&member.pass, terms),
+                Some(Ok(terms)) => member.review(terms),
                 Some(Err(refusal)) => Err(refusal.clone()),
                 None => Err(admission::unknown_network(name)),
             };
             match verdict {
-                Ok(()) if settings_changed => member.mailbox.post(Topic::Network),
+                Ok(()) if has_news => {
+                    [Topic::Network, Topic::Relays].into_iter().for_each(|topic| member.mailbox.post(topic))
+                }
                 Ok(()) => {}
                 Err(refusal) => self.expel(&member, refusal),
             }
@@ -171,12 +196,15 @@ impl Roster {
             session,
             mailbox: Mailbox::default(),
             state: Mutex::default(),
+            pod_labels: Mutex::default(),
+            spool: Arc::default(),
             families: OnceLock::new(),
         });
         room.seats.insert(index, Seat { member: member.clone(), follows: HashSet::new() });
         self.by_tunnel.insert(member.tunnel.clone(), member.clone());
         let own_name = names[0].clone();
-        let place = Place { link: None, session, key: member.pass.key, names, addresses: Vec::new(), since };
+        let place =
+            Place { link: None, session, key: member.pass.key, names, addresses: Vec::new(), since, generation: 0 };
         self.set_place(member.spot(), None, Some(place));
         if self.directory.holder(member.pass.segment, &own_name) != Some(index) {
             member.mailbox.post(Topic::NameTaken);
@@ -192,6 +220,23 @@ impl Roster {
             self.set_place(member.spot(), None, Some(Place { addresses, ..place }));
         }
         is_news
+    }
+
+    /// Makes this the connection that gets the member's packets and news.
+    pub fn choose(&mut self, member: &Member, generation: u64, over_websocket: bool) {
+        if let Some(place) =
+            self.directory.local(member.spot()).filter(|place| place.session == member.session).cloned()
+        {
+            self.switch.lock().carry(member.session, over_websocket.then(|| member.spool.clone()));
+            self.set_place(member.spot(), None, Some(Place { generation, ..place }));
+            member.mailbox.subscribe();
+        }
+    }
+
+    pub fn stand_by(&mut self, member: &Member) {
+        member.mailbox.unsubscribe();
+        let follows = self.seat_of(member).map(|seat| std::mem::take(&mut seat.follows)).unwrap_or_default();
+        follows.into_iter().for_each(|index| self.unfollow(member, index));
     }
 
     /// Records a connection at this relay, or at the one behind `link`, and tells all whom that concerns.

@@ -1,6 +1,6 @@
 //! Where each datagram goes. Pure.
 
-use std::{collections::HashMap, ops::Range, time::Instant};
+use std::{collections::HashMap, net::SocketAddr, ops::Range, sync::Arc, time::Instant};
 
 use crate::{
     auth::{proof::MacKey, random_bytes},
@@ -10,6 +10,8 @@ use crate::{
         binder::Binder,
         datagram::{Binding, Cookie, HEADER_BYTES, Header, Type},
         link::Segment,
+        pulse::Health,
+        spool::Spool,
     },
 };
 
@@ -23,8 +25,17 @@ pub type Dropped = &'static str;
 pub enum Next {
     Member(Path),
     Relay(Path),
+    /// It has been put in a member's spool.
+    WebSocket,
     /// It was for this relay, and needs no reply.
     Nobody,
+}
+
+#[derive(Clone, Copy)]
+pub enum Source {
+    Udp(Path),
+    /// That of this session.
+    WebSocket(u32),
 }
 
 pub struct Switch {
@@ -44,6 +55,14 @@ struct Session {
     segment: Segment,
     index: Index,
     bond: Bond,
+    /// Where its datagrams go in place of UDP.
+    spool: Option<Arc<Spool>>,
+}
+
+impl Session {
+    fn next(&self) -> Result<Next, Dropped> {
+        self.spool.as_ref().map(|_| Next::WebSocket).or(self.bond.path.map(Next::Member)).ok_or("unknown_destination")
+    }
 }
 
 /// The UDP address that a member or a relay has proved.
@@ -81,7 +100,7 @@ impl Switch {
     pub fn open(&mut self, segment: Segment, index: Index, key: MacKey) -> u32 {
         let session = self.unused_session();
         self.close(segment, index);
-        self.sessions.insert(session, Session { segment, index, bond: Bond::new(key) });
+        self.sessions.insert(session, Session { segment, index, bond: Bond::new(key), spool: None });
         self.members.insert((segment, index), session);
         session
     }
@@ -90,6 +109,14 @@ impl Switch {
         if let Some(session) = self.members.remove(&(segment, index)) {
             self.sessions.remove(&session);
         }
+    }
+
+    pub fn carry(&mut self, session: u32, spool: Option<Arc<Spool>>) {
+        self.sessions.entry(session).and_modify(|session| session.spool = spool);
+    }
+
+    pub fn address_of(&self, session: u32) -> Option<SocketAddr> {
+        Some(self.sessions.get(&session)?.bond.path?.remote)
     }
 
     pub fn open_for_relay(&mut self, key: MacKey) -> u32 {
@@ -127,7 +154,7 @@ impl Switch {
     /// Rewrites a run of datagrams in place. Neighbours with the same fate share an entry in `verdicts`.
     pub fn route(
         &mut self,
-        from: Path,
+        from: Source,
         run: &mut [u8],
         size: usize,
         verdicts: &mut Vec<(Range<usize>, Result<Next, Dropped>)>,
@@ -136,18 +163,22 @@ impl Switch {
         // A run is nearly always one flow, so one lookup serves it all.
         let mut last = None;
         for (start, datagram) in (0..).step_by(size).zip(run.chunks_mut(size)) {
-            let verdict = match Header::parse(datagram) {
-                Some(header) if header.kind == Type::Data && datagram.len() > HEADER_BYTES => {
+            let verdict = match (Header::parse(datagram), from) {
+                (Some(header), _) if header.kind == Type::Data && datagram.len() > HEADER_BYTES => {
                     let known = last.filter(|(seen, _)| *seen == header).map(|(_, next)| next);
                     let next = known.unwrap_or_else(|| self.forward(from, header));
                     last = Some((header, next));
-                    next.map(|(header, next)| {
+                    next.and_then(|(header, next)| {
                         header.write(datagram);
-                        next
+                        let spool =
+                            (next == Next::WebSocket).then(|| self.sessions[&header.session].spool.as_ref()).flatten();
+                        if spool.is_some_and(|spool| !spool.push(datagram)) { Err("queue_full") } else { Ok(next) }
                     })
                 }
-                Some(Header { kind: Type::Bind, session, .. }) => self.bind(from, session, datagram),
-                Some(Header { kind: Type::Challenge | Type::Bound, session, .. }) => {
+                (Some(Header { kind: Type::Bind, session, .. }), Source::Udp(from)) => {
+                    self.bind(from, session, datagram)
+                }
+                (Some(Header { kind: Type::Challenge | Type::Bound, session, .. }), Source::Udp(from)) => {
                     self.take_reply(from, session, datagram)
                 }
                 _ => Err("malformed"),
@@ -159,29 +190,33 @@ impl Switch {
         }
     }
 
-    fn forward(&self, from: Path, header: Header) -> Result<(Header, Next), Dropped> {
+    fn forward(&self, from: Source, header: Header) -> Result<(Header, Next), Dropped> {
         let named = self.sessions.get(&header.session).ok_or("unknown_session")?;
-        match header.hop {
-            0 if named.bond.covers(from) => self.forward_from(named, header),
+        match (header.hop, from) {
+            (0, Source::Udp(from)) if named.bond.covers(from) => self.forward_from(named, header),
+            (0, Source::WebSocket(session)) if session == header.session => self.forward_from(named, header),
             // It names its receiver, and so cannot go on to a third relay.
-            1 if self.relays.values().any(|relay| relay.covers(from)) => {
-                let path = named.bond.path.filter(|_| named.index == header.destination);
-                Ok((header, Next::Member(path.ok_or("unknown_destination")?)))
+            (1, Source::Udp(from)) if self.relays.values().any(|relay| relay.covers(from)) => {
+                Ok((header, (named.index == header.destination).then(|| named.next()).ok_or("unknown_destination")??))
             }
-            0 | 1 => Err("unbound_sender"),
+            (0 | 1, _) => Err("unbound_sender"),
             _ => Err("malformed"),
         }
     }
 
     fn forward_from(&self, sender: &Session, header: Header) -> Result<(Header, Next), Dropped> {
         let (receiver, header) = ((sender.segment, header.destination), Header { source: sender.index, ..header });
+        let local = self.members.get(&receiver);
         if let Some(&(link, session)) = self.elsewhere.get(&receiver) {
-            let remote = self.links.get(&link).and_then(Binder::relay).ok_or("no_link")?;
-            return Ok((Header { hop: 1, session, ..header }, Next::Relay(Path { remote, local: None })));
+            // An idle member is slow to notice that its relay has died. Its spare connection here takes packets too.
+            let link = self.links.get(&link).filter(|link| link.health() == Health::Works || local.is_none());
+            if let Some(remote) = link.and_then(Binder::relay) {
+                return Ok((Header { hop: 1, session, ..header }, Next::Relay(Path { remote, local: None })));
+            }
+            local.ok_or("no_link")?;
         }
-        let session = *self.members.get(&receiver).ok_or("unknown_destination")?;
-        let path = self.sessions[&session].bond.path.ok_or("unknown_destination")?;
-        Ok((Header { session, ..header }, Next::Member(path)))
+        let session = *local.ok_or("unknown_destination")?;
+        Ok((Header { session, ..header }, self.sessions[&session].next()?))
     }
 
     /// Turns a Bind into its reply. A new address counts only once it has returned a cookie that was sent to it.
@@ -247,7 +282,7 @@ mod tests {
 
     fn send(switch: &mut Switch, port: u16, datagram: &mut [u8]) -> Result<Next, Dropped> {
         let mut verdicts = Vec::new();
-        switch.route(path(port), datagram, datagram.len(), &mut verdicts);
+        switch.route(Source::Udp(path(port)), datagram, datagram.len(), &mut verdicts);
         verdicts[0].1
     }
 
@@ -314,7 +349,7 @@ mod tests {
         near.redirect(red, index(3), Some((link, receiver)));
         assert_eq!(send(&mut near, 100, &mut data(sender, 3)), Err("no_link"));
 
-        let (_, mut probe) = near.link(link).unwrap().probes(Instant::now())[0];
+        let (_, mut probe) = near.link(link).unwrap().probes(Instant::now(), true)[0];
         for expected in [Next::Relay(path(2)), Next::Nobody] {
             assert_eq!(send(&mut far, 1, &mut probe), Ok(Next::Relay(path(1))));
             assert_eq!(send(&mut near, 2, &mut probe), Ok(expected));
@@ -333,7 +368,11 @@ mod tests {
         let [sender, ..] = [2, 3, 4].map(|at| member(&mut switch, "red", at, 100 + at as u16));
         let mut run = [3, 3, 9, 4].map(|to| data(sender, to)).concat();
         let mut verdicts = Vec::with_capacity(4);
-        assert_eq!(allocation_counter::measure(|| switch.route(path(102), &mut run, 20, &mut verdicts)).count_total, 0);
+        assert_eq!(
+            allocation_counter::measure(|| switch.route(Source::Udp(path(102)), &mut run, 20, &mut verdicts))
+                .count_total,
+            0
+        );
         assert_eq!(verdicts, [(0..40, to(103)), (40..60, Err("unknown_destination")), (60..80, to(104))]);
     }
 }

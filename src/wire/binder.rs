@@ -1,37 +1,39 @@
-//! Proves our UDP address to the relay, and keeps it alive through NAT. Pure.
+//! Proves our UDP address to a relay, keeps it alive through NAT, and notices when the path fails. Pure.
 
 use std::{
     net::SocketAddr,
     time::{Duration, Instant},
 };
 
-use super::datagram::{BINDING_BYTES, Binding, Cookie, Type};
+use super::{
+    datagram::{BINDING_BYTES, Binding, Cookie, Type},
+    pulse::{Health, Pulse},
+};
 use crate::auth::proof::MacKey;
 
-/// Also how soon a NAT's new mapping is noticed.
-const KEEPALIVE: Duration = Duration::from_secs(5);
-const RETRY: Duration = Duration::from_millis(400);
-/// After this many unanswered probes, the relay's other addresses are tried too.
-const DOUBT_AFTER: u32 = 3;
-const LOST_AFTER: u32 = 20;
+/// How many probes back a reply still gives a round trip time.
+const REMEMBERED: usize = 16;
 
 pub type Datagram = [u8; BINDING_BYTES];
 
 pub struct Binder {
-    session: u32,
+    pub session: u32,
     key: MacKey,
     candidates: Vec<SocketAddr>,
     relay: Option<SocketAddr>,
     counter: u64,
     /// Replies to counters up to this one are late, or replayed.
     answered: u64,
-    unanswered: u32,
-    next_probe: Instant,
+    sent_at: [Instant; REMEMBERED],
+    pulse: Pulse,
+    /// How often the relay has seen us at a new address.
+    moves: u32,
 }
 
 impl Binder {
     pub fn new(session: u32, key: MacKey, candidates: Vec<SocketAddr>, now: Instant) -> Self {
-        Self { session, key, candidates, relay: None, counter: 0, answered: 0, unanswered: 0, next_probe: now }
+        let (sent_at, pulse) = ([now; REMEMBERED], Pulse::default());
+        Self { session, key, candidates, relay: None, counter: 0, answered: 0, sent_at, pulse, moves: 0 }
     }
 
     /// Where data goes: the last address that worked.
@@ -39,25 +41,34 @@ impl Binder {
         self.relay
     }
 
-    pub fn confirmed_session(&self) -> Option<u32> {
-        (self.relay.is_some() && self.unanswered < LOST_AFTER).then_some(self.session)
+    pub fn health(&self) -> Health {
+        self.pulse.health()
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.pulse.is_waiting()
+    }
+
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.pulse.shortest_round_trip()
+    }
+
+    pub fn moves(&self) -> u32 {
+        self.moves
     }
 
     pub fn expects(&self, from: SocketAddr, session: u32) -> bool {
         session == self.session && self.candidates.contains(&from)
     }
 
-    pub fn probes(&mut self, now: Instant) -> Vec<(SocketAddr, Datagram)> {
-        if now < self.next_probe {
+    /// A path that carries traffic is probed more often. One that fails is tried at all the relay's addresses.
+    pub fn probes(&mut self, now: Instant, is_busy: bool) -> Vec<(SocketAddr, Datagram)> {
+        if !self.pulse.is_due(now, is_busy) {
             return Vec::new();
         }
-        let targets = self
-            .relay
-            .filter(|_| self.unanswered < DOUBT_AFTER)
-            .map_or_else(|| self.candidates.clone(), |relay| vec![relay]);
-        self.unanswered = self.unanswered.saturating_add(1);
-        self.next_probe = now + RETRY;
-        targets.into_iter().map(|target| (target, self.bind(Cookie::default()))).collect()
+        let working = self.relay.filter(|_| self.health() == Health::Works);
+        let targets = working.map_or_else(|| self.candidates.clone(), |relay| vec![relay]);
+        targets.into_iter().map(|target| (target, self.bind(Cookie::default(), now))).collect()
     }
 
     /// Returns what to send back, if anything. The first address to answer wins.
@@ -66,20 +77,23 @@ impl Binder {
         match reply.kind {
             Type::Challenge => {
                 self.answered = self.counter;
-                Some(self.bind(reply.cookie))
+                self.moves = self.moves.wrapping_add(self.relay.is_some().into());
+                Some(self.bind(reply.cookie, now))
             }
             Type::Bound => {
-                (self.answered, self.unanswered) = (self.counter, 0);
+                self.pulse.answered(now - self.sent_at[reply.counter as usize % REMEMBERED]);
+                // While several addresses are being tried, a slower one must not follow and take over.
+                self.answered = if self.relay == Some(from) { reply.counter } else { self.counter };
                 self.relay = Some(from);
-                self.next_probe = now + KEEPALIVE;
                 None
             }
-            Type::Bind | Type::Data => None,
+            _ => None,
         }
     }
 
-    fn bind(&mut self, cookie: Cookie) -> Datagram {
+    fn bind(&mut self, cookie: Cookie, now: Instant) -> Datagram {
         self.counter += 1;
+        self.sent_at[self.counter as usize % REMEMBERED] = now;
         Binding { kind: Type::Bind, session: self.session, counter: self.counter, cookie }.seal(&self.key)
     }
 }
@@ -97,23 +111,20 @@ mod tests {
         let mut now = Instant::now();
         let mut binder = Binder::new(7, key.clone(), vec![slow, fast], now);
 
-        let probes = binder.probes(now);
+        let probes = binder.probes(now, true);
         let second = binder.receive(fast, &reply(Type::Challenge, &probes[1].1), now).unwrap();
         assert_eq!(Binding::open(&second, &key).unwrap().cookie, [5; 16]);
         assert_eq!(binder.receive(slow, &reply(Type::Challenge, &probes[0].1), now), None);
-        assert_eq!(binder.confirmed_session(), None);
+        assert_eq!(binder.health(), Health::Unknown);
         binder.receive(fast, &reply(Type::Bound, &second), now);
-        assert_eq!((binder.relay(), binder.confirmed_session()), (Some(fast), Some(7)));
-        assert!(binder.probes(now + RETRY).is_empty());
+        assert_eq!((binder.relay(), binder.health()), (Some(fast), Health::Works));
 
-        let rounds: Vec<_> = (0..LOST_AFTER)
-            .map(|_| {
-                now += KEEPALIVE;
-                binder.receive(fast, &reply(Type::Bound, &second), now);
-                binder.probes(now).len()
-            })
-            .collect();
-        assert_eq!(rounds[..5], [1, 1, 1, 2, 2]);
-        assert_eq!((binder.relay(), binder.confirmed_session()), (Some(fast), None));
+        let rounds = [(); 5].map(|()| {
+            now += Duration::from_millis(100);
+            binder.receive(fast, &reply(Type::Bound, &second), now);
+            binder.probes(now, true).len()
+        });
+        assert_eq!(rounds, [1, 1, 1, 2, 2]);
+        assert_eq!((binder.relay(), binder.health()), (Some(fast), Health::Fails));
     }
 }

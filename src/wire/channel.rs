@@ -47,6 +47,13 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
         in_time(self.0.flush()).await
     }
 
+    pub async fn send_frames(&mut self, frames: Vec<Vec<u8>>) -> anyhow::Result<()> {
+        for frame in frames {
+            in_time(self.0.feed(Message::binary(frame))).await?;
+        }
+        self.flush().await
+    }
+
     pub async fn ping(&mut self) -> anyhow::Result<()> {
         in_time(self.0.send(Message::Ping(Default::default()))).await
     }
@@ -65,31 +72,47 @@ pub struct Receiver<S> {
     heard: Instant,
 }
 
+pub enum Incoming<T> {
+    Message(T),
+    /// As a `Spool` packs them.
+    Datagrams(Vec<u8>),
+    /// Only a sign of life.
+    Nothing,
+}
+
 /// The other end broke the protocol, as opposed to going away.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Malformed(String);
 
 impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
-    /// Safe to cancel. Silence counts from the start, so it also ends a connection that never said anything.
+    /// The next control message. Safe to cancel.
     pub async fn receive<T: DeserializeOwned>(&mut self) -> anyhow::Result<T> {
-        use tokio_tungstenite::tungstenite::Error;
         loop {
-            let next = timeout_at(self.heard + SILENCE_LIMIT, self.stream.next()).await;
-            let next = next.ok().with_context(|| format!("heard nothing for {SILENCE_LIMIT:?}"))?;
-            self.heard = Instant::now();
-            match next {
-                Some(Ok(Message::Text(text))) => {
-                    // serde's own message may quote the text, and with it a token.
-                    let malformed = |_| Malformed("a control message is malformed: see docs/protocol.md".to_owned());
-                    return Ok(serde_json::from_str(&text).map_err(malformed)?);
-                }
-                Some(Err(Error::Capacity(_))) => {
-                    bail!(Malformed(format!("a control message is over the limit of {MAX_MESSAGE_BYTES} bytes")))
-                }
-                Some(Ok(Message::Close(_)) | Err(_)) | None => bail!("the connection was closed"),
-                Some(Ok(_)) => {}
+            if let Incoming::Message(message) = self.next().await? {
+                return Ok(message);
             }
+        }
+    }
+
+    /// Safe to cancel. Silence counts from the start, so it also ends a connection that never said anything.
+    pub async fn next<T: DeserializeOwned>(&mut self) -> anyhow::Result<Incoming<T>> {
+        use tokio_tungstenite::tungstenite::Error;
+        let next = timeout_at(self.heard + SILENCE_LIMIT, self.stream.next()).await;
+        let next = next.ok().with_context(|| format!("heard nothing for {SILENCE_LIMIT:?}"))?;
+        self.heard = Instant::now();
+        match next {
+            Some(Ok(Message::Text(text))) => {
+                // serde's own message may quote the text, and with it a token.
+                let malformed = |_| Malformed("a control message is malformed: see docs/protocol.md".to_owned());
+                Ok(Incoming::Message(serde_json::from_str(&text).map_err(malformed)?))
+            }
+            Some(Ok(Message::Binary(frame))) => Ok(Incoming::Datagrams(frame.into())),
+            Some(Err(Error::Capacity(_))) => {
+                bail!(Malformed(format!("a control message is over the limit of {MAX_MESSAGE_BYTES} bytes")))
+            }
+            Some(Ok(Message::Close(_)) | Err(_)) | None => bail!("the connection was closed"),
+            Some(Ok(_)) => Ok(Incoming::Nothing),
         }
     }
 }

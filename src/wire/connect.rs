@@ -4,14 +4,15 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::select_ok, stream::FuturesUnordered};
 use rustls::ClientConfig;
+use socket2::SockRef;
 use tokio::{
-    net::{TcpStream, lookup_host},
+    net::{TcpSocket, TcpStream, lookup_host},
     time::{Instant, sleep, timeout_at},
 };
 use tokio_rustls::{TlsConnector, client::TlsStream};
-use tokio_tungstenite::tungstenite::{self, http::StatusCode};
+use tokio_tungstenite::tungstenite::{self, client::IntoClientRequest, http::StatusCode};
 
-use super::channel;
+use super::{channel, control::RELAY_HEADER};
 use crate::auth::certificates::RELAY_NAME;
 
 /// The C library waits 5 s for each dead server, and the first may be an agent's own, not yet running.
@@ -19,6 +20,8 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(16);
 const STRAGGLER_TIMEOUT: Duration = Duration::from_secs(1);
 /// From one address to the next, as RFC 8305 suggests.
 const STAGGER: Duration = Duration::from_millis(250);
+/// In both directions. It fits any path, so none can swallow a certificate without a word.
+const SEGMENT_BYTES: u32 = 536;
 const MAX_ADDRESSES: usize = 32;
 
 pub type Sender = channel::Sender<TlsStream<TcpStream>>;
@@ -68,16 +71,39 @@ pub async fn open(
     tls: Arc<ClientConfig>,
     path: &str,
 ) -> Result<(SocketAddr, Sender, Receiver), Failure> {
-    let stream = race(addresses.into_iter().map(TcpStream::connect)).await.map_err(Failure::Tcp)?;
-    let address = stream.set_nodelay(true).and_then(|()| stream.peer_addr()).map_err(Failure::Tcp)?;
+    let stream = tcp(addresses).await.map_err(Failure::Tcp)?;
+    let address = stream.peer_addr().map_err(Failure::Tcp)?;
+    upgrade(stream, tls, path, None).await.map(|(sender, receiver)| (address, sender, receiver))
+}
+
+/// `addresses` must not be empty.
+pub async fn tcp(addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+    let connect = async |address: SocketAddr| {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_nodelay(true)?;
+        SockRef::from(&socket).set_tcp_mss(SEGMENT_BYTES).ok();
+        socket.connect(address).await
+    };
+    race(addresses.into_iter().map(connect)).await
+}
+
+/// With `relay`, whichever relay answers serves it itself.
+pub async fn upgrade(
+    stream: TcpStream,
+    tls: Arc<ClientConfig>,
+    path: &str,
+    relay: Option<&str>,
+) -> Result<(Sender, Receiver), Failure> {
     let name = RELAY_NAME.try_into().expect("it is a DNS name");
     let stream = TlsConnector::from(tls).connect(name, stream).await.map_err(Failure::Tls)?;
-    let url = format!("wss://{RELAY_NAME}{path}");
-    let upgraded = tokio_tungstenite::client_async_with_config(url, stream, Some(channel::config())).await;
+    let mut request = format!("wss://{RELAY_NAME}{path}").into_client_request().map_err(Failure::Upgrade)?;
+    if let Some(relay) = relay.and_then(|relay| relay.parse().ok()) {
+        request.headers_mut().insert(RELAY_HEADER, relay);
+    }
+    let upgraded = tokio_tungstenite::client_async_with_config(request, stream, Some(channel::config())).await;
     let (socket, _) = upgraded.map_err(|error| match error {
         tungstenite::Error::Http(response) => Failure::Status(response.status()),
         error => Failure::Upgrade(error),
     })?;
-    let (sender, receiver) = channel::split(socket);
-    Ok((address, sender, receiver))
+    Ok(channel::split(socket))
 }

@@ -1,6 +1,9 @@
 //! Control messages. Unknown fields and unknown types are ignored, so that versions can be mixed. Pure.
 
-use std::{net::IpAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +34,9 @@ pub const AUDIENCE: &str = "vpc.apoxy.dev";
 /// The agent stops talking to a peer on `peerGone`. Revocation rests on it, so every network requires it.
 pub const PEER_REMOVAL: &str = "peer-removal";
 
+/// Names the relay that a request is for, which then never passes it on.
+pub const RELAY_HEADER: &str = "x-vpc-relay";
+
 pub fn connect_path(network: &str) -> String {
     format!("/v1/networks/{network}/connect")
 }
@@ -43,10 +49,24 @@ pub fn network_in(path: &str) -> Option<&str> {
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum ToRelay {
     Join(Box<Join>),
-    /// A pod's token has been renewed.
+    /// A pod's token or labels have changed.
+    #[serde(rename_all = "camelCase")]
     Renew {
         token: Token,
+        #[serde(default)]
+        pod_labels: Labels,
     },
+    /// Makes this the connection that gets the member's packets and news. The fleet goes by the highest generation.
+    #[serde(rename_all = "camelCase")]
+    Use {
+        generation: u64,
+        #[serde(default)]
+        web_socket: bool,
+    },
+    /// Ends the news, and the following of peers.
+    Standby,
+    /// Asks where the member's UDP comes from.
+    Observe,
     /// Before `Up`, and at each change.
     State(MemberState),
     /// The member's packets get through, in these families.
@@ -88,6 +108,9 @@ pub struct Join {
     pub node_name: Option<String>,
     #[serde(default)]
     pub capabilities: Vec<String>,
+    /// It wants no news before `Use`.
+    #[serde(default)]
+    pub standby: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -139,6 +162,15 @@ pub enum ToAgent {
         message: String,
     },
     Network(Settings),
+    /// The ready relays that serve the network.
+    Relays {
+        relays: Vec<RelayInfo>,
+    },
+    /// The relay is shutting down, and waits for its members to leave.
+    Drain,
+    Observed {
+        address: SocketAddr,
+    },
     /// The authorities to trust from now on, in PEM.
     Trust {
         bundle: String,
@@ -187,6 +219,12 @@ pub struct Welcome {
     pub session: u32,
     /// The serving relay's own addresses: the dialled one may be a load balancer's.
     pub udp_addresses: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RelayInfo {
+    pub name: String,
+    pub addresses: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

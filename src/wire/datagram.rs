@@ -6,7 +6,7 @@ use crate::{
 };
 
 pub const HEADER_BYTES: usize = 16;
-/// The largest inner packet. IPv6 needs no less, and no more is safe without probing the path.
+/// The largest inner packet. IPv6 needs no less.
 pub const MTU: usize = 1280;
 pub const WIREGUARD_BYTES: usize = 32;
 pub const MAX_DATAGRAM_BYTES: usize = HEADER_BYTES + WIREGUARD_BYTES + MTU;
@@ -22,6 +22,8 @@ pub enum Type {
     Bind = 2,
     Challenge = 3,
     Bound = 4,
+    /// As `Data`, but from member to member. Only WireGuard vouches for its source.
+    Direct = 5,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,7 +52,7 @@ impl Header {
             return None;
         };
         Some(Self {
-            kind: [Type::Data, Type::Bind, Type::Challenge, Type::Bound]
+            kind: [Type::Data, Type::Bind, Type::Challenge, Type::Bound, Type::Direct]
                 .into_iter()
                 .find(|known| *known as u8 == kind)?,
             hop,

@@ -42,6 +42,8 @@ pub enum Announcement {
         addresses: Vec<IpAddr>,
         /// An age and not a time, since clocks differ.
         age_millis: u64,
+        #[serde(default)]
+        generation: u64,
     },
     MemberGone {
         segment: Segment,

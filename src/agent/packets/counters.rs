@@ -30,7 +30,7 @@ pub struct Counters {
     pub(super) tun_offload: IntGauge,
     pub drops: Drops,
     peers: IntGauge,
-    relayed: IntGauge,
+    paths: [IntGauge; 3],
 }
 
 pub(super) struct Traffic {
@@ -68,7 +68,7 @@ impl Counters {
             tun_offload: metrics.gauge("agent_tun_offload", "1 if the TUN device has segmentation offload."),
             drops: Drops(drops),
             peers: metrics.gauge("agent_peers", "Peers that this member has talked to of late."),
-            relayed: paths.with_label_values(&["relayed"]),
+            paths: ["direct", "relayed", "websocket"].map(|path| paths.with_label_values(&[path])),
         }
     }
 
@@ -91,8 +91,9 @@ impl Counters {
         self.drops.count(reason, count);
     }
 
-    pub(super) fn set_peers(&self, count: usize) {
-        self.peers.set(count as i64);
-        self.relayed.set(count as i64);
+    pub(super) fn set_peers(&self, (all, direct): (usize, usize), over_websocket: bool) {
+        self.peers.set(all as i64);
+        let counts = if over_websocket { [direct, 0, all - direct] } else { [direct, all - direct, 0] };
+        self.paths.iter().zip(counts).for_each(|(gauge, count)| gauge.set(count as i64));
     }
 }

@@ -2,22 +2,28 @@
 
 use std::{
     collections::HashMap,
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
-use boringtun::noise::{Packet, Tunn, TunnResult};
+use boringtun::noise::{Packet, Tunn};
 
-use super::peer::Peer;
+use super::{
+    output::{Output, Request},
+    peer::Peer,
+    pieces::Whole,
+    route::Outgoing,
+};
 use crate::{
     auth::proof::PrivateKey,
-    io::{coalesce::WriteBatch, udp::SendBatch},
     overlay::{
         address::{Index, Ranges},
         key::PublicKey,
     },
     wire::{
         control::MAX_PEERS,
-        datagram::{HEADER_BYTES, Header, MTU, Type},
+        datagram::{Header, MTU},
+        peers::{self, Message},
     },
 };
 
@@ -31,47 +37,14 @@ const MAX_HELD: usize = 2048;
 /// Why a packet was dropped, as a metric label.
 pub type Dropped = &'static str;
 
-#[derive(Debug, PartialEq)]
-pub enum Request {
-    Lookup(Index),
-    Forget(Index),
-}
-
-/// What the engine has produced since the caller last emptied it.
-pub struct Output {
-    pub datagrams: SendBatch,
-    pub packets: WriteBatch,
-    pub requests: Vec<Request>,
-    pub session: u32,
-}
-
-impl Output {
-    pub fn new(tun_offload: bool) -> Self {
-        Self {
-            datagrams: SendBatch::default(),
-            packets: WriteBatch::new(tun_offload),
-            requests: Vec::new(),
-            session: 0,
-        }
-    }
-
-    /// Lets `write` put a WireGuard message right behind our header. Returns the message's type, if it did.
-    pub fn send(&mut self, to: Index, room: usize, write: impl FnOnce(&mut [u8]) -> TunnResult<'_>) -> Option<u8> {
-        let (header, body) = self.datagrams.reserve(HEADER_BYTES + room).split_at_mut(HEADER_BYTES);
-        let TunnResult::WriteToNetwork(message) = write(body) else { return None };
-        let (length, kind) = (message.len(), message[0]);
-        Header::new(Type::Data, to, self.session).write(header);
-        self.datagrams.commit(HEADER_BYTES + length);
-        Some(kind)
-    }
-}
-
 pub struct Engine {
     key: PrivateKey,
     address: Option<(Ranges, Index)>,
     peers: HashMap<Index, Peer>,
     lookups: HashMap<Index, Lookup>,
     held: usize,
+    /// Where peers might reach us. `None` turns direct paths off.
+    candidates: Option<Vec<SocketAddr>>,
 }
 
 /// What waits for a peer's key.
@@ -83,11 +56,31 @@ struct Lookup {
 
 impl Engine {
     pub fn new(key: PrivateKey) -> Self {
-        Self { key, address: None, peers: HashMap::new(), lookups: HashMap::new(), held: 0 }
+        Self { key, address: None, peers: HashMap::new(), lookups: HashMap::new(), held: 0, candidates: None }
     }
 
-    pub fn peer_count(&self) -> usize {
-        self.peers.len()
+    /// How many peers there are, and how many of them are reached directly.
+    pub fn peer_count(&self) -> (usize, usize) {
+        (self.peers.len(), self.peers.values().filter(|peer| peer.route.way().direct.is_some()).count())
+    }
+
+    pub fn set_candidates(&mut self, candidates: Vec<SocketAddr>, now: Instant) {
+        self.candidates = Some(candidates);
+        self.reconsider_routes(now);
+    }
+
+    pub fn reconsider_routes(&mut self, now: Instant) {
+        self.peers.values_mut().for_each(|peer| peer.route.reconsider(now));
+    }
+
+    /// Finds and watches the paths to the peers.
+    pub fn probe(&mut self, now: Instant, output: &mut Output) {
+        let Some((ranges, _)) = self.address else { return };
+        let mut messages = Outgoing::new();
+        for peer in self.peers.values_mut().filter(|peer| peer.has_session()) {
+            peer.route.tick(now, now - peer.last_used, self.candidates.as_deref(), &mut messages);
+            peer.tell(&mut messages, ranges, output);
+        }
     }
 
     pub fn set_address(&mut self, ranges: Ranges, index: Index) {
@@ -120,10 +113,40 @@ impl Engine {
         Ok(packet.len())
     }
 
-    /// Takes a datagram that the relay says is from `sender`, and returns the length of the packet in it, if any.
-    pub fn open(
+    /// Takes what follows a header, and returns the length of the packet in it, if any. `direct` is where it came
+    /// from, unless a relay has brought it and so vouches for its source.
+    pub fn receive(
+        &mut self,
+        header: Header,
+        direct: Option<SocketAddr>,
+        body: &[u8],
+        now: Instant,
+        output: &mut Output,
+    ) -> Result<usize, Dropped> {
+        if direct.is_none() && header.fragment == [0; 3] {
+            return self.open(header.source, None, body, now, output);
+        }
+        let Some(peer) = self.peers.get_mut(&header.source).filter(|_| direct.is_none() || self.candidates.is_some())
+        else {
+            // Anybody can send to our port, so that draws no lookup.
+            return Err(if direct.is_some() {
+                "unknown_peer"
+            } else {
+                self.look_up(header.source, now, output).map(|_| "no_session")?
+            });
+        };
+        if header.fragment == [0; 3] {
+            return self.open(header.source, direct, body, now, output);
+        }
+        let mut whole = [0; size_of::<Whole>()];
+        let length = peer.pieces.add(header.fragment, body, &mut whole);
+        length.map_or(Ok(0), |length| self.open(header.source, direct, &whole[..length], now, output))
+    }
+
+    fn open(
         &mut self,
         sender: Index,
+        direct: Option<SocketAddr>,
         datagram: &[u8],
         now: Instant,
         output: &mut Output,
@@ -142,10 +165,23 @@ impl Engine {
         if ranges.owner_of(source) != Some(sender) {
             return Err("forged_source");
         }
+        let packet = &output.packets.reserve()[..length];
         // Otherwise a peer could use this host as a way into its other networks.
-        if Tunn::dst_address(&output.packets.reserve()[..length]).and_then(|to| ranges.owner_of(to)) != Some(own) {
+        if Tunn::dst_address(packet).and_then(|to| ranges.owner_of(to)) != Some(own) {
             return Err("not_for_us");
         }
+        if peers::is_message(packet) {
+            let (mut message, mut replies) = (Message::parse(packet).ok_or("malformed")?, Outgoing::new());
+            if let Message::Offer { candidates, .. } = &mut message {
+                // That would be a tunnel through itself.
+                candidates.retain(|candidate| !ranges.contains(candidate.ip()));
+            }
+            let from = direct.filter(|from| !ranges.contains(from.ip()));
+            peer.route.receive(message, from, now, self.candidates.as_deref(), &mut replies);
+            peer.tell(&mut replies, ranges, output);
+            return Ok(0);
+        }
+        peer.last_used = now;
         output.packets.commit(length);
         Ok(length)
     }
@@ -161,7 +197,7 @@ impl Engine {
         self.peers.insert(index, Peer::new(&self.key, index, key, now));
         let Some(Lookup { packets, initiation, .. }) = lookup else { return };
         if let Some(initiation) = &initiation {
-            self.open(index, initiation, now, output).ok();
+            self.open(index, None, initiation, now, output).ok();
         }
         let Some(peer) = self.peers.get_mut(&index) else { return };
         // With neither, it has sent data for a session that we do not have.
@@ -206,7 +242,10 @@ impl Engine {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::overlay::address::tests::{index, ranges};
+    use crate::{
+        overlay::address::tests::{index, ranges},
+        wire::datagram::HEADER_BYTES,
+    };
 
     struct Member {
         index: Index,
@@ -237,9 +276,10 @@ mod tests {
             while let Some(Request::Lookup(index)) = self.output.requests.pop() {
                 self.engine.add_peer(index, other.engine.key.public(), Instant::now(), &mut self.output);
             }
-            for datagram in self.output.datagrams.drain().flat_map(|(run, size)| run.chunks(size)) {
+            for datagram in self.output.datagrams.drain().flat_map(|(_, run, size)| run.chunks(size)) {
+                let header = Header { source: self.index, ..Header::parse(datagram).unwrap() };
                 let opened =
-                    other.engine.open(self.index, &datagram[HEADER_BYTES..], Instant::now(), &mut other.output);
+                    other.engine.receive(header, None, &datagram[HEADER_BYTES..], Instant::now(), &mut other.output);
                 other.drops.extend(opened.err());
             }
         }

@@ -7,11 +7,19 @@ use std::{
 
 use boringtun::noise::{Tunn, TunnResult, errors::WireGuardError};
 
-use super::engine::{Dropped, Output};
+use super::{
+    engine::Dropped,
+    output::Output,
+    pieces::Pieces,
+    route::{Outgoing, Route, Way},
+};
 use crate::{
     auth::{proof::PrivateKey, random_bytes},
-    overlay::{address::Index, key::PublicKey},
-    wire::datagram::{MTU, WIREGUARD_BYTES},
+    overlay::{
+        address::{Index, Ranges},
+        key::PublicKey,
+    },
+    wire::datagram::{MAX_DATAGRAM_BYTES, MTU, WIREGUARD_BYTES},
 };
 
 /// WireGuard's own 5 s would be felt on every connection whose first handshake is lost. It doubles up to
@@ -21,7 +29,10 @@ const HANDSHAKE_BYTES: usize = 148;
 
 pub struct Peer {
     pub key: PublicKey,
+    /// For a packet, as opposed to a probe.
     pub last_used: Instant,
+    pub route: Route,
+    pub pieces: Pieces,
     index: Index,
     tunnel: Box<Tunn>,
     /// Whether boringtun holds packets back for a session.
@@ -36,13 +47,23 @@ impl Peer {
         // Random, so that datagrams of a session from before a restart are told from forgeries.
         let local_index = u32::from_ne_bytes(random_bytes()) >> 8;
         let tunnel = Box::new(Tunn::new(own.0.clone(), key.0.into(), None, None, local_index, None));
-        Self { key, last_used: now, index, tunnel, waiting: false, last_initiation: None, attempts: 0 }
+        Self {
+            key,
+            last_used: now,
+            route: Route::new(now),
+            pieces: Pieces::default(),
+            index,
+            tunnel,
+            waiting: false,
+            last_initiation: None,
+            attempts: 0,
+        }
     }
 
     pub fn seal(&mut self, packet: &[u8], now: Instant, output: &mut Output) {
         self.last_used = now;
         let room = (packet.len() + WIREGUARD_BYTES).max(HANDSHAKE_BYTES);
-        let sent = output.send(self.index, room, |buffer| self.tunnel.encapsulate(packet, buffer));
+        let sent = output.send(self.index, self.route.way(), room, |buffer| self.tunnel.encapsulate(packet, buffer));
         if sent.is_none_or(|kind| !is_data(kind)) {
             self.waiting = true;
             self.last_initiation = sent.map(|_| now).or(self.last_initiation);
@@ -79,23 +100,39 @@ impl Peer {
                 TunnResult::Err(_) => return Err("undecryptable"),
             };
         if reply_length > 0 {
-            output.send(self.index, reply_length, |buffer| {
+            output.send(self.index, self.route.way(), reply_length, |buffer| {
                 buffer.copy_from_slice(&reply[..reply_length]);
                 TunnResult::WriteToNetwork(buffer)
             });
         }
         if packet.is_some() {
-            (self.last_used, self.attempts) = (now, 0);
+            self.attempts = 0;
         }
-        if self.waiting && self.tunnel.time_since_last_handshake().is_some() {
+        if self.waiting && self.has_session() {
             (self.waiting, self.attempts) = (false, 0);
             // An empty datagram asks for the next packet that was held back.
             while output
-                .send(self.index, MTU + WIREGUARD_BYTES, |buffer| self.tunnel.decapsulate(None, &[], buffer))
+                .send(self.index, self.route.way(), MTU + WIREGUARD_BYTES, |buffer| {
+                    self.tunnel.decapsulate(None, &[], buffer)
+                })
                 .is_some()
             {}
         }
         Ok(packet)
+    }
+
+    pub fn has_session(&self) -> bool {
+        self.tunnel.time_since_last_handshake().is_some()
+    }
+
+    /// Empties `messages`. None is cut into pieces, since some are there to see what fits.
+    pub fn tell(&mut self, messages: &mut Outgoing, ranges: Ranges, output: &mut Output) {
+        for (direct, message) in messages.drain(..) {
+            let packet = message.to_packet(ranges.ipv6_of(output.own), ranges.ipv6_of(self.index));
+            let (way, room) =
+                (Way { direct, limit: MAX_DATAGRAM_BYTES }, (packet.len() + WIREGUARD_BYTES).max(HANDSHAKE_BYTES));
+            output.send(self.index, way, room, |buffer| self.tunnel.encapsulate(&packet, buffer));
+        }
     }
 
     pub fn initiate(&mut self, now: Instant, output: &mut Output) {
@@ -103,12 +140,14 @@ impl Peer {
         if self.last_initiation.is_none_or(|last| now.duration_since(last) >= pause) {
             self.last_initiation = Some(now);
             self.attempts = self.attempts.saturating_add(1);
-            output.send(self.index, HANDSHAKE_BYTES, |buffer| self.tunnel.format_handshake_initiation(buffer, true));
+            output.send(self.index, self.route.way(), HANDSHAKE_BYTES, |buffer| {
+                self.tunnel.format_handshake_initiation(buffer, true)
+            });
         }
     }
 
     pub fn tick(&mut self, now: Instant, output: &mut Output) {
-        output.send(self.index, HANDSHAKE_BYTES, |buffer| self.tunnel.update_timers(buffer));
+        output.send(self.index, self.route.way(), HANDSHAKE_BYTES, |buffer| self.tunnel.update_timers(buffer));
         self.waiting &= !self.tunnel.is_expired();
         if self.waiting {
             self.initiate(now, output);

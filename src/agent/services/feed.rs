@@ -31,6 +31,10 @@ impl Feed {
         }
     }
 
+    pub fn abandon_snapshot(&mut self) {
+        self.snapshot = None;
+    }
+
     pub fn clear(&mut self) {
         self.snapshot = None;
         self.replace(None);

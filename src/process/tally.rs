@@ -12,6 +12,12 @@ pub struct Ticket<K: Eq + Hash> {
     key: K,
 }
 
+impl<K> Clone for Tally<K> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
 impl<K> Default for Tally<K> {
     fn default() -> Self {
         Self(Arc::default())
@@ -25,7 +31,7 @@ impl<K: Clone + Eq + Hash> Tally<K> {
         let count = counts.get(&key).copied().unwrap_or(0);
         (count < limit).then(|| {
             counts.insert(key.clone(), count + 1);
-            Ticket { tally: Self(self.0.clone()), key }
+            Ticket { tally: self.clone(), key }
         })
     }
 }

@@ -1,0 +1,44 @@
+//! Reaching a relay through the proxy that `HTTPS_PROXY` names.
+
+use anyhow::{Context, ensure};
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::{overlay::names::HostPort, wire::connect};
+
+const MAX_REPLY_BYTES: usize = 16 * 1024;
+
+/// The proxy for this address, unless there is none or `NO_PROXY` exempts it.
+pub fn for_address(relay: &HostPort) -> Option<Intercept> {
+    let variable = |name: &str| std::env::var(name).or_else(|_| std::env::var(name.to_lowercase())).unwrap_or_default();
+    let matcher = Matcher::builder().https(variable("HTTPS_PROXY")).no(variable("NO_PROXY")).build();
+    matcher.intercept(&format!("https://{relay}").parse().ok()?)
+}
+
+/// The caller bounds the wait.
+pub async fn tunnel(proxy: &Intercept, relay: &HostPort) -> anyhow::Result<TcpStream> {
+    let url = proxy.uri();
+    ensure!(url.scheme_str() == Some("http"), "only an http:// proxy is supported");
+    let addresses =
+        connect::resolve(&[format!("{}:{}", url.host().unwrap_or_default(), url.port_u16().unwrap_or(80))]).await;
+    ensure!(!addresses.is_empty(), "its name does not resolve");
+    let mut stream = connect::tcp(addresses).await?;
+    let credential = proxy.basic_auth().and_then(|value| value.to_str().ok());
+    let credential = credential.map(|value| format!("Proxy-Authorization: {value}\r\n")).unwrap_or_default();
+    stream.write_all(format!("CONNECT {relay} HTTP/1.1\r\nHost: {relay}\r\n{credential}\r\n").as_bytes()).await?;
+
+    // Byte by byte, since what follows belongs to TLS.
+    let mut reply = Vec::new();
+    while !reply.ends_with(b"\r\n\r\n") {
+        ensure!(reply.len() < MAX_REPLY_BYTES, "its answer has no end");
+        reply.push(stream.read_u8().await.context("it hung up")?);
+    }
+    let status =
+        String::from_utf8_lossy(&reply).split(' ').nth(1).and_then(|status| status.get(..3)?.parse::<u16>().ok());
+    let status = status.context("its answer is not HTTP")?;
+    ensure!(status / 100 == 2, "it answers {status} to CONNECT {relay}");
+    Ok(stream)
+}

@@ -1,0 +1,202 @@
+//! Life as a member: all that outlives a connection, and does not depend on which relay is in use.
+
+use std::{
+    collections::{HashMap, HashSet},
+    net::{IpAddr, SocketAddr},
+};
+
+use prometheus::IntGauge;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::{
+    Options,
+    dial::Terms,
+    dns::{Question, Resolver},
+    mode::Host,
+    options::Declared,
+    packets::{self, Command, Packets, Request},
+    relays::Link,
+    services::feed::Feed,
+    state::State,
+};
+use crate::{
+    io::interfaces,
+    overlay::address::Index,
+    process::admin::Readiness,
+    wire::{
+        control::{Families, MemberState, ToAgent, ToRelay},
+        peers::MAX_CANDIDATES,
+    },
+};
+
+pub const TOPIC: &str = "a relay";
+
+const MAX_OPEN_QUESTIONS: usize = 1024;
+
+pub struct Member {
+    pub options: Options,
+    pub declared: Declared,
+    pub state: State,
+    pub host: Host,
+    pub packets: Packets,
+    pub resolver: Resolver,
+    pub services: Feed,
+    pub standing: watch::Receiver<MemberState>,
+    pub questions: mpsc::Receiver<Question>,
+    pub readiness: Readiness,
+    pub connected: IntGauge,
+    pub memory: Memory,
+}
+
+#[derive(Default)]
+pub struct Memory {
+    /// The peers that we follow at the relay in use.
+    peers: HashSet<Index>,
+    open_questions: HashMap<u32, oneshot::Sender<Vec<IpAddr>>>,
+    next_question: u32,
+    /// Whether the services have arrived since there last was no relay.
+    is_synced: bool,
+    is_ready: bool,
+    local_addresses: Vec<IpAddr>,
+    candidates: Option<Vec<SocketAddr>>,
+}
+
+impl Member {
+    /// The error is a problem on this host, which no reconnection mends.
+    pub async fn attach(&mut self, terms: &Terms) -> anyhow::Result<()> {
+        let (ranges, index) = terms.address();
+        let relays: Vec<_> = terms.udp_addresses.iter().chain([&terms.tcp_address]).map(SocketAddr::ip).collect();
+        self.host.attach(ranges, index, &relays).await?;
+        self.resolver.zone().own = ranges.prefixes_of(index).map(|own| own.network()).collect();
+        self.packets.commands.send(Command::Address { ranges, index }).await;
+        self.wait_for_relay("the first probes and the list of services");
+        Ok(())
+    }
+
+    pub fn families(&self) -> Families {
+        self.resolver.zone().families
+    }
+
+    /// Asking again replays any removal that happened meanwhile.
+    pub fn follow_at(&mut self, link: &Link) {
+        self.services.abandon_snapshot();
+        self.memory.peers.iter().for_each(|&index| link.send(ToRelay::Lookup { index }));
+    }
+
+    /// The addresses and routes stay, so that traffic for the network cannot leak to the default route.
+    pub async fn drop_network(&mut self) {
+        for index in std::mem::take(&mut self.memory.peers) {
+            self.packets.commands.send(Command::Peer { index, key: None }).await;
+        }
+        self.services.clear();
+    }
+
+    pub async fn on_message(&mut self, message: ToAgent, terms: &Terms) -> anyhow::Result<()> {
+        match message {
+            ToAgent::Notice { message } => tracing::warn!("{}", message.escape_debug()),
+            ToAgent::Network(settings) => self.host.apply_dns(&settings).await,
+            ToAgent::Trust { bundle } => {
+                if let Err(error) = self.state.learn_trust(&terms.ca_file, bundle) {
+                    tracing::warn!("cannot store the new CA ({error}): update --ca-file, or make --state-dir writable");
+                }
+            }
+            ToAgent::Reset => self.services.begin_snapshot(),
+            ToAgent::Synced => {
+                self.services.end_snapshot();
+                if !std::mem::replace(&mut self.memory.is_synced, true) {
+                    self.resolver.rules_programmed().await;
+                }
+            }
+            ToAgent::Service { name, service } => self.services.set_service(&name, Some(service))?,
+            ToAgent::ServiceGone { name } => self.services.set_service(&name, None)?,
+            ToAgent::Slice { name, slice } => self.services.set_slice(&name, Some(slice))?,
+            ToAgent::SliceGone { name } => self.services.set_slice(&name, None)?,
+            // We would not hear of the removal of a peer that we no longer follow.
+            ToAgent::Peer { index, key } if self.memory.peers.contains(&index) => {
+                self.packets.commands.send(Command::Peer { index, key: Some(key) }).await;
+            }
+            ToAgent::PeerGone { index } => {
+                self.memory.peers.remove(&index);
+                self.packets.commands.send(Command::Peer { index, key: None }).await;
+            }
+            ToAgent::Resolved { id, addresses } => {
+                _ = self.memory.open_questions.remove(&id).map(|asker| asker.send(addresses));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub async fn on_request(&mut self, request: Request) -> ToRelay {
+        match request {
+            Request::Lookup(index) => {
+                self.memory.peers.insert(index);
+                ToRelay::Lookup { index }
+            }
+            Request::Forget(index) => {
+                // The packet loop may have been given this peer again since it asked. It must not keep one
+                // whose removal we would no longer hear of.
+                self.packets.commands.send(Command::Peer { index, key: None }).await;
+                self.memory.peers.remove(&index);
+                ToRelay::Forget { index }
+            }
+        }
+    }
+
+    pub fn on_question(&mut self, question: Question) -> Option<ToRelay> {
+        let Memory { open_questions, next_question, .. } = &mut self.memory;
+        if question.answer.is_closed() || open_questions.len() >= MAX_OPEN_QUESTIONS {
+            return None;
+        }
+        *next_question = next_question.wrapping_add(1);
+        open_questions.insert(*next_question, question.answer);
+        Some(ToRelay::Resolve { id: *next_question, name: question.name })
+    }
+
+    pub async fn do_chores(&mut self, links: &mut [Link]) {
+        self.memory.open_questions.retain(|_, asker| !asker.is_closed());
+        let addresses = interfaces::addresses();
+        let has_lost_one = self.memory.local_addresses.iter().any(|old| !addresses.contains(old));
+        self.memory.local_addresses = addresses;
+        for link in &mut *links {
+            link.terms.presented.renewal(&self.options).into_iter().for_each(|renewal| link.send(renewal));
+            if has_lost_one {
+                link.doubt();
+            }
+        }
+        self.offer_addresses(links).await;
+    }
+
+    /// Where peers might reach us: as the relays see us, and at the host's own addresses.
+    pub async fn offer_addresses(&mut self, links: &[Link]) {
+        let observed = links.iter().filter_map(|link| link.terms.observed);
+        let local = self.memory.local_addresses.iter().map(|address| SocketAddr::new(*address, self.packets.port));
+        let mut seen = HashSet::new();
+        let usable = observed.chain(local).filter(|address| packets::is_worth_trying(address) && seen.insert(*address));
+        let candidates: Vec<_> = usable.take(MAX_CANDIDATES).collect();
+        if !self.options.no_direct && self.memory.candidates.replace(candidates.clone()).as_ref() != Some(&candidates) {
+            self.packets.commands.send(Command::Candidates(candidates)).await;
+        }
+    }
+
+    pub fn wait_for_relay(&mut self, why: &str) {
+        (self.memory.is_synced, self.memory.is_ready) = (false, false);
+        self.readiness.wait(TOPIC, why);
+    }
+
+    pub fn report(&mut self, in_use: Option<&Link>) {
+        self.resolver.zone().connected = in_use.is_some();
+        let ready = in_use.filter(|link| link.is_up && self.memory.is_synced);
+        self.connected.set(ready.is_some().into());
+        if let Some(link) = ready
+            && !std::mem::replace(&mut self.memory.is_ready, true)
+        {
+            self.readiness.done(TOPIC);
+            let zone = self.resolver.zone();
+            let addresses: Vec<_> =
+                zone.own.iter().filter(|own| zone.families.has(**own)).map(IpAddr::to_string).collect();
+            let (network, relay) = (&self.options.network, &link.terms.relay);
+            tracing::info!("joined network {network} through relay {relay} as {}", addresses.join(" and "));
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! What the engine has produced since the packet loop last emptied it.
+
+use std::net::SocketAddr;
+
+use boringtun::noise::TunnResult;
+
+use super::{
+    pieces::{self, Whole},
+    route::Way,
+};
+use crate::{
+    io::{coalesce::WriteBatch, udp::SendBatch},
+    overlay::address::Index,
+    wire::datagram::{HEADER_BYTES, Header, Type},
+};
+
+#[derive(Debug, PartialEq)]
+pub enum Request {
+    Lookup(Index),
+    Forget(Index),
+}
+
+pub struct Output {
+    /// Each for a peer's own address, or else for the relay.
+    pub datagrams: SendBatch<Option<SocketAddr>>,
+    pub packets: WriteBatch,
+    pub requests: Vec<Request>,
+    /// At the relay in use.
+    pub session: u32,
+    pub own: Index,
+    last_cut: u16,
+}
+
+impl Output {
+    pub fn new(tun_offload: bool) -> Self {
+        let (datagrams, packets) = (SendBatch::default(), WriteBatch::new(tun_offload));
+        Self { datagrams, packets, requests: Vec::new(), session: 0, own: Index::NONE, last_cut: 0 }
+    }
+
+    /// Lets `write` put a WireGuard message right behind our header. Returns the message's type, if it did.
+    pub fn send(
+        &mut self,
+        to: Index,
+        way: Way,
+        room: usize,
+        write: impl FnOnce(&mut [u8]) -> TunnResult<'_>,
+    ) -> Option<u8> {
+        let header = match way.direct {
+            Some(_) => Header { source: self.own, ..Header::new(Type::Direct, to, 0) },
+            None => Header::new(Type::Data, to, self.session),
+        };
+        let (front, body) = self.datagrams.reserve(HEADER_BYTES + room).split_at_mut(HEADER_BYTES);
+        let TunnResult::WriteToNetwork(message) = write(body) else { return None };
+        let (length, kind) = (message.len(), message[0]);
+        if HEADER_BYTES + length <= way.limit {
+            header.write(front);
+            self.datagrams.commit(HEADER_BYTES + length, way.direct);
+        } else {
+            let mut whole = [0; size_of::<Whole>()];
+            whole[..length].copy_from_slice(message);
+            self.send_in_pieces(header, &whole[..length], way);
+        }
+        Some(kind)
+    }
+
+    fn send_in_pieces(&mut self, header: Header, message: &[u8], way: Way) {
+        self.last_cut = self.last_cut.wrapping_add(1);
+        let pieces = message.chunks(way.limit - HEADER_BYTES);
+        let last = pieces.len() - 1;
+        for (number, piece) in pieces.enumerate() {
+            let datagram = self.datagrams.reserve(HEADER_BYTES + piece.len());
+            Header { fragment: pieces::label(number, last, self.last_cut), ..header }.write(datagram);
+            datagram[HEADER_BYTES..].copy_from_slice(piece);
+            self.datagrams.commit(HEADER_BYTES + piece.len(), way.direct);
+        }
+    }
+}

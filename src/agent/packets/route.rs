@@ -1,0 +1,236 @@
+//! The way to one peer: through the relay or direct, and in datagrams of what size. Pure.
+
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::{Duration, Instant},
+};
+
+use crate::wire::{
+    peers::{MAX_CANDIDATES, Message, SIZES},
+    pulse::{Health, Pulse},
+};
+
+/// Since the last packet: up to here a direct path is probed eagerly, and from `LAPSE` on not at all.
+const BUSY: Duration = Duration::from_secs(1);
+const LAPSE: Duration = Duration::from_secs(30);
+const PUNCHES: u8 = 10;
+const PUNCH_INTERVAL: Duration = Duration::from_millis(100);
+const FIRST_OFFER_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_OFFER_PAUSE: Duration = Duration::from_secs(16);
+const SIZING_INTERVAL: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Way {
+    /// Without it, through the relay.
+    pub direct: Option<SocketAddr>,
+    /// A larger datagram is sent in pieces.
+    pub limit: usize,
+}
+
+/// Messages to send, each directly to an address or else through the relay.
+pub type Outgoing = Vec<(Option<SocketAddr>, Message)>;
+
+pub struct Route {
+    way: Way,
+    epoch: Instant,
+    pulse: Pulse,
+    candidates: Vec<SocketAddr>,
+    punches_left: u8,
+    next_punch: Instant,
+    next_offer: Instant,
+    offer_pause: Duration,
+    next_sizing: Instant,
+    round: u8,
+    is_round_answered: bool,
+}
+
+impl Route {
+    /// Until the peer has answered a probe of sizes, nothing says that it can take pieces.
+    pub fn new(now: Instant) -> Self {
+        Self {
+            way: Way { direct: None, limit: SIZES[0] },
+            epoch: now,
+            pulse: Pulse::default(),
+            candidates: Vec::new(),
+            punches_left: 0,
+            next_punch: now,
+            next_offer: now,
+            offer_pause: FIRST_OFFER_PAUSE,
+            next_sizing: now,
+            round: 0,
+            is_round_answered: false,
+        }
+    }
+
+    pub fn way(&self) -> Way {
+        self.way
+    }
+
+    /// After a change on our side, such as another address or another relay.
+    pub fn reconsider(&mut self, now: Instant) {
+        (self.next_offer, self.offer_pause, self.next_sizing) = (now, FIRST_OFFER_PAUSE, now);
+    }
+
+    /// `own` is where we might be reached, or `None` if direct paths are turned off.
+    pub fn tick(&mut self, now: Instant, idle: Duration, own: Option<&[SocketAddr]>, out: &mut Outgoing) {
+        if let Some(address) = self.way.direct {
+            if self.pulse.is_due(now, idle < BUSY) {
+                out.push((Some(address), self.ping(now)));
+            }
+            if self.pulse.health() == Health::Fails || idle >= LAPSE {
+                self.way.direct = None;
+                self.reconsider(now);
+            }
+        }
+        if idle < BUSY && now >= self.next_sizing {
+            (self.round, self.is_round_answered) = (self.round.wrapping_add(1), false);
+            self.next_sizing = now + SIZING_INTERVAL;
+            out.extend(
+                (0..SIZES.len() as u8).map(|class| (self.way.direct, Message::Size { round: self.round, class })),
+            );
+        }
+        let Some(own) = own.filter(|_| self.way.direct.is_none()) else { return };
+        if idle < BUSY && now >= self.next_offer {
+            self.next_offer = now + self.offer_pause;
+            self.offer_pause = (2 * self.offer_pause).min(LONGEST_OFFER_PAUSE);
+            // The candidates that we know already may work with no relay at all.
+            self.punches_left = PUNCHES;
+            out.push((None, Message::Offer { candidates: own.to_vec(), wants_reply: true }));
+        }
+        self.punch(now, out);
+    }
+
+    /// `from` is the address that it came from directly, if it did.
+    pub fn receive(
+        &mut self,
+        message: Message,
+        from: Option<SocketAddr>,
+        now: Instant,
+        own: Option<&[SocketAddr]>,
+        out: &mut Outgoing,
+    ) {
+        match (message, from, own) {
+            (Message::Offer { candidates, wants_reply }, _, Some(own)) => {
+                self.candidates = candidates.into_iter().filter(is_worth_trying).collect();
+                self.punches_left = PUNCHES;
+                out.extend(
+                    wants_reply.then(|| (None, Message::Offer { candidates: own.to_vec(), wants_reply: false })),
+                );
+                self.punch(now, out);
+            }
+            (Message::Ping { stamp }, Some(from), Some(_)) => {
+                out.push((Some(from), Message::Pong { stamp }));
+                // A NAT may have given it a port that it could not know of.
+                if !self.candidates.contains(&from) {
+                    self.candidates.insert(0, from);
+                    self.candidates.truncate(MAX_CANDIDATES);
+                }
+                self.punches_left = self.punches_left.max(1);
+            }
+            (Message::Pong { stamp }, Some(from), Some(_)) if self.way.direct.is_none_or(|used| used == from) => {
+                if self.way.direct.replace(from).is_none() {
+                    (self.pulse, self.punches_left, self.next_sizing) = (Pulse::default(), 0, now);
+                }
+                self.pulse.answered(Duration::from_millis(self.stamp(now).wrapping_sub(stamp).into()));
+            }
+            (Message::Size { round, class }, ..) => out.push((self.way.direct, Message::SizeSeen { round, class })),
+            (Message::SizeSeen { round, class }, ..) if round == self.round => {
+                let (size, is_first) =
+                    (SIZES[usize::from(class)], !std::mem::replace(&mut self.is_round_answered, true));
+                // The larger ones were sent first. If they were only lost, a second look soon undoes this.
+                if is_first && size < self.way.limit {
+                    self.next_sizing = self.next_sizing.min(now + SIZING_INTERVAL / 8);
+                }
+                self.way.limit = if is_first { size } else { size.max(self.way.limit) };
+            }
+            _ => {}
+        }
+    }
+
+    fn punch(&mut self, now: Instant, out: &mut Outgoing) {
+        if self.way.direct.is_none() && self.punches_left > 0 && now >= self.next_punch && !self.candidates.is_empty() {
+            (self.punches_left, self.next_punch) = (self.punches_left - 1, now + PUNCH_INTERVAL);
+            out.extend(self.candidates.iter().map(|candidate| (Some(*candidate), self.ping(now))));
+        }
+    }
+
+    fn ping(&self, now: Instant) -> Message {
+        Message::Ping { stamp: self.stamp(now) }
+    }
+
+    fn stamp(&self, now: Instant) -> u32 {
+        (now - self.epoch).as_millis() as u32
+    }
+}
+
+/// A peer must not be able to point us at what only this host or its link can reach.
+pub fn is_worth_trying(candidate: &SocketAddr) -> bool {
+    let is_special = match candidate.ip() {
+        IpAddr::V4(address) => address.is_link_local() || address.is_broadcast() || address.octets()[0] == 0,
+        IpAddr::V6(address) => address.is_unicast_link_local() || address.is_unspecified(),
+    };
+    !(is_special || candidate.ip().is_loopback() || candidate.ip().is_multicast() || candidate.port() == 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Two busy routes, with a relay that always works. Sizes above `mtu` are lost.
+    struct Pair {
+        routes: [Route; 2],
+        now: Instant,
+    }
+
+    fn address(side: usize) -> SocketAddr {
+        ([192, 0, 2, side as u8 + 1], 7).into()
+    }
+
+    impl Pair {
+        fn run(&mut self, millis: u64, direct_works: bool, mtu: usize) -> [Way; 2] {
+            for _ in 0..millis / 25 {
+                self.now += Duration::from_millis(25);
+                for side in 0..2 {
+                    let mut out = Outgoing::new();
+                    self.routes[side].tick(self.now, Duration::ZERO, Some(&[address(side)]), &mut out);
+                    self.deliver(side, out, direct_works, mtu);
+                }
+            }
+            self.routes.each_ref().map(Route::way)
+        }
+
+        fn deliver(&mut self, sender: usize, messages: Outgoing, direct_works: bool, mtu: usize) {
+            for (to, message) in messages {
+                let too_large = matches!(message, Message::Size { class, .. } if SIZES[usize::from(class)] > mtu);
+                if !too_large && (to.is_none() || direct_works) {
+                    let (mut replies, from, own) =
+                        (Outgoing::new(), to.map(|_| address(sender)), [address(1 - sender)]);
+                    self.routes[1 - sender].receive(message, from, self.now, Some(&own), &mut replies);
+                    self.deliver(1 - sender, replies, direct_works, mtu);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_direct_path_is_found_left_and_found_again_and_the_size_follows_the_path() {
+        let now = Instant::now();
+        let mut pair = Pair { routes: [Route::new(now), Route::new(now)], now };
+        let direct = |limit| [1, 0].map(|side| Way { direct: Some(address(side)), limit });
+        assert_eq!(pair.run(200, true, 1500), direct(SIZES[0]));
+        assert_eq!(pair.run(500, false, 1200), [Way { direct: None, limit: SIZES[1] }; 2]);
+        assert_eq!(pair.run(60_000, false, 548), [Way { direct: None, limit: SIZES[2] }; 2]);
+        assert_eq!(pair.run(17_000, true, 1500), direct(SIZES[0]));
+    }
+
+    #[test]
+    fn a_peer_cannot_aim_us_at_local_addresses_or_at_all_if_direct_paths_are_off() {
+        let listed = ["127.0.0.1:1", "169.254.1.1:80", "[ff02::1]:1", "0.0.0.0:1", "192.0.2.9:0", "192.0.2.1:7"];
+        let offer = Message::Offer { candidates: listed.map(|text| text.parse().unwrap()).into(), wants_reply: false };
+        for (own, expected) in [(Some(&[][..]), vec![Some(address(0))]), (None, vec![])] {
+            let (now, mut out) = (Instant::now(), Outgoing::new());
+            Route::new(now).receive(offer.clone(), None, now, own, &mut out);
+            assert_eq!(out.into_iter().map(|(to, _)| to).collect::<Vec<_>>(), expected);
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! The connections to the relays: one in use, and one kept warm. The member has a Tunnel at each.
+
+mod choice;
+mod dialer;
+mod link;
+
+use std::time::Duration;
+
+use prometheus::{IntCounter, IntCounterVec, IntGauge};
+use tokio::{
+    sync::mpsc,
+    time::{Instant, MissedTickBehavior, interval, sleep},
+};
+
+pub use self::link::Link;
+use self::{
+    choice::{CONNECTIONS, Standing},
+    dialer::{Dialer, Target},
+    link::Event,
+};
+use super::{
+    dial::{Caller, Connection},
+    member::Member,
+    packets::{Command, LinkId},
+};
+use crate::{
+    process::{logging::Complaints, metrics::Metrics, tally::Tally},
+    wire::{
+        binder::Binder,
+        control::{Refusal, ToAgent, ToRelay},
+        pulse::Health,
+    },
+};
+
+/// A connection that ends sooner than this counts as one more failure.
+const STABLE_AFTER: Duration = Duration::from_secs(10);
+/// What other relays had sent to the old one before they heard of a switch still arrives.
+const LINGER: Duration = Duration::from_secs(1);
+const UNSETTLED_TICK: Duration = Duration::from_millis(50);
+const CHORE_INTERVAL: Duration = Duration::from_secs(2);
+const MAX_QUEUED_EVENTS: usize = 256;
+
+pub struct Relays {
+    member: Member,
+    dialer: Dialer,
+    links: Vec<Link>,
+    /// And whether over its WebSocket.
+    in_use: Option<(LinkId, bool)>,
+    /// Grows with each switch, and from one process to the next.
+    generation: u64,
+    last_id: LinkId,
+    /// The names of the relays that are joined or being joined.
+    joined: Tally<String>,
+    events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
+    complaints: Complaints,
+    joins: IntCounterVec,
+    switches: IntCounter,
+    connections: IntGauge,
+}
+
+impl Relays {
+    pub fn new(member: Member, metrics: &Metrics) -> Self {
+        let joins = metrics.counters("agent_joins_total", "Attempts to join, by their result.", &["result"]);
+        for result in ["Admitted", "Unreachable", "BadCredential", "NotAllowed", "UnknownNetwork", "LimitReached"] {
+            joins.with_label_values(&[result]);
+        }
+        Self {
+            dialer: Dialer::new(member.options.relay.clone(), member.state.key.public().seed()),
+            member,
+            links: Vec::new(),
+            in_use: None,
+            generation: 0,
+            last_id: 0,
+            joined: Tally::default(),
+            events: mpsc::channel(MAX_QUEUED_EVENTS),
+            complaints: Complaints::default(),
+            joins,
+            switches: metrics.counter("agent_relay_switches_total", "Times that a relay was taken into use."),
+            connections: metrics.gauge("agent_relay_connections", "Relays that this member is connected to."),
+        }
+    }
+
+    /// One path serves the first connection and every later one. Only a problem on this host ends it.
+    pub async fn run(mut self) -> anyhow::Result<()> {
+        let mut chores = interval(CHORE_INTERVAL);
+        chores.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let is_settled = self.steer().await;
+            let member = &mut self.member;
+            tokio::select! {
+                Some((id, event)) = self.events.1.recv() => self.on_event(id, event).await,
+                Ok(()) = member.packets.udp.changed() => self.on_probes(),
+                Some(request) = member.packets.requests.recv() => {
+                    let message = member.on_request(request).await;
+                    self.tell(message);
+                }
+                Some(question) = member.questions.recv() => member.on_question(question).into_iter().for_each(|m| self.tell(m)),
+                Ok(()) = member.standing.changed() => {
+                    let standing = *member.standing.borrow();
+                    self.links.iter().for_each(|link| link.send(ToRelay::State(standing)));
+                }
+                dialled = self.dialer.next() => if let Some((target, outcome)) = dialled {
+                    self.on_dialled(&target, outcome).await?;
+                },
+                _ = chores.tick() => member.do_chores(&mut self.links).await,
+                () = sleep(UNSETTLED_TICK), if !is_settled => {}
+            }
+        }
+    }
+
+    /// Returns whether only news can give it more to do.
+    async fn steer(&mut self) -> bool {
+        let ranking = self.dialer.ranking(&self.links);
+        let is_up = |name: &&str| self.links.iter().any(|link| link.terms.relay == *name && link.is_up);
+        let kept: Vec<_> = ranking.iter().map(|relay| relay.name).filter(is_up).take(CONNECTIONS).collect();
+        let is_surplus = |link: &Link| link.is_up && !kept.contains(&link.terms.relay.as_str());
+        let leaving: Vec<_> = self.links.iter().map(|link| link.is_draining || is_surplus(link)).collect();
+
+        let standing = |(link, is_leaving): (&Link, &bool)| Standing {
+            udp: link.udp,
+            is_leaving: *is_leaving,
+            is_in_use: self.uses(link.id),
+        };
+        if let Some(best) = choice::best(self.links.iter().zip(&leaving).map(standing)) {
+            self.take_into_use(best).await;
+        }
+        let (now, in_use, mut done) = (Instant::now(), self.in_use.map(|(id, _)| id), Vec::new());
+        for (link, is_leaving) in self.links.iter_mut().zip(&leaving) {
+            link.spare_since = (*is_leaving && in_use != Some(link.id)).then(|| link.spare_since.unwrap_or(now));
+            done.extend(link.spare_since.filter(|since| now - *since >= LINGER).map(|_| link.id));
+        }
+        for id in done {
+            self.close(id).await;
+        }
+
+        let Member { options, declared, state, .. } = &self.member;
+        let is_content = self.dialer.steer(&self.links, || Caller::new(options, declared, state, &self.joined));
+        self.connections.set(self.links.len() as i64);
+        self.member.report(self.links.iter().find(|link| in_use == Some(link.id)));
+        // The WebSocket has no probes of its own.
+        let carrier = self.links.iter().find(|link| self.in_use == Some((link.id, true)));
+        carrier.inspect(|link| link.doubt());
+        is_content && !leaving.contains(&true)
+    }
+
+    async fn take_into_use(&mut self, place: usize) {
+        let link = &self.links[place];
+        let over_websocket = link.udp.health == Health::Fails;
+        let before = self.in_use.replace((link.id, over_websocket));
+        if before == self.in_use {
+            return;
+        }
+        self.generation = (self.generation + 1).max(chrono::Utc::now().timestamp_millis() as u64);
+        link.send(ToRelay::Use { generation: self.generation, web_socket: over_websocket });
+        let spool = over_websocket.then(|| link.spool.clone());
+        self.member.packets.commands.send(Command::Use { id: link.id, spool }).await;
+        if over_websocket {
+            let (relay, addresses) = (&link.terms.relay, link.terms.welcome.udp_addresses.join(", "));
+            self.complaints.raise(&format!(
+                "no answer over UDP from relay {relay} at {addresses}: data goes over TCP until there is"
+            ));
+        }
+        if before.is_none_or(|(id, _)| id != link.id) {
+            self.switches.inc();
+            self.links
+                .iter()
+                .filter(|old| before.is_some_and(|(id, _)| id == old.id))
+                .for_each(|old| old.send(ToRelay::Standby));
+            self.member.follow_at(link);
+        }
+    }
+
+    async fn on_dialled(&mut self, target: &Target, outcome: anyhow::Result<Box<Connection>>) -> anyhow::Result<()> {
+        let result = match outcome.as_ref().map_err(anyhow::Error::downcast_ref::<Refusal>) {
+            Ok(_) => "Admitted".to_owned(),
+            Err(refusal) => refusal.map_or("Unreachable".to_owned(), |refusal| format!("{:?}", refusal.reason)),
+        };
+        let connection = match outcome {
+            Ok(connection) => *connection,
+            Err(problem) if problem.is::<super::dial::Joined>() => return Ok(()),
+            Err(problem) => {
+                self.joins.with_label_values(&[result]).inc();
+                self.on_problem(problem.context(format!("cannot join through {target}"))).await;
+                return Ok(());
+            }
+        };
+        self.joins.with_label_values(&[result]).inc();
+        let terms = &connection.terms;
+        // The newer word on our address counts.
+        let outdated = self.links.iter().filter(|link| link.terms.address() != terms.address());
+        for id in outdated.map(|link| link.id).collect::<Vec<_>>() {
+            self.close(id).await;
+        }
+        if self.links.is_empty() {
+            self.member.attach(terms).await?;
+        }
+        self.last_id += 1;
+        let (id, commands) = (self.last_id, self.member.packets.commands.clone());
+        let (key, addresses) = (terms.binding_key.clone(), terms.udp_addresses.clone());
+        let binder = Box::new(Binder::new(terms.welcome.session, key, addresses, std::time::Instant::now()));
+        commands.send(Command::Connect { id, binder }).await;
+        let link = Link::start(id, connection, self.events.0.clone(), commands);
+        link.send(ToRelay::State(*self.member.standing.borrow()));
+        self.links.push(link);
+        Ok(())
+    }
+
+    fn on_probes(&mut self) {
+        let families = self.member.families();
+        for (id, udp) in self.member.packets.udp.borrow_and_update().iter() {
+            let Some(link) = self.links.iter_mut().find(|link| link.id == *id) else { continue };
+            let before = std::mem::replace(&mut link.udp, *udp);
+            if udp.moves != before.moves || (before.health, udp.health) == (Health::Works, Health::Fails) {
+                link.doubt();
+            }
+            if udp.health == Health::Works && (udp.moves != before.moves || before.health != Health::Works) {
+                link.send(ToRelay::Observe);
+            }
+            // Without UDP they get through over the WebSocket.
+            if udp.health != Health::Unknown && !std::mem::replace(&mut link.is_up, true) {
+                link.send(ToRelay::Up(families));
+            }
+        }
+    }
+
+    async fn on_event(&mut self, id: LinkId, event: anyhow::Result<ToAgent>) {
+        let is_in_use = self.uses(id);
+        let Some(link) = self.links.iter_mut().find(|link| link.id == id) else { return };
+        let handled = match event {
+            Ok(ToAgent::Drain) => {
+                tracing::info!("relay {} is shutting down", link.terms.relay);
+                link.is_draining = true;
+                Ok(())
+            }
+            Ok(ToAgent::Observed { address }) => {
+                link.terms.observed = Some(address);
+                self.member.offer_addresses(&self.links).await;
+                Ok(())
+            }
+            Ok(_) if !is_in_use => Ok(()),
+            Ok(ToAgent::Relays { relays }) => {
+                self.dialer.set_listed(relays);
+                Ok(())
+            }
+            Ok(message) => self.member.on_message(message, &link.terms).await,
+            Err(problem) => Err(problem),
+        };
+        if let Err(problem) = handled
+            && let Some(link) = self.close(id).await
+        {
+            if link.opened.elapsed() >= STABLE_AFTER {
+                self.dialer.forgive();
+                self.complaints.clear();
+            }
+            self.on_problem(problem.context(format!("lost relay {}", link.terms.relay))).await;
+        }
+    }
+
+    /// While another relay still admits us, this one's word may be stale.
+    async fn on_problem(&mut self, problem: anyhow::Error) {
+        let text = format!("{problem:#}");
+        self.complaints.raise(&text);
+        if self.links.is_empty() {
+            if problem.downcast_ref::<Refusal>().is_some_and(|refusal| refusal.reason.ends_membership()) {
+                self.dialer.set_listed(Vec::new());
+                self.member.drop_network().await;
+            }
+            self.member.wait_for_relay(&text);
+        }
+    }
+
+    async fn close(&mut self, id: LinkId) -> Option<Link> {
+        self.in_use.take_if(|(used, _)| *used == id);
+        self.member.packets.commands.send(Command::Disconnect { id }).await;
+        self.links.iter().position(|link| link.id == id).map(|place| self.links.remove(place))
+    }
+
+    fn uses(&self, id: LinkId) -> bool {
+        self.in_use.is_some_and(|(used, _)| used == id)
+    }
+
+    /// With no relay it is dropped. Peers are all asked for again at the next.
+    fn tell(&self, message: ToRelay) {
+        if let Some(link) = self.links.iter().find(|link| self.uses(link.id)) {
+            link.send(message);
+        }
+    }
+}

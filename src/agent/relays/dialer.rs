@@ -1,0 +1,205 @@
+//! Dials relays until the two nearest are connected, and for ever after when one is lost.
+
+use std::{collections::HashMap, fmt, time::Duration};
+
+use futures::future::join_all;
+use tokio::{task::JoinSet, time::Instant};
+
+use super::{
+    choice::{self, CONNECTIONS, Candidate},
+    link::Link,
+};
+use crate::{
+    agent::dial::{self, Caller, Connection},
+    overlay::names::HostPort,
+    process::retry::Backoff,
+    wire::control::RelayInfo,
+};
+
+const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+/// While another relay serves, one that cannot be reached is tried this many times less often.
+const LEISURE: u32 = 4;
+/// A dial that takes longer no longer holds up the next.
+const HEAD_START: Duration = Duration::from_secs(1);
+const MAX_DIALS: usize = 4;
+const SURVEY_INTERVAL: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Target {
+    /// A `--relay`, behind which any relay may answer.
+    Given(HostPort),
+    Listed(String),
+}
+
+struct Attempt {
+    backoff: Backoff,
+    not_before: Instant,
+    has_failed: bool,
+    under_way_since: Option<Instant>,
+}
+
+pub enum News {
+    Dialled(Target, anyhow::Result<Box<Connection>>),
+    Surveyed(HashMap<String, Duration>),
+}
+
+pub struct Dialer {
+    given: Vec<HostPort>,
+    member: u64,
+    listed: Vec<RelayInfo>,
+    distances: HashMap<String, Duration>,
+    next_survey: Instant,
+    attempts: HashMap<Target, Attempt>,
+    work: JoinSet<News>,
+}
+
+impl Dialer {
+    pub fn new(given: Vec<HostPort>, member: u64) -> Self {
+        let (distances, attempts) = Default::default();
+        Self {
+            given,
+            member,
+            listed: Vec::new(),
+            distances,
+            next_survey: Instant::now(),
+            attempts,
+            work: JoinSet::new(),
+        }
+    }
+
+    /// A relay that is new in the list, or back in it, is tried at once.
+    pub fn set_listed(&mut self, relays: Vec<RelayInfo>) {
+        if relays.iter().any(|relay| !self.listed.contains(relay)) {
+            self.next_survey = Instant::now();
+        }
+        let is_unchanged =
+            |name: &String| relays.iter().any(|relay| relay.name == *name && self.listed.contains(relay));
+        self.attempts.retain(|target, attempt| match target {
+            Target::Listed(name) => attempt.under_way_since.is_some() || is_unchanged(name),
+            Target::Given(_) => true,
+        });
+        self.listed = relays;
+    }
+
+    /// Safe to cancel.
+    pub async fn next(&mut self) -> Option<(Target, anyhow::Result<Box<Connection>>)> {
+        let Some(news) = self.work.join_next().await else { return std::future::pending().await };
+        match news.ok()? {
+            News::Surveyed(distances) => self.distances = distances,
+            News::Dialled(target, outcome) => {
+                let attempt = self.attempt(&target);
+                (attempt.under_way_since, attempt.has_failed) = (None, outcome.is_err());
+                // After a success too: a connection that ends at once must not be made again at once.
+                attempt.not_before = Instant::now() + attempt.backoff.next_delay();
+                return Some((target, outcome));
+            }
+        }
+        None
+    }
+
+    /// After a connection that has lasted.
+    pub fn forgive(&mut self) {
+        self.attempts.values_mut().for_each(|attempt| attempt.backoff.reset());
+    }
+
+    /// The relays that are connected and not draining, or listed, with the best first.
+    pub fn ranking<'a>(&'a self, links: &'a [Link]) -> Vec<Candidate<'a>> {
+        let connected = links.iter().filter(|link| !link.is_draining).map(|link| (link.terms.relay.as_str(), true));
+        let others = self.listed.iter().filter(|relay| links.iter().all(|link| link.terms.relay != relay.name));
+        let candidate =
+            |(name, is_connected)| Candidate { name, distance: self.distances.get(name).copied(), is_connected };
+        let mut ranking: Vec<_> =
+            connected.chain(others.map(|relay| (relay.name.as_str(), false))).map(candidate).collect();
+        choice::rank(&mut ranking, self.member);
+        ranking
+    }
+
+    /// Starts what is due. Returns whether it has all the connections that it wants.
+    pub fn steer(&mut self, links: &[Link], caller: impl Fn() -> anyhow::Result<Caller>) -> bool {
+        self.survey();
+        let ranking = self.ranking(links);
+        let is_served = ranking.iter().any(|candidate| candidate.is_connected);
+        let wanted = if is_served { CONNECTIONS.min(ranking.len()) } else { 1 };
+        let listed = ranking.iter().map(|relay| (!relay.is_connected).then(|| Target::Listed(relay.name.to_owned())));
+        let given = self.given.iter().map(|address| Some(Target::Given(address.clone())));
+        // `None` stands for a connection that there is.
+        let queue: Vec<_> =
+            if links.is_empty() { given.chain(listed).collect() } else { listed.chain(given).collect() };
+
+        let (now, mut missing, mut is_content) = (Instant::now(), wanted, true);
+        for target in queue {
+            if missing == 0 {
+                break;
+            }
+            let Some(target) = target else {
+                missing -= 1;
+                continue;
+            };
+            is_content = false;
+            let has_room = self.work.len() < MAX_DIALS;
+            let attempt = self.attempt(&target);
+            let leisure =
+                if is_served && attempt.has_failed { attempt.backoff.longest_next() * LEISURE } else { Duration::ZERO };
+            let is_due = attempt.under_way_since.is_none() && now >= attempt.not_before + leisure && has_room;
+            if is_due {
+                attempt.under_way_since = Some(now);
+            }
+            // Beyond one that fails or is slow, the next is tried too.
+            let is_slow = attempt.under_way_since.is_some_and(|since| now - since >= HEAD_START);
+            missing -= usize::from(!attempt.has_failed && !is_slow);
+            if is_due {
+                self.dial(target, caller());
+            }
+        }
+        is_content
+    }
+
+    fn dial(&mut self, target: Target, caller: anyhow::Result<Caller>) {
+        let (name, addresses) = match &target {
+            Target::Given(address) => (None, vec![address.clone()]),
+            Target::Listed(name) => {
+                let listed = self.listed.iter().filter(|relay| relay.name == *name);
+                (Some(name.clone()), listed.flat_map(addresses_of).collect())
+            }
+        };
+        self.work.spawn(async move {
+            let joined = async { caller?.join(name.as_deref(), &addresses).await.map(Box::new) };
+            News::Dialled(target, joined.await)
+        });
+    }
+
+    /// With two relays or fewer there is nothing to choose.
+    fn survey(&mut self) {
+        if self.listed.len() > CONNECTIONS && Instant::now() >= self.next_survey && self.work.len() < MAX_DIALS {
+            self.next_survey = Instant::now() + SURVEY_INTERVAL;
+            let measure =
+                async |relay: RelayInfo| Some((relay.name.clone(), dial::distance(addresses_of(&relay)).await?));
+            let survey = join_all(self.listed.clone().into_iter().map(measure));
+            self.work.spawn(async move { News::Surveyed(survey.await.into_iter().flatten().collect()) });
+        }
+    }
+
+    fn attempt(&mut self, target: &Target) -> &mut Attempt {
+        // In the past, so that the `now` of a caller is not before it.
+        let not_before = Instant::now() - HEAD_START;
+        self.attempts.entry(target.clone()).or_insert(Attempt {
+            backoff: RETRY,
+            not_before,
+            has_failed: false,
+            under_way_since: None,
+        })
+    }
+}
+
+fn addresses_of(relay: &RelayInfo) -> Vec<HostPort> {
+    relay.addresses.iter().filter_map(|address| address.parse().ok()).collect()
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Given(address) => address.fmt(f),
+            Self::Listed(name) => write!(f, "relay {name}"),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! One connection to a relay, from its welcome on. It has a task of its own, so a relay that hangs holds up no other.
+
+use std::{convert::Infallible, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail};
+use tokio::{
+    sync::{Notify, mpsc},
+    task::JoinSet,
+    time::{Instant, MissedTickBehavior, interval, timeout},
+};
+
+use crate::{
+    agent::{
+        dial::{Connection, Terms},
+        packets::{Command, Commands, LinkId, Udp},
+    },
+    wire::{
+        channel::Incoming,
+        connect::{Receiver, Sender},
+        control::{MAX_PEERS, PING_INTERVAL, ToAgent, ToRelay},
+        spool::Spool,
+    },
+};
+
+/// How long a relay that is in doubt has to show that it is there.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(4);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// Enough to ask for every peer again at once.
+const MAX_QUEUED_MESSAGES: usize = MAX_PEERS + 4096;
+
+/// An error is why the link has ended.
+pub type Event = (LinkId, anyhow::Result<ToAgent>);
+
+/// Dropping it hangs up.
+pub struct Link {
+    pub id: LinkId,
+    pub terms: Terms,
+    pub spool: Arc<Spool>,
+    pub udp: Udp,
+    pub opened: Instant,
+    /// Whether the relay has been told that our packets get through.
+    pub is_up: bool,
+    pub is_draining: bool,
+    /// Since when it has been on its way out, and not in use.
+    pub spare_since: Option<Instant>,
+    outbox: mpsc::Sender<ToRelay>,
+    signals: Arc<Signals>,
+    _task: JoinSet<()>,
+}
+
+#[derive(Default)]
+struct Signals {
+    doubted: Notify,
+    heard: Notify,
+    ping: Notify,
+    overflowed: Notify,
+}
+
+impl Link {
+    pub fn start(id: LinkId, connection: Connection, events: mpsc::Sender<Event>, commands: Commands) -> Self {
+        let Connection { sender, receiver, terms } = connection;
+        let (outbox, messages) = mpsc::channel(MAX_QUEUED_MESSAGES);
+        let (spool, signals, mut task) = (Arc::<Spool>::default(), Arc::<Signals>::default(), JoinSet::new());
+        let (own_spool, own) = (spool.clone(), signals.clone());
+        task.spawn(async move {
+            let Err(problem) = tokio::select! {
+                biased;
+                ended = listen(id, receiver, &own, &events, &commands) => ended,
+                ended = speak(sender, messages, &own_spool, &own) => ended,
+                ended = settle_doubts(&own) => ended,
+                () = own.overflowed.notified() => Err(anyhow::anyhow!("it does not keep up with our requests")),
+            };
+            events.send((id, Err(problem))).await.ok();
+        });
+        let (udp, opened) = (Udp::default(), Instant::now());
+        Self {
+            id,
+            terms,
+            spool,
+            udp,
+            opened,
+            is_up: false,
+            is_draining: false,
+            spare_since: None,
+            outbox,
+            signals,
+            _task: task,
+        }
+    }
+
+    pub fn send(&self, message: ToRelay) {
+        if self.outbox.try_send(message).is_err() {
+            self.signals.overflowed.notify_one();
+        }
+    }
+
+    /// Ends the link soon unless the relay answers. TCP says nothing when a relay vanishes or our address changes.
+    pub fn doubt(&self) {
+        self.signals.doubted.notify_one();
+    }
+}
+
+async fn listen(
+    id: LinkId,
+    mut receiver: Receiver,
+    signals: &Signals,
+    events: &mpsc::Sender<Event>,
+    commands: &Commands,
+) -> anyhow::Result<Infallible> {
+    loop {
+        let incoming = receiver.next().await?;
+        signals.heard.notify_waiters();
+        match incoming {
+            Incoming::Message(ToAgent::Refused(refusal)) => bail!(refusal),
+            Incoming::Message(message) => events.send((id, Ok(message))).await?,
+            Incoming::Datagrams(frame) => commands.send(Command::Frame(frame)).await,
+            Incoming::Nothing => {}
+        }
+    }
+}
+
+async fn speak(
+    mut sender: Sender,
+    mut messages: mpsc::Receiver<ToRelay>,
+    spool: &Spool,
+    signals: &Signals,
+) -> anyhow::Result<Infallible> {
+    let mut ping = interval(PING_INTERVAL);
+    ping.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            biased;
+            Some(message) = messages.recv() => {
+                sender.feed(&message).await?;
+                if messages.is_empty() {
+                    sender.flush().await?;
+                }
+            }
+            () = signals.ping.notified() => sender.ping().await?,
+            _ = ping.tick() => sender.ping().await?,
+            frames = spool.take() => sender.send_frames(frames).await?,
+        }
+    }
+}
+
+async fn settle_doubts(signals: &Signals) -> anyhow::Result<Infallible> {
+    loop {
+        signals.doubted.notified().await;
+        let heard = signals.heard.notified();
+        signals.ping.notify_one();
+        timeout(CHECK_TIMEOUT, heard).await.ok().with_context(|| format!("no answer within {CHECK_TIMEOUT:?}"))?;
+        tokio::time::sleep(CHECK_INTERVAL).await;
+    }
+}

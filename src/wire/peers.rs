@@ -1,0 +1,114 @@
+//! What members tell each other about the paths between them. Pure.
+//!
+//! Each message is an IPv6 packet with "no next header" inside their WireGuard session, which authenticates it. A
+//! member that knows nothing of them passes it to its kernel, which drops it.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use super::datagram::{HEADER_BYTES, MAX_DATAGRAM_BYTES, WIREGUARD_BYTES};
+
+/// The datagram sizes that a path is tried with: a full one, its halves, and its thirds, which fit IPv4's 576 bytes.
+pub const SIZES: [usize; 3] = [MAX_DATAGRAM_BYTES, 672, 456];
+pub const MAX_CANDIDATES: usize = 8;
+
+const IPV6_HEADER_BYTES: usize = 40;
+const NO_NEXT_HEADER: u8 = 59;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Message {
+    /// Where the sender might be reached directly.
+    Offer {
+        candidates: Vec<SocketAddr>,
+        wants_reply: bool,
+    },
+    /// Sent directly, and answered to where it came from.
+    Ping {
+        stamp: u32,
+    },
+    Pong {
+        stamp: u32,
+    },
+    /// Fills a datagram of `SIZES[class]`, on the path in use.
+    Size {
+        round: u8,
+        class: u8,
+    },
+    SizeSeen {
+        round: u8,
+        class: u8,
+    },
+}
+
+pub fn is_message(packet: &[u8]) -> bool {
+    packet.len() >= IPV6_HEADER_BYTES && packet[0] >> 4 == 6 && packet[6] == NO_NEXT_HEADER
+}
+
+impl Message {
+    pub fn to_packet(&self, source: Ipv6Addr, destination: Ipv6Addr) -> Vec<u8> {
+        let mut packet =
+            [&[0x60, 0, 0, 0, 0, 0, NO_NEXT_HEADER, 1][..], &source.octets(), &destination.octets()].concat();
+        match *self {
+            Self::Offer { ref candidates, wants_reply } => {
+                packet.extend([1, wants_reply.into()]);
+                for candidate in candidates {
+                    let address = match candidate.ip() {
+                        IpAddr::V4(address) => address.to_ipv6_mapped(),
+                        IpAddr::V6(address) => address,
+                    };
+                    packet.extend(address.octets().into_iter().chain(candidate.port().to_be_bytes()));
+                }
+            }
+            Self::Ping { stamp } => packet.extend([2].into_iter().chain(stamp.to_be_bytes())),
+            Self::Pong { stamp } => packet.extend([3].into_iter().chain(stamp.to_be_bytes())),
+            Self::Size { round, class } => {
+                packet.extend([4, round, class]);
+                packet.resize(SIZES[usize::from(class)] - HEADER_BYTES - WIREGUARD_BYTES, 0);
+            }
+            Self::SizeSeen { round, class } => packet.extend([5, round, class]),
+        }
+        let length = (packet.len() - IPV6_HEADER_BYTES) as u16;
+        packet[4..6].copy_from_slice(&length.to_be_bytes());
+        packet
+    }
+
+    /// `None` also for what a later version adds.
+    pub fn parse(packet: &[u8]) -> Option<Self> {
+        let is_class = |class: u8| usize::from(class) < SIZES.len();
+        Some(match *packet.get(IPV6_HEADER_BYTES..)? {
+            [1, wants_reply, ref rest @ ..] => {
+                let candidate = |&[ref address @ .., high, low]: &[u8; 18]| {
+                    SocketAddr::new(Ipv6Addr::from(*address).to_canonical(), u16::from_be_bytes([high, low]))
+                };
+                let candidates = rest.as_chunks().0.iter().take(MAX_CANDIDATES).map(candidate).collect();
+                Self::Offer { candidates, wants_reply: wants_reply != 0 }
+            }
+            [2, a, b, c, d, ..] => Self::Ping { stamp: u32::from_be_bytes([a, b, c, d]) },
+            [3, a, b, c, d, ..] => Self::Pong { stamp: u32::from_be_bytes([a, b, c, d]) },
+            [4, round, class, ..] if is_class(class) => Self::Size { round, class },
+            [5, round, class, ..] if is_class(class) => Self::SizeSeen { round, class },
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_message_reads_back_and_no_part_of_one_panics() {
+        let candidates = ["192.0.2.1:7", "[2001:db8::1]:65535"].map(|text| text.parse().unwrap()).to_vec();
+        for message in [
+            Message::Offer { candidates, wants_reply: true },
+            Message::Ping { stamp: 1 << 31 },
+            Message::Pong { stamp: 2 },
+            Message::Size { round: 9, class: 0 },
+            Message::SizeSeen { round: 9, class: 2 },
+        ] {
+            let packet = message.to_packet(Ipv6Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
+            assert!(is_message(&packet));
+            (0..packet.len()).for_each(|length| drop(Message::parse(&packet[..length])));
+            assert_eq!(Message::parse(&packet), Some(message));
+        }
+    }
+}
