@@ -1,12 +1,13 @@
 //! `make bench`: each benchmark runs in a sandbox of its own, beside the program that it is measured against.
 
+mod failover;
 mod service_proxy;
 
 use std::process::ExitCode;
 
 use crate::{Scenario, harness::sandbox};
 
-pub const ALL: &[Scenario] = &[("bench::service_proxy", service_proxy::run)];
+pub const ALL: &[Scenario] = &[("bench::failover", failover::run), ("bench::service_proxy", service_proxy::run)];
 
 /// Runs those whose name contains `filter`, one after another.
 pub fn launch(filter: &str) -> ExitCode {

@@ -3,6 +3,7 @@
 pub mod api;
 pub mod cluster;
 pub mod envoy;
+pub mod fleet;
 pub mod host;
 pub mod member;
 pub mod pods;

@@ -5,6 +5,7 @@ mod agent;
 mod chart;
 mod discovery;
 mod dns;
+mod failover;
 mod fleet;
 mod liveness;
 mod manager;
@@ -14,6 +15,7 @@ mod node_proxy;
 mod nodes;
 mod packaging;
 mod packets;
+mod paths;
 mod peer_proxy;
 mod pods;
 mod protocol;
@@ -43,7 +45,6 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_wrong_token_network_or_certificate_is_one_line_and_it_keeps_trying
         a_problem_on_its_host_ends_it_with_one_line
         it_leaves_out_a_family_that_overlaps_its_host_or_is_turned_off
-        with_udp_blocked_it_says_so_and_is_no_endpoint
         it_stores_a_new_ca_and_trusts_it_after_a_restart
     }
     chart {
@@ -60,6 +61,11 @@ pub const ALL: &[crate::Scenario] = by_name! {
         an_agent_whose_own_server_comes_first_can_still_resolve_its_relay
         it_serves_where_it_is_told_or_beside_another_server
         systemd_resolved_gets_the_zone_of_each_network_and_forgets_it
+    }
+    failover {
+        a_transfer_arrives_intact_through_a_kill_a_blackhole_and_a_rolling_restart
+        from_one_far_address_an_agent_finds_the_two_nearest_relays
+        a_draining_relay_turns_unready_then_asks_its_members_to_move_and_gives_up_its_lease_last
     }
     fleet {
         members_of_different_relays_reach_and_name_each_other_and_move_without_the_api
@@ -121,6 +127,15 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_capture_at_the_relay_holds_no_plaintext
         a_transfer_goes_on_while_the_manager_and_the_api_server_are_stopped
         when_ipv4_runs_out_members_are_ipv6_only_and_the_network_says_so
+    }
+    paths {
+        behind_port_preserving_nats_members_go_direct_and_fall_back_when_that_fails
+        behind_port_randomising_nats_members_stay_relayed_and_work
+        revoking_a_member_ends_its_direct_traffic_within_two_seconds
+        with_udp_blocked_data_goes_over_the_websocket_and_returns_to_udp
+        a_member_that_can_reach_only_an_https_proxy_joins_and_sends_through_it
+        a_path_with_a_small_mtu_and_no_icmp_works_and_may_shrink_in_use
+        an_agent_whose_address_changes_carries_on
     }
     peer_proxy {
         a_join_reaches_the_relay_that_serves_its_network_and_discovery_shows_what_a_credential_covers

@@ -33,6 +33,12 @@ pub fn ip(arguments: &str) -> String {
     run(Command::new(tool("ip")).args(arguments.split(' ')))
 }
 
+/// Runs `nft` in the sandbox itself.
+#[track_caller]
+pub fn nft(script: &str) {
+    run(Command::new(tool("nft")).args(["-f", &sandbox::write("rules.nft", format!("{script}\n"))]));
+}
+
 pub struct Host {
     pub name: String,
     /// On the bridge.
@@ -54,14 +60,22 @@ impl Host {
 
     /// A host on a private network whose router rewrites addresses and picks random ports.
     pub fn behind(router: &Self, name: &str) -> Self {
+        Self::behind_nat(router, name, "masquerade random")
+    }
+
+    /// As a home router does, it drops UDP that nobody asked for, which would otherwise take up the port.
+    pub fn behind_nat(router: &Self, name: &str, translation: &str) -> Self {
         let host = Self::unplugged(name);
         router.ip(&format!("link add lan type veth peer name eth0 netns {}", host.holder.id()));
         router.ip("address add 10.0.0.1/24 dev lan");
         router.ip("link set lan up");
         router.set("ipv4/ip_forward", "1");
-        router.nft(
-            "table ip nat { chain out { type nat hook postrouting priority 100; oifname eth0 masquerade random; }; }",
-        );
+        router.nft(&format!(
+            "table ip nat {{
+                chain out {{ type nat hook postrouting priority 100; oifname eth0 {translation}; }}
+                chain in {{ type filter hook input priority 0; iifname eth0 meta l4proto udp ct state new drop; }}
+            }}"
+        ));
         host.ip("address add 10.0.0.2/24 dev eth0");
         host.ip("link set eth0 up");
         host.ip("route add default via 10.0.0.1");
@@ -96,8 +110,18 @@ impl Host {
         run(self.command(tool("ip")).args(arguments.split(' ')))
     }
 
-    pub fn nft(&self, script: &str) {
-        run(self.command(tool("nft")).args(["-f", &sandbox::write("rules.nft", format!("{script}\n"))]));
+    pub fn nft(&self, script: &str) -> String {
+        run(self.command(tool("nft")).args(["-f", &sandbox::write("rules.nft", format!("{script}\n"))]))
+    }
+
+    /// Drops what goes to and comes from these ports of other machines. Both are in the syntax of nftables.
+    pub fn block(&self, protocols: &str, ports: &str) {
+        self.nft(&format!(
+            "table inet wall {{
+                chain out {{ type filter hook output priority 0; meta l4proto {protocols} th dport {ports} drop; }}
+                chain in {{ type filter hook input priority 0; meta l4proto {protocols} th sport {ports} drop; }}
+            }}"
+        ));
     }
 
     /// Sets a value under /proc/sys/net.

@@ -1,6 +1,7 @@
 //! The product on a cluster: the manager and relays under the chart's accounts, and agents on hosts.
 
 use std::{
+    collections::HashSet,
     io::{Read, Write},
     net::{IpAddr, TcpStream},
     ops::Deref,
@@ -141,11 +142,13 @@ impl Admin {
         );
     }
 
-    /// The one Tunnel of a member, once it has addresses.
+    /// A Tunnel of a member, once it has addresses and none is left from an earlier connection to the same relay.
     pub fn tunnel_of(&self, member: &str) -> Value {
         wait::until_some(&format!("the Tunnel of {member}"), || {
-            let [tunnel] = self.list(TUNNEL, &format!("tunnel.apoxy.dev/name={member}")).try_into().ok()?;
-            Some(tunnel).filter(|tunnel| !items(&tunnel["status"]["addresses"]).is_empty())
+            let tunnels = self.list(TUNNEL, &format!("tunnel.apoxy.dev/name={member}"));
+            let relays: HashSet<_> = tunnels.iter().map(|tunnel| text(&tunnel["spec"]["relayRef"]["name"])).collect();
+            let mut current = (relays.len() == tunnels.len()).then_some(tunnels)?.into_iter();
+            current.find(|tunnel| !items(&tunnel["status"]["addresses"]).is_empty())
         })
     }
 
@@ -183,10 +186,10 @@ pub fn start_relay(kubeconfig: &str, name: &str, flags: &[&str]) -> Role {
 }
 
 impl Credential {
-    /// Named after its host, which also names its state directory.
+    /// Named after its host, which also names its state directory. It stays on its relay, where tests count packets.
     pub fn agent_command(&self, host: &Host) -> Command {
         let mut command = host.command(program(DATAPLANE));
-        command.env("VPC_RELAY", RELAY_ADDRESS).env("VPC_NAME", &host.name);
+        command.env("VPC_RELAY", RELAY_ADDRESS).env("VPC_NAME", &host.name).env("VPC_NO_DIRECT", "true");
         command.env("VPC_STATE_DIR", scratch().join(format!("state-{}", host.name)));
         command.args([
             "agent",

@@ -149,17 +149,6 @@ pub fn it_leaves_out_a_family_that_overlaps_its_host_or_is_turned_off() {
     );
 }
 
-pub fn with_udp_blocked_it_says_so_and_is_no_endpoint() {
-    let (world, _manager, _relay) = World::running();
-    let (red, host) = (world.network("red", json!({})), Host::new("a"));
-    host.nft("table inet wall { chain out { type filter hook output priority 0; udp dport 6081 drop; }; }");
-    let agent = red.start_agent(&host, &[]);
-    agent.process.wait_for_log("no answer over UDP from 192.0.2.1:6081: allow UDP to it");
-    assert!(world.cluster.writes(0, "tunnels/status").is_empty() && agent.probe("/readyz").starts_with("503 "));
-    host.nft("flush ruleset");
-    world.tunnel_of("a");
-}
-
 pub fn it_stores_a_new_ca_and_trusts_it_after_a_restart() {
     let (world, _manager, _relay) = World::running();
     let (red, host) = (world.network("red", json!({})), Host::new("a"));

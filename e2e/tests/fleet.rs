@@ -6,37 +6,34 @@ use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    api::{RELAY, text},
+    api::{RELAY, TUNNEL, text},
     host::Host,
     member::{self, DATA, Member, header},
     traffic::{self, Transfer},
     wait,
-    world::{Role, World},
+    world::World,
 };
 
 const LINKED: &str = r#"vpc_relay_peers{state="connected"}"#;
 const UNLINKED: &str = r#"vpc_relay_peers{state="disconnected"}"#;
 
-/// `relay-N` listens on port 6080 + N.
-fn relay(world: &World, number: u16) -> Role {
-    let port = 6080 + number;
-    let flags = [format!("--listen=:{port}"), format!("--advertise=192.0.2.1:{port}")];
-    world.relay(&format!("relay-{number}"), &flags.each_ref().map(String::as_str))
-}
-
 pub fn members_of_different_relays_reach_and_name_each_other_and_move_without_the_api() {
     let (world, _manager, first) = World::running();
-    let (mut second, third) = (relay(&world, 2), relay(&world, 3));
+    let mut second = world.numbered_relay(2);
     let (red, blue) = (world.network("red", json!({})), world.network("blue", json!({})));
     world.service("web", "red", "web");
     let [client, web, stranger] = ["client", "web-1", "stranger"].map(Host::new);
     traffic::serve_pages(&web);
+    for (host, ports) in [(&client, "6082-6083"), (&stranger, "6082-6083"), (&web, "6081")] {
+        host.block("{ tcp, udp }", ports);
+    }
     let _agents = [
         red.join(&client, &[]),
-        red.join(&web, &["--label=app=web", "--relay=192.0.2.1:6082,192.0.2.1:6083"]),
+        red.join(&web, &["--label=app=web", "--relay=192.0.2.1:6082"]),
         blue.join(&stranger, &[]),
     ];
     assert_eq!(text(&world.tunnel_of("web-1")["spec"]["relayRef"]["name"]), "relay-2");
+    let third = world.numbered_relay(3);
     for name in ["web", "web-1.member"] {
         wait::until_eq(Ok("hello from web-1\n".to_owned()), || {
             client.fetch(&format!("http://{name}.red.vpc.internal/"))
@@ -48,6 +45,8 @@ pub fn members_of_different_relays_reach_and_name_each_other_and_move_without_th
     transfers.iter().for_each(Transfer::wait_for_progress);
     assert!(first.metric(r#"vpc_relay_sent_bytes_total{path="relay"}"#) > 16 << 20);
     [&first, &second, &third].into_iter().for_each(|relay| wait::until_eq(2, || relay.metric(LINKED)));
+
+    wait::until_eq(2, || world.names(TUNNEL, "app=web").len());
 
     world.cluster.api_server.signal(Signal::SIGSTOP);
     second.process.kill();
@@ -62,7 +61,8 @@ pub fn members_of_different_relays_reach_and_name_each_other_and_move_without_th
 
 pub fn a_member_hears_of_a_peer_that_leaves_another_relay_and_cannot_pass_for_a_relay() {
     let (world, _manager, first) = World::running();
-    let (_second, red, host) = (relay(&world, 2), world.network("red", json!({})), Host::new("db"));
+    let (_second, red, host) = (world.numbered_relay(2), world.network("red", json!({})), Host::new("db"));
+    host.block("{ tcp, udp }", "6081");
     let mut agent = red.join(&host, &["--relay=192.0.2.1:6082"]);
     let addresses = world.addresses_of("db");
     let IpAddr::V4(ipv4) = addresses[1] else { panic!("no IPv4 address in {addresses:?}") };

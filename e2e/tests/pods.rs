@@ -118,10 +118,12 @@ fn a_job_has_the_network_at_once_and_completes(pods: &Pods) {
 fn a_killed_sidecar_returns_with_its_address(pods: &Pods) {
     create_pod(pods, DEMO, "shared", member(json!({"shareProcessNamespace": true})));
     pods.wait_until_ready(DEMO, "shared");
-    let before = pods.tunnel_of("shared");
+    let before = pods.addresses_of("shared");
+    let tunnels = || pods.names(TUNNEL, "tunnel.apoxy.dev/name=shared");
+    let old = wait::until_some("a Tunnel at each relay", || Some(tunnels()).filter(|names| names.len() == 2));
     pods.exec(DEMO, "shared", "curl", &["sh", "-c", "kill -9 $(pidof vpc-dataplane)"]).unwrap();
-    wait::until("another Tunnel", || pods.tunnel_of("shared")["metadata"]["name"] != before["metadata"]["name"]);
-    assert_eq!(pods.tunnel_of("shared")["status"], before["status"]);
+    wait::until("the old Tunnels to go", || tunnels().iter().all(|name| !old.contains(name)));
+    assert_eq!(pods.addresses_of("shared"), before);
     for url in [WEB, "http://plain:8080/"] {
         wait::until(url, || curl(pods, "shared", url).is_ok());
     }

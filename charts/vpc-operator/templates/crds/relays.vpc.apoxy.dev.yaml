@@ -51,6 +51,9 @@ spec:
                 x-kubernetes-validations:
                 - message: each address must be host:port, such as relay.example.com:6081
                   rule: self.all(a, a.matches('^(\\[[0-9a-fA-F:.]+\\]|[-A-Za-z0-9.]+):[0-9]{1,5}$'))
+              draining:
+                description: The relay is shutting down. It is not ready, and its members move to others.
+                type: boolean
               internalAddresses:
                 description: The same, for pods and other relays in its cluster.
                 items:
@@ -161,7 +164,7 @@ spec:
                 - type
                 x-kubernetes-list-type: map
               ready:
-                description: Whether the relay keeps renewing its Lease.
+                description: Whether the relay keeps renewing its Lease, and is not draining.
                 nullable: true
                 type: boolean
             type: object

@@ -1,0 +1,83 @@
+//! Several relays on one address: `relay-N` listens on port 6080 + N.
+
+use super::{
+    api::RELAY,
+    host, wait,
+    world::{Role, World},
+};
+
+pub struct Fleet<'a> {
+    world: &'a World,
+    /// `relay-1` first.
+    pub relays: Vec<Role>,
+}
+
+impl World {
+    pub fn numbered_relay(&self, number: usize) -> Role {
+        let port = port_of(number);
+        let flags = [format!("--listen=:{port}"), format!("--advertise=192.0.2.1:{port}")];
+        self.relay(&format!("relay-{number}"), &flags.each_ref().map(String::as_str))
+    }
+}
+
+impl<'a> Fleet<'a> {
+    pub fn start(world: &'a World, size: usize) -> Self {
+        Self { world, relays: (1..=size).map(|number| world.numbered_relay(number)).collect() }
+    }
+
+    /// Waits until all relays are linked and each of these agents has a spare one.
+    #[track_caller]
+    pub fn settle(&self, agents: &[Role]) {
+        for (number, relay) in (1..).zip(&self.relays) {
+            self.world.wait_for_condition(RELAY, &format!("relay-{number}"), "Ready", "True/LeaseRenewed");
+            wait::until_eq(self.relays.len() as u64 - 1, || relay.metric(r#"vpc_relay_peers{state="connected"}"#));
+        }
+        let members = || self.relays.iter().map(|relay| relay.metric("vpc_relay_members")).sum::<u64>();
+        wait::until("two relays for each agent", || {
+            agents.iter().all(|agent| agent.metric("vpc_agent_relay_connections") == 2)
+                && members() == 2 * agents.len() as u64
+        });
+    }
+
+    /// The number of the relay that sends the most while `work` runs.
+    pub fn busiest(&self, work: impl FnOnce()) -> usize {
+        let sent = |relay: &Role| {
+            let bytes = |path| relay.metric(&format!(r#"vpc_relay_sent_bytes_total{{path="{path}"}}"#));
+            bytes("member") + bytes("relay")
+        };
+        let before: Vec<_> = self.relays.iter().map(sent).collect();
+        work();
+        (1..=before.len()).max_by_key(|number| sent(&self.relays[number - 1]) - before[number - 1]).unwrap()
+    }
+
+    pub fn kill(&mut self, number: usize) {
+        self.relays[number - 1].process.kill();
+    }
+
+    pub fn drain(&mut self, number: usize) {
+        self.relays[number - 1].process.terminate();
+    }
+
+    pub fn start_again(&mut self, number: usize) {
+        self.relays[number - 1] = self.world.numbered_relay(number);
+    }
+
+    /// Drops all that goes to or comes from its port, and tells nobody.
+    pub fn blackhole(&self, number: usize) {
+        let port = port_of(number);
+        host::nft(&format!(
+            "table inet hole {{
+                chain in {{ type filter hook input priority 0; meta l4proto {{ tcp, udp }} th dport {port} drop; }}
+                chain out {{ type filter hook output priority 0; meta l4proto {{ tcp, udp }} th sport {port} drop; }}
+            }}"
+        ));
+    }
+
+    pub fn close_blackhole(&self) {
+        host::nft("delete table inet hole");
+    }
+}
+
+fn port_of(number: usize) -> usize {
+    6080 + number
+}

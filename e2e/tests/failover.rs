@@ -1,0 +1,86 @@
+//! Which relays an agent uses, and what happens when one goes.
+
+use std::collections::BTreeSet;
+
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::harness::{
+    api::{LEASE, RELAY, TUNNEL, text},
+    fleet::Fleet,
+    host::Host,
+    member::Member,
+    traffic::Transfer,
+    wait,
+    world::World,
+};
+
+pub fn a_transfer_arrives_intact_through_a_kill_a_blackhole_and_a_rolling_restart() {
+    let world = World::start();
+    let (_manager, mut fleet) = (world.manager(&[]), Fleet::start(&world, 3));
+    let (red, [a, b]) = (world.network("red", json!({})), ["a", "b"].map(Host::new));
+    let agents = [&a, &b].map(|host| red.join(host, &[]));
+    let addresses = world.addresses_of("b");
+    fleet.settle(&agents);
+    let transfer = Transfer::start(&a, &b, addresses[1]);
+
+    let victim = fleet.busiest(|| transfer.wait_for_progress());
+    fleet.kill(victim);
+    transfer.wait_for_progress();
+    fleet.start_again(victim);
+    fleet.settle(&agents);
+
+    fleet.blackhole(fleet.busiest(|| transfer.wait_for_progress()));
+    transfer.wait_for_progress();
+    fleet.close_blackhole();
+
+    for number in 1..=3 {
+        fleet.settle(&agents);
+        fleet.drain(number);
+        let overdue = fleet.relays[number - 1].process.lines_with("--drain-timeout is over");
+        assert!(overdue.is_empty(), "the agents did not leave: {overdue:?}");
+        fleet.start_again(number);
+    }
+    transfer.finish();
+    assert_eq!(world.addresses_of("b"), addresses);
+    assert!(agents.iter().all(|agent| agent.process.lines_with("joined network").len() == 1), "one had no relay");
+}
+
+pub fn from_one_far_address_an_agent_finds_the_two_nearest_relays() {
+    let world = World::start();
+    let (_manager, _fleet) = (world.manager(&[]), Fleet::start(&world, 4));
+    let (red, host) = (world.network("red", json!({})), Host::new("a"));
+    // Losing the first SYN of each connection puts two relays a second away.
+    host.nft(
+        "table inet far {
+            set seen { type inet_service; flags dynamic; }
+            chain out {
+                type filter hook output priority 0;
+                tcp dport { 6081, 6083 } tcp flags syn tcp sport != @seen add @seen { tcp sport } drop
+            }
+        }",
+    );
+    let _agent = red.join(&host, &[]);
+    let relays = || world.list(TUNNEL, "").iter().map(|tunnel| text(&tunnel["spec"]["relayRef"]["name"])).collect();
+    wait::until_eq::<BTreeSet<_>, _>(BTreeSet::from(["relay-2", "relay-4"].map(str::to_owned)), relays);
+}
+
+pub fn a_draining_relay_turns_unready_then_asks_its_members_to_move_and_gives_up_its_lease_last() {
+    let world = World::start();
+    let (_manager, mut first) = (world.manager(&[]), world.relay("relay-1", &["--drain-timeout=5m"]));
+    let (_second, red) = (world.numbered_relay(2), world.network("red", json!({})));
+    let (mut member, _udp) = Member::up(&red, "slow", 1);
+    while member.expect("relays")["relays"].as_array().unwrap().len() < 2 {}
+    let leases = world.names(LEASE, "");
+
+    first.process.signal(Signal::SIGTERM);
+    member.expect("drain");
+    assert_eq!(world.get(RELAY, "relay-1")["spec"]["draining"], true);
+    world.wait_for_condition(RELAY, "relay-1", "Ready", "False/Draining");
+    assert!(first.probe("/readyz").starts_with("503 "));
+    assert_eq!((world.names(LEASE, ""), world.names(TUNNEL, "").len()), (leases, 1));
+
+    drop(member);
+    assert!(first.process.exit_status().success());
+    assert_eq!((world.names(LEASE, "").len(), world.names(TUNNEL, "").len()), (1, 0));
+}

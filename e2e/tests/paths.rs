@@ -1,0 +1,205 @@
+//! The ways between two members: direct, through a relay, and over the WebSocket.
+
+use std::{
+    io::{self, BufRead, BufReader, Write},
+    net::{TcpListener, TcpStream},
+    sync::mpsc,
+    thread,
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+
+use crate::harness::{
+    api::NODE,
+    host::{self, GATEWAY, Host},
+    traffic::{self, Transfer},
+    wait,
+    world::{Credential, Role, World},
+};
+
+const RELAYED_BYTES: &str = r#"vpc_relay_sent_bytes_total{path="member"}"#;
+const DIRECT: [(&str, &str); 1] = [("VPC_NO_DIRECT", "false")];
+
+fn join(credential: &Credential, host: &Host, variables: &[(&str, &str)]) -> Role {
+    let mut command = credential.agent_command(host);
+    let name = format!("agent-{}", host.name);
+    let agent = Role::with_admin_address(&name, command.envs(variables.iter().copied()), host.address.into());
+    agent.process.wait_for_log("joined network");
+    agent
+}
+
+#[track_caller]
+fn wait_for_path(host: &Host, agent: &Role, path: &str) {
+    let series = format!(r#"vpc_agent_paths{{path="{path}"}}"#);
+    wait::until(&format!("a {path} path"), || host.enter(|| agent.metric(&series)) == 1);
+}
+
+/// How much the relay sends while the transfer moves on by 8 MiB.
+fn relayed_bytes(relay: &Role, transfer: &Transfer) -> u64 {
+    let before = relay.metric(RELAYED_BYTES);
+    transfer.wait_for_progress();
+    relay.metric(RELAYED_BYTES) - before
+}
+
+fn drop_forwarded(router: &Host, what: &str) {
+    router
+        .nft(&format!("table inet wall {{ chain through {{ type filter hook forward priority 0; {what} drop; }}; }}"));
+}
+
+pub fn behind_port_preserving_nats_members_go_direct_and_fall_back_when_that_fails() {
+    let (world, _manager, relay) = World::running();
+    let (red, routers) = (world.network("red", json!({})), ["router-a", "router-b"].map(Host::new));
+    let [a, b] = [(0, "a"), (1, "b")].map(|(side, name)| Host::behind_nat(&routers[side], name, "masquerade"));
+    let agents = [&a, &b].map(|host| join(&red, host, &DIRECT));
+    let transfer = Transfer::start(&a, &b, world.addresses_of("b")[0]);
+    let wait_for_both = |path| [&a, &b].into_iter().zip(&agents).for_each(|(host, it)| wait_for_path(host, it, path));
+    wait_for_both("direct");
+    wait::until("the relay to be left out", || relayed_bytes(&relay, &transfer) < 1 << 16);
+
+    drop_forwarded(&routers[0], &format!("ip daddr {}", routers[1].address));
+    wait_for_both("relayed");
+    assert!(relayed_bytes(&relay, &transfer) > 4 << 20);
+    routers[0].nft("delete table inet wall");
+    wait_for_both("direct");
+    transfer.finish();
+}
+
+pub fn behind_port_randomising_nats_members_stay_relayed_and_work() {
+    let (world, _manager, relay) = World::running();
+    let (red, routers) = (world.network("red", json!({})), ["router-a", "router-b"].map(Host::new));
+    let [a, b] = [(0, "a"), (1, "b")].map(|(side, name)| Host::behind(&routers[side], name));
+    let peer = routers[1].address;
+    routers[0].nft(&format!(
+        "table ip tries {{ chain through {{ type filter hook forward priority 0; ip daddr {peer} counter; }}; }}"
+    ));
+    let agents = [&a, &b].map(|host| join(&red, host, &DIRECT));
+    let transfer = Transfer::start(&a, &b, world.addresses_of("b")[1]);
+    wait::until("attempts to go direct", || !routers[0].nft("list table ip tries").contains("packets 0 "));
+    (0..3).for_each(|_| assert!(relayed_bytes(&relay, &transfer) > 4 << 20));
+    wait_for_path(&a, &agents[0], "relayed");
+    transfer.finish();
+}
+
+pub fn revoking_a_member_ends_its_direct_traffic_within_two_seconds() {
+    let (world, _manager, _relay) = World::running();
+    let (red, [kept, revoked]) = (world.network("red", json!({})), ["kept", "revoked"].map(Host::new));
+    let agents = [join(&red, &kept, &DIRECT), join(&world.node("laptop", "red", json!({})), &revoked, &DIRECT)];
+    let [from, to] = ["revoked", "kept"].map(|name| world.addresses_of(name)[1]);
+    let (sender, receiver) = (traffic::udp_socket(&revoked, (from, 0)), traffic::udp_socket(&kept, (to, 7)));
+    thread::spawn(move || {
+        loop {
+            sender.send_to(b"still here", (to, 7)).ok();
+            thread::sleep(Duration::from_millis(10));
+        }
+    });
+    let (arrived, arrivals) = mpsc::channel();
+    thread::spawn(move || while receiver.recv(&mut [0; 16]).is_ok() && arrived.send(Instant::now()).is_ok() {});
+    wait_for_path(&kept, &agents[0], "direct");
+    wait_for_path(&revoked, &agents[1], "direct");
+
+    // It does not hear of its revocation, and so goes on sending as one that ignores it would.
+    revoked.block("{ tcp, udp }", "6081");
+    let cut_off = Instant::now();
+    wait::until("packets without the relay", || arrivals.try_iter().any(|time| time > cut_off));
+    world.delete(NODE, "laptop");
+    let revocation = Instant::now();
+    wait::until_eq(0, || agents[0].metric(r#"vpc_agent_paths{path="direct"}"#));
+    wait::until("the time to be over", || revocation.elapsed() > Duration::from_secs(3));
+    let last = arrivals.try_iter().last().unwrap_or(revocation).saturating_duration_since(revocation);
+    assert!(last < Duration::from_secs(2), "a packet arrived after {last:?}");
+}
+
+pub fn with_udp_blocked_data_goes_over_the_websocket_and_returns_to_udp() {
+    let (world, _manager, relay) = World::running();
+    let (red, [a, b]) = (world.network("red", json!({})), ["a", "b"].map(Host::new));
+    a.block("udp", "6081");
+    let agents = [&a, &b].map(|host| red.join(host, &[]));
+    agents[0].process.wait_for_log("no answer over UDP from relay relay-1 at 192.0.2.1:6081");
+    let transfers = [(&a, &b), (&b, &a)].map(|(from, to)| Transfer::start(from, to, world.addresses_of(&to.name)[1]));
+    transfers.iter().for_each(Transfer::wait_for_progress);
+    wait_for_path(&a, &agents[0], "websocket");
+    assert!(relay.metric(r#"vpc_relay_sent_bytes_total{path="websocket"}"#) > 8 << 20);
+
+    a.nft("flush ruleset");
+    wait_for_path(&a, &agents[0], "relayed");
+    transfers.iter().for_each(Transfer::wait_for_progress);
+    a.block("udp", "6081");
+    wait_for_path(&a, &agents[0], "websocket");
+    transfers.into_iter().for_each(|transfer| _ = transfer.finish());
+}
+
+/// Serves CONNECT to whoever gives `user:secret`.
+fn start_https_proxy() -> String {
+    let listener = TcpListener::bind((GATEWAY, 0)).unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let lines = BufReader::new(&client).lines().map_while(Result::ok);
+            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            if !head.contains(&"Proxy-Authorization: Basic dXNlcjpzZWNyZXQ=".to_owned()) {
+                client.write_all(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n").ok();
+                continue;
+            }
+            let server = TcpStream::connect(head[0].split(' ').nth(1).unwrap()).unwrap();
+            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").unwrap();
+            for (from, to) in [(&client, &server), (&server, &client)] {
+                let (mut from, mut to) = (from.try_clone().unwrap(), to.try_clone().unwrap());
+                thread::spawn(move || io::copy(&mut from, &mut to));
+            }
+        }
+    });
+    address
+}
+
+pub fn a_member_that_can_reach_only_an_https_proxy_joins_and_sends_through_it() {
+    let (world, _manager, _relay) = World::running();
+    let (red, [a, b]) = (world.network("red", json!({})), ["a", "b"].map(Host::new));
+    let (_b, proxy) = (red.join(&b, &[]), start_https_proxy());
+    a.block("{ tcp, udp }", "6081");
+
+    let mut command = red.agent_command(&a);
+    command.env("HTTPS_PROXY", format!("http://user:misspelt@{proxy}")).env("NO_PROXY", "");
+    let mut refused = Role::with_admin_address("refused", &mut command, a.address.into());
+    refused.process.wait_for_log("it answers 407 to CONNECT 192.0.2.1:6081");
+    refused.process.terminate();
+    assert!(!refused.process.log().contains("misspelt"));
+
+    let agent = join(&red, &a, &[("HTTPS_PROXY", &format!("http://user:secret@{proxy}")), ("NO_PROXY", "")]);
+    let transfer = Transfer::start(&a, &b, world.addresses_of("b")[0]);
+    wait_for_path(&a, &agent, "websocket");
+    transfer.finish();
+}
+
+pub fn a_path_with_a_small_mtu_and_no_icmp_works_and_may_shrink_in_use() {
+    let (world, _manager, _relay) = World::running();
+    let (red, [router, b]) = (world.network("red", json!({})), ["router", "b"].map(Host::new));
+    let a = Host::behind(&router, "a");
+    // Otherwise a batch of small packets crosses a virtual link as one large packet.
+    a.ip("link set eth0 gso_max_segs 1");
+    host::ip("link set bridge0 gso_max_segs 1");
+    drop_forwarded(&router, "meta length > 1000");
+    let _agents = [&a, &b].map(|host| join(&red, host, &[]));
+    let transfers = [(&a, &b), (&b, &a)].map(|(from, to)| Transfer::start(from, to, world.addresses_of(&to.name)[0]));
+    transfers.iter().for_each(Transfer::wait_for_progress);
+    drop_forwarded(&router, "meta length > 576");
+    transfers.into_iter().for_each(|transfer| _ = transfer.finish());
+}
+
+pub fn an_agent_whose_address_changes_carries_on() {
+    let (world, _manager, _relay) = World::running();
+    let (red, [a, b, c]) = (world.network("red", json!({})), ["a", "b", "c"].map(Host::new));
+    let agents = [join(&red, &a, &DIRECT), join(&red, &b, &DIRECT), join(&red, &c, &[])];
+    let address = world.addresses_of("a")[1];
+    let [direct, relayed] = [&b, &c].map(|peer| Transfer::start(peer, &a, address));
+    wait_for_path(&b, &agents[1], "direct");
+
+    a.ip(&format!("address delete {}/24 dev eth0", a.address));
+    a.ip("address add 192.0.2.200/24 dev eth0");
+    relayed.finish();
+    direct.wait_for_progress();
+    wait_for_path(&b, &agents[1], "direct");
+    direct.finish();
+    let others = world.addresses_of("c");
+    wait::until_eq(Ok(vec![others[1]]), || traffic::resolve(&a, "c.member.red.vpc.internal"));
+}
