@@ -43,6 +43,7 @@ jobs:
       # The kubelet needs real root, which a user namespace does not give.
       - name: make test
         run: |
+          sudo modprobe br_netfilter
           sudo --preserve-env=RUSTUP_TOOLCHAIN,CARGO_INCREMENTAL \
             env PATH="$PATH" CARGO_HOME="$HOME/.cargo" RUSTUP_HOME="$HOME/.rustup" .ci/run
 

@@ -35,6 +35,8 @@ manager:
 
 relay:
   replicas: 2
+  # In an upgrade, the time for members to take a new relay as their spare before the next one goes.
+  minReadySeconds: 5
   # How members outside the cluster reach each relay, over TCP and UDP.
   expose:
     # None, HostPort, NodePort or LoadBalancer
@@ -68,6 +70,8 @@ sidecar:
   enabled: true
   # Beside this namespace, kube-system, kube-public and kube-node-lease.
   excludedNamespaces: []
+  # With false, a pod keeps its own addresses from its peers, and all its traffic is relayed.
+  direct: true
   # For TUN mode under a runtime that denies /dev/net/tun to other containers, as runc 1.2.0 to 1.2.3 do.
   privileged: false
   resources:

@@ -43,7 +43,7 @@ impl<'a> Fleet<'a> {
     pub fn busiest(&self, work: impl FnOnce()) -> usize {
         let sent = |relay: &Role| {
             let bytes = |path| relay.metric(&format!(r#"vpc_relay_sent_bytes_total{{path="{path}"}}"#));
-            bytes("member") + bytes("relay")
+            bytes("member") + bytes("relay") + bytes("websocket")
         };
         let before: Vec<_> = self.relays.iter().map(sent).collect();
         work();

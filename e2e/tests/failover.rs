@@ -46,6 +46,18 @@ pub fn a_transfer_arrives_intact_through_a_kill_a_blackhole_and_a_rolling_restar
     assert!(agents.iter().all(|agent| agent.process.lines_with("joined network").len() == 1), "one had no relay");
 }
 
+pub fn over_the_websocket_too_a_transfer_outlives_a_blackholed_relay() {
+    let world = World::start();
+    let (_manager, fleet) = (world.manager(&[]), Fleet::start(&world, 2));
+    let (red, [a, b]) = (world.network("red", json!({})), ["a", "b"].map(Host::new));
+    [&a, &b].into_iter().for_each(|host| host.block("udp", "6081-6082"));
+    let agents = [&a, &b].map(|host| red.join(host, &[]));
+    fleet.settle(&agents);
+    let transfer = Transfer::start(&a, &b, world.addresses_of("b")[0]);
+    fleet.blackhole(fleet.busiest(|| transfer.wait_for_progress()));
+    transfer.finish();
+}
+
 pub fn from_one_far_address_an_agent_finds_the_two_nearest_relays() {
     let world = World::start();
     let (_manager, _fleet) = (world.manager(&[]), Fleet::start(&world, 4));

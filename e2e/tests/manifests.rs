@@ -58,6 +58,7 @@ pub fn bad_ones_are_refused_with_the_field_named() {
             service(json!({"ports": [{"port": 1, "name": "a"}, {"port": 2, "name": "a"}]})),
             "a name of its own",
         ),
+        (SERVICE, "s", service(json!({"ports": [{"port": 80}, {"port": 2, "name": "tcp-80"}]})), "is kept for that"),
         (SERVICE, "s", service(json!({"sessionAffinity": "Cookie"})), "must be None or ClientIP"),
         (SERVICE, "s", service(json!({"trafficDistribution": "Near"})), "must be PreferSameZone"),
         (NODE, "a.b", json!({}), "metadata.name must be a DNS label"),

@@ -8,10 +8,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use crate::harness::{
-    api::NODE,
+    api::{NODE, TUNNEL},
     host::{self, GATEWAY, Host},
     traffic::{self, Transfer},
     wait,
@@ -84,6 +85,8 @@ pub fn behind_port_randomising_nats_members_stay_relayed_and_work() {
 pub fn revoking_a_member_ends_its_direct_traffic_within_two_seconds() {
     let (world, _manager, _relay) = World::running();
     let (red, [kept, revoked]) = (world.network("red", json!({})), ["kept", "revoked"].map(Host::new));
+    let second = world.numbered_relay(2);
+    kept.block("{ tcp, udp }", "6082");
     let agents = [join(&red, &kept, &DIRECT), join(&world.node("laptop", "red", json!({})), &revoked, &DIRECT)];
     let [from, to] = ["revoked", "kept"].map(|name| world.addresses_of(name)[1]);
     let (sender, receiver) = (traffic::udp_socket(&revoked, (from, 0)), traffic::udp_socket(&kept, (to, 7)));
@@ -98,8 +101,13 @@ pub fn revoking_a_member_ends_its_direct_traffic_within_two_seconds() {
     wait_for_path(&kept, &agents[0], "direct");
     wait_for_path(&revoked, &agents[1], "direct");
 
-    // It does not hear of its revocation, and so goes on sending as one that ignores it would.
-    revoked.block("{ tcp, udp }", "6081");
+    wait::until_eq(3, || {
+        world.list(TUNNEL, "").iter().filter(|tunnel| tunnel["status"]["addresses"].is_array()).count()
+    });
+
+    // It does not hear of its revocation, and so goes on sending as one that ignores it would. Nor does its other relay.
+    revoked.block("{ tcp, udp }", "6081-6082");
+    second.process.signal(Signal::SIGSTOP);
     let cut_off = Instant::now();
     wait::until("packets without the relay", || arrivals.try_iter().any(|time| time > cut_off));
     world.delete(NODE, "laptop");

@@ -44,7 +44,7 @@ impl Check {
         match &self.http_path {
             None => drop(TcpStream::connect(self.address.as_str()).await?),
             Some(path) => {
-                let (status, _) = probe::get(&self.address, path).await?;
+                let (status, _) = probe::request(&self.address, path).await?;
                 ensure!((200..400).contains(&status), "it answers {status}");
             }
         }

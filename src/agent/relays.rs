@@ -4,11 +4,11 @@ mod choice;
 mod dialer;
 mod link;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use tokio::{
-    sync::mpsc,
+    sync::{Notify, mpsc},
     time::{Instant, MissedTickBehavior, interval, sleep},
 };
 
@@ -46,8 +46,11 @@ pub struct Relays {
     links: Vec<Link>,
     /// And whether over its WebSocket.
     in_use: Option<(LinkId, bool)>,
-    /// Grows with each switch, and from one process to the next.
+    /// Grows with each switch.
     generation: u64,
+    state_generation: u64,
+    /// Told when a link turns suspect, or no longer is.
+    suspicion: Arc<Notify>,
     last_id: LinkId,
     /// The names of the relays that are joined or being joined.
     joined: Tally<String>,
@@ -70,6 +73,8 @@ impl Relays {
             links: Vec::new(),
             in_use: None,
             generation: 0,
+            state_generation: next_generation(0),
+            suspicion: Arc::default(),
             last_id: 0,
             joined: Tally::default(),
             events: mpsc::channel(MAX_QUEUED_EVENTS),
@@ -96,12 +101,13 @@ impl Relays {
                 }
                 Some(question) = member.questions.recv() => member.on_question(question).into_iter().for_each(|m| self.tell(m)),
                 Ok(()) = member.standing.changed() => {
-                    let standing = *member.standing.borrow();
-                    self.links.iter().for_each(|link| link.send(ToRelay::State(standing)));
+                    self.state_generation = next_generation(self.state_generation);
+                    self.links.iter().for_each(|link| link.send(self.state()));
                 }
                 dialled = self.dialer.next() => if let Some((target, outcome)) = dialled {
                     self.on_dialled(&target, outcome).await?;
                 },
+                () = self.suspicion.notified() => {}
                 _ = chores.tick() => member.do_chores(&mut self.links).await,
                 () = sleep(UNSETTLED_TICK), if !is_settled => {}
             }
@@ -118,6 +124,7 @@ impl Relays {
 
         let standing = |(link, is_leaving): (&Link, &bool)| Standing {
             udp: link.udp,
+            is_suspect: link.is_suspect(),
             is_leaving: *is_leaving,
             is_in_use: self.uses(link.id),
         };
@@ -137,9 +144,7 @@ impl Relays {
         let is_content = self.dialer.steer(&self.links, || Caller::new(options, declared, state, &self.joined));
         self.connections.set(self.links.len() as i64);
         self.member.report(self.links.iter().find(|link| in_use == Some(link.id)));
-        // The WebSocket has no probes of its own.
-        let carrier = self.links.iter().find(|link| self.in_use == Some((link.id, true)));
-        carrier.inspect(|link| link.doubt());
+        self.links.iter().for_each(|link| link.set_carrier(self.in_use == Some((link.id, true))));
         is_content && !leaving.contains(&true)
     }
 
@@ -150,7 +155,7 @@ impl Relays {
         if before == self.in_use {
             return;
         }
-        self.generation = (self.generation + 1).max(chrono::Utc::now().timestamp_millis() as u64);
+        self.generation = next_generation(self.generation);
         link.send(ToRelay::Use { generation: self.generation, web_socket: over_websocket });
         let spool = over_websocket.then(|| link.spool.clone());
         self.member.packets.commands.send(Command::Use { id: link.id, spool }).await;
@@ -199,8 +204,8 @@ impl Relays {
         let (key, addresses) = (terms.binding_key.clone(), terms.udp_addresses.clone());
         let binder = Box::new(Binder::new(terms.welcome.session, key, addresses, std::time::Instant::now()));
         commands.send(Command::Connect { id, binder }).await;
-        let link = Link::start(id, connection, self.events.0.clone(), commands);
-        link.send(ToRelay::State(*self.member.standing.borrow()));
+        let link = Link::start(id, connection, self.events.0.clone(), commands, self.suspicion.clone());
+        link.send(self.state());
         self.links.push(link);
         Ok(())
     }
@@ -275,6 +280,10 @@ impl Relays {
         self.links.iter().position(|link| link.id == id).map(|place| self.links.remove(place))
     }
 
+    fn state(&self) -> ToRelay {
+        ToRelay::State { state: *self.member.standing.borrow(), generation: Some(self.state_generation as i64) }
+    }
+
     fn uses(&self, id: LinkId) -> bool {
         self.in_use.is_some_and(|(used, _)| used == id)
     }
@@ -285,4 +294,9 @@ impl Relays {
             link.send(message);
         }
     }
+}
+
+/// It follows the clock, and so also grows from one process to the next.
+fn next_generation(last: u64) -> u64 {
+    (last + 1).max(chrono::Utc::now().timestamp_millis() as u64)
 }

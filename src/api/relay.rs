@@ -47,8 +47,12 @@ pub struct RelaySpec {
 impl Relay {
     /// Whether members of a network with these labels should be sent there.
     pub fn is_open_to(&self, network_labels: &Labels) -> bool {
-        self.status.as_ref().is_some_and(|status| status.ready == Some(true))
-            && !self.spec.draining
+        self.status.as_ref().is_some_and(|status| status.ready == Some(true)) && self.offers_to_serve(network_labels)
+    }
+
+    /// By its own word, which the manager may not have confirmed yet.
+    pub fn offers_to_serve(&self, network_labels: &Labels) -> bool {
+        !self.spec.draining
             && self.spec.network_selector.as_ref().is_none_or(|selector| selector.matches(network_labels))
     }
 }

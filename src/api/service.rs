@@ -67,6 +67,11 @@ pub struct ServiceSpec {
         "self.all(p, !has(p.name) || self.exists_one(q, has(q.name) && q.name == p.name))",
         "each port needs a name of its own, or none"
     ))]
+    #[x_kube(validation = rule(
+        "self.all(p, !has(p.name) || !p.name.matches('^(tcp|udp|sctp)-[0-9]{1,5}$') \
+         || (int(p.name.split('-')[1]) == p.port && p.name.startsWith(p.protocol.lowerAscii())))",
+        "a name such as tcp-80 is kept for that protocol and port"
+    ))]
     pub ports: Vec<Port>,
     /// ClientIP sends a client's connections to one member, until it has made none for three hours. Absent means None.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -178,7 +183,12 @@ impl Service {
 
     /// Whether the manager has granted the hostname that the spec asks for now.
     pub fn holds_hostname(&self) -> bool {
-        let granted = self.status.as_ref().and_then(|status| status.dns_name.as_deref());
-        granted.is_some_and(|name| name.split('.').take(2).eq([self.hostname(), self.network()]))
+        self.granted_hostname() == Some(self.hostname())
+    }
+
+    /// The hostname that the manager last granted in the network that the spec names now.
+    pub fn granted_hostname(&self) -> Option<&str> {
+        let mut labels = self.status.as_ref()?.dns_name.as_deref()?.split('.');
+        labels.next().filter(|_| labels.next() == Some(self.network()))
     }
 }

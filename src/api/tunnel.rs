@@ -89,6 +89,9 @@ pub struct TunnelStatus {
     /// Whether its agent is shutting down. Absent means no.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub terminating: Option<bool>,
+    /// Of a member's Tunnels, the one with the highest has its latest ready and terminating.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state_generation: Option<i64>,
 }
 
 impl Tunnel {

@@ -1,10 +1,11 @@
 //! `vpc-dataplane ready`. The kubelet puts a command's output in the pod's Events, which it does not do with the
 //! body of an HTTP probe.
 
-use std::{process::ExitCode, time::Duration};
+use std::{pin::pin, process::ExitCode, time::Duration};
 
+use anyhow::Context;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
     net::TcpStream,
     time::{Instant, sleep, timeout},
 };
@@ -50,14 +51,21 @@ async fn wait_for(Options { address, wait }: &Options) -> Result<(), String> {
     }
 }
 
-/// The status and the start of the body. The caller bounds the wait.
-pub async fn get(address: &HostPort, path: &str) -> anyhow::Result<(u16, String)> {
-    let (mut stream, mut reply) = (TcpStream::connect(address.as_str()).await?, Vec::new());
-    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n").as_bytes()).await?;
-    let read = stream.take(MAX_REPLY_BYTES).read_to_end(&mut reply).await;
-    let reply = String::from_utf8_lossy(&reply);
-    let status = reply.strip_prefix("HTTP/").and_then(|line| line.split_whitespace().nth(1)?.parse().ok());
+/// The status and the start of the body.
+async fn get(address: &HostPort, path: &str) -> anyhow::Result<(u16, String)> {
+    let ((status, reply), mut rest) = (request(address, path).await?, Vec::new());
     // A server may reset the connection once it has answered.
-    let status = status.ok_or_else(|| read.map_or_else(Into::into, |_| anyhow::anyhow!("its answer is not HTTP")))?;
-    Ok((status, reply.split_once("\r\n\r\n").unwrap_or_default().1.to_owned()))
+    pin!(reply).read_to_end(&mut rest).await.ok();
+    Ok((status, String::from_utf8_lossy(&rest).split_once("\r\n\r\n").unwrap_or_default().1.to_owned()))
+}
+
+/// The status, as soon as it is there, and the rest of the reply. The caller bounds the wait.
+pub async fn request(address: &HostPort, path: &str) -> anyhow::Result<(u16, impl AsyncRead + use<>)> {
+    let (mut stream, mut line) = (TcpStream::connect(address.as_str()).await?, Vec::new());
+    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n").as_bytes()).await?;
+    let mut reply = BufReader::new(stream.take(MAX_REPLY_BYTES));
+    reply.read_until(b'\n', &mut line).await?;
+    let line = String::from_utf8_lossy(&line);
+    let status = line.strip_prefix("HTTP/").and_then(|line| line.split_whitespace().nth(1)?.parse().ok());
+    Ok((status.context("its answer is not HTTP")?, reply))
 }

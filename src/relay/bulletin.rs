@@ -1,6 +1,11 @@
 //! Tells a relay that has linked to this one who is connected here, and takes its datagrams for them.
 
-use std::{collections::HashSet, convert::Infallible, sync::Arc, time::Instant};
+use std::{
+    collections::{HashMap, HashSet},
+    convert::Infallible,
+    sync::Arc,
+    time::Instant,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use parking_lot::Mutex;
@@ -14,6 +19,7 @@ use super::{
 };
 use crate::{
     auth::{proof::MacKey, random_bytes},
+    overlay::key::PublicKey,
     wire::link::Announcement,
 };
 
@@ -21,10 +27,16 @@ use crate::{
 #[derive(Default)]
 pub struct Bulletin {
     changed: Mutex<HashSet<Spot>>,
+    revoked: Mutex<HashMap<Spot, PublicKey>>,
     arrived: Notify,
 }
 
 impl Bulletin {
+    pub fn post_revocation(&self, spot: Spot, key: PublicKey) {
+        self.revoked.lock().insert(spot, key);
+        self.arrived.notify_one();
+    }
+
     pub fn post(&self, spot: Spot) {
         self.changed.lock().insert(spot);
         self.arrived.notify_one();
@@ -53,6 +65,10 @@ async fn speak(shared: &Shared, welcome: &Announcement, sender: &mut Sender) -> 
     shared.roster.lock().publish_to(&bulletin);
     sender.feed(welcome).await?;
     loop {
+        let revoked = std::mem::take(&mut *bulletin.revoked.lock());
+        for ((segment, index), key) in revoked {
+            sender.feed(&Announcement::Revoked { segment, index, key }).await?;
+        }
         let changed = std::mem::take(&mut *bulletin.changed.lock());
         for spot in changed {
             let place = shared.roster.lock().directory().local(spot).cloned();

@@ -195,8 +195,8 @@ async fn listen(
                     shared.keeper.refresh(&member.tunnel);
                 }
             }
-            ToRelay::State(state) => {
-                if std::mem::replace(&mut *member.state.lock(), state) != state {
+            ToRelay::State { state, generation } => {
+                if std::mem::replace(&mut *member.state.lock(), (state, generation)) != (state, generation) {
                     shared.keeper.refresh(&member.tunnel);
                 }
             }

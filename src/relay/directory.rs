@@ -33,11 +33,16 @@ pub struct Place {
 pub struct Directory {
     places: HashMap<Spot, Vec<Place>>,
     claimants: HashMap<(Segment, String), HashSet<Index>>,
+    /// Sessions that are revoked, at relays that have not said so yet.
+    revoked: HashMap<(Spot, Option<LinkId>), u32>,
 }
 
 impl Directory {
     /// Replaces what the relay behind `link` has at `spot`.
     pub fn set(&mut self, spot @ (segment, index): Spot, link: Option<LinkId>, place: Option<Place>) {
+        if self.revoked.get(&(spot, link)) != place.as_ref().map(|place| &place.session) {
+            self.revoked.remove(&(spot, link));
+        }
         let mut places = self.places.remove(&spot).unwrap_or_default();
         for name in places.iter().flat_map(|place| &place.names) {
             let name = (segment, name.clone());
@@ -55,9 +60,24 @@ impl Directory {
         }
     }
 
-    /// The one that the member has chosen, or else the newest: one that has moved may linger at its old relay.
+    /// On the word of the relay behind `link`, this key's connections at all other relays no longer count.
+    pub fn revoke(&mut self, spot: Spot, key: PublicKey, link: Option<LinkId>) {
+        let others =
+            self.places.get(&spot).into_iter().flatten().filter(|place| place.key == key && place.link != link);
+        self.revoked.extend(others.map(|place| ((spot, place.link), place.session)));
+    }
+
     pub fn current(&self, spot: Spot) -> Option<&Place> {
-        self.at(spot).filter(|place| !place.addresses.is_empty()).max_by_key(|place| (place.generation, place.since))
+        self.ranked(spot).first().copied()
+    }
+
+    /// First the one that the member has chosen, or else the newest: one that has moved may linger at its old relay.
+    pub fn ranked(&self, spot: Spot) -> Vec<&Place> {
+        let counts = |place: &&Place| !place.addresses.is_empty() && !self.revoked.contains_key(&(spot, place.link));
+        let mut places: Vec<_> = self.at(spot).filter(counts).collect();
+        places.sort_by_key(|place| (place.generation, place.since));
+        places.reverse();
+        places
     }
 
     pub fn local(&self, spot: Spot) -> Option<&Place> {

@@ -7,7 +7,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Shared, endpoints::Endpoints, listing, mailbox::Topic};
+use super::{Shared, endpoints::Endpoints, mailbox::Topic};
 use crate::cluster::objects::Readable;
 
 /// Members move all the same if the API is down.
@@ -31,11 +31,10 @@ pub async fn run(shared: &Shared, draining: watch::Sender<bool>, endpoints: Arc<
 
 /// There is no use in waiting for members whose network no other relay serves.
 fn can_anybody_move(shared: &Shared) -> bool {
-    let mut others = shared.registration.relays.all();
-    others.retain(|relay| {
-        relay.readable().is_some_and(|relay| relay.metadata.name.as_ref() != Some(&shared.options.name))
-    });
-    shared.roster.lock().occupied().any(|terms| listing::serving(&others, &terms.labels).next().is_some())
+    let relays = shared.registration.relays.all();
+    let others = relays.iter().filter_map(|relay| relay.readable());
+    let others = others.filter(|relay| relay.metadata.name.as_ref() != Some(&shared.options.name));
+    shared.roster.lock().occupied().any(|terms| others.clone().any(|relay| relay.offers_to_serve(&terms.labels)))
 }
 
 async fn until(holds: impl Fn() -> bool) {

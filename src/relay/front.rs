@@ -97,6 +97,10 @@ async fn open(
     mut deadline: Instant,
 ) -> anyhow::Result<Opened> {
     stream.set_nodelay(true)?;
+    // Load balancers check the port like this, and agents measure their distance.
+    if timeout_at(deadline, stream.peek(&mut [0])).await?.unwrap_or(0) == 0 {
+        return Ok(Opened::Answered);
+    }
     let config = shared.feed.identity.borrow().as_ref().context("no certificate")?.tls.server.clone();
     let stream = timeout_at(deadline, TlsAcceptor::from(config).accept(stream)).await??;
     let has_certificate = tls::is_from_relay(stream.get_ref().1);

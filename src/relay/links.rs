@@ -175,6 +175,10 @@ impl Link<'_> {
                 self.members.remove(&(segment, index));
                 ((segment, index), None)
             }
+            Announcement::Revoked { segment, index, key } => {
+                self.links.shared.roster.lock().learn_revocation((segment, index), key, self.id);
+                return Ok(());
+            }
             Announcement::Welcome { .. } | Announcement::Unknown => return Ok(()),
         };
         self.links.shared.roster.lock().set_place(spot, Some(self.id), place);

@@ -25,7 +25,7 @@ const AFFINITY_SECONDS: u32 = 3 * 3600;
 const MAX_RELAYS: usize = 24;
 const MAX_ADDRESSES: usize = 8;
 
-pub fn serving<'a>(relays: &'a [Arc<Stored<Relay>>], network_labels: &'a Labels) -> impl Iterator<Item = &'a Relay> {
+fn serving<'a>(relays: &'a [Arc<Stored<Relay>>], network_labels: &'a Labels) -> impl Iterator<Item = &'a Relay> {
     relays.iter().filter_map(|relay| relay.readable()).filter(|relay| relay.is_open_to(network_labels))
 }
 
@@ -43,10 +43,12 @@ pub fn relays_for(member: u64, relays: &[Arc<Stored<Relay>>], network_labels: &L
 
 /// A service that has been granted its hostname, and its network.
 pub fn published(service: &Stored<Service>) -> Option<(&str, wire::Service)> {
-    let service = service.readable().filter(|service| service.holds_hostname() && !service.is_terminating())?;
+    let service = service.readable().filter(|service| !service.is_terminating())?;
+    // Virtual IPs stay up while the manager has yet to grant a new hostname.
+    let hostname = service.granted_hostname().filter(|_| service.holds_hostname() || !service.spec.ports.is_empty())?;
     let port = |port: &Port| wire::Port { name: port.name(), protocol: port.protocol.clone(), port: port.port };
     let described = wire::Service {
-        hostname: service.hostname().to_owned(),
+        hostname: hostname.to_owned(),
         vips: service.vips().filter(|_| !service.spec.ports.is_empty()).collect(),
         ports: service.spec.ports.iter().map(port).collect(),
         affinity_seconds: service.has_affinity().then_some(AFFINITY_SECONDS),

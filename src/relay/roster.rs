@@ -35,7 +35,8 @@ pub struct Member {
     pub index: Index,
     pub session: u32,
     pub mailbox: Mailbox,
-    pub state: Mutex<MemberState>,
+    /// With its generation.
+    pub state: Mutex<(MemberState, Option<i64>)>,
     /// Its pod's labels, if they have changed since it joined.
     pub pod_labels: Mutex<Option<Labels>>,
     /// For datagrams that go over its WebSocket.
@@ -241,18 +242,36 @@ impl Roster {
 
     /// Records a connection at this relay, or at the one behind `link`, and tells all whom that concerns.
     pub fn set_place(&mut self, spot: Spot, link: Option<LinkId>, place: Option<Place>) {
+        self.amend(spot, |directory| directory.set(spot, link, place));
+        if link.is_none() {
+            self.bulletins.retain(|bulletin| bulletin.upgrade().inspect(|bulletin| bulletin.post(spot)).is_some());
+        }
+    }
+
+    /// Takes another relay's word, since this one may be cut off from the API.
+    pub fn learn_revocation(&mut self, spot: Spot, key: PublicKey, link: LinkId) {
+        self.amend(spot, |directory| directory.revoke(spot, key, Some(link)));
+        let room = self.networks.values().flatten().find(|room| room.terms.segment == spot.0);
+        let member = room.and_then(|room| room.seats.get(&spot.1)).map(|seat| seat.member.clone());
+        if let Some(member) = member.filter(|member| member.pass.key == key) {
+            self.leave(&member);
+            member.mailbox.close(Reason::Revoked.because("another relay has found its credential revoked"));
+        }
+    }
+
+    fn amend(&mut self, spot: Spot, change: impl FnOnce(&mut Directory)) {
         let key_before = self.directory.current(spot).map(|place| place.key);
-        self.directory.set(spot, link, place);
-        let current = self.directory.current(spot);
-        self.switch.lock().redirect(spot.0, spot.1, current.and_then(|place| Some((place.link?, place.session))));
-        if current.map(|place| place.key) != key_before {
+        change(&mut self.directory);
+        let ranked = self.directory.ranked(spot);
+        let key = ranked.first().map(|place| place.key);
+        let same = ranked.iter().filter(|place| Some(place.key) == key);
+        let elsewhere = same.map_while(|place| Some((place.link?, place.session))).collect();
+        self.switch.lock().redirect(spot.0, spot.1, elsewhere);
+        if key != key_before {
             for follower in self.followers.remove(&spot).unwrap_or_default().into_values() {
                 self.seat_of(&follower).map(|seat| seat.follows.remove(&spot.1));
                 follower.mailbox.post(Topic::Peer(spot.1));
             }
-        }
-        if link.is_none() {
-            self.bulletins.retain(|bulletin| bulletin.upgrade().inspect(|bulletin| bulletin.post(spot)).is_some());
         }
     }
 
@@ -265,6 +284,12 @@ impl Roster {
 
     /// Ends the member's traffic now. Its connection follows when it has read why.
     pub fn expel(&mut self, member: &Member, refusal: Refusal) {
+        // Its other relay may be silent or out of date, and must not keep its direct paths alive.
+        if refusal.reason == Reason::Revoked && self.by_tunnel.contains_key(&member.tunnel) {
+            let (spot, key) = (member.spot(), member.pass.key);
+            self.amend(spot, |directory| directory.revoke(spot, key, None));
+            self.bulletins.iter().filter_map(Weak::upgrade).for_each(|bulletin| bulletin.post_revocation(spot, key));
+        }
         self.leave(member);
         member.mailbox.close(refusal);
     }

@@ -46,7 +46,7 @@ pub struct Switch {
     /// The relays that we may send to.
     links: HashMap<LinkId, Binder>,
     /// Their members, each with its session there.
-    elsewhere: HashMap<(Segment, Index), (LinkId, u32)>,
+    elsewhere: HashMap<(Segment, Index), Vec<(LinkId, u32)>>,
     last_link: LinkId,
     cookie_key: MacKey,
 }
@@ -143,12 +143,13 @@ impl Switch {
         self.links.remove(&id);
     }
 
-    /// Sends a member's datagrams to a session behind a link, or with `None` no longer.
-    pub fn redirect(&mut self, segment: Segment, index: Index, target: Option<(LinkId, u32)>) {
-        match target {
-            Some(target) => self.elsewhere.insert((segment, index), target),
-            None => self.elsewhere.remove(&(segment, index)),
-        };
+    /// Sends a member's datagrams to the first of these sessions whose link works, or with none no longer.
+    pub fn redirect(&mut self, segment: Segment, index: Index, targets: Vec<(LinkId, u32)>) {
+        if targets.is_empty() {
+            self.elsewhere.remove(&(segment, index));
+        } else {
+            self.elsewhere.insert((segment, index), targets);
+        }
     }
 
     /// Rewrites a run of datagrams in place. Neighbours with the same fate share an entry in `verdicts`.
@@ -207,10 +208,12 @@ impl Switch {
     fn forward_from(&self, sender: &Session, header: Header) -> Result<(Header, Next), Dropped> {
         let (receiver, header) = ((sender.segment, header.destination), Header { source: sender.index, ..header });
         let local = self.members.get(&receiver);
-        if let Some(&(link, session)) = self.elsewhere.get(&receiver) {
-            // An idle member is slow to notice that its relay has died. Its spare connection here takes packets too.
-            let link = self.links.get(&link).filter(|link| link.health() == Health::Works || local.is_none());
-            if let Some(remote) = link.and_then(Binder::relay) {
+        if let Some(targets) = self.elsewhere.get(&receiver) {
+            // An idle member is slow to notice that its relay has died. Its spare connection takes packets too.
+            let mut links = targets.iter().filter_map(|&(link, session)| Some((self.links.get(&link)?, session)));
+            let working = links.clone().find(|(link, _)| link.health() == Health::Works);
+            let chosen = working.or_else(|| links.next().filter(|_| local.is_none()));
+            if let Some((remote, session)) = chosen.and_then(|(link, session)| Some((link.relay()?, session))) {
                 return Ok((Header { hop: 1, session, ..header }, Next::Relay(Path { remote, local: None })));
             }
             local.ok_or("no_link")?;
@@ -346,7 +349,7 @@ mod tests {
         let (mut near, mut far, red) = (Switch::default(), Switch::default(), Segment::of("red"));
         let (sender, receiver) = (member(&mut near, "red", 2, 100), member(&mut far, "red", 3, 101));
         let link = near.add_link(Binder::new(far.open_for_relay(key()), key(), vec![path(2).remote], Instant::now()));
-        near.redirect(red, index(3), Some((link, receiver)));
+        near.redirect(red, index(3), vec![(link, receiver)]);
         assert_eq!(send(&mut near, 100, &mut data(sender, 3)), Err("no_link"));
 
         let (_, mut probe) = near.link(link).unwrap().probes(Instant::now(), true)[0];
@@ -357,7 +360,7 @@ mod tests {
         let mut datagram = data(sender, 3);
         assert_eq!(send(&mut near, 100, &mut datagram), Ok(Next::Relay(path(2))));
         assert_eq!(send(&mut far, 101, &mut datagram), Err("unbound_sender"), "a member cannot pass for a relay");
-        far.redirect(red, index(3), Some((7, 7)));
+        far.redirect(red, index(3), vec![(7, 7)]);
         assert_eq!(send(&mut far, 1, &mut datagram), to(101));
         assert_eq!(Header::parse(&datagram).unwrap().source, index(2));
     }

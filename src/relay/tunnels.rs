@@ -193,9 +193,10 @@ fn describe(member: &Member, relay: &str) -> (Tunnel, TunnelStatus) {
     ]));
     let addresses: Vec<_> = member.prefixes().iter().map(ToString::to_string).collect();
     let advertised_routes = if addresses.is_empty() { Vec::new() } else { pass.routes.clone() };
-    let MemberState { ready, terminating } = *member.state.lock();
+    let (MemberState { ready, terminating }, generation) = *member.state.lock();
+    let state_generation = generation.filter(|_| !addresses.is_empty());
     let (ready, terminating) = ((!ready).then_some(false), terminating.then_some(true));
-    (tunnel, TunnelStatus { addresses, advertised_routes, ready, terminating })
+    (tunnel, TunnelStatus { addresses, advertised_routes, ready, terminating, state_generation })
 }
 
 fn identity(pass: &Pass) -> Identity {

@@ -68,7 +68,13 @@ pub enum ToRelay {
     /// Asks where the member's UDP comes from.
     Observe,
     /// Before `Up`, and at each change.
-    State(MemberState),
+    State {
+        #[serde(flatten)]
+        state: MemberState,
+        /// Grows with each change, so that the manager can tell which of a member's relays knows best.
+        #[serde(default)]
+        generation: Option<i64>,
+    },
     /// The member's packets get through, in these families.
     Up(Families),
     /// Asks for a peer, and for every later change to it.

@@ -49,6 +49,12 @@ pub enum Announcement {
         segment: Segment,
         index: Index,
     },
+    /// The member's credential is revoked, wherever else it is connected.
+    Revoked {
+        segment: Segment,
+        index: Index,
+        key: PublicKey,
+    },
     #[serde(other)]
     Unknown,
 }

@@ -1,6 +1,8 @@
 # A Network Load Balancer for each relay. This has not been tried on EKS.
 # It needs an AWS Load Balancer Controller that can serve TCP and UDP on one port.
 relay:
+  # A load balancer takes minutes to send traffic to a new pod.
+  minReadySeconds: 180
   expose:
     type: LoadBalancer
     loadBalancerClass: service.k8s.aws/nlb

@@ -77,7 +77,12 @@ impl Engine {
     pub fn probe(&mut self, now: Instant, output: &mut Output) {
         let Some((ranges, _)) = self.address else { return };
         let mut messages = Outgoing::new();
-        for peer in self.peers.values_mut().filter(|peer| peer.has_session()) {
+        for peer in self.peers.values_mut() {
+            // The peer may have forgotten us, and learns of us again only through a relay.
+            if !peer.has_session() {
+                peer.route.leave_direct(now);
+                continue;
+            }
             peer.route.tick(now, now - peer.last_used, self.candidates.as_deref(), &mut messages);
             peer.tell(&mut messages, ranges, output);
         }

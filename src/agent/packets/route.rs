@@ -42,6 +42,7 @@ pub struct Route {
     next_sizing: Instant,
     round: u8,
     is_round_answered: bool,
+    has_lapsed: bool,
 }
 
 impl Route {
@@ -59,6 +60,7 @@ impl Route {
             next_sizing: now,
             round: 0,
             is_round_answered: false,
+            has_lapsed: false,
         }
     }
 
@@ -71,15 +73,24 @@ impl Route {
         (self.next_offer, self.offer_pause, self.next_sizing) = (now, FIRST_OFFER_PAUSE, now);
     }
 
+    pub fn leave_direct(&mut self, now: Instant) {
+        if self.way.direct.take().is_some() {
+            self.reconsider(now);
+        }
+    }
+
     /// `own` is where we might be reached, or `None` if direct paths are turned off.
     pub fn tick(&mut self, now: Instant, idle: Duration, own: Option<&[SocketAddr]>, out: &mut Outgoing) {
+        self.has_lapsed = idle >= LAPSE;
+        if self.has_lapsed {
+            return self.leave_direct(now);
+        }
         if let Some(address) = self.way.direct {
             if self.pulse.is_due(now, idle < BUSY) {
                 out.push((Some(address), self.ping(now)));
             }
-            if self.pulse.health() == Health::Fails || idle >= LAPSE {
-                self.way.direct = None;
-                self.reconsider(now);
+            if self.pulse.health() == Health::Fails {
+                self.leave_direct(now);
             }
         }
         if idle < BUSY && now >= self.next_sizing {
@@ -127,13 +138,15 @@ impl Route {
                 }
                 self.punches_left = self.punches_left.max(1);
             }
-            (Message::Pong { stamp }, Some(from), Some(_)) if self.way.direct.is_none_or(|used| used == from) => {
+            (Message::Pong { stamp }, Some(from), Some(_))
+                if !self.has_lapsed && self.way.direct.is_none_or(|used| used == from) =>
+            {
                 if self.way.direct.replace(from).is_none() {
                     (self.pulse, self.punches_left, self.next_sizing) = (Pulse::default(), 0, now);
                 }
                 self.pulse.answered(Duration::from_millis(self.stamp(now).wrapping_sub(stamp).into()));
             }
-            (Message::Size { round, class }, ..) => out.push((self.way.direct, Message::SizeSeen { round, class })),
+            (Message::Size { round, class }, from, _) => out.push((from, Message::SizeSeen { round, class })),
             (Message::SizeSeen { round, class }, ..) if round == self.round => {
                 let (size, is_first) =
                     (SIZES[usize::from(class)], !std::mem::replace(&mut self.is_round_answered, true));

@@ -31,6 +31,8 @@ pub fn rank(candidates: &mut [Candidate], member: u64) {
 
 pub struct Standing {
     pub udp: Udp,
+    /// Its WebSocket is slow to answer.
+    pub is_suspect: bool,
     /// The relay drains, or two nearer ones are connected.
     pub is_leaving: bool,
     pub is_in_use: bool,
@@ -38,10 +40,11 @@ pub struct Standing {
 
 /// The place in `links` of the one to use. UDP that works comes first, since a relay that is silent there may be dead.
 pub fn best(links: impl Iterator<Item = Standing>) -> Option<usize> {
-    let merit = |Standing { udp, is_leaving, is_in_use }: &Standing| {
+    let merit = |Standing { udp, is_suspect, is_leaving, is_in_use }: &Standing| {
         let health = [Health::Works, Health::Fails, Health::Unknown].iter().position(|health| *health == udp.health);
         let round_trip = udp.round_trip.filter(|_| udp.health == Health::Works).unwrap_or_default();
-        (health, *is_leaving, if *is_in_use { with_head_start(round_trip) } else { round_trip }, !is_in_use)
+        let is_cut_off = *is_suspect && udp.health != Health::Works;
+        (is_cut_off, health, *is_leaving, if *is_in_use { with_head_start(round_trip) } else { round_trip }, !is_in_use)
     };
     links.enumerate().min_by_key(|(_, link)| merit(link)).map(|(place, _)| place)
 }
@@ -81,6 +84,7 @@ mod tests {
         let keeps = |used: (Health, u64, bool), other: (Health, u64, bool)| {
             let standing = |(health, millis, is_leaving), is_in_use| Standing {
                 udp: Udp { health, round_trip: Some(Duration::from_millis(millis)), moves: 0 },
+                is_suspect: false,
                 is_leaving,
                 is_in_use,
             };

@@ -1,6 +1,14 @@
 //! One connection to a relay, from its welcome on. It has a task of its own, so a relay that hangs holds up no other.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    pin::pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
 use tokio::{
@@ -25,6 +33,8 @@ use crate::{
 /// How long a relay that is in doubt has to show that it is there.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(4);
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+/// With twice the time that the last answer took, how long one may take before the spare is preferred.
+const SUSPECT_AFTER: Duration = Duration::from_millis(400);
 /// Enough to ask for every peer again at once.
 const MAX_QUEUED_MESSAGES: usize = MAX_PEERS + 4096;
 
@@ -54,10 +64,18 @@ struct Signals {
     heard: Notify,
     ping: Notify,
     overflowed: Notify,
+    is_carrier: AtomicBool,
+    is_suspect: AtomicBool,
 }
 
 impl Link {
-    pub fn start(id: LinkId, connection: Connection, events: mpsc::Sender<Event>, commands: Commands) -> Self {
+    pub fn start(
+        id: LinkId,
+        connection: Connection,
+        events: mpsc::Sender<Event>,
+        commands: Commands,
+        suspicion: Arc<Notify>,
+    ) -> Self {
         let Connection { sender, receiver, terms } = connection;
         let (outbox, messages) = mpsc::channel(MAX_QUEUED_MESSAGES);
         let (spool, signals, mut task) = (Arc::<Spool>::default(), Arc::<Signals>::default(), JoinSet::new());
@@ -67,7 +85,7 @@ impl Link {
                 biased;
                 ended = listen(id, receiver, &own, &events, &commands) => ended,
                 ended = speak(sender, messages, &own_spool, &own) => ended,
-                ended = settle_doubts(&own) => ended,
+                ended = settle_doubts(&own, &suspicion) => ended,
                 () = own.overflowed.notified() => Err(anyhow::anyhow!("it does not keep up with our requests")),
             };
             events.send((id, Err(problem))).await.ok();
@@ -92,6 +110,17 @@ impl Link {
         if self.outbox.try_send(message).is_err() {
             self.signals.overflowed.notify_one();
         }
+    }
+
+    /// While data goes over it, it is checked all the time: there are no UDP probes to tell of a dead relay.
+    pub fn set_carrier(&self, is_carrier: bool) {
+        if !self.signals.is_carrier.swap(is_carrier, Relaxed) && is_carrier {
+            self.doubt();
+        }
+    }
+
+    pub fn is_suspect(&self) -> bool {
+        self.signals.is_suspect.load(Relaxed)
     }
 
     /// Ends the link soon unless the relay answers. TCP says nothing when a relay vanishes or our address changes.
@@ -143,12 +172,26 @@ async fn speak(
     }
 }
 
-async fn settle_doubts(signals: &Signals) -> anyhow::Result<Infallible> {
+async fn settle_doubts(signals: &Signals, suspicion: &Notify) -> anyhow::Result<Infallible> {
+    let mut last_answer = Duration::ZERO;
+    let set_suspect = |is_suspect| {
+        signals.is_suspect.store(is_suspect, Relaxed);
+        suspicion.notify_one();
+    };
     loop {
-        signals.doubted.notified().await;
-        let heard = signals.heard.notified();
+        if !signals.is_carrier.load(Relaxed) {
+            signals.doubted.notified().await;
+        }
+        let (mut heard, asked) = (pin!(signals.heard.notified()), Instant::now());
         signals.ping.notify_one();
-        timeout(CHECK_TIMEOUT, heard).await.ok().with_context(|| format!("no answer within {CHECK_TIMEOUT:?}"))?;
+        let patience = (SUSPECT_AFTER + 2 * last_answer).min(CHECK_TIMEOUT);
+        if timeout(patience, &mut heard).await.is_err() {
+            set_suspect(true);
+            let answer = timeout(CHECK_TIMEOUT - patience, heard).await;
+            answer.ok().with_context(|| format!("no answer within {CHECK_TIMEOUT:?}"))?;
+            set_suspect(false);
+        }
+        last_answer = asked.elapsed();
         tokio::time::sleep(CHECK_INTERVAL).await;
     }
 }

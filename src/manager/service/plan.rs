@@ -149,18 +149,18 @@ fn members(service: &Service, facts: &Facts) -> Vec<Member> {
         let Some(member) = member_at(tunnel, facts) else { continue };
         let mut addresses = member.endpoint.addresses.clone();
         addresses.sort();
-        let created = tunnel.creation_timestamp();
-        // One member has a Tunnel at each relay that it is connected to. An older one may be a dead relay's.
+        let recency = (tunnel.status.as_ref().and_then(|status| status.state_generation), tunnel.creation_timestamp());
+        // One member has a Tunnel at each relay that it is connected to. Any of them may be a dead relay's.
         match tunnel.labels().get(labels::AGENT_INSTANCE).map(|instance| seen.entry((instance, addresses))) {
             Some(Entry::Occupied(mut first)) => {
                 let (place, newest): &mut (usize, _) = first.get_mut();
-                if created > *newest {
-                    *newest = created;
+                if recency > *newest {
+                    *newest = recency;
                     members[*place] = Member { endpoint: members[*place].endpoint.clone(), ..member };
                 }
             }
             unseen => {
-                unseen.map(|entry| entry.or_insert((members.len(), created)));
+                unseen.map(|entry| entry.or_insert((members.len(), recency)));
                 members.push(member);
             }
         }
@@ -231,7 +231,7 @@ pub mod tests {
     }
 
     #[test]
-    fn a_members_newest_tunnel_says_whether_it_is_ready() {
+    fn a_members_latest_state_or_else_its_newest_tunnel_says_whether_it_is_ready() {
         let at = |name, year, terminating| {
             let mut tunnel = tunnel(name, "one", &["10.0.0.2"]);
             tunnel.metadata.creation_timestamp = from_value(json!(format!("{year}-01-01T00:00:00Z"))).unwrap();
@@ -243,6 +243,9 @@ pub mod tests {
         };
         assert_eq!(ready([at("a", 2020, true), at("b", 2021, false)]), Some(1));
         assert_eq!(ready([at("a", 2021, true), at("b", 2020, false)]), Some(0));
+        let mut informed = at("a", 2020, true);
+        informed.status.as_mut().unwrap().state_generation = Some(1);
+        assert_eq!(ready([informed, at("b", 2021, false)]), Some(0));
     }
 
     #[test]

@@ -26,8 +26,11 @@ spec:
             - {{ print "--dns-zone=" .Values.manager.dnsZone | quote }}
             {{- include "vpc-operator.logFlags" . | nindent 12 }}
             {{- if .Values.sidecar.enabled }}
-            {{- $logging := list (dict "name" "VPC_LOG_FORMAT" "value" .Values.logFormat) }}
-            {{- $patch := dict "imagePullPolicy" .Values.image.pullPolicy "resources" .Values.sidecar.resources "env" $logging }}
+            {{- $env := list (dict "name" "VPC_LOG_FORMAT" "value" .Values.logFormat) }}
+            {{- if not .Values.sidecar.direct }}
+            {{- $env = append $env (dict "name" "VPC_NO_DIRECT" "value" "true") }}
+            {{- end }}
+            {{- $patch := dict "imagePullPolicy" .Values.image.pullPolicy "resources" .Values.sidecar.resources "env" $env }}
             - {{ include "vpc-operator.image" . | print "--sidecar-image=" | quote }}
             - {{ toJson $patch | print "--sidecar-patch=" | quote }}
             {{- if .Values.sidecar.privileged }}

@@ -9,6 +9,7 @@ metadata:
   {{- include "vpc-operator.metadata" $role | nindent 2 }}
 spec:
   replicas: {{ .Values.relay.replicas }}
+  minReadySeconds: {{ .Values.relay.minReadySeconds }}
   podManagementPolicy: Parallel
   selector:
     matchLabels:
