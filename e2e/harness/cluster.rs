@@ -196,6 +196,7 @@ fn start_api_server(layout: &Layout) -> Process {
         "--tls-private-key-file=api.key",
         "--token-auth-file=tokens.csv",
         "--authorization-mode=RBAC",
+        "--allow-privileged",
         "--service-account-issuer=https://kubernetes.default.svc",
         "--service-account-key-file=api.pub",
         "--service-account-signing-key-file=api.key",

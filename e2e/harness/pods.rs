@@ -104,7 +104,6 @@ pub fn is_ready(object: &Value) -> bool {
 fn layout() -> Layout {
     let flags = [
         "--endpoint-reconciler-type=lease",
-        "--allow-privileged",
         "--kubelet-preferred-address-types=InternalIP",
         // With the node lifecycle controller off, nothing would remove this taint.
         "--disable-admission-plugins=TaintNodesByCondition",

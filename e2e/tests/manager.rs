@@ -60,12 +60,13 @@ pub fn a_missing_crd_namespace_or_permission_is_one_line_and_heals() {
     let cluster = Cluster::start();
     let manager = start_manager(&cluster.kubeconfig, &[]);
     let relay = start_relay(&cluster.kubeconfig, "relay-1", &[]);
-    for role in [&manager, &relay] {
-        role.wait_for_metric(r#"vpc_watch_errors_total{kind="VPCNetwork"}"#, 3);
+    for (role, kind) in [(&manager, "VPCNetwork"), (&relay, "Relay")] {
+        role.wait_for_metric(&format!(r#"vpc_watch_errors_total{{kind="{kind}"}}"#), 3);
+        let plural = format!("{}s", kind.to_lowercase());
         let log = role.process.log();
         assert!(
             log.lines().count() == 1
-                && log.contains("vpcnetworks.vpc.apoxy.dev is not installed: run `kubectl apply -f crds/`"),
+                && log.contains(&format!("{plural}.vpc.apoxy.dev is not installed: run `kubectl apply -f crds/`")),
             "{log}"
         );
         assert!(role.probe("/readyz").starts_with("503 ") && role.probe("/readyz").contains("is not installed"));

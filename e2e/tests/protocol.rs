@@ -54,6 +54,11 @@ pub fn a_join_is_refused_with_its_reason() {
     );
 }
 
+/// The list of relays comes whenever one turns ready.
+fn next(member: &mut Member) -> Value {
+    std::iter::repeat_with(|| member.next()).find(|message| message["type"] != "relays").unwrap()
+}
+
 pub fn a_member_gets_a_snapshot_then_changes_and_peers_only_on_request() {
     let (world, _manager, _relay) = World::running();
     let red = world.network("red", json!({"dns": {"ndots": 3}}));
@@ -61,15 +66,15 @@ pub fn a_member_gets_a_snapshot_then_changes_and_peers_only_on_request() {
     let (mut watcher, _udp) = Member::up(&red, "watcher", 1);
     let settings =
         json!({"type": "network", "domain": "red.vpc.internal", "servers": [], "searchDomains": [], "ndots": 3});
-    assert_eq!(watcher.next(), settings);
-    assert_eq!(watcher.next(), json!({"type": "trust", "bundle": red.ca.trim()}));
-    assert_eq!([watcher.next(), watcher.next()], [json!({"type": "reset"}), json!({"type": "synced"})]);
+    assert_eq!(next(&mut watcher), settings);
+    assert_eq!(next(&mut watcher), json!({"type": "trust", "bundle": red.ca.trim()}));
+    assert_eq!([next(&mut watcher), next(&mut watcher)], [json!({"type": "reset"}), json!({"type": "synced"})]);
 
     let (peer, _udp) = Member::up(&red, "peer", 2);
     let (index, addresses) = (peer.index, world.addresses_of("peer"));
     let selector = json!({"matchLabels": {"tunnel.apoxy.dev/name": "peer"}});
     world.create(SERVICE, "web", json!({"spec": {"networkRef": {"name": "red"}, "selector": selector}}));
-    let changes: Vec<Value> = (0..3).map(|_| watcher.next()).collect();
+    let changes: Vec<Value> = (0..3).map(|_| next(&mut watcher)).collect();
     assert!(changes.contains(&json!({"type": "service", "name": "web", "hostname": "web"})), "{changes:?}");
     for address in &addresses {
         assert!(changes.iter().any(|c| c["type"] == "slice"
@@ -77,16 +82,16 @@ pub fn a_member_gets_a_snapshot_then_changes_and_peers_only_on_request() {
             && c["endpoints"] == json!([{"address": address, "serving": true, "terminating": false}])));
     }
     world.delete(SERVICE, "web");
-    let mut removals: Vec<_> = (0..3).map(|_| watcher.next()["type"].to_string()).collect();
+    let mut removals: Vec<_> = (0..3).map(|_| next(&mut watcher)["type"].to_string()).collect();
     removals.sort();
     assert_eq!(removals, [r#""serviceGone""#, r#""sliceGone""#, r#""sliceGone""#]);
 
     watcher.send(json!({"type": "resolve", "id": 7, "name": "peer.member"}));
-    assert_eq!(watcher.next(), json!({"type": "resolved", "id": 7, "addresses": addresses}));
+    assert_eq!(next(&mut watcher), json!({"type": "resolved", "id": 7, "addresses": addresses}));
     watcher.send(json!({"type": "lookup", "index": index}));
-    assert_eq!(watcher.next(), json!({"type": "peer", "index": index, "key": peer.request["publicKey"]}));
+    assert_eq!(next(&mut watcher), json!({"type": "peer", "index": index, "key": peer.request["publicKey"]}));
     drop(peer);
-    assert_eq!(watcher.next(), json!({"type": "peerGone", "index": index}));
+    assert_eq!(next(&mut watcher), json!({"type": "peerGone", "index": index}));
 
     let (mut returned, _udp) = Member::up(&red, "watcher", 1);
     assert_eq!(watcher.expect("refused")["reason"], "Replaced");

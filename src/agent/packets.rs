@@ -214,11 +214,15 @@ impl Loop {
                 self.uplinks.add(id, *binder);
                 self.probe_relays(now);
             }
-            Command::Disconnect { id } => self.uplinks.remove(id),
+            Command::Disconnect { id } => {
+                self.uplinks.remove(id);
+                self.engine.is_cut_off = !self.uplinks.has_one_in_use();
+            }
             Command::Use { id, spool } => {
                 // What is sealed already names the old session.
                 self.flush_datagrams();
                 self.output.session = self.uplinks.switch_to(id, spool);
+                self.engine.is_cut_off = false;
                 self.engine.reconsider_routes(now);
             }
             Command::Frame(mut frame) => {

@@ -20,8 +20,7 @@ pub async fn run(shared: &Shared, draining: watch::Sender<bool>, endpoints: Arc<
     let own = || shared.registration.relays.get(&shared.options.name);
     let is_announced = || own().is_none_or(|relay| relay.readable().is_none_or(|relay| relay.spec.draining));
     if shared.registration.owns_name() {
-        let unlisted = async { tokio::join!(until(is_announced), endpoints.leave()) };
-        timeout(ANNOUNCE_PATIENCE, unlisted).await.ok();
+        _ = tokio::join!(timeout(ANNOUNCE_PATIENCE, until(is_announced)), endpoints.leave());
     }
     shared.roster.lock().everyone().for_each(|member| member.mailbox.post(Topic::Drain));
     if timeout(shared.options.drain_timeout, until(|| !can_anybody_move(shared))).await.is_err() {

@@ -27,7 +27,7 @@ use crate::{
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 /// The members wait this long to be moved when the API is down.
-const LEAVE_TIMEOUT: Duration = Duration::from_secs(5);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The lock keeps a round and the removal apart. Without a reconciler, a round does nothing.
 pub struct Endpoints(Mutex<Option<Reconciler>>);

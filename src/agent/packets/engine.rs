@@ -45,6 +45,8 @@ pub struct Engine {
     held: usize,
     /// Where peers might reach us. `None` turns direct paths off.
     candidates: Option<Vec<SocketAddr>>,
+    /// With no relay to ask, only known peers can be reached.
+    pub is_cut_off: bool,
 }
 
 /// What waits for a peer's key.
@@ -56,7 +58,15 @@ struct Lookup {
 
 impl Engine {
     pub fn new(key: PrivateKey) -> Self {
-        Self { key, address: None, peers: HashMap::new(), lookups: HashMap::new(), held: 0, candidates: None }
+        Self {
+            key,
+            address: None,
+            peers: HashMap::new(),
+            lookups: HashMap::new(),
+            held: 0,
+            candidates: None,
+            is_cut_off: false,
+        }
     }
 
     /// How many peers there are, and how many of them are reached directly.
@@ -107,6 +117,9 @@ impl Engine {
         if let Some(peer) = self.peers.get_mut(&index) {
             peer.seal(packet, now, output);
             return Ok(packet.len());
+        }
+        if self.is_cut_off {
+            return Err("no_relay");
         }
         let has_room = self.held < MAX_HELD;
         let lookup = self.look_up(index, now, output)?;

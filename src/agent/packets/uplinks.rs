@@ -47,6 +47,10 @@ impl Uplinks {
         self.binder_in_use().map_or(0, |binder| binder.session)
     }
 
+    pub fn has_one_in_use(&self) -> bool {
+        self.in_use.is_some()
+    }
+
     pub fn uses_websocket(&self) -> bool {
         matches!(self.in_use, Some((_, Some(_))))
     }

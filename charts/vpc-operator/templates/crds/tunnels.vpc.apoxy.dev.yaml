@@ -134,6 +134,13 @@ spec:
                 description: Whether its health check passes. Absent means yes.
                 nullable: true
                 type: boolean
+              stateGeneration:
+                description: >-
+                  Of a member's Tunnels, the one with the highest has its latest ready and
+                  terminating.
+                format: int64
+                nullable: true
+                type: integer
               terminating:
                 description: Whether its agent is shutting down. Absent means no.
                 nullable: true

@@ -125,6 +125,11 @@ spec:
                 x-kubernetes-validations:
                 - message: each port needs a name of its own, or none
                   rule: self.all(p, !has(p.name) || self.exists_one(q, has(q.name) && q.name == p.name))
+                - message: a name such as tcp-80 is kept for that protocol and port
+                  rule: >-
+                    self.all(p, !has(p.name) || !p.name.matches('^(tcp|udp|sctp)-[0-9]{1,5}$') ||
+                    (int(p.name.split('-')[1]) == p.port &&
+                    p.name.startsWith(p.protocol.lowerAscii())))
               selector:
                 description: Selects members by the labels of their Tunnels.
                 nullable: true
