@@ -69,3 +69,23 @@ pub async fn request(address: &HostPort, path: &str) -> anyhow::Result<(u16, imp
     let status = line.strip_prefix("HTTP/").and_then(|line| line.split_whitespace().nth(1)?.parse().ok());
     Ok((status.context("its answer is not HTTP")?, reply))
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_status_is_known_while_the_server_keeps_the_connection_open() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string().parse().unwrap();
+        let serve = async {
+            let (mut stream, _) = listener.accept().await.unwrap();
+            stream.write_all(b"HTTP/1.1 204 No Content\r\n").await.unwrap();
+            stream
+        };
+        let (answer, _open) = tokio::join!(timeout(Duration::from_secs(60), request(&address, "/")), serve);
+        assert_eq!(answer.unwrap().unwrap().0, 204);
+    }
+}

@@ -78,3 +78,22 @@ pub fn describe(service: String, slice: &EndpointSlice) -> wire::Slice {
     let ports = slice.ports.iter().flatten().filter_map(port).collect();
     wire::Slice { service, ports, endpoints: slice.endpoints.iter().filter_map(endpoint).collect() }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn virtual_ips_stay_published_through_a_change_of_hostname_but_not_of_network() {
+        let hostname = |network: &str, ports| {
+            let spec = json!({"networkRef": {"name": network}, "hostname": "new", "ports": ports});
+            let status = json!({"dnsName": "old.red.vpc.internal", "vips": ["198.19.0.9"]});
+            let service = from_value(json!({"metadata": {"name": "web"}, "spec": spec, "status": status})).unwrap();
+            published(&service).map(|(_, service)| service.hostname)
+        };
+        assert_eq!(hostname("red", json!([{"port": 80}])).as_deref(), Some("old"));
+        assert_eq!([hostname("blue", json!([{"port": 80}])), hostname("red", json!([]))], [None, None]);
+    }
+}

@@ -363,6 +363,10 @@ mod tests {
         far.redirect(red, index(3), vec![(7, 7)]);
         assert_eq!(send(&mut far, 1, &mut datagram), to(101));
         assert_eq!(Header::parse(&datagram).unwrap().source, index(2));
+
+        let silent = near.add_link(Binder::new(9, key(), vec![path(3).remote], Instant::now()));
+        near.redirect(red, index(3), vec![(silent, 9), (link, receiver)]);
+        assert_eq!(send(&mut near, 100, &mut data(sender, 3)), Ok(Next::Relay(path(2))), "the receiver's spare");
     }
 
     #[test]

@@ -237,6 +237,17 @@ mod tests {
     }
 
     #[test]
+    fn a_late_answer_does_not_revive_an_idle_direct_path() {
+        let (now, own, mut out) = (Instant::now(), [address(0)], Outgoing::new());
+        let mut route = Route::new(now);
+        for (idle, expected) in [(Duration::ZERO, Some(address(1))), (LAPSE, None)] {
+            route.tick(now, idle, Some(&own), &mut out);
+            route.receive(Message::Pong { stamp: 0 }, Some(address(1)), now, Some(&own), &mut out);
+            assert_eq!(route.way().direct, expected);
+        }
+    }
+
+    #[test]
     fn a_peer_cannot_aim_us_at_local_addresses_or_at_all_if_direct_paths_are_off() {
         let listed = ["127.0.0.1:1", "169.254.1.1:80", "[ff02::1]:1", "0.0.0.0:1", "192.0.2.9:0", "192.0.2.1:7"];
         let offer = Message::Offer { candidates: listed.map(|text| text.parse().unwrap()).into(), wants_reply: false };
