@@ -36,7 +36,12 @@ pub fn ip(arguments: &str) -> String {
 /// Runs `nft` in the sandbox itself.
 #[track_caller]
 pub fn nft(script: &str) {
-    run(Command::new(tool("nft")).args(["-f", &sandbox::write("rules.nft", format!("{script}\n"))]));
+    load_rules(Command::new(tool("nft")), script);
+}
+
+#[track_caller]
+fn load_rules(mut nft: Command, script: &str) -> String {
+    run(nft.args(["-f", &sandbox::write("rules.nft", format!("{script}\n"))]))
 }
 
 pub struct Host {
@@ -111,7 +116,7 @@ impl Host {
     }
 
     pub fn nft(&self, script: &str) -> String {
-        run(self.command(tool("nft")).args(["-f", &sandbox::write("rules.nft", format!("{script}\n"))]))
+        load_rules(self.command(tool("nft")), script)
     }
 
     /// Drops what goes to and comes from these ports of other machines. Both are in the syntax of nftables.

@@ -45,9 +45,13 @@ pub struct RelaySpec {
 }
 
 impl Relay {
+    pub fn is_ready(&self) -> bool {
+        self.status.as_ref().is_some_and(|status| status.ready == Some(true))
+    }
+
     /// Whether members of a network with these labels should be sent there.
     pub fn is_open_to(&self, network_labels: &Labels) -> bool {
-        self.status.as_ref().is_some_and(|status| status.ready == Some(true)) && self.offers_to_serve(network_labels)
+        self.is_ready() && self.offers_to_serve(network_labels)
     }
 
     /// By its own word, which the manager may not have confirmed yet.

@@ -21,7 +21,6 @@ use crate::{
         claim::{AGENT_HOLDER, Holder},
         condition::{self, Conditioned},
         node::{Agent, FINALIZER, Node, NodeStatus},
-        relay::Relay,
     },
     cluster::{
         cache::Subscription,
@@ -131,15 +130,11 @@ impl NodeReconciler {
     }
 
     fn relay_addresses(&self, network_labels: &Labels) -> Vec<String> {
-        let serves = |relay: &&Relay| {
-            relay.status.as_ref().is_some_and(|status| status.ready == Some(true))
-                && relay.spec.network_selector.as_ref().is_none_or(|selector| selector.matches(network_labels))
-        };
         let relays = self.context.caches.relays.all();
         let mut addresses: Vec<_> = relays
             .iter()
             .filter_map(|relay| relay.readable())
-            .filter(serves)
+            .filter(|relay| relay.is_open_to(network_labels))
             .flat_map(|relay| relay.spec.addresses.clone())
             .collect();
         addresses.sort();

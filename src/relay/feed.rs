@@ -198,9 +198,8 @@ async fn expire_nodes(roster: Arc<Mutex<Roster>>) -> anyhow::Result<()> {
 
 fn follow_relays(relays: &Cache<Relay>, roster: Arc<Mutex<Roster>>) -> Subscription {
     relays.subscribe(move |change| {
-        let is_ready = |relay: &Relay| relay.status.as_ref().is_some_and(|status| status.ready == Some(true));
         let [old, new] = [&change.old, &change.new]
-            .map(|side| Some(&side.as_ref()?.readable().filter(|relay| is_ready(relay))?.spec));
+            .map(|side| Some(&side.as_ref()?.readable().filter(|relay| relay.is_ready())?.spec));
         if old != new {
             roster.lock().everyone().for_each(|member| member.mailbox.post(Topic::Relays));
         }

@@ -25,17 +25,14 @@ const AFFINITY_SECONDS: u32 = 3 * 3600;
 const MAX_RELAYS: usize = 24;
 const MAX_ADDRESSES: usize = 8;
 
-fn serving<'a>(relays: &'a [Arc<Stored<Relay>>], network_labels: &'a Labels) -> impl Iterator<Item = &'a Relay> {
-    relays.iter().filter_map(|relay| relay.readable()).filter(|relay| relay.is_open_to(network_labels))
-}
-
 /// Of a larger fleet, each member gets a part of its own.
 pub fn relays_for(member: u64, relays: &[Arc<Stored<Relay>>], network_labels: &Labels) -> Vec<RelayInfo> {
     let describe = |relay: &Relay| {
         let addresses = relay.spec.internal_addresses.iter().take(MAX_ADDRESSES / 2).chain(&relay.spec.addresses);
         RelayInfo { name: relay.name_any(), addresses: addresses.take(MAX_ADDRESSES).cloned().collect() }
     };
-    let mut listed: Vec<_> = serving(relays, network_labels).map(describe).collect();
+    let open = relays.iter().filter_map(|relay| relay.readable()).filter(|relay| relay.is_open_to(network_labels));
+    let mut listed: Vec<_> = open.map(describe).collect();
     listed.sort_by_cached_key(|relay| seed_of(format!("{member} {}", relay.name).as_bytes()));
     listed.truncate(MAX_RELAYS);
     listed

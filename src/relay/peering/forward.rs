@@ -27,11 +27,9 @@ use super::{
     fleet::Route,
     meters, status, transport,
 };
-use crate::wire::control::SILENCE_LIMIT;
+use crate::wire::control::{RELAY_HEADER, SILENCE_LIMIT};
 
 const GUARD: &str = "x-kubernetes-peer-proxied";
-/// The caller wants the very relay that it has dialled.
-const PINNED: &str = "x-vpc-relay";
 /// The address that a proxied request came from. It counts only from a relay.
 const CALLER: &str = "x-vpc-caller";
 
@@ -71,7 +69,7 @@ impl Peering {
     pub fn detour(&self, request: &Request<Incoming>) -> Option<Detour> {
         let (target, headers) = (Target::of(request.uri().path())?, request.headers());
         let is_ours = target.version == VERSION && self.served.borrow().contains_key(&target.network);
-        if was_proxied(headers) || headers.contains_key(PINNED) || (is_ours && !self.is_draining()) {
+        if was_proxied(headers) || headers.contains_key(RELAY_HEADER) || (is_ours && !self.is_draining()) {
             return None;
         }
         let route = self.fleet.lock().route(&target, |peer| !self.addresses_of(peer).is_empty(), Instant::now());
