@@ -12,7 +12,6 @@ pub mod grant;
 pub mod lease;
 pub mod network;
 pub mod policy;
-pub mod probe;
 pub mod proxy;
 pub mod relay;
 pub mod selector;

@@ -2,7 +2,6 @@
 
 pub mod certificates;
 pub mod jwt;
-pub mod pending;
 pub mod proof;
 pub mod tls;
 pub mod token;

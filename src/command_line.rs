@@ -5,5 +5,4 @@ pub mod no_proxy;
 pub mod output;
 pub mod ports;
 pub mod state_home;
-pub mod text_file;
 pub mod variables;

@@ -26,6 +26,7 @@ mod reference;
 mod relay;
 mod runtime;
 mod service_proxy;
+mod transport;
 mod types;
 
 use std::process::ExitCode;

@@ -8,3 +8,4 @@ pub mod network;
 pub mod packets;
 pub mod ports;
 pub mod program;
+pub mod text_file;

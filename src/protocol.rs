@@ -2,13 +2,11 @@
 
 pub mod access;
 pub mod binder;
-pub mod channel;
-pub mod connect;
 pub mod control;
 pub mod datagram;
+pub mod frame;
 pub mod link;
 pub mod path_monitor;
 pub mod peers;
 pub mod presence;
 pub mod services;
-pub mod spool;

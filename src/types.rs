@@ -1,8 +1,11 @@
 //! Defines the overlay's addresses, names, labels and keys. It does no I/O and does not depend on Kubernetes.
 
 pub mod address;
+pub mod closed_port;
+pub mod credential;
 pub mod key;
 pub mod labels;
 pub mod names;
+pub mod probe;
 pub mod scope;
 pub mod transport;

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     auth::{tls, token::Token},
-    command_line::text_file,
+    platform::text_file,
 };
 
 pub struct Credentials {

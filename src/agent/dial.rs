@@ -20,19 +20,15 @@ use crate::{
         proof::{MacKey, PrivateKey, Transcript},
         token::Token,
     },
-    protocol::{
-        connect::{self, Failure, Receiver, Sender},
-        control::{
-            self, Credential, Instance, Join, NETWORK_TOKEN, PEER_REMOVAL, POLICY, SERVICE_ACCOUNT, TUNNEL_NODE,
-            ToAgent, ToRelay, Welcome,
-        },
-    },
+    protocol::control::{self, Credential, Instance, Join, PEER_REMOVAL, POLICY, ToAgent, ToRelay, Welcome},
     runtime::{
         in_progress::{InProgress, InProgressGuard},
         retry::Backoff,
     },
+    transport::connect::{self, Failure, Receiver, Sender},
     types::{
         address::{Index, Ranges},
+        credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
         names::HostPort,
     },
 };

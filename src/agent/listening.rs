@@ -22,13 +22,13 @@ use tokio::{
 use self::findings::{Findings, Target};
 use super::{Pools, dns::Resolver};
 use crate::{
-    api::tunnel::{ClosedPort, LOOPBACK_ONLY, NO_ANSWER, NO_LISTENER, NOT_EXPOSED},
     command_line::ports::Protocol,
     platform::{
         network::interfaces,
         ports::{port_check, sockets},
     },
     protocol::control::MemberState,
+    types::closed_port::{ClosedPort, LOOPBACK_ONLY, NO_ANSWER, NO_LISTENER, NOT_EXPOSED},
 };
 
 const INTERVAL: Duration = Duration::from_secs(2);

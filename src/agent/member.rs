@@ -23,7 +23,6 @@ use super::{
     underlay::Underlay,
 };
 use crate::{
-    api::tunnel::ClosedPort,
     platform::network::interfaces,
     protocol::{
         access::{Access, MAX_RULES},
@@ -33,7 +32,7 @@ use crate::{
     },
     runtime::{admin::Readiness, logging::LogOnce},
     service_proxy::Name,
-    types::address::Index,
+    types::{address::Index, closed_port::ClosedPort},
 };
 
 pub const TOPIC: &str = "a relay";

@@ -56,8 +56,9 @@ use crate::{
         poll::Waker,
         udp::{PortReader, Reader},
     },
-    protocol::{binder::Binder, control::MAX_PEERS, spool::Spool},
+    protocol::{binder::Binder, control::MAX_PEERS},
     runtime::{metrics::Metrics, tasks::Tasks},
+    transport::spool::Spool,
     types::address::{Index, Ranges},
 };
 

@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use super::Options;
 use crate::{
     auth::{jwt, token::Token},
-    command_line::text_file,
+    platform::text_file,
     protocol::control::ToRelay,
     types::labels::Labels,
 };

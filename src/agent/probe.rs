@@ -19,7 +19,7 @@ use super::{
     routes::map::Decision,
     userspace::Connector,
 };
-use crate::api::probe::{BUSY, CONNECTED, MAX_PROBES, NOT_ROUTED, ProbeResult, REFUSED, TIMED_OUT, UNREACHABLE};
+use crate::types::probe::{BUSY, CONNECTED, MAX_PROBES, NOT_ROUTED, ProbeResult, REFUSED, TIMED_OUT, UNREACHABLE};
 
 /// This allows for a peer lookup, a WireGuard handshake with one retry, and the TCP handshake.
 const TIMEOUT: Duration = Duration::from_secs(4);

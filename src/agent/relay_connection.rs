@@ -23,10 +23,10 @@ use crate::{
         packets::{Command, Commands, LinkId, Udp},
     },
     auth::trust::Basis,
-    protocol::{
+    protocol::control::{MAX_PEERS, PING_INTERVAL, ToAgent, ToRelay},
+    transport::{
         channel::Incoming,
         connect::{Receiver, Sender},
-        control::{MAX_PEERS, PING_INTERVAL, ToAgent, ToRelay},
         spool::Spool,
     },
 };

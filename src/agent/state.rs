@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::learned::Learned;
 use crate::{
     auth::{proof::PrivateKey, trust::Trust},
-    command_line::text_file,
+    platform::text_file,
     protocol::control::Settings,
     types::address::Ranges,
 };

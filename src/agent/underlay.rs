@@ -12,7 +12,7 @@ use super::{
     https_proxy,
     state::{KnownAddresses, State},
 };
-use crate::{platform::network::routing::BYPASS_MARK, protocol::connect};
+use crate::{platform::network::routing::BYPASS_MARK, transport::connect};
 
 /// Once one of the two lookup methods has an answer, the other gets this much longer.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(250);

@@ -12,10 +12,11 @@ use kube::ResourceExt;
 
 use super::problem::Problem;
 use crate::{
-    api::tunnel::{ClosedPort, Tunnel},
-    protocol::control::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    api::tunnel::Tunnel,
     types::{
         address::base_address,
+        closed_port::ClosedPort,
+        credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
         labels::{self, Labels},
         names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, shorten},
     },

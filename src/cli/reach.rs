@@ -21,11 +21,13 @@ use self::{
 };
 use super::{liveness::Liveness, member::MemberSummary, problem::Problem, session::Session, snapshot::Snapshot};
 use crate::{
-    api::probe::{CONNECTED, ProbeResult},
     command_line::output::{Line, Mark, Report, list},
     policy::{PolicySet, Profile},
     protocol::access::TCP,
-    types::names::parse_dns_label,
+    types::{
+        names::parse_dns_label,
+        probe::{CONNECTED, ProbeResult},
+    },
 };
 
 #[derive(clap::Args)]

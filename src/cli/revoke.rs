@@ -17,8 +17,11 @@ use crate::{
     api::{common::SecretRef, network::VPCNetwork, tunnel::Tunnel, tunnel_node::TunnelNode},
     command_line::output::{Line, Mark, Report, count},
     k8s::objects::Only,
-    protocol::control::{NETWORK_TOKEN, TUNNEL_NODE},
-    types::{labels, names::parse_dns_label},
+    types::{
+        credential::{NETWORK_TOKEN, TUNNEL_NODE},
+        labels,
+        names::parse_dns_label,
+    },
 };
 
 #[derive(clap::Args)]

@@ -16,8 +16,7 @@ use super::{
 use crate::{
     api::{proxy::Proxy, relay::Relay, service::VPCService, tunnel_node::TunnelNode},
     command_line::output::{self, Line, Mark, Report, count, list},
-    protocol::control::TUNNEL_NODE,
-    types::{labels::Labels, names::parse_dns_label},
+    types::{credential::TUNNEL_NODE, labels::Labels, names::parse_dns_label},
 };
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -8,14 +8,17 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use jiff::SignedDuration;
 use socket2::{Domain, Socket, Type};
 
 /// This limit keeps arithmetic on durations and instants from overflowing.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 pub fn parse_duration(text: &str) -> anyhow::Result<Duration> {
-    let parsed = text.parse::<kube::core::Duration>().ok().filter(|parsed| !text.is_empty() && !parsed.is_negative());
-    parsed.map(Duration::from).filter(|parsed| *parsed <= LONGEST).context("expected a duration such as 40s or 1m30s")
+    // As in Go, only zero needs no unit.
+    let parsed = if text == "0" { Some(SignedDuration::ZERO) } else { text.parse().ok() };
+    let parsed = parsed.and_then(|parsed| Duration::try_from(parsed).ok());
+    parsed.filter(|parsed| *parsed <= LONGEST).context("expected a duration such as 40s or 1m30s")
 }
 
 pub fn parse_interval(text: &str) -> anyhow::Result<Duration> {
@@ -114,7 +117,8 @@ mod tests {
     fn durations_are_written_as_in_go() {
         assert_eq!(parse_duration("1m30s").unwrap(), Duration::from_secs(90));
         assert_eq!(parse_duration("250ms").unwrap(), Duration::from_millis(250));
-        for text in ["", "40", "-1s", "soon", "999999h", "1e400s", "99999999999999999999999h"] {
+        assert_eq!(["0", "1.5h", "3us"].map(|text| parse_duration(text).unwrap().as_secs()), [0, 5400, 0]);
+        for text in ["", "40", "1d", "-1s", "soon", "999999h", "1e400s", "99999999999999999999999h"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
         assert!(parse_interval("0s").is_err());

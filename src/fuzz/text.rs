@@ -11,9 +11,9 @@ use crate::{
     command_line::{
         flags::{self, ListenAddr},
         ports::{Exposure, Forward, Protocol},
-        text_file,
     },
     fuzz_target::{Target, texts},
+    platform::text_file,
     runtime::probe,
     types::{
         address::{NetworkPrefix, Overlay, parse_route},

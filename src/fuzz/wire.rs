@@ -11,10 +11,11 @@ use crate::{
     protocol::{
         control::{ToAgent, ToRelay},
         datagram::{Binding, HEADER_BYTES, Header, MTU, Type},
+        frame,
         link::Announcement,
         peers::{self, MAX_CANDIDATES, Message},
-        spool::{self, Spool},
     },
+    transport::spool::Spool,
     types::address::Index,
 };
 
@@ -80,7 +81,7 @@ fn peer_message(input: &[u8]) -> bool {
 /// Checks that packing the parsed datagrams again gives a prefix of the frame.
 fn frame(input: &[u8]) -> bool {
     let (mut frame, spool) = (input.to_vec(), Spool::default());
-    let count = spool::datagrams_in(&mut frame).take_while(|datagram| spool.push(datagram)).count();
+    let count = frame::datagrams_in(&mut frame).take_while(|datagram| spool.push(datagram)).count();
     assert!(input.starts_with(&spool.take().now_or_never().unwrap_or_default().concat()));
     count > 0
 }

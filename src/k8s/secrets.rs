@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     auth::certificates::Pair,
-    command_line::text_file,
+    platform::text_file,
     types::labels::{self, Labels},
 };
 

@@ -25,9 +25,8 @@ use crate::{
         objects::{Readable, Stored},
         secrets, slices,
     },
-    protocol::control::TUNNEL_NODE,
     runtime::tasks::Tasks,
-    types::{labels, names::is_dns_name},
+    types::{credential::TUNNEL_NODE, labels, names::is_dns_name},
 };
 
 /// The index key for a Tunnel that names no relay. No Relay can have this name.

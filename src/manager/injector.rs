@@ -35,16 +35,14 @@ pub use self::sidecar::Template;
 use super::{Options, authority, caches::Caches};
 use crate::{
     api::network::Account,
-    auth::{
-        pending::{Handshakes, Pending},
-        tls,
-    },
+    auth::tls,
     k8s::{
         index::Key,
         objects::Readable,
         secrets::{self, TLS_CERT, TLS_KEY, WEBHOOK_CERTIFICATE},
     },
     runtime::{logging::LogOnce, metrics::Metrics, tasks::Tasks},
+    transport::pending::{Handshakes, Pending},
     types::labels,
 };
 

@@ -43,17 +43,14 @@ use tonic::{Request, Response, Status, Streaming};
 use self::{health::HealthSession, replicas::Replicas, session::Session};
 use super::{Options, caches::Caches, tls_secrets::TlsSecrets};
 use crate::{
-    auth::{
-        pending::{Handshakes, Pending},
-        tls,
-        token::Token,
-    },
+    auth::{tls, token::Token},
     k8s::secrets::{self, TLS_CERT, TLS_KEY, XDS_CERTIFICATE},
     runtime::{
         logging::LogOnce,
         metrics::Metrics,
         tasks::{Tasks, unless},
     },
+    transport::pending::{Handshakes, Pending},
 };
 
 /// The Envoy `node.id` in the bootstrap file, which all replicas of a Proxy share. A replica that keeps this ID is

@@ -13,12 +13,13 @@ use super::{
     services::{Router, Service, Slice},
 };
 use crate::{
-    api::{probe::ProbeResult, tunnel::ClosedPort},
     auth::token::Token,
     types::{
         address::{Index, Ranges},
+        closed_port::ClosedPort,
         key::PublicKey,
         labels::Labels,
+        probe::ProbeResult,
     },
 };
 
@@ -31,9 +32,6 @@ pub const PING_INTERVAL: Duration = Duration::from_secs(5);
 /// Either end gives up a connection on which it has heard nothing for this long.
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(20);
 
-pub const NETWORK_TOKEN: &str = "NetworkToken";
-pub const TUNNEL_NODE: &str = "TunnelNode";
-pub const SERVICE_ACCOUNT: &str = "ServiceAccount";
 /// The audience of pods' ServiceAccount tokens. It keeps a relay from using those tokens anywhere else.
 pub const AUDIENCE: &str = "vpc.apoxy.dev";
 /// With this capability, the agent stops talking to a peer on `peerGone`. Revocation depends on it, so every network

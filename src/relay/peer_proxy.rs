@@ -41,11 +41,11 @@ use self::{
 use super::Shared;
 use crate::{
     api::network::VPCNetwork,
-    auth::pending::Pending,
     command_line::flags::parse_duration,
     k8s::{Cluster, cache::Subscription, objects::Stored},
     protocol::control::Reason,
     runtime::{metrics::Metrics, tasks::Tasks},
+    transport::pending::Pending,
     types::key::sha256_hex,
 };
 

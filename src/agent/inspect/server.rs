@@ -31,12 +31,12 @@ use crate::{
         packets::{Commands, Inquiry, LinkId, Sighting, Survey},
         relay_connection::RelayConnection,
     },
-    api::tunnel::ClosedPort,
     command_line::output::millis,
     protocol::{control::MemberState, datagram::MTU, path_monitor::Health},
     runtime::{admin::Readiness, tasks::Tasks},
     types::{
         address::{Index, Ranges},
+        closed_port::ClosedPort,
         names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, parse_dns_name},
     },
 };

@@ -6,8 +6,8 @@ use std::{
 };
 
 use crate::{
-    api::tunnel::{ClosedPort, MAX_CLOSED_PORTS},
     command_line::ports::Protocol,
+    types::closed_port::{ClosedPort, MAX_CLOSED_PORTS},
 };
 
 /// A server that is merely restarting is back in fewer rounds than this.

@@ -7,7 +7,7 @@ use std::{net::SocketAddr, sync::Arc};
 
 use tokio::sync::mpsc;
 
-use crate::{platform::packets::poll::Waker, protocol::spool, types::address::Index};
+use crate::{platform::packets::poll::Waker, protocol::frame, types::address::Index};
 
 /// Each thread queues at most this many handoffs, of up to 64 KiB each.
 const MAX_HANDOFFS: usize = 64;
@@ -84,7 +84,7 @@ impl Shards {
             self.lost += shard.flush();
         }
         let (open, count) = shard.open.get_or_insert_with(|| (Handoff { origin, frame: Vec::new() }, 0));
-        spool::append(&mut open.frame, packet);
+        frame::append(&mut open.frame, packet);
         *count += 1;
         true
     }

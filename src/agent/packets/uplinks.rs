@@ -9,7 +9,8 @@ use std::{
 use super::DropReason;
 use crate::{
     platform::packets::udp::{Path, Socket},
-    protocol::{binder::Binder, datagram::Header, path_monitor::Health, spool::Spool},
+    protocol::{binder::Binder, datagram::Header, path_monitor::Health},
+    transport::spool::Spool,
 };
 
 /// Identifies one connection to a relay. It is unique for the life of the process.

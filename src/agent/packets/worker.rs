@@ -26,7 +26,7 @@ use crate::{
     },
     protocol::{
         datagram::{HEADER_BYTES, Header, MAX_DATAGRAM_BYTES, Type},
-        spool,
+        frame,
     },
     types::address::Index,
 };
@@ -177,7 +177,7 @@ impl Worker {
         if frame.is_empty() {
             self.last_packet = Some(now);
         }
-        for packet in spool::datagrams_in(&mut frame) {
+        for packet in frame::datagrams_in(&mut frame) {
             match origin {
                 Origin::Host => self.seal(packet, now),
                 Origin::Network(from) => self.receive(from, packet, device, now),

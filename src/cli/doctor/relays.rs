@@ -32,10 +32,8 @@ use crate::{
         Cluster,
         secrets::{self, CA_CERT, TRUST},
     },
-    protocol::{
-        connect::{self, Failure},
-        datagram::{ECHO_BYTES, HEADER_BYTES, Header, Type},
-    },
+    protocol::datagram::{ECHO_BYTES, HEADER_BYTES, Header, Type},
+    transport::connect::{self, Failure},
     types::address::Index,
 };
 

@@ -10,12 +10,10 @@ use serde_json::json;
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    api::{
-        probe::{self, ANNOTATION_PREFIX, BUSY, CONNECTED, NOT_ROUTED, ProbeResult, REFUSED, TIMED_OUT},
-        tunnel::Tunnel,
-    },
+    api::tunnel::Tunnel,
     cli::{member::MemberSummary, snapshot::Snapshot},
     k8s::{Cluster, random_suffix},
+    types::probe::{self, ANNOTATION_PREFIX, BUSY, CONNECTED, NOT_ROUTED, ProbeResult, REFUSED, TIMED_OUT},
 };
 
 /// This must exceed the agent's own timeout, which is 4 s for each of two addresses.

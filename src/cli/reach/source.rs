@@ -12,8 +12,8 @@ use crate::{
     },
     cli::{member::MemberSummary, problem::Problem, snapshot::Snapshot},
     k8s::Cluster,
-    protocol::control::SERVICE_ACCOUNT,
     types::{
+        credential::SERVICE_ACCOUNT,
         labels,
         names::{POD_SUBDOMAIN, is_dns_label, is_dns_name},
     },

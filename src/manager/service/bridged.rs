@@ -34,8 +34,8 @@ use crate::{
         },
         caches::Caches,
     },
-    protocol::control::{MemberState, SERVICE_ACCOUNT},
-    types::{key::seed_of, transport::Family},
+    protocol::control::MemberState,
+    types::{credential::SERVICE_ACCOUNT, key::seed_of, transport::Family},
 };
 
 const GATEWAY_PORTS: RangeInclusive<u16> = 1024..=u16::MAX;

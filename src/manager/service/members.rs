@@ -10,11 +10,11 @@ use crate::{
     api::{
         common::NameRef,
         service::{Endpoint, ResolvedPort, VPCService},
-        tunnel::{ClosedPort, PodRef, Tunnel},
+        tunnel::{PodRef, Tunnel},
     },
     k8s::slices,
     protocol::control::MemberState,
-    types::{address::base_address, labels, names::is_dns_name, transport::Family},
+    types::{address::base_address, closed_port::ClosedPort, labels, names::is_dns_name, transport::Family},
 };
 
 pub type PodState<'a> = &'a (dyn Fn(&PodRef) -> MemberState + Sync);

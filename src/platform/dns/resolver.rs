@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::{resolv_conf, resolved};
-use crate::command_line::text_file;
+use crate::platform::text_file;
 
 /// Returns whether programs that read /etc/resolv.conf go through systemd-resolved.
 pub fn asks_resolved() -> bool {

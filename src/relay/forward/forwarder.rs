@@ -8,7 +8,7 @@ use prometheus::{IntCounter, IntCounterVec};
 use super::switch::{DropReason, Next, SharedSwitch, Source};
 use crate::{
     platform::packets::udp::{Path, PortReader, ReceiveBatch, Socket},
-    protocol::spool,
+    protocol::frame,
     runtime::metrics::Metrics,
 };
 
@@ -60,7 +60,7 @@ impl Forwarder {
     /// Forwards the datagrams in a WebSocket frame. It runs on the task of the connection that received the frame.
     pub fn take_frame(&self, session: u32, frame: &mut [u8]) {
         let mut verdicts = Verdicts::new();
-        for datagram in spool::datagrams_in(frame) {
+        for datagram in frame::datagrams_in(frame) {
             self.forward(&self.socket, Source::WebSocket(session), datagram, datagram.len(), &mut verdicts);
         }
     }

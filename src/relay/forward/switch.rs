@@ -18,8 +18,8 @@ use crate::{
         datagram::{Binding, Cookie, ECHO_BYTES, HEADER_BYTES, Header, Type},
         link::NetworkTag,
         path_monitor::Health,
-        spool::Spool,
     },
+    transport::spool::Spool,
     types::address::Index,
 };
 

@@ -17,11 +17,12 @@ use crate::{
     },
     k8s::objects::{Readable, Stored},
     protocol::{
-        control::{Instance, Join, MAX_ROUTES, NETWORK_TOKEN, PEER_REMOVAL, POLICY, Reason, Refusal, Settings},
+        control::{Instance, Join, MAX_ROUTES, PEER_REMOVAL, POLICY, Reason, Refusal, Settings},
         link::NetworkTag,
     },
     types::{
         address::{Ranges, is_default},
+        credential::NETWORK_TOKEN,
         key::PublicKey,
         labels::{self, Labels},
         names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, parse_dns_label, parse_dns_name, shorten},

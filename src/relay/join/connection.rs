@@ -22,21 +22,24 @@ use super::{
     disclosure,
 };
 use crate::{
-    api::tunnel::{ClosedPort, MAX_CLOSED_PORTS},
     auth::{
-        pending::{Evicted, Pending, Stage},
         proof::{PrivateKey, Transcript},
         token::Token,
     },
-    protocol::{
-        channel::{self, Incoming, Malformed},
-        control::{Join, PING_INTERVAL, Reason, Refusal, SERVICE_ACCOUNT, TUNNEL_NODE, ToAgent, ToRelay, Welcome},
-    },
+    protocol::control::{Join, PING_INTERVAL, Reason, Refusal, ToAgent, ToRelay, Welcome},
     relay::{
         Shared, drain,
         members::{mailbox::Topic, member::MemberConnection, view::View},
     },
-    types::names::is_dns_name,
+    transport::{
+        channel::{self, Incoming, Malformed},
+        pending::{Evicted, Pending, Stage},
+    },
+    types::{
+        closed_port::{ClosedPort, MAX_CLOSED_PORTS},
+        credential::{SERVICE_ACCOUNT, TUNNEL_NODE},
+        names::is_dns_name,
+    },
 };
 
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);

@@ -10,9 +10,12 @@ use crate::{
     api::network::{Account, VPCNetwork},
     auth::token::Token,
     k8s::objects::Readable,
-    protocol::control::{Credential, NETWORK_TOKEN, Reason, Refusal, TUNNEL_NODE},
+    protocol::control::{Credential, Reason, Refusal},
     relay::Shared,
-    types::key::PublicKey,
+    types::{
+        credential::{NETWORK_TOKEN, TUNNEL_NODE},
+        key::PublicKey,
+    },
 };
 
 /// Returns the refusal for a caller that has no credential for `network`, or `None` if it has one. The result does not

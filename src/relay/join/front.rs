@@ -30,12 +30,15 @@ use super::{
     identity,
 };
 use crate::{
-    auth::pending::{Evicted, Pending, Stage},
-    protocol::{channel, control, link},
+    protocol::{control, link},
     relay::{
         Shared,
         mesh::announcer,
         peer_proxy::{self, Peering, Splice, Upstream, status},
+    },
+    transport::{
+        channel,
+        pending::{Evicted, Pending, Stage},
     },
     types::names::is_dns_label,
 };

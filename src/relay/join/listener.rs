@@ -7,9 +7,9 @@ use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 
 use super::front;
 use crate::{
-    auth::pending::Handshakes,
     relay::{Shared, peer_proxy::Peering},
     runtime::logging::LogOnce,
+    transport::pending::Handshakes,
 };
 
 /// The limit on established connections. Pending handshakes do not count, so that strangers cannot exhaust it.

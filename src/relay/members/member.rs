@@ -13,14 +13,12 @@ use tokio::sync::Notify;
 use super::{directory::MemberId, mailbox::Mailbox, probes::Probes};
 use crate::{
     k8s::random_suffix,
-    protocol::{
-        control::{Diagnosis, Families, MemberState, Refusal},
-        spool::Spool,
-    },
+    protocol::control::{Diagnosis, Families, MemberState, Refusal},
     relay::join::{
         addresses::Claimed,
         admission::{self, Admission, Issuer, NetworkConfig},
     },
+    transport::spool::Spool,
     types::{address::Index, labels::Labels},
 };
 

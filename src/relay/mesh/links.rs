@@ -27,7 +27,6 @@ use crate::{
     platform::packets::udp::{Path, Socket},
     protocol::{
         binder::Binder,
-        connect::{self, Receiver, Sender},
         control::PING_INTERVAL,
         link::{self, Announcement},
         path_monitor::Health,
@@ -42,6 +41,7 @@ use crate::{
         },
     },
     runtime::{logging::LogOnce, metrics::Metrics, retry::Backoff},
+    transport::connect::{self, Receiver, Sender},
     types::key::decode_key,
 };
 

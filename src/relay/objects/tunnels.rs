@@ -25,7 +25,7 @@ use crate::{
         controller::{Next, Queue, Reconciler},
         objects::{self, ApiError, Only, Readable, Stored},
     },
-    protocol::control::{Diagnosis, MemberState, NETWORK_TOKEN, Reason, SERVICE_ACCOUNT, TUNNEL_NODE},
+    protocol::control::{Diagnosis, MemberState, Reason},
     relay::{
         join::{
             addresses::{Claimed, check_place, claim_for},
@@ -33,7 +33,10 @@ use crate::{
         },
         members::{mailbox::Topic, member::MemberConnection, revocation::enrolment_deleted, roster::Roster},
     },
-    types::labels,
+    types::{
+        credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+        labels,
+    },
 };
 
 const RECHECK_WITHOUT_NAME: Duration = Duration::from_secs(2);

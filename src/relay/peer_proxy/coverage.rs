@@ -8,18 +8,18 @@ use kube::ResourceExt;
 
 use crate::{
     api::network::{Account, VPCNetwork},
-    auth::{
-        jwt,
-        pending::{Pending, Stage},
-        token::Token,
-    },
+    auth::{jwt, token::Token},
     k8s::objects::Readable,
-    protocol::control::{Credential, KEY_HEADER, NETWORK_TOKEN, Reason, Refusal, TUNNEL_NODE},
+    protocol::control::{Credential, KEY_HEADER, Reason, Refusal},
     relay::{
         Shared,
         join::{admission::Pod, disclosure},
     },
-    types::key::PublicKey,
+    transport::pending::{Pending, Stage},
+    types::{
+        credential::{NETWORK_TOKEN, TUNNEL_NODE},
+        key::PublicKey,
+    },
 };
 
 pub async fn of(shared: &Shared, headers: &HeaderMap, pending: &Pending) -> Result<BTreeSet<String>, Refusal> {

@@ -28,9 +28,9 @@ use super::{
     meters, status, transport,
 };
 use crate::{
-    auth::pending::Pending,
     protocol::control::{RELAY_HEADER, SILENCE_LIMIT},
     relay::join::identity::{self, Revocation},
+    transport::pending::Pending,
 };
 
 const GUARD: &str = "x-kubernetes-peer-proxied";

@@ -14,8 +14,8 @@ use super::Peering;
 use crate::{
     auth::certificates::RELAY_NAME,
     k8s::objects::Readable,
-    protocol::connect,
     relay::join::identity::{self, Revocation},
+    transport::connect,
 };
 
 /// This limit fits a document of 30,000 networks with the longest possible names.

@@ -18,7 +18,7 @@ use tokio_tungstenite::{
     tungstenite::{Message, protocol::WebSocketConfig},
 };
 
-use super::control::{MAX_MESSAGE_BYTES, SILENCE_LIMIT};
+use crate::protocol::control::{MAX_MESSAGE_BYTES, SILENCE_LIMIT};
 
 pub fn config() -> WebSocketConfig {
     // The default buffers of 128 KiB each would dominate a relay's memory.

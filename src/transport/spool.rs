@@ -1,10 +1,15 @@
-//! Queues datagrams for a WebSocket. Each binary frame holds several datagrams, each prefixed with a two-byte length.
+//! Queues datagrams for a WebSocket.
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::datagram::{Header, MAX_DATAGRAM_BYTES};
-use crate::types::address::Index;
+use crate::{
+    protocol::{
+        datagram::{Header, MAX_DATAGRAM_BYTES},
+        frame::append,
+    },
+    types::address::Index,
+};
 
 /// When this many frames are queued, further datagrams are dropped, as in a router. A longer queue would only add
 /// delay.
@@ -64,27 +69,15 @@ impl Queue {
     }
 }
 
-pub fn append(frame: &mut Vec<u8>, datagram: &[u8]) {
-    frame.extend((datagram.len() as u16).to_be_bytes());
-    frame.extend_from_slice(datagram);
-}
-
-/// Iterates over the datagrams in a frame, and stops at the first one that is truncated or empty.
-pub fn datagrams_in(mut frame: &mut [u8]) -> impl Iterator<Item = &mut [u8]> {
-    std::iter::from_fn(move || {
-        let (length, rest) = std::mem::take(&mut frame).split_first_chunk_mut()?;
-        let datagram;
-        (datagram, frame) = rest.split_at_mut_checked(u16::from_be_bytes(*length).into())?;
-        Some(datagram).filter(|datagram| !datagram.is_empty())
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
 
     use super::*;
-    use crate::{protocol::datagram::Type, types::address::tests::index};
+    use crate::{
+        protocol::{datagram::Type, frame::datagrams_in},
+        types::address::tests::index,
+    };
 
     #[test]
     fn a_sender_that_fills_it_leaves_a_bounded_share_to_each_other() {

@@ -16,12 +16,10 @@ use tokio_tungstenite::tungstenite::{
     http::{HeaderValue, StatusCode},
 };
 
-use super::{
-    channel,
-    control::{KEY_HEADER, RELAY_HEADER},
-};
+use super::channel;
 use crate::{
     auth::{certificates::RELAY_NAME, token::Token},
+    protocol::control::{KEY_HEADER, RELAY_HEADER},
     types::key::PublicKey,
 };
 

@@ -3,7 +3,7 @@
 
 use std::net::SocketAddr;
 
-use kube::KubeSchema;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The annotation's key is this prefix followed by the probe's ID. IDs sort by age.
@@ -21,7 +21,7 @@ pub const NOT_ROUTED: &str = "NotRouted";
 pub const BUSY: &str = "Busy";
 const OUTCOMES: [&str; 6] = [CONNECTED, REFUSED, TIMED_OUT, UNREACHABLE, NOT_ROUTED, BUSY];
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ProbeResult {
     /// What follows probe.vpc.apoxy.dev/ in the key of the annotation that has asked for it.
     pub id: String,
