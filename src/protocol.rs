@@ -5,6 +5,7 @@ pub mod binder;
 pub mod control;
 pub mod datagram;
 pub mod frame;
+pub mod ip;
 pub mod link;
 pub mod path_monitor;
 pub mod peers;

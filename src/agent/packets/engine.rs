@@ -32,6 +32,7 @@ use crate::{
         access::Access,
         control::MAX_PEERS,
         datagram::{Header, MTU, Type},
+        ip,
         peers::{self, Message},
     },
     types::{
@@ -166,7 +167,7 @@ impl Engine {
     /// Checks and encrypts a packet from the host, and returns its length.
     pub fn seal(&mut self, packet: &[u8], now: Instant, output: &mut Output) -> Result<usize, DropReason> {
         let (ranges, own) = self.address.ok_or(DropReason::NoRelay)?;
-        let (source, destination) = inner::addresses(packet).ok_or(DropReason::Malformed)?;
+        let (source, destination) = ip::addresses(packet).ok_or(DropReason::Malformed)?;
         // The kernel sends multicast on every new link, which is not worth counting as a drop.
         if destination.is_multicast() {
             return Ok(0);

@@ -25,7 +25,10 @@ use super::{
     refusal,
 };
 use crate::{
-    protocol::access::{Access, Rule, TCP, UDP, protocol_name},
+    protocol::{
+        access::{Access, Rule, TCP, UDP, protocol_name},
+        ip,
+    },
     runtime::logging::Throttle,
     types::{
         address::{Index, Ranges, is_default},
@@ -212,7 +215,7 @@ impl Firewall {
             local_policy.all_flows.fetch_add(1, Relaxed);
         }
         let Err(stop) = verdict else { return Ok(()) };
-        let local = inner::addresses(packet)
+        let local = ip::addresses(packet)
             .map(|(source, destination)| if direction == Direction::In { destination } else { source });
         if access.is_none()
             && local_policy.published.is_none()

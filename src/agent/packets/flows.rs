@@ -6,10 +6,13 @@ use std::{
 };
 
 use super::{
-    inner::{ACK, Body, FIN, Fragment, Inner, RST, SYN, TcpHeader, Tuple},
+    inner::{Body, Fragment, Inner, Tuple},
     refusal,
 };
-use crate::protocol::access::TCP;
+use crate::protocol::{
+    access::TCP,
+    ip::{ACK, FIN, RST, SYN, TcpHeader},
+};
 
 /// This exceeds the two hours after which TCP keepalives start.
 const TCP_IDLE: Duration = Duration::from_secs(3 * 3600);

@@ -11,7 +11,7 @@ use super::{
     engine::{Engine, Introduction},
     firewall::{Firewall, LocalPolicy, Refused},
     flows::Direction,
-    inner::{self, ACK, Body, ICMPV6, SYN, Tuple},
+    inner::{self, Body, Tuple},
     output::Output,
     reassembly::{self, DatagramBuffer, Reassembly},
     refusal,
@@ -22,6 +22,7 @@ use crate::{
     protocol::{
         access::{Access, ICMP, PortRange, Rule, TCP, UDP},
         datagram::{HEADER_BYTES, Header, Type},
+        ip::{self, ACK, ICMPV6, SYN},
     },
     types::key::PublicKey,
 };
@@ -102,7 +103,7 @@ fn firewall(input: &[u8]) -> bool {
                 has_passed = true;
             }
             Err(Refused(_, Some(answer))) => {
-                assert_eq!(inner::addresses(&answer), inner::addresses(packet).map(|(from, to)| (to, from)));
+                assert_eq!(ip::addresses(&answer), ip::addresses(packet).map(|(from, to)| (to, from)));
                 assert_eq!(inner::parse(&answer).and_then(|inner| refusal::of(&answer, inner)), None);
             }
             Err(Refused(_, None)) => {}

@@ -2,11 +2,16 @@
 
 use std::net::IpAddr;
 
-use smoltcp::{phy::ChecksumCapabilities, wire::IpRepr};
-use tun_rs::checksum;
+use smoltcp::{
+    phy::ChecksumCapabilities,
+    wire::{IpRepr, checksum},
+};
 
-use super::inner::{ACK, Body, FIN, ICMPV6, Inner, RST, SYN, Tuple};
-use crate::protocol::access::{ICMP, TCP};
+use super::inner::{Body, Inner, Tuple};
+use crate::protocol::{
+    access::{ICMP, TCP},
+    ip::{ACK, ICMPV6, RST},
+};
 
 /// An ICMP error quotes enough for any transport header after a few extension headers.
 const QUOTED_BYTES: usize = 128;
@@ -17,8 +22,7 @@ pub fn of(packet: &[u8], Inner { tuple, body, .. }: Inner) -> Option<Vec<u8>> {
         Body::Tcp(segment) if segment.flags & RST != 0 => None,
         Body::Tcp(segment) if segment.flags & ACK != 0 => Some(reset(tuple.reversed(), segment.ack)),
         Body::Tcp(segment) => {
-            let length = segment.payload + (segment.flags & (SYN | FIN)).count_ones();
-            Some(tcp(tuple.reversed(), 0, segment.sequence.wrapping_add(length), RST | ACK))
+            Some(tcp(tuple.reversed(), 0, segment.sequence.wrapping_add(segment.sequence_length()), RST | ACK))
         }
         Body::Datagram | Body::EchoRequest => {
             // "Port unreachable" is the only ICMP error that programs treat as a refusal.
@@ -45,11 +49,9 @@ pub fn assemble(source: IpAddr, destination: IpAddr, protocol: u8, payload: &[u8
     let ip = IpRepr::new(source.into(), destination.into(), protocol.into(), payload.len(), 64);
     let mut packet = vec![0; ip.header_len()];
     ip.emit(&mut packet[..], &ChecksumCapabilities::default());
-    let addresses = &packet[if source.is_ipv4() { 12 } else { 8 }..];
-    let pseudo_header =
-        if protocol == ICMP { 0 } else { checksum(addresses, u64::from(protocol) + payload.len() as u64) };
+    let pseudo_header = checksum::pseudo_header(&ip.src_addr(), &ip.dst_addr(), protocol.into(), payload.len() as u32);
+    let sum = checksum::combine(&[checksum::data(payload), if protocol == ICMP { 0 } else { pseudo_header }]);
     packet.extend(payload);
-    packet[ip.header_len() + checksum_at..][..2]
-        .copy_from_slice(&(!checksum(payload, pseudo_header.into())).to_be_bytes());
+    packet[ip.header_len() + checksum_at..][..2].copy_from_slice(&(!sum).to_be_bytes());
     packet
 }

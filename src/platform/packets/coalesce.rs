@@ -6,10 +6,12 @@ use std::ops::Range;
 
 use tun_rs::{VIRTIO_NET_HDR_LEN, checksum};
 
+use crate::protocol::{
+    access::TCP,
+    ip::{ACK, IpPacket, PSH, TcpHeader},
+};
+
 const LARGEST_PACKET: usize = 65_535;
-const TCP: u8 = 6;
-const ACK: u8 = 0x10;
-const PSH: u8 = 0x08;
 
 /// A batch of packets to be written to the TUN device.
 pub struct WriteBatch {
@@ -56,7 +58,7 @@ impl WriteBatch {
     }
 
     pub fn commit(&mut self, size: usize) {
-        let segment = JoinableSegment::parse(&self.next[..size]).filter(|_| self.offload);
+        let segment = self.offload.then(|| JoinableSegment::parse(&self.next[..size])).flatten();
         if let (Some(segment), Some(joined_run)) = (segment, &mut self.open)
             && joined_run.takes(&self.bytes[joined_run.start..], segment, &self.next[..size])
         {
@@ -145,24 +147,17 @@ impl JoinedSegments {
 impl JoinableSegment {
     fn parse(packet: &[u8]) -> Option<Self> {
         const DONT_FRAGMENT: [u8; 2] = [0x40, 0];
-        let ip: &[u8; 40] = packet.first_chunk()?;
-        let tcp_start = match ip[0] {
-            0x45 if ip[9] == TCP && ip[6..8] == DONT_FRAGMENT && checksum(&ip[..20], 0) == 0xffff => 20,
-            0x60..=0x6f if ip[6] == TCP => 40,
-            _ => return None,
-        };
-        let tcp: &[u8; 20] = packet[tcp_start..].first_chunk()?;
-        let headers = tcp_start + usize::from(tcp[12] >> 4) * 4;
-        let payload = packet.len().checked_sub(headers).filter(|payload| *payload > 0 && headers >= tcp_start + 20)?;
+        let ip = IpPacket::parse(packet).filter(|ip| ip.protocol == TCP && !ip.has_options && ip.fragment.is_none())?;
+        let (tcp_start, tcp) = (packet.len() - ip.payload.len(), TcpHeader::parse(ip.payload)?);
+        let has_plain_ip = ip.source.is_ipv6() || packet[6..8] == DONT_FRAGMENT && checksum(&packet[..20], 0) == 0xffff;
         // Joining replaces the checksum, so it is verified first. Otherwise a corrupt segment would become valid.
-        let is_intact = || checksum(&packet[tcp_start..], pseudo_header_sum(packet, tcp_start).into()) == 0xffff;
-        let sequence = u32::from_be_bytes(*tcp[4..].first_chunk()?);
-        (tcp[13] & !PSH == ACK && is_intact()).then_some(Self {
+        let is_intact = || checksum(ip.payload, pseudo_header_sum(packet, tcp_start).into()) == 0xffff;
+        (has_plain_ip && tcp.payload > 0 && tcp.flags & !PSH == ACK && is_intact()).then_some(Self {
             tcp_start,
-            headers,
-            payload,
-            sequence,
-            pushed: tcp[13] & PSH != 0,
+            headers: tcp_start + usize::from(tcp.length?),
+            payload: tcp.payload as usize,
+            sequence: tcp.sequence,
+            pushed: tcp.flags & PSH != 0,
         })
     }
 }

@@ -6,9 +6,12 @@ use super::*;
 use crate::{
     agent::packets::{
         flows::Direction::{In, Out},
-        inner::{ACK, Body, ICMPV6, RST, SYN},
+        inner::Body,
     },
-    protocol::access::{ICMP, PortRange, Rule, TCP, UDP},
+    protocol::{
+        access::{ICMP, PortRange, Rule, TCP, UDP},
+        ip::{self, ACK, ICMPV6, RST, SYN},
+    },
     types::address::tests::{index, ranges},
 };
 
@@ -84,8 +87,7 @@ impl Bench {
     }
 
     fn check(&mut self, packet: &[u8]) -> Result<(), Refused> {
-        let is_ours =
-            inner::addresses(packet).is_some_and(|(source, _)| self.ranges.owner_of(source) == Some(index(2)));
+        let is_ours = ip::addresses(packet).is_some_and(|(source, _)| self.ranges.owner_of(source) == Some(index(2)));
         self.firewall.check(
             self.ranges,
             index(3),
@@ -328,7 +330,7 @@ fn no_bytes_make_it_panic() {
             }
             packet.truncate(random.usize(..2 * packet.len()));
             if let Err(Refused(_, Some(answer))) = b.check(&packet) {
-                assert!(inner::addresses(&answer) == inner::addresses(&packet).map(|(from, to)| (to, from)));
+                assert!(ip::addresses(&answer) == ip::addresses(&packet).map(|(from, to)| (to, from)));
             }
         }
     });

@@ -10,7 +10,11 @@ use smoltcp::{
     wire::{IpProtocol, Ipv4Packet, Ipv6Packet},
 };
 
-use crate::protocol::datagram::MTU;
+use crate::protocol::{
+    access::UDP,
+    datagram::MTU,
+    ip::{IpFragment, IpPacket},
+};
 
 const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;
@@ -80,26 +84,12 @@ pub fn split(packet: &[u8], id: u32) -> Vec<Vec<u8>> {
 impl<'a> Fragment<'a> {
     /// Returns `None` unless the packet is a fragment of a UDP datagram.
     fn parse(packet: &'a [u8]) -> Option<Self> {
-        let (protocol, fragment) = if packet.first()? >> 4 == 4 {
-            let ip = Ipv4Packet::new_checked(packet).ok()?;
-            let key = Key { source: ip.src_addr().into(), destination: ip.dst_addr().into(), id: ip.ident().into() };
-            (
-                ip.next_header(),
-                Self { key, offset: ip.frag_offset().into(), is_last: !ip.more_frags(), bytes: ip.payload() },
-            )
-        } else {
-            let ip = Ipv6Packet::new_checked(packet).ok()?;
-            let (&[next, _, high, low, ref id @ ..], bytes) =
-                ip.payload().split_first_chunk::<IPV6_FRAGMENT_HEADER>()?;
-            let key =
-                Key { source: ip.src_addr().into(), destination: ip.dst_addr().into(), id: u32::from_be_bytes(*id) };
-            (
-                next.into(),
-                Self { key, offset: (u16::from_be_bytes([high, low]) & !7).into(), is_last: low & 1 == 0, bytes },
-            )
-        };
-        let is_sound = !fragment.bytes.is_empty() && fragment.end() <= MAX_BYTES;
-        Some(fragment).filter(|_| protocol == IpProtocol::Udp && is_sound)
+        let IpPacket { source, destination, protocol, fragment, payload: bytes, .. } = IpPacket::parse(packet)?;
+        let IpFragment { id, offset, length, has_more } = fragment?;
+        // The lengths differ if extension headers follow the fragment header.
+        let is_sound = length > 0 && length == bytes.len() && offset + length <= MAX_BYTES;
+        let key = Key { source, destination, id };
+        (protocol == UDP && is_sound).then_some(Self { key, offset, is_last: !has_more, bytes })
     }
 
     fn end(&self) -> usize {

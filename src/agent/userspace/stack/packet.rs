@@ -4,10 +4,12 @@ use std::net::{IpAddr, SocketAddr};
 
 use smoltcp::{
     phy::ChecksumCapabilities,
-    wire::{
-        IpProtocol, IpRepr, Ipv4Packet, Ipv6Packet, TCP_HEADER_LEN, TcpPacket, TcpSeqNumber, UDP_HEADER_LEN, UdpPacket,
-        UdpRepr,
-    },
+    wire::{IpProtocol, IpRepr, TCP_HEADER_LEN, TcpPacket, TcpSeqNumber, UDP_HEADER_LEN, UdpPacket, UdpRepr},
+};
+
+use crate::protocol::{
+    access::{ICMP, TCP, UDP},
+    ip::{ACK, ICMPV6, IpPacket, RST, SYN, TcpHeader},
 };
 
 const HOP_LIMIT: u8 = 64;
@@ -37,74 +39,48 @@ pub enum Packet<'a> {
     Other,
 }
 
-struct Ip<'a> {
-    source: IpAddr,
-    destination: IpAddr,
-    protocol: IpProtocol,
-    payload: &'a [u8],
-}
-
 impl<'a> Packet<'a> {
     /// Checksums are not verified: WireGuard has authenticated every byte.
     pub fn parse(bytes: &'a [u8]) -> Self {
-        Ip::parse(bytes).and_then(Self::inside).unwrap_or(Self::Other)
+        IpPacket::parse(bytes).and_then(Self::inside).unwrap_or(Self::Other)
     }
 
     /// Parses a UDP datagram that was reassembled from fragments.
-    pub fn udp(source: IpAddr, destination: IpAddr, datagram: &'a [u8]) -> Self {
-        Self::inside(Ip { source, destination, protocol: IpProtocol::Udp, payload: datagram }).unwrap_or(Self::Other)
+    pub fn udp(source: IpAddr, destination: IpAddr, payload: &'a [u8]) -> Self {
+        let ip = IpPacket { source, destination, protocol: UDP, fragment: None, has_options: false, payload };
+        Self::inside(ip).unwrap_or(Self::Other)
     }
 
-    fn inside(ip: Ip<'a>) -> Option<Self> {
+    fn inside(ip: IpPacket<'a>) -> Option<Self> {
         match (ip.protocol, ip.payload) {
-            (IpProtocol::Tcp, payload) => {
-                let segment = TcpPacket::new_checked(payload).ok()?;
-                Some(Self::Tcp { ends: ip.ends()?, opens: segment.syn() && !segment.ack() && !segment.rst() })
+            // smoltcp does not read past IPv6 extension headers.
+            _ if ip.has_options && ip.source.is_ipv6() => None,
+            _ if ip.fragment.is_some() => Some(Self::Fragment),
+            (TCP, payload) => {
+                let header = TcpHeader::parse(payload).filter(|header| header.length.is_some())?;
+                Some(Self::Tcp { ends: Ends::of(&ip)?, opens: header.opens() && header.flags & RST == 0 })
             }
-            (IpProtocol::Udp, payload) => {
-                Some(Self::Udp { ends: ip.ends()?, payload: UdpPacket::new_checked(payload).ok()?.payload() })
+            (UDP, payload) => {
+                Some(Self::Udp { ends: Ends::of(&ip)?, payload: UdpPacket::new_checked(payload).ok()?.payload() })
             }
-            (IpProtocol::Icmp, [8, 0, ..]) | (IpProtocol::Icmpv6, [128, 0, ..]) => Some(Self::Ping),
-            (IpProtocol::Icmp, [3, 3, ..]) | (IpProtocol::Icmpv6, [1, 4, ..]) => {
-                let quoted = Ip::parse(ip.payload.get(ICMP_HEADER_BYTES..)?)?;
-                let Ends { local: remote, remote: local } = quoted.ends()?;
+            (ICMP, [8, 0, ..]) | (ICMPV6, [128, 0, ..]) => Some(Self::Ping),
+            (ICMP, [3, 3, ..]) | (ICMPV6, [1, 4, ..]) => {
+                let quoted = IpPacket::parse(ip.payload.get(ICMP_HEADER_BYTES..)?)?;
+                let Ends { local: remote, remote: local } = Ends::of(&quoted)?;
                 // A member may report only its own ports as unreachable.
-                (quoted.protocol == IpProtocol::Udp && remote.ip() == ip.source)
+                (quoted.protocol == UDP && remote.ip() == ip.source)
                     .then_some(Self::PortUnreachable(Ends { local, remote }))
             }
-            (IpProtocol::Ipv6Frag, _) => Some(Self::Fragment),
             _ => None,
         }
     }
 }
 
-impl<'a> Ip<'a> {
-    /// The length field is not used, since ICMP quotes only the start of a packet.
-    fn parse(bytes: &'a [u8]) -> Option<Self> {
-        match bytes.first()? >> 4 {
-            4 if bytes.len() >= 20 => {
-                let header = Ipv4Packet::new_unchecked(bytes);
-                let is_fragment = header.more_frags() || header.frag_offset() != 0;
-                Some(Self {
-                    source: header.src_addr().into(),
-                    destination: header.dst_addr().into(),
-                    protocol: if is_fragment { IpProtocol::Ipv6Frag } else { header.next_header() },
-                    payload: bytes.get(usize::from(header.header_len()).max(20)..)?,
-                })
-            }
-            6 if bytes.len() >= 40 => {
-                let header = Ipv6Packet::new_unchecked(bytes);
-                let (source, destination) = (header.src_addr().into(), header.dst_addr().into());
-                Some(Self { source, destination, protocol: header.next_header(), payload: &bytes[40..] })
-            }
-            _ => None,
-        }
-    }
-
+impl Ends {
     /// Returns the ends as the packet's receiver sees them.
-    fn ends(&self) -> Option<Ends> {
-        let port = |at| Some(u16::from_be_bytes(*self.payload.get(at..)?.first_chunk()?)).filter(|port| *port != 0);
-        Some(Ends { local: (self.destination, port(2)?).into(), remote: (self.source, port(0)?).into() })
+    fn of(ip: &IpPacket) -> Option<Self> {
+        let port = |at| ip.transport_field(at).filter(|port| *port != 0);
+        Some(Self { local: (ip.destination, port(2)?).into(), remote: (ip.source, port(0)?).into() })
     }
 }
 
@@ -122,13 +98,13 @@ pub struct Segment {
 impl Segment {
     /// Returns `None` for a malformed segment or a reset.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let header = TcpPacket::new_checked(Ip::parse(bytes)?.payload).ok().filter(|header| !header.rst())?;
-        Some(Self {
-            sequence: header.seq_number(),
-            length: header.segment_len(),
-            ack: header.ack().then(|| header.ack_number()),
-            window: header.window_len(),
-            is_syn: header.syn(),
+        let header = TcpHeader::parse(IpPacket::parse(bytes)?.transport()?)?;
+        (header.length.is_some() && header.flags & RST == 0).then(|| Self {
+            sequence: TcpSeqNumber(header.sequence.cast_signed()),
+            length: header.sequence_length() as usize,
+            ack: (header.flags & ACK != 0).then_some(TcpSeqNumber(header.ack.cast_signed())),
+            window: header.window,
+            is_syn: header.flags & SYN != 0,
         })
     }
 }
