@@ -1,6 +1,7 @@
 //! Provides what every role's process needs: logs, metrics, health endpoints and task supervision.
 
 pub mod admin;
+pub mod http_client;
 pub mod in_progress;
 pub mod logging;
 pub mod metrics;

@@ -3,13 +3,14 @@
 use std::{fmt, str::FromStr, time::Duration};
 
 use anyhow::{Context, bail, ensure};
+use hyper::Uri;
 use tokio::{
     net::TcpStream,
     sync::watch,
     time::{sleep, timeout},
 };
 
-use crate::{protocol::control::MemberState, runtime::probe, types::names::HostPort};
+use crate::{protocol::control::MemberState, runtime::http_client, types::names::HostPort};
 
 /// A single failed probe must not move traffic to other members.
 const FAILURES_TO_FALL: u32 = 2;
@@ -44,7 +45,7 @@ impl Check {
         match &self.http_path {
             None => drop(TcpStream::connect(self.address.as_str()).await?),
             Some(path) => {
-                let (status, _) = probe::request(&self.address, path).await?;
+                let status = http_client::get(&self.address, path).await?.response.status().as_u16();
                 ensure!((200..400).contains(&status), "it answers {status}");
             }
         }
@@ -72,6 +73,7 @@ impl FromStr for Check {
             }
             _ => bail!(FORM),
         };
+        ensure!(http_path.iter().all(|path| path.parse::<Uri>().is_ok()), "the URL's path has a character to escape");
         Ok(Self { address: address.ok().context(FORM)?, http_path })
     }
 }

@@ -1,16 +1,20 @@
 //! Connects to a relay through the proxy that `HTTPS_PROXY` names.
 
 use anyhow::{Context, ensure};
-use hyper_util::client::proxy::matcher::{Intercept, Matcher};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
+use axum::body::Body;
+use hyper::{Request, header, upgrade};
+use hyper_util::{
+    client::proxy::matcher::{Intercept, Matcher},
+    rt::TokioIo,
 };
+use tokio::net::TcpStream;
 
 use super::underlay::Underlay;
-use crate::{command_line::no_proxy, runtime::probe, types::names::HostPort};
-
-const MAX_REPLY_BYTES: usize = 16 * 1024;
+use crate::{
+    command_line::no_proxy,
+    runtime::http_client::{self, Reply},
+    types::names::HostPort,
+};
 
 /// Returns the proxy for this address, unless there is none or `NO_PROXY` exempts the address.
 pub fn for_address(relay: &HostPort) -> Option<Intercept> {
@@ -36,20 +40,14 @@ pub async fn tunnel(proxy: &Intercept, relay: &HostPort, underlay: &Underlay) ->
     ensure!(proxy.uri().scheme_str() == Some("http"), "only an http:// proxy is supported");
     let addresses = underlay.resolve(&[host_of(proxy)]).await;
     ensure!(!addresses.is_empty(), "its name does not resolve");
-    let mut stream = underlay.connect(addresses).await?;
-    let credential = proxy.basic_auth().and_then(|value| value.to_str().ok());
-    let credential = credential.map(|value| format!("Proxy-Authorization: {value}\r\n")).unwrap_or_default();
-    stream.write_all(format!("CONNECT {relay} HTTP/1.1\r\nHost: {relay}\r\n{credential}\r\n").as_bytes()).await?;
-
-    // The reply is read byte by byte, since the bytes after it belong to TLS.
-    let mut reply = Vec::new();
-    while !reply.ends_with(b"\r\n\r\n") {
-        ensure!(reply.len() < MAX_REPLY_BYTES, "its answer has no end");
-        reply.push(stream.read_u8().await.context("it hung up")?);
-    }
-    let status = probe::status_in(&reply)?;
-    ensure!(status / 100 == 2, "it answers {status} to CONNECT {relay}");
-    Ok(stream)
+    let mut request = Request::connect(relay.as_str()).header(header::HOST, relay.as_str()).body(Body::empty())?;
+    request.headers_mut().extend(proxy.basic_auth().map(|value| (header::PROXY_AUTHORIZATION, value.clone())));
+    let Reply { response, connection: _connection } =
+        http_client::send(underlay.connect(addresses).await?, request).await?;
+    ensure!(response.status().is_success(), "it answers {} to CONNECT {relay}", response.status().as_u16());
+    // In TLS the client speaks first, so the proxy has sent nothing after its answer.
+    let tunnel = upgrade::on(response).await?.downcast::<TokioIo<TcpStream>>().ok().filter(|it| it.read_buf.is_empty());
+    Ok(tunnel.context("it sends data after its answer to CONNECT")?.io.into_inner())
 }
 
 #[cfg(test)]

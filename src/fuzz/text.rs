@@ -14,7 +14,6 @@ use crate::{
     },
     fuzz_target::{Target, texts},
     platform::text_file,
-    runtime::probe,
     types::{
         address::{NetworkPrefix, Overlay, parse_route},
         key::PublicKey,
@@ -37,7 +36,6 @@ pub const TARGETS: &[Target] = &[
         check: file,
         examples: || vec![b"\xef\xbb\xbf a \r\n\nb".into(), b"\xff\xfea\0\n\0b\0".into()],
     },
-    Target { name: "http_status", check: status, examples: || texts(&["HTTP/1.1 200 OK\r\n\r\n", "HTTP/1.0 407\r\n"]) },
 ];
 
 const FLAGS: &[&str] =
@@ -137,12 +135,5 @@ fn file(input: &[u8]) -> bool {
     assert!(text.lines().all(|line| !line.is_empty() && line.trim() == line));
     let utf16: Vec<_> = [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_be_bytes).collect();
     assert_eq!([text_file::tidy(text.as_bytes()), text_file::tidy(&utf16)], [Some(text.clone()), Some(text)]);
-    true
-}
-
-fn status(input: &[u8]) -> bool {
-    let Ok(status) = probe::status_in(input) else { return false };
-    let text = String::from_utf8_lossy(input);
-    assert!(text.starts_with("HTTP/") && text.lines().next().unwrap().contains(&format!("{status:03}")));
     true
 }

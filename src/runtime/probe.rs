@@ -1,20 +1,17 @@
 //! Implements `vpc-dataplane ready`, an exec probe. The kubelet copies an exec probe's output into the pod's Events,
 //! but not the body of an HTTP probe.
 
-use std::{pin::pin, process::ExitCode, time::Duration};
+use std::{process::ExitCode, time::Duration};
 
-use anyhow::Context;
-use tokio::{
-    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::TcpStream,
-    time::{Instant, sleep, timeout},
-};
+use axum::body::{Body, to_bytes};
+use tokio::time::{Instant, sleep, timeout};
 
+use super::http_client::{self, Reply};
 use crate::{command_line::flags::parse_duration, types::names::HostPort};
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(25);
-const MAX_REPLY_BYTES: u64 = 16 * 1024;
+const MAX_BODY_BYTES: usize = 1 << 20;
 
 #[derive(clap::Args, Debug)]
 pub struct Options {
@@ -50,46 +47,10 @@ async fn wait_for(Options { address, wait }: &Options) -> Result<(), String> {
     }
 }
 
-/// Returns the status code and the start of the body.
+/// Returns the status code and the body.
 async fn get(address: &HostPort, path: &str) -> anyhow::Result<(u16, String)> {
-    let ((status, reply), mut rest) = (request(address, path).await?, Vec::new());
-    // A read error is ignored, because a server may reset the connection once it has answered.
-    pin!(reply).read_to_end(&mut rest).await.ok();
-    Ok((status, String::from_utf8_lossy(&rest).split_once("\r\n\r\n").unwrap_or_default().1.to_owned()))
-}
-
-/// Returns the status code as soon as it arrives, with a reader for the rest. The caller must apply a timeout.
-pub async fn request(address: &HostPort, path: &str) -> anyhow::Result<(u16, impl AsyncRead + use<>)> {
-    let (mut stream, mut line) = (TcpStream::connect(address.as_str()).await?, Vec::new());
-    stream.write_all(format!("GET {path} HTTP/1.1\r\nHost: {address}\r\nConnection: close\r\n\r\n").as_bytes()).await?;
-    let mut reply = BufReader::new(stream.take(MAX_REPLY_BYTES));
-    reply.read_until(b'\n', &mut line).await?;
-    Ok((status_in(&line)?, reply))
-}
-
-/// Parses the status code from the start of an HTTP response.
-pub fn status_in(reply: &[u8]) -> anyhow::Result<u16> {
-    let line = String::from_utf8_lossy(reply.split(|byte| *byte == b'\n').next().unwrap_or_default());
-    let status = line.strip_prefix("HTTP/").and_then(|line| line.split_whitespace().nth(1)?.parse().ok());
-    status.filter(|status| (100..1000).contains(status)).context("its answer is not HTTP")
-}
-
-#[cfg(test)]
-mod tests {
-    use tokio::net::TcpListener;
-
-    use super::*;
-
-    #[tokio::test]
-    async fn the_status_is_known_while_the_server_keeps_the_connection_open() {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let address = listener.local_addr().unwrap().to_string().parse().unwrap();
-        let serve = async {
-            let (mut stream, _) = listener.accept().await.unwrap();
-            stream.write_all(b"HTTP/1.1 204 No Content\r\n").await.unwrap();
-            stream
-        };
-        let (answer, _open) = tokio::join!(timeout(Duration::from_secs(60), request(&address, "/")), serve);
-        assert_eq!(answer.unwrap().unwrap().0, 204);
-    }
+    let Reply { response, connection: _connection } = http_client::get(address, path).await?;
+    let status = response.status().as_u16();
+    let body = to_bytes(Body::new(response.into_body()), MAX_BODY_BYTES).await?;
+    Ok((status, String::from_utf8_lossy(&body).into_owned()))
 }

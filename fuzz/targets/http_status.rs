@@ -1,2 +1,0 @@
-#![no_main]
-vpc_operator_fuzz::target!();
