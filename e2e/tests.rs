@@ -1,4 +1,4 @@
-//! Every test. One that is not listed here is dead code, which clippy refuses.
+//! Lists every test. A test that is not listed here is dead code, which clippy rejects.
 
 mod accounts;
 mod agent;

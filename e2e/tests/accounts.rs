@@ -1,4 +1,4 @@
-//! Joining with a ServiceAccount's token. The pods here are objects only; `pods` has running ones.
+//! Tests joining with a ServiceAccount's token. The pods here are only API objects, and `pods` tests running ones.
 
 use nix::sys::signal::Signal;
 use serde_json::json;

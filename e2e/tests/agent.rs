@@ -1,4 +1,4 @@
-//! The agent on its host.
+//! Tests the agent on its host.
 
 use std::{fs, process::Command};
 
@@ -42,7 +42,7 @@ pub fn its_address_lasts_as_long_as_its_key_and_it_leaves_nothing_behind() {
     run_once(Process::terminate);
     assert_ne!(fs::read(scratch().join("state-a/private.key")).unwrap(), key);
 
-    // As when two relays admit a new key at once.
+    // A second claim for one member can appear when two relays admit a new key at the same time.
     let _agent = red.join(&host, &[]);
     let claims =
         wait::until_some("one member's claim", || Some(world.names(CLAIM, "")).filter(|names| names.len() == 2));
@@ -73,7 +73,7 @@ pub fn a_wrong_token_network_or_certificate_is_one_line_and_it_keeps_trying() {
             "its certificate is not trusted: --ca-file must hold",
         ),
     ];
-    // Once this works, the relay knows the network.
+    // Once this join succeeds, the relay knows the network.
     Member::up(&red, "witness", 1);
     let hosts = ["a", "b", "c"].map(Host::new);
     let agents: Vec<_> =
@@ -85,7 +85,7 @@ pub fn a_wrong_token_network_or_certificate_is_one_line_and_it_keeps_trying() {
         assert!(agent.probe("/readyz").starts_with("503 ") && agent.probe("/readyz").contains(line));
     }
 
-    // As Windows saves them.
+    // The files get a byte order mark and CRLF line endings, as when Windows saves them.
     sandbox::write("wrong.token", format!("\u{feff} {}\t\r\n\r\n", red.token));
     sandbox::write("wrong.crt", format!("\u{feff}\r\n  {}", red.ca.replace('\n', " \r\n  ")));
     for name in ["a", "c"] {

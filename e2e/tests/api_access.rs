@@ -1,4 +1,4 @@
-//! The programs' ways to the API server, each beside kubectl's.
+//! Tests how the programs connect to the API server, and compares each way with kubectl.
 
 use std::{
     fs,
@@ -24,7 +24,7 @@ use crate::harness::{
 };
 
 const OWN_CA: &str = "own-ca.test";
-/// Only the proxies know the way there.
+/// An API server URL that is reachable only through the proxies.
 const BY_NAME: &str = "https://kubernetes.default.svc";
 
 pub fn proxies_certificates_and_retries_work_as_for_kubectl_and_a_dead_connection_is_noticed() {
@@ -39,7 +39,7 @@ pub fn proxies_certificates_and_retries_work_as_for_kubectl_and_a_dead_connectio
     cluster.install_chart();
     let proxies = Proxies::start((GATEWAY, 6443).into());
 
-    // All programs share the client, so the node stands for those that keep running.
+    // All programs share the API client, so the node process represents all the long-running ones.
     let (machine, at) = (Host::new("machine"), proxies.address);
     let mut node = machine.command(DATAPLANE);
     node.env("KUBECONFIG", &cluster.kubeconfig).envs([("HTTPS_PROXY", "127.0.0.1:1"), ("NO_PROXY", "192.0.2.0/24")]);
@@ -109,7 +109,7 @@ fn behind_a_busy_front(cluster: &Cluster) -> (Process, String) {
     (plain, format!("http://{}", busy_front("127.0.0.1:8001".parse().unwrap())))
 }
 
-/// The open connections fall silent, and new ones work, as when another server has taken over the address.
+/// Drops the packets of open connections but allows new ones, as when another server has taken over the address.
 fn a_watch_whose_server_has_vanished_lists_again(machine: &Host, node: &Role) {
     let lists = || node.metric("vpc_watch_lists_total{kind=\"Service\"}");
     let before = lists();

@@ -1,4 +1,4 @@
-//! `serviceRef` and `publish` on an API server. `pods` has them with real pods.
+//! Tests `serviceRef` and `publish` against an API server. The `pods` module tests them with real pods.
 
 use std::{
     io::ErrorKind,
@@ -82,7 +82,7 @@ pub fn a_service_ref_says_why_it_fails_and_its_gate_waits_for_every_gateway() {
             gate(name).starts_with("False: a gateway has yet to acknowledge")
         });
     };
-    // Cut off from the API, it hears of no backend, and stays a member.
+    // A gateway that is cut off from the API server learns of no new backend, but stays a member.
     hosts[1].block("tcp", "6443");
     add_pod("db-1", "192.0.2.201");
     hosts[1].nft("flush ruleset");
@@ -178,7 +178,7 @@ pub fn a_node_opens_only_the_ports_that_a_published_service_lists() {
     let red = world.network("red", json!({}));
     let [node, listed, bare] = ["node-a", "listed", "bare"].map(Host::new);
     opt_in(&world, NAMESPACES, "default", json!("red"));
-    // The node joins after both are there, and so hears of both at once.
+    // The node joins after both services exist, so it learns of both at once.
     let _agents = [(&bare, Value::Null), (&listed, json!([{"port": 8000, "targetPort": 80}]))].map(|(host, ports)| {
         [22, 80].into_iter().for_each(|port| lan::tell_source(host, port));
         let agent = red.join(host, &[&format!("--label=app={}", host.name)]);

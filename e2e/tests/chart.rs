@@ -1,4 +1,4 @@
-//! The chart as text, and what it makes of its values on an API server. `pods` runs it.
+//! Tests the chart's text, and the objects that its values produce on an API server. The `pods` module runs it.
 
 use std::process::Command;
 

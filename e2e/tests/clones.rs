@@ -1,4 +1,4 @@
-//! Two agents with one key.
+//! Tests two agents that have the same key.
 
 use std::{
     fs,
@@ -26,7 +26,7 @@ pub fn the_first_keeps_its_address_while_it_lives_and_a_restart_is_not_refused()
     let (_manager, mut fleet) = (world.manager(&[]), Fleet::start(&world, 2));
     let (red, [original, clone, client]) =
         (world.network("red", json!({})), ["original", "clone", "client"].map(Host::new));
-    // It has only the first relay, so that the second must ask for it.
+    // The original reaches only the first relay, so the second relay must ask the first about it.
     original.block("{ tcp, udp }", "6082");
     let (mut first, _client) = (red.join(&original, &[]), red.join(&client, &[]));
     let address: IpAddr = world.addresses_of("original")[1];
@@ -47,14 +47,14 @@ pub fn the_first_keeps_its_address_while_it_lives_and_a_restart_is_not_refused()
     assert!(world.names(TUNNEL, "tunnel.apoxy.dev/name=clone").is_empty() && first.metric(REFUSALS) == 0);
     assert!(world.list(CLAIM, "").iter().all(|claim| !claim["spec"]["names"].to_string().contains("clone")));
 
-    // While its relay is away, the clone may get in. But the first has held the key for longer.
+    // While the original's relay is down, the clone may be admitted. The original wins, as it has held the key longer.
     fleet.kill(1);
     fleet.start_again(1);
     first.wait_for_metric(r#"vpc_agent_joins_total{result="Admitted"}"#, 2);
     wait::until("the clone to give way", || second.probe("/readyz").contains("another running agent has this key"));
     wait::until("the first", || lan::source_seen(&client, (address, 80), GLANCE).is_ok());
 
-    // Its connection lingers, as after a power cut, and the machine comes back with another address.
+    // The original's connection lingers, as after a power cut, and the machine comes back with another address.
     second.process.kill();
     original.ip("link set eth0 down");
     first.process.signal(Signal::SIGSTOP);

@@ -1,4 +1,4 @@
-//! How soon a crash shows in services and in the discovery Service, with the default timing.
+//! Tests how soon a crash shows in services and in the discovery Service, with the default timing.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ fn relay_on(world: &World, host: &Host) -> Role {
     Role::with_admin_address(&host.name, &mut command, host.address.into()).ready()
 }
 
-/// Drops the packets between a host and these others, and tells nobody.
+/// Silently drops the packets between `host` and the hosts in `from`.
 fn separate(host: &Host, from: &[&Host]) {
     let others = from.iter().map(|other| other.address.to_string()).collect::<Vec<_>>().join(", ");
     host.nft(&format!(
@@ -30,13 +30,13 @@ fn separate(host: &Host, from: &[&Host]) {
     ));
 }
 
-/// All of this happens at once:
+/// Causes all of these faults at once:
 ///
-/// | Relay | Its fault | Is |
+/// | Relay | Fault | Expected state |
 /// |---|---|---|
-/// | `lost` | Its machine goes, with a member and the leading manager | Dead |
-/// | `no-api` | It reaches neither the API nor `no-peers` | Alive, on the word of `healthy` |
-/// | `no-peers` | It reaches no relay | Alive, by its own answers |
+/// | `lost` | Its machine is lost, along with a member and the leading manager | Dead |
+/// | `no-api` | It reaches neither the API server nor `no-peers` | Alive, because `healthy` reaches it |
+/// | `no-peers` | It reaches no relay | Alive, because it answers through the API server |
 pub fn a_lost_node_is_out_of_everything_within_ten_seconds_and_a_relay_that_is_only_cut_off_stays() {
     let world = World::start_at(GATEWAY);
     let mut leader = world.manager(&["--endpoint-service=vpc-relay"]);
@@ -45,7 +45,7 @@ pub fn a_lost_node_is_out_of_everything_within_ten_seconds_and_a_relay_that_is_o
     let hosts = ["healthy", "lost", "no-api", "no-peers"].map(Host::new);
     let [healthy, lost, no_api, no_peers] = &hosts;
     let mut relays = hosts.each_ref().map(|host| relay_on(&world, host));
-    // A relay that has left and come back must be linked and watched like any other.
+    // A relay that has left and come back must be connected and monitored like any other.
     relays.iter().for_each(|relay| relay.wait_for_metric(r#"vpc_relay_peers{state="connected"}"#, 3));
     relays[1].process.terminate();
     relays[0].wait_for_metric(r#"vpc_relay_peers{state="connected"}"#, 2);

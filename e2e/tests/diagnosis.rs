@@ -1,4 +1,4 @@
-//! `kubectl vpc why` and `doctor` on a cluster that is broken in known ways.
+//! Tests `kubectl vpc why` and `doctor` on a cluster that is broken in known ways.
 
 mod reach;
 mod site;
@@ -18,7 +18,7 @@ const HOSTILE: &str = "x\"]\u{1b}[2J\n<script>";
 
 pub fn why_and_doctor_name_what_is_broken_and_its_cure() {
     let mut world = World::start();
-    // Only with its webhook does the manager follow pods.
+    // The manager watches pods only if its webhook is enabled.
     let (manager, _relay) =
         (world.manager(&["--sidecar-image=unused", "--relay-grace-period=1h"]), world.relay("relay-1", &[]));
     world.network("red", json!({}));
@@ -39,7 +39,7 @@ pub fn why_and_doctor_name_what_is_broken_and_its_cure() {
 }
 
 fn why_explains_each_near_miss(world: &World) {
-    // A relay that runs would delete Tunnels in its name that it has not made.
+    // A running relay would delete Tunnels that name it but that it has not created.
     let tunnel = |name: &str, changes: Value| {
         let mut tunnel = json!({
             "metadata": {"labels": {"app": "web", "vpc.apoxy.dev/network": "red"}},

@@ -1,4 +1,4 @@
-//! The discovery Service. `pods` has kube-proxy route by it.
+//! Tests the discovery Service. The `pods` module tests that kube-proxy routes by it.
 
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
@@ -19,7 +19,7 @@ pub const SLICES: [&str; 2] = ["vpc-relay-ipv4", "vpc-relay-ipv6"];
 const SERVICE: Kind = Kind::v1("", "Service").within(NAMESPACE);
 const CREATE: &str = "--endpoint-service=vpc-relay";
 
-/// `relay-N` has the addresses 192.0.2.N and 2001:db8::N.
+/// Starts `relay-N` with the addresses 192.0.2.N and 2001:db8::N.
 fn relay(world: &World, number: u8, port: u16, flags: &[&str]) -> Role {
     if number > 1 {
         host::ip(&format!("address replace 192.0.2.{number}/24 dev bridge0"));
@@ -32,7 +32,7 @@ fn relay(world: &World, number: u8, port: u16, flags: &[&str]) -> Role {
     world.relay(&format!("relay-{number}"), &[&own.each_ref().map(String::as_str), flags].concat())
 }
 
-/// The addresses in the Endpoints, and the ready ones in the Service's slices.
+/// Returns the addresses in the Endpoints, and the ready addresses in the Service's EndpointSlices.
 pub fn listed(api: &Admin) -> [Vec<String>; 2] {
     let endpoints = api.get(ENDPOINTS, NAME);
     let slices = api.list(SLICE, OF_THE_SERVICE);
@@ -53,7 +53,7 @@ fn wait_for(world: &World, numbers: &[u8]) {
     wait::until_eq(of_relays(numbers), || listed(world));
 }
 
-/// Waits for several rounds, and returns how often the Endpoints or a slice was written meanwhile.
+/// Waits for several reconcile rounds, and returns how often the Endpoints or a slice was written meanwhile.
 fn writes_in_some_rounds(world: &World) -> usize {
     let from = world.cluster.calls().len();
     let calls = || world.cluster.calls().into_iter().skip(from).filter(|call| call.resource.starts_with("endpoint"));
@@ -64,7 +64,7 @@ fn writes_in_some_rounds(world: &World) -> usize {
 pub fn by_lease_the_service_lists_the_live_relays_on_its_port_and_a_draining_one_leaves_first() {
     const LEASED: &[&str] = &["--endpoint-reconciler=lease", "--lease-renew-interval=2s"];
     let world = World::start();
-    // As Kubernetes leaves them when a Service loses its selector.
+    // Kubernetes leaves objects like these behind when a Service loses its selector.
     let old = json!([{"addresses": [{"ip": "10.9.9.9"}], "ports": [{"name": "control", "port": 6081}]}]);
     world
         .cluster
@@ -106,7 +106,7 @@ pub fn by_lease_the_service_lists_the_live_relays_on_its_port_and_a_draining_one
     odd.process.terminate();
     wait::until_eq(0, || first.metric("vpc_relay_endpoints_skipped"));
 
-    // The finalizer keeps its Lease, as a long drain would.
+    // The finalizer keeps the relay's Lease in place, as a long drain would.
     world.patch(LEASE, "relay-relay-2", json!({"metadata": {"finalizers": ["example.com/keep"]}}));
     let from = world.cluster.calls().len();
     second.process.terminate();
@@ -115,7 +115,7 @@ pub fn by_lease_the_service_lists_the_live_relays_on_its_port_and_a_draining_one
     assert!(writes.any(|call| call.resource == "endpoints") && writes.any(|call| call.verb == "delete"));
     assert_eq!(writes_in_some_rounds(&world), 0);
 
-    // Without the API it cannot leave. It gives up, and until then passes joins to a peer.
+    // Without the API server, a relay cannot leave the Service. It passes joins to a peer until it gives up.
     let (red, mut last) = (world.network("red", json!({})), relay(&world, 5, 6081, LEASED));
     wait_for(&world, &[1, 5]);
     wait::until("its peer's document", || discover(&red, &red.token).to_string().contains("relay-5"));
@@ -188,7 +188,7 @@ pub fn by_count_a_relay_displaces_the_dead_and_a_failed_read_overwrites_nothing(
     world.patch(ENDPOINTS, NAME, json!({"subsets": null}));
     wait_for(&world, &[2, 3]);
 
-    // Their removals meet, and neither may put the other back.
+    // Both relays remove themselves at the same time, and neither may add the other back.
     [&second, &third].into_iter().for_each(|relay| relay.process.signal(Signal::SIGTERM));
     assert!(second.process.exit_status().success() && third.process.exit_status().success());
     assert_eq!(listed(&world), of_relays(&[]));

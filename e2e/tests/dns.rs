@@ -1,4 +1,4 @@
-//! Names, as members resolve them.
+//! Tests how members resolve names.
 
 mod leaks;
 mod setup;
@@ -85,11 +85,11 @@ pub fn spec_dns_is_applied_and_other_names_resolve_as_before() {
     wait::until_eq(Ok(vec![own]), || resolve(&host, "a.member"));
     traffic::serve_pages(&host);
     assert_eq!(host.fetch("http://a.member/").unwrap(), "hello from a\n");
-    // As under systemd-resolved, the network's servers get only its search domains.
+    // As with systemd-resolved, the network's servers get only the names in the network's search domains.
     let found = ["wiki", "www.example.test"].map(|name| host.look_up(name));
     assert_eq!(found, [Some([203, 0, 113, 2].into()), Some([203, 0, 113, 1].into())]);
 
-    // The second search domain has a namesake, which must not answer while the first one's servers fail.
+    // The name also exists in the second search domain, which must not answer while the first one's servers fail.
     let dns = json!({"servers": ["192.0.2.1:9"], "searchDomains": ["corp.test", "member.red.vpc.internal"]});
     world.patch(NETWORK, "red", json!({"spec": {"dns": dns}}));
     wait::until_eq(Err("ServFail".into()), || resolve(&host, "wiki"));
@@ -117,9 +117,9 @@ pub fn an_exposed_server_answers_a_stranger_with_no_more_than_it_has_sent() {
 pub fn an_agent_whose_own_server_comes_first_can_still_resolve_its_relay() {
     let (world, _manager, mut relay) = World::running();
     NameServer::start((GATEWAY, 53), "relay.example.test", GATEWAY.octets());
-    // A server that is a member, or is simply down.
+    // The network's DNS server is unreachable, as when it is itself a member or is down.
     let (red, host) = (world.network("red", json!({"dns": {"servers": ["198.19.9.9"]}})), Host::new("a"));
-    // Until the agent has joined, queries to it leave this way and get no answer.
+    // Until the agent has joined, queries to its resolver take the default route and get no answer.
     host.ip(&format!("route add default via {GATEWAY}"));
     host.set_resolv_conf(&format!("nameserver 198.19.0.1\nnameserver {GATEWAY}\n"));
     let _agent = red.start_agent(&host, &["--relay=relay.example.test:6081"]).ready();
@@ -147,17 +147,18 @@ pub fn it_serves_where_it_is_told_or_beside_another_server() {
     }
 }
 
-/// On a machine that runs systemd-resolved itself, /etc/resolv.conf already is a link to the file that it writes.
+/// Points the host's resolver at systemd-resolved. On a machine that runs systemd-resolved itself, /etc/resolv.conf is
+/// already a link to the file that it writes.
 fn point_at_resolved(host: &Host, contents: &str) {
     if !fs::read_link("/etc/resolv.conf").is_ok_and(|target| target.ends_with("stub-resolv.conf")) {
         host.set_resolv_conf(contents);
     }
 }
 
-/// The real one, on a bus of the host's own.
+/// Starts the real systemd-resolved on a D-Bus that only this host uses.
 pub fn start_resolved(host: &Host, server: &str) -> [Process; 2] {
     host.empty_run();
-    // It drops to this user, and a user namespace maps no other than root.
+    // systemd-resolved switches to this user, and the user namespace maps only root.
     host.replace_file("/etc/passwd", "root:x:0:0::/:/bin/sh\nsystemd-resolve:x:0:0::/:/bin/false\n");
     point_at_resolved(host, "nameserver 127.0.0.53\n");
     let settings =
@@ -192,7 +193,7 @@ pub fn systemd_resolved_gets_the_zone_of_each_network_and_forgets_it() {
         agent.process.wait_for_log("systemd-resolved now resolves");
         agent
     });
-    // What /etc/resolv.conf is a link to on such a host.
+    // On a host with systemd-resolved, /etc/resolv.conf is a link to this file.
     let stub_file = || run(laptop.command("cat").arg("/run/systemd/resolve/stub-resolv.conf"));
     wait::until("the search domain", || stub_file().contains("search red.vpc.internal"));
     point_at_resolved(&laptop, &stub_file());
@@ -211,7 +212,7 @@ pub fn systemd_resolved_gets_the_zone_of_each_network_and_forgets_it() {
     );
     assert_eq!(queries(), asked, "another name was sent to an agent");
 
-    // As a network manager does with a link that it has seen come.
+    // A network manager may revert the DNS settings of a link that it has seen appear.
     let configured = settings();
     laptop.shell("resolvectl revert vpc0");
     wait::until_eq(configured, settings);

@@ -1,4 +1,4 @@
-//! The manifests and links that users are shown.
+//! Tests the manifests and links in the documentation.
 
 use std::{
     fs,
@@ -14,7 +14,7 @@ use crate::harness::{
     sandbox::{self, repository},
 };
 
-/// Other programs read these, or their CRDs come with other projects.
+/// Kinds and groups that other programs read, or whose CRDs come with other projects.
 const FOREIGN_KINDS: [&str; 2] = ["Config", "Kustomization"];
 const FOREIGN_GROUPS: [&str; 5] = ["argoproj.io", "fluxcd.io", "velero.io", "kind.x-k8s.io", "monitoring.coreos.com"];
 
@@ -71,7 +71,7 @@ pub fn every_link_in_the_manual_leads_to_a_page_and_a_heading() {
     assert!(links > 100 && broken.is_empty(), "of {links} links, these are broken: {broken:#?}");
 }
 
-/// The anchor that GitHub gives the line, if it is a heading.
+/// Returns the anchor that GitHub gives the line, if it is a heading.
 fn anchor_of(line: &str) -> Option<String> {
     let title = line.strip_prefix('#')?.trim_start_matches('#').trim().to_lowercase().replace(' ', "-");
     Some(title.chars().filter(|letter| letter.is_alphanumeric() || "-_".contains(*letter)).collect())
@@ -86,7 +86,7 @@ fn files_in(folder: &str) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(repository().join(folder)).unwrap().map(|entry| entry.unwrap().path())
 }
 
-/// Even a dry run needs the namespace, and a pod's ServiceAccount.
+/// Creates the object's namespace and a pod's ServiceAccount, which even a dry run needs.
 fn provide_for(cluster: &Cluster, object: &Value) {
     let namespace = String::leak(object["metadata"]["namespace"].as_str().unwrap_or("default").to_owned());
     cluster.api.try_create(Kind::v1("", "Namespace"), namespace, json!({})).ok();
@@ -106,7 +106,7 @@ fn manifests_in(path: &Path) -> Vec<String> {
     documents.filter(|document| has(document, "apiVersion:") && has(document, "kind:")).map(str::to_owned).collect()
 }
 
-/// The bodies of YAML code blocks and of heredocs, without their indentation.
+/// Returns the bodies of YAML code blocks and of heredocs, without their indentation.
 fn blocks_in(page: &str) -> Vec<String> {
     let (mut lines, mut blocks) = (page.lines(), Vec::new());
     while let Some(line) = lines.next() {

@@ -1,4 +1,4 @@
-//! Somebody edits the objects that the manager and the relays write.
+//! Tests what happens when somebody edits the objects that the manager and the relays write.
 
 use std::collections::BTreeSet;
 
@@ -53,7 +53,7 @@ fn labels(labels: Value) -> Value {
     json!({"metadata": {"labels": labels}})
 }
 
-/// One line for each object, without what changes when it is renewed or made again.
+/// Returns one line for each object, without the fields that change when it is renewed or recreated.
 fn everything(world: &World) -> BTreeSet<String> {
     let kinds = [NETWORK, SERVICE, NODE, PROXY, RELAY, LEASE, TUNNEL, CLAIM, SECRET, SLICE, ENDPOINTS];
     let kinds = kinds.into_iter().chain([KUBE_SERVICE, KUBE_SLICE, KUBE_ENDPOINTS]);
@@ -76,7 +76,7 @@ fn everything(world: &World) -> BTreeSet<String> {
             (condition["lastTransitionTime"], condition["observedGeneration"]) = (Value::Null, Value::Null);
         }
         let line = json!([if is_random { "" } else { &name }, kept, object]).to_string();
-        // A second copy is an orphan too.
+        // A duplicate is an orphan too, so it gets a line of its own.
         if !lines.insert(line.clone()) {
             lines.insert(format!("another {line}"));
         }
@@ -91,7 +91,7 @@ fn wait_for_repair(world: &World, settled: &BTreeSet<String>, after: &str) {
     });
 }
 
-/// Edits in one row are made together, each to another object.
+/// Returns the edits to test. The edits in one row are made together, each to a different object.
 fn table(claim: &'static str) -> Vec<Vec<(Target, Value)>> {
     let no_labels = labels(Value::Null);
     let no_owner = json!({"metadata": {"ownerReferences": null}});
@@ -158,7 +158,7 @@ pub fn each_is_undone_and_leaves_no_orphan_also_if_no_manager_ran_at_the_time() 
     world.service_ref("db", "red", json!({"namespace": "default", "name": "db", "port": "sql"}));
     world.create(PROXY, "door", json!({}));
     world.node("vm", "red", json!({}));
-    // A user's own, with a name like ours.
+    // This Secret belongs to a user, but has a name like those of the manager's Secrets.
     world.create(SECRET, "vpc-proxy-certificate", json!({}));
     world.wait_for_event("door", "NoReplicas");
     world.wait_for_condition(SERVICE, "web", "Ready", "True/EndpointsAvailable");
@@ -180,7 +180,7 @@ pub fn each_is_undone_and_leaves_no_orphan_also_if_no_manager_ran_at_the_time() 
     assert_eq!(relay.metric(r#"vpc_relay_joins_total{result="Admitted"}"#), 1);
     assert_eq!(relay.metric("vpc_relay_members"), 1);
 
-    // As Kubernetes' controllers answer a selector.
+    // Kubernetes' controllers create these objects when a Service gets a selector.
     let theirs = json!({SERVICE_NAME: "web", MANAGED_BY: "endpointslice-controller.k8s.io"});
     PUBLISHED.edit(&world, &json!({"spec": {"selector": {"app": "other"}}}));
     world.create(KUBE_ENDPOINTS, "web", json!({}));
@@ -197,7 +197,7 @@ pub fn each_is_undone_and_leaves_no_orphan_also_if_no_manager_ran_at_the_time() 
     world.create(LEADER_LEASE, presence, json!({}));
     let manager = world.manager(&MANAGER_FLAGS);
     wait_for_repair(&world, &settled, "edits with no manager");
-    // Its wait of 15 s is another test's.
+    // The unlabelled Lease only has to be watched. Another test covers the 15 s wait for its removal.
     assert_eq!(
         manager.metric(r#"vpc_watch_objects{kind="Lease",state="readable"}"#),
         3,

@@ -1,4 +1,4 @@
-//! Members that go: lost without a word, or stopped while they carry others' connections.
+//! Tests members that are lost without notice, or are stopped while they carry other members' connections.
 
 use std::{
     io::{Read, Write},
@@ -79,11 +79,11 @@ pub fn a_lost_endpoint_fails_only_the_requests_of_its_first_three_seconds_whoeve
     callers.iter().for_each(|(host, at)| from_lost(host, *at));
     assert_eq!(members(), Ok(2));
 
-    // The lost node may have had the leading manager too, so no list of endpoints changes.
+    // The lost node may also have run the leading manager, in which case no list of endpoints changes.
     manager.process.signal(Signal::SIGSTOP);
     lost.ip("link set eth0 down");
     let since = Instant::now() + GRACE;
-    // Half of these are first sent to the lost one.
+    // Half of these connections are first sent to the lost member.
     let connect = || idle.enter(|| TcpStream::connect_timeout(&web, PATIENCE).unwrap());
     thread::scope(|scope| (0..16).for_each(|_| drop(scope.spawn(connect))));
     Load::assert_none_failed(&loads, since, "a member's loss");
@@ -95,7 +95,8 @@ pub fn a_lost_endpoint_fails_only_the_requests_of_its_first_three_seconds_whoeve
     assert_eq!(members(), Ok(2));
 }
 
-/// The hosts are members behind `web`, `headless` and the Proxy, and stand in for the pods behind `sql` and `stats`.
+/// Creates services with the hosts as the members behind `web`, `headless` and the Proxy, and as stand-ins for the pods
+/// behind `sql` and `stats`.
 fn create_services(world: &World, hosts: [&Host; 2]) {
     world.patch(NAMESPACES, "default", json!({"metadata": {"annotations": {ALLOW_NETWORKS: "red"}}}));
     let spec = json!({

@@ -1,4 +1,4 @@
-//! The ports that the chart gives to relays.
+//! Tests the ports that the chart gives to relays.
 
 use std::{net::Ipv4Addr, process::Command};
 
@@ -22,7 +22,7 @@ pub fn relays_get_lasting_node_ports_and_on_k3s_distinct_ports_and_keep_those_th
         cluster.helm(&[&upgrade[..], &["-n", NAMESPACE, "--set", values]].concat())
     };
     let apply = |values: &str| drop(try_apply(values).unwrap());
-    // Of the shared Service and of each relay's, with one number for all protocols.
+    // This returns the port of the shared Service and of each relay's Service. All protocols must use one number.
     let numbers = |field: &str| {
         json!(["vpc-relay", "vpc-relay-0", "vpc-relay-1"].map(|name| {
             let ports = cluster.api.get(SERVICE, name)["spec"]["ports"].take();
@@ -46,7 +46,7 @@ pub fn relays_get_lasting_node_ports_and_on_k3s_distinct_ports_and_keep_those_th
     apply("relay.expose.type=LoadBalancer");
     assert_eq!((numbers("port"), &numbers("nodePort")[0]), (json!([6081, 6081, 6082]), &json!(30060)));
 
-    // ServiceLB has made no DaemonSet, so another controller serves them, and either numbering works.
+    // ServiceLB has created no DaemonSet, so another controller serves the Services, and either numbering works.
     apply("relay.expose.type=LoadBalancer");
     assert_eq!(numbers("port"), json!([6081, 6081, 6082]), "ports that work have changed");
     apply("relay.expose.type=LoadBalancer,relay.expose.distinctPorts=false");

@@ -1,4 +1,4 @@
-//! Which relays an agent uses, and what happens when one goes.
+//! Tests which relays an agent uses, and what happens when one is lost.
 
 use std::collections::BTreeSet;
 
@@ -62,7 +62,7 @@ pub fn from_one_far_address_an_agent_finds_the_two_nearest_relays() {
     let world = World::start();
     let (_manager, _fleet) = (world.manager(&[]), Fleet::start(&world, 4));
     let (red, host) = (world.network("red", json!({})), Host::new("a"));
-    // Losing the first SYN of each connection puts two relays a second away.
+    // Dropping the first SYN of each connection adds a second to the latency of two relays.
     host.nft(
         "table inet far {
             set seen { type inet_service; flags dynamic; }

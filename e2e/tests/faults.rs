@@ -1,4 +1,4 @@
-//! Losing parts of the system, and the whole cluster.
+//! Tests the loss of parts of the system, and of the whole cluster.
 
 mod restore;
 
@@ -16,14 +16,14 @@ use crate::{
     soak::{self, Plan},
 };
 
-/// Eight steps with this seed draw every kind of fault once.
+/// Runs eight steps, which with this seed cause every kind of fault once.
 pub fn a_seeded_run_of_changes_and_faults_loses_nothing() {
     soak::run(&Plan { seed: 1, steps: 8, longest_fault: soak::BRIEF });
 }
 
 pub fn a_backup_in_an_empty_cluster_gives_the_same_addresses_and_tokens_and_machines_return_untouched() {
     let (world, manager, relay) = World::running();
-    // With a gap before it, red would get another ID if it were given one afresh.
+    // Deleting `gap` frees a lower ID, so red would get a different ID if it were assigned one again.
     world.network("gap", json!({}));
     let red = world.network("red", json!({}));
     world.delete(NETWORK, "gap");
@@ -59,7 +59,7 @@ pub fn a_backup_in_an_empty_cluster_gives_the_same_addresses_and_tokens_and_mach
     }
     assert_ne!(world.get(NODE, "vm")["metadata"]["uid"], uid);
 
-    // As in the manual, the relay comes first. Its refusals must not make the members drop their connections.
+    // As in the manual, the relay starts first. Its refusals must not make the members drop their connections.
     let _relay = world.relay("relay-1", &[]);
     agents.iter().for_each(|agent| drop(agent.process.wait_for_log("vpc-manager has yet to set")));
     let _manager = world.manager(&[]);

@@ -1,4 +1,4 @@
-//! Several relays.
+//! Tests several relays that run together.
 
 use std::net::IpAddr;
 
@@ -92,7 +92,7 @@ pub fn a_name_stays_with_its_holder_through_restarts_of_relays_and_passes_on_whe
     let (mut manager, mut fleet) = (world.manager(&[]), Fleet::start(&world, 1));
     let red = world.network("red", json!({}));
     let [holder, usurper] = ["db", "usurper"].map(Host::new);
-    // The usurper has the older key.
+    // The member `usurper`, which later asks for the holder's name, has the older key.
     let mut renamed = red.join(&usurper, &[]);
     let (usurpers, first) = (world.addresses_of("usurper"), red.join(&holder, &[]));
     let holders = world.addresses_of("db");
@@ -109,7 +109,7 @@ pub fn a_name_stays_with_its_holder_through_restarts_of_relays_and_passes_on_whe
     };
     expect_holder();
 
-    // While the holder is frozen, the usurper is the first to be back at the restarted relay.
+    // The holder is stopped meanwhile, so `usurper` is the first to rejoin the restarted relay.
     let restart = |fleet: &mut Fleet, number: usize| {
         agents[0].process.signal(Signal::SIGSTOP);
         fleet.kill(number);

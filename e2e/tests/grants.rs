@@ -1,4 +1,4 @@
-//! What default routes and the network's token allow, and what they do not.
+//! Tests what default routes and the network's token do and do not allow.
 
 use std::{net::IpAddr, time::Duration};
 
@@ -22,7 +22,7 @@ fn join(credential: &Credential, key: u8, changes: &Value) -> Result<Member, Str
     member.join().map(|_| member).map_err(|(_, message)| message)
 }
 
-/// The relay hears of a change a moment after the test has made it.
+/// Retries until the join succeeds, because the relay learns of a change a moment after the test has made it.
 #[track_caller]
 fn admitted(credential: &Credential, key: u8, changes: Value) -> Member {
     wait::until_some(&format!("a join with {changes}"), || join(credential, key, &changes).ok())
@@ -35,7 +35,7 @@ fn refused(credential: &Credential, changes: Value, words: &str) {
     });
 }
 
-/// The routes in a new member's snapshot.
+/// Returns the routes in a new member's snapshot.
 fn routes_shown(credential: &Credential) -> Vec<String> {
     let mut member = admitted(credential, 1, json!({"usesRouters": true}));
     let news = std::iter::repeat_with(|| member.next()).take_while(|message| message["type"] != "synced");
@@ -149,7 +149,7 @@ pub fn the_networks_token_gives_only_its_grant_and_no_name_that_a_policy_goes_by
     world.cluster.plugin("can-reach boss.member server:80").expect(1, &["no VPCPolicy allows this"]);
     world.wait_for_condition(POLICY, "by-name", "LabelsTrusted", "False/MembersChooseLabel");
 
-    // Its connected members follow the grant.
+    // A change to the token's grant also applies to the members that are already connected.
     allow("guests", json!({"role": "guest"}));
     let grant = json!({"labels": {"role": "guest"}, "allowedLabels": {"tier": ["a"]}, "allowedRoutes": ["10.0.0.0/8"]});
     change(json!({"networkToken": grant}));

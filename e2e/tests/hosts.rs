@@ -1,4 +1,4 @@
-//! An agent beside the other programs of an ordinary host.
+//! Tests an agent alongside the other programs of an ordinary host.
 
 mod firewalls;
 mod repair;

@@ -1,4 +1,4 @@
-//! `vpc-dataplane status` and `ping`.
+//! Tests `vpc-dataplane status` and `ping`.
 
 use std::fs;
 
@@ -18,7 +18,7 @@ fn ask(host: &Host, line: &str) -> Answer {
     Answer::of(host.command(DATAPLANE).args(line.split(' ')))
 }
 
-/// With the default state directory, in a /var/lib that only this host has.
+/// Starts an agent with the default state directory, in a /var/lib that is private to this host.
 fn start(credential: &Credential, host: &Host, flags: &[&str]) -> Process {
     let mut command = credential.agent_command(host);
     let agent = Process::start(
@@ -35,7 +35,7 @@ fn wait_for_reply(host: &Host, name: &str, holds: impl Fn(&Value) -> bool) -> Va
     wait::until_some(&format!("a fitting reply from {name}"), || Some(reply()).filter(&holds))
 }
 
-/// On a busy machine a peer may answer too late for one look.
+/// Polls `status`, because on a busy machine a peer may answer too late for a single call.
 #[track_caller]
 fn wait_for_status(host: &Host, lines: &[&str]) {
     wait::until_eq((0, None), || {
@@ -97,7 +97,7 @@ pub fn status_and_ping_show_direct_relayed_and_tcp_paths() {
         ask(a, &format!("ping {name}")).expect(2, &[complaint]);
     }
 
-    // Longer than a socket's address can be.
+    // This path is too long for the address of a Unix socket.
     let deep = scratch().join("d".repeat(120)).display().to_string();
     let refused = Credential { token_file: red.token_file.clone(), ..blue.clone() }
         .start_agent(near, &["--userspace", "--state-dir", &deep]);

@@ -1,4 +1,4 @@
-//! RelayLeaseWatcher, mostly on Relays and Leases that the tests write themselves.
+//! Tests RelayLeaseWatcher, mostly on Relays and Leases that the tests write themselves.
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ const DURATION: Duration = Duration::from_secs(3);
 const WITH_GRACE: Duration = Duration::from_secs(5);
 const FLAGS: [&str; 3] = ["--relay-lease-duration=3s", "--relay-grace-period=2s", "--relay-lease-check-interval=100ms"];
 
-/// Returns once the manager leads, so that its clock runs.
+/// Returns once the manager is the leader, so that its clock is running.
 fn start(flags: &[&str]) -> (World, Role) {
     let world = World::start();
     let manager = world.manager(flags);
@@ -34,7 +34,7 @@ fn add_tunnel(world: &World, relay: &str) {
     world.create(TUNNEL, relay, json!({"metadata": {"labels": {"vpc.apoxy.dev/relay": relay}}, "spec": spec}));
 }
 
-/// With one Tunnel of the same name.
+/// Creates a Relay, its Lease if one is given, and one Tunnel with the Relay's name.
 fn add_relay(world: &World, name: &str, lease: Option<Value>) {
     lease.into_iter().for_each(|lease| world.create(LEASE, &format!("relay-{name}"), lease));
     world.create(RELAY, name, json!({}));
@@ -45,12 +45,12 @@ fn ready(world: &World, name: &str) -> Value {
     world.get(RELAY, name)["status"]["ready"].take()
 }
 
-/// Whether the Relay, its Tunnel and its Lease exist.
+/// Returns whether the Relay, its Tunnel and its Lease exist.
 fn remains(world: &World, name: &str) -> [bool; 3] {
     [world.exists(RELAY, name), world.exists(TUNNEL, name), world.exists(LEASE, &format!("relay-{name}"))]
 }
 
-/// The observed clock can be out by one probe.
+/// Asserts that `at_least` has passed, allowing for the manager's clock to be off by one probe interval.
 #[track_caller]
 fn assert_waited(since: Instant, at_least: Duration) {
     assert!(since.elapsed() >= at_least - DURATION / 8, "after only {:?}", since.elapsed());
@@ -86,7 +86,7 @@ pub fn a_renewal_within_the_grace_period_makes_it_ready_again() {
 }
 
 pub fn a_deleted_lease_is_collected_at_once_and_no_other_lease_counts() {
-    // Far longer than any wait in a test.
+    // These durations are far longer than any wait in a test.
     let (world, _manager) = start(&["--relay-lease-duration=1h", "--relay-lease-check-interval=1h"]);
     add_relay(&world, "kept", Some(renewed(0)));
     add_relay(&world, "doomed", Some(renewed(0)));
@@ -146,7 +146,7 @@ pub fn clock_skew_neither_removes_a_live_relay_nor_keeps_a_dead_one() {
 pub fn an_api_outage_never_removes_a_live_relay() {
     let (mut world, manager) = start(&FLAGS);
     let _relay = world.relay("real", &["--lease-renew-interval=200ms"]);
-    // No relay reaches this one, so only its answers through the API speak for it.
+    // No relay reaches this one, so only its answers through the API server show that it is alive.
     let _unreachable =
         world.relay("unreachable", &["--listen=:6082", "--advertise=192.0.2.1:9", "--lease-renew-interval=200ms"]);
     let standing = |world: &World| {
@@ -156,7 +156,7 @@ pub fn an_api_outage_never_removes_a_live_relay() {
         })
     };
     let before = standing(&world);
-    // A relay that is really dead is collected later than ours would wrongly be.
+    // A relay that is really dead is collected later than the live ones would be if they were wrongly taken for dead.
     let check = |world: &World| {
         add_relay(world, "dead", None);
         wait::until_eq([false; 3], || remains(world, "dead"));
@@ -168,7 +168,8 @@ pub fn an_api_outage_never_removes_a_live_relay() {
     world.cluster.restart_api_server();
     check(&world);
 
-    // Longer than the lease and its grace, but too short to cost a manager its leadership so soon after an outage.
+    // This outage is longer than the lease and its grace period, but too short for a manager to lose its leadership so
+    // soon after another outage.
     world.cluster.etcd.signal(Signal::SIGSTOP);
     let stopped = Instant::now();
     wait::until("the outage to outlast the grace period", || stopped.elapsed() > WITH_GRACE + Duration::from_secs(1));

@@ -1,4 +1,4 @@
-//! The manager as a process.
+//! Tests the manager as a process.
 
 use std::{collections::BTreeMap, fs};
 
@@ -118,7 +118,7 @@ pub fn an_object_that_cannot_be_read_affects_only_itself() {
     world.wait_for_event("broken", "Unreadable");
     assert_eq!(manager.metric(r#"vpc_watch_objects{kind="Tunnel",state="unreadable"}"#), 1);
 
-    // A network that turns unreadable keeps its token and its members.
+    // A network that becomes unreadable keeps its token and its members.
     world.patch(NETWORK, "red", json!({"spec": {"dns": 7}}));
     world.wait_for_event("red", "Unreadable");
     agent.process.terminate();

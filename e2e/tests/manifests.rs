@@ -1,4 +1,4 @@
-//! What `kubectl apply` accepts and refuses, and what `kubectl get` shows.
+//! Tests what `kubectl apply` accepts and refuses, and what `kubectl get` shows.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Relays whose addresses change. `pods` moves real ones between nodes.
+//! Tests relays whose addresses change. The `pods` module moves real relays between nodes.
 
 use std::fs;
 
@@ -21,7 +21,7 @@ fn ask(host: &Host, line: &str) -> Answer {
     Answer::of(host.command(DATAPLANE).env("VPC_STATE_DIR", state).args(line.split(' ')))
 }
 
-/// Those of the agent's control connections, sorted.
+/// Returns the relay addresses of the agent's control connections, sorted.
 pub fn dialled(host: &Host) -> Vec<String> {
     let status: Value = serde_json::from_str(&ask(host, "status -o json").output).unwrap_or_default();
     let mut addresses: Vec<_> = items(&status["relays"]).iter().map(|relay| text(&relay["address"])).collect();
@@ -40,14 +40,14 @@ pub fn an_agent_returns_through_any_relay_that_it_has_learned_of_even_after_a_re
     let mut agent = red.join(&host, &[]);
     wait::until("the second relay to be stored", || stored(6082));
 
-    // Its only --relay goes for good, and without a word, as at a node port whose relay has left.
+    // The agent's only --relay address stops answering permanently, like a node port whose relay has left.
     agent.process.kill();
     fleet.drain(1);
     fleet.blackhole(1);
     let agent = red.join(&host, &[]);
     assert_eq!(dialled(&host), ["192.0.2.1:6082"]);
 
-    // A relay comes back at an address that the last list no longer had.
+    // A relay comes back at an address that was no longer in the agent's latest list.
     let mut third = world.numbered_relay(3);
     wait::until_eq(["192.0.2.1:6082", "192.0.2.1:6083"], || dialled(&host));
     fleet.drain(2);
@@ -87,7 +87,7 @@ pub fn an_agent_leaves_a_shared_address_for_the_relays_own_and_stays_if_a_firewa
     let agents = [&open, &walled].map(|host| red.join(host, &["--relay=192.0.2.1:30060"]));
     agents.iter().for_each(|agent| agent.wait_for_metric(ADMITTED, 3));
     wait::until_eq(["192.0.2.1:6081", "192.0.2.1:6082"], || dialled(&open));
-    // This lasts longer than the agent would take to hang up once more.
+    // The ping lasts longer than the agent would take to disconnect again.
     ask(&walled, "ping open --count 4 --interval 600ms").expect(0, &["✓ open.member"]);
     assert_eq!(dialled(&walled), ["192.0.2.1:30060", "192.0.2.1:6081"]);
     let joins = |agent: &Role| (agent.metric(ADMITTED), agent.process.lines_with("joined network").len());

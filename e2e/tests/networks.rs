@@ -1,4 +1,4 @@
-//! VPCNetworkReconciler, and the sweeping of what networks leave.
+//! Tests VPCNetworkReconciler, and the garbage collection of what deleted networks leave behind.
 
 use std::{collections::BTreeSet, thread, time::Instant};
 
@@ -95,7 +95,7 @@ pub fn deleting_one_revokes_its_token_at_once_and_frees_its_id_after_the_quarant
     assert_eq!([prefix_of(&world, "red"), prefix_of(&world, "blue")], [prefix(1), prefix(2)]);
     assert_ne!(second.token, first.token);
 
-    // Also when no manager saw it go.
+    // A recreated network also gets a new token if no manager saw the deletion.
     manager.process.terminate();
     world.delete(NETWORK, "red");
     world.create(NETWORK, "red", json!({}));

@@ -1,4 +1,4 @@
-//! `vpc-dataplane node` as the proxy for Kubernetes Services.
+//! Tests `vpc-dataplane node` as the proxy for Kubernetes Services.
 
 mod flows;
 mod health;

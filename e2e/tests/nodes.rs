@@ -1,4 +1,4 @@
-//! TunnelNodes: their tokens, what those admit, and their collection.
+//! Tests TunnelNodes: their tokens, whom the tokens admit, and their garbage collection.
 
 use std::{
     net::IpAddr,
@@ -73,7 +73,7 @@ pub fn an_agent_joins_within_its_grant_and_shows_in_the_status() {
     world.network("blue", json!({}));
     wait_for_refusal(&Credential { network: "blue".into(), ..node }, 1, &json!({}), "is for network red");
 
-    // It does not need the network's token, and it follows its grant.
+    // The member does not need the network's token, and changes to its TunnelNode's grant apply to it.
     world.patch(NETWORK, "red", json!({"spec": {"networkToken": {"enabled": false}}}));
     world.patch(NODE, "vm", json!({"spec": {"labels": {"app": "db"}}}));
     wait::until_eq(1, || world.list(TUNNEL, "app=db").len());
@@ -99,7 +99,7 @@ pub fn max_agents_counts_enrolled_keys_whose_claims_outlast_the_quarantine() {
     let red = world.network("red", json!({}));
     let node = world.node("vm", "red", json!({"maxAgents": 1}));
     let index = Member::up(&node, "first", 1).0.index;
-    // This one's claim goes after the first's would have.
+    // This member's claim is released later than the first member's would have been.
     Member::up(&red, "passer-by", 9);
     wait::until_eq([format!("network-1-index-{index}")], || claims(&world, "Member"));
     wait_for_refusal(&node, 2, &json!({}), "has enrolled its limit of 1 agents");
@@ -204,7 +204,7 @@ pub fn with_lifetimes_of_seconds_an_agent_stays_and_an_enrolled_one_returns() {
     transfer.finish();
     assert_eq!(relay.metric(r#"vpc_relay_joins_total{result="Admitted"}"#), 2);
 
-    // With the same two files: a token that has long expired, and a CA that is no more.
+    // The agent restarts with the same two files: a token that expired long ago, and a CA that has been retired.
     agent.process.terminate();
     let _returned = first.join(&b, &[]);
     assert_eq!(world.addresses_of("b"), addresses);
@@ -240,7 +240,7 @@ pub fn entries_that_others_write_get_system_addresses_once_and_lose_them_with_th
     );
     assert_eq!(agents(&world, "first")[0]["privateAddress"], "10.0.0.1");
 
-    // A restart forgets nothing, so a copied address is not handed out twice.
+    // A restarted manager still knows every assigned address, so a copied address is not assigned twice.
     manager.process.terminate();
     add("copy", agents(&world, "first").remove(0));
     let mut manager = world.manager(&["--relay-grace-period=1h"]);

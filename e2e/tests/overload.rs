@@ -1,4 +1,4 @@
-//! Too much input, and input from strangers.
+//! Tests excessive input, and input from unauthenticated senders.
 
 use std::{
     io::ErrorKind,
@@ -29,10 +29,10 @@ use crate::harness::{
     world::{Credential, RELAY_ADDRESS, Role, World, secret_text},
 };
 
-/// What one member may cost its relay, at worst: its waiting answers and the buffers of its connection.
+/// The most memory that one member may cost its relay, in queued answers and connection buffers.
 const MEMBER_BYTES: u64 = 24 << 20;
 
-/// One cluster serves them all, since each would spend most of its time starting one.
+/// Runs all cases on one cluster, since each would spend most of its time starting its own.
 pub fn strangers_get_no_reply_excess_is_refused_and_no_member_starves_the_others() {
     let world = World::start();
     let _manager = world.manager(&["--sidecar-image=unused", "--webhook-addr=:9443", "--xds-addr=:18000"]);
@@ -56,13 +56,13 @@ pub fn strangers_get_no_reply_excess_is_refused_and_no_member_starves_the_others
         assert!(relay.process.heap_bytes() < heap + MEMBER_BYTES);
     };
     a_flood_over_udp_is_set_apart(&red, [&relay, &agents[1]], index_of(victim), others_are_served);
-    // Over the WebSocket, its relay sees what it cannot take, and chooses what to drop.
+    // When the member uses the WebSocket, its relay sees that it cannot keep up, and chooses what to drop.
     b.block("udp", "6081");
     agents[1].wait_for_metric(r#"vpc_agent_paths{path="websocket"}"#, 1);
     no_member_starves_the_others(&red, &relay, index_of(victim), others_are_served);
 }
 
-/// With no UDP.
+/// Joins without binding a UDP socket.
 fn join(credential: &Credential, name: &str, key: u8) -> Option<Member> {
     let mut member = Member::connect(credential, name, key);
     member.join().ok().map(|_| member)
@@ -73,7 +73,7 @@ fn sum(role: &Role, metric: &str) -> u64 {
     role.scrape().lines().filter_map(value).sum()
 }
 
-/// Every type of datagram around every type of WireGuard message, with all that an eavesdropper could copy.
+/// Sends every type of datagram with every type of WireGuard message inside, using all that an eavesdropper could copy.
 fn strangers_get_no_reply(red: &Credential, relay: &Role, (host, agent): (&Host, &Role), [peer, own]: [u32; 2]) {
     let (member, _udp) = Member::up(red, "overheard", 1);
     let stranger = UdpSocket::bind("0.0.0.0:0").unwrap();
@@ -97,7 +97,7 @@ fn strangers_get_no_reply(red: &Credential, relay: &Role, (host, agent): (&Host,
     assert_eq!(stranger.recv(&mut [0; 2048]).unwrap_err().kind(), ErrorKind::WouldBlock);
 }
 
-/// None of these is ever sent to its end, so the refusal cannot have waited for that.
+/// Sends oversized messages but never completes them, so the refusal cannot have waited for their end.
 fn excess_is_refused_at_once(red: &Credential, relay: &Role) {
     let heap = relay.process.heap_bytes();
     let assert_refused = |mut member: Member| {
@@ -119,7 +119,7 @@ fn excess_is_refused_at_once(red: &Credential, relay: &Role) {
     assert!(relay.process.heap_bytes() < heap + (4 << 20));
 }
 
-/// Each announces more than it sends.
+/// Sends requests that each declare a greater length than they deliver.
 fn the_manager_refuses_excess_at_once(world: &World) {
     let post = |url: &str, body: &[u8], flags: &[&str]| {
         let mut curl = Command::new("curl");
@@ -142,7 +142,7 @@ fn data(to: u32, session: u32) -> Vec<u8> {
     [header(DATA, 0, to, session), vec![4; 1312]].concat()
 }
 
-/// Each of `readers` is held up until it has fallen behind, as a slower machine would.
+/// Pauses each of `readers` until it has fallen behind, to imitate a slower machine.
 fn a_flood_over_udp_is_set_apart(red: &Credential, readers: [&Role; 2], victim: u32, others_are_served: impl Fn()) {
     let (flooder, udp) = Member::up(red, "flooder", 3);
     let datagram = data(victim, flooder.session);
@@ -165,7 +165,7 @@ fn no_member_starves_the_others(red: &Credential, relay: &Role, victim: u32, oth
     let datagram = data(victim, flooder.session);
     while_repeating(|| (0..100).for_each(|_| drop(udp.send(&datagram))), &others_are_served);
 
-    // It reads nothing, so the relay may hang up on it. It then comes back.
+    // The flooder reads nothing, so the relay may disconnect it. It then rejoins.
     let flood = |messages: &(dyn Fn(&Member) -> Vec<Message> + Sync)| {
         let mut flooder = join(red, "flooder", 3).unwrap();
         let burst = || {
@@ -183,7 +183,7 @@ fn no_member_starves_the_others(red: &Credential, relay: &Role, victim: u32, oth
     ];
     flood(&|_| control.iter().cycle().take(99).map(|message| Message::text(message.to_string())).collect());
 
-    // Its own packets fill its connection, and then it asks for more.
+    // This member fills its connection with packets to itself, and then sends requests that need answers.
     let mut deaf = join(red, "deaf", 4).unwrap();
     deaf.send(json!({"type": "use", "generation": 1, "webSocket": true}));
     let (full, own) = (r#"vpc_relay_dropped_packets_total{reason="queue_full"}"#, frame(deaf.index, deaf.session));
@@ -195,7 +195,7 @@ fn no_member_starves_the_others(red: &Credential, relay: &Role, victim: u32, oth
     others_are_served();
 }
 
-/// `check` starts once `burst` is well under way.
+/// Calls `burst` repeatedly, and runs `check` once the bursts are well under way.
 fn while_repeating(mut burst: impl FnMut() + Send, check: impl Fn()) {
     let (stop, bursts) = (AtomicBool::new(false), AtomicU64::new(0));
     thread::scope(|scope| {

@@ -1,4 +1,4 @@
-//! Real packets between agents.
+//! Tests real packets between agents.
 
 use std::{
     io::Read,
@@ -120,7 +120,7 @@ pub fn a_capture_at_the_relay_holds_no_plaintext() {
         loop {
             let length = tap.read(&mut frame).unwrap();
             let holds = |text: &[u8]| memchr::memmem::find(&frame[..length], text).is_some();
-            // The API server talks to etcd over loopback, whose frames have no addresses.
+            // The API server talks to etcd over loopback, whose frames have all-zero MAC addresses.
             if frame[..12] != [0; 12] {
                 assert!(!secrets.iter().any(|secret| holds(secret)), "plaintext at the relay");
                 captured += length;
@@ -162,7 +162,7 @@ pub fn a_transfer_goes_on_while_the_manager_and_the_api_server_are_stopped() {
     relay.process.wait_for_log("the Kubernetes API is unavailable");
     transfer.wait_for_progress();
     assert_eq!(relay.probe("/readyz"), "200 ok\n");
-    // Even a member that restarts gets back in, and can use a name and reach a peer that it has never talked to.
+    // Even a member that restarts can rejoin, resolve a name and reach a peer that it has never talked to.
     returning.process.kill();
     let _returned = red.join(&late, &["--label=back=yes"]);
     assert_eq!(late.fetch("http://web.red.vpc.internal/").unwrap(), "hello from server\n");
@@ -215,7 +215,7 @@ pub fn when_ipv4_runs_out_members_and_services_are_ipv6_only_until_an_address_is
     }
     let named = traffic::dns_query(&first, "10.9.0.1:53", Over::Udp, "vm.node.red.vpc.internal", RecordType::A);
     assert_eq!(traffic::outcome(&named), Ok(vec![of_late[1]]));
-    // Those of the network, three members, and two of the service. The enrolment has outlived its first claim.
+    // The network has one claim, the members three and the service two. The enrolment has outlived its first claim.
     wait::until_eq(6, || world.names(CLAIM, "").len());
     assert_eq!(world.files("red", "vpc-node-vm").token, enrolled.token);
     assert_eq!(world.addresses_of("late"), of_late);

@@ -1,4 +1,4 @@
-//! The ways between two members: direct, through a relay, and over the WebSocket.
+//! Tests the paths between two members: direct, through a relay, and over the WebSocket.
 
 use std::{
     io::{self, BufRead, BufReader, Write},
@@ -41,7 +41,7 @@ fn wait_for_path(host: &Host, agent: &Role, path: &str) {
     wait::until(&format!("a {path} path"), || host.enter(|| agent.metric(&series)) == 1);
 }
 
-/// How much the relay sends while the transfer moves on by 8 MiB.
+/// Returns how many bytes the relay sends while the transfer advances by 8 MiB.
 fn relayed_bytes(relay: &Role, transfer: &Transfer) -> u64 {
     let before = relay.metric(RELAYED_BYTES);
     transfer.wait_for_progress();
@@ -110,7 +110,7 @@ pub fn revoking_a_member_ends_its_direct_traffic_within_two_seconds() {
         world.list(TUNNEL, "").iter().filter(|tunnel| tunnel["status"]["addresses"].is_array()).count()
     });
 
-    // It does not hear of its revocation, and so goes on sending as one that ignores it would. Nor does its other relay.
+    // Neither the member nor its other relay learns of the revocation, so the member keeps sending as if it ignored it.
     revoked.block("{ tcp, udp }", "6081-6082");
     second.process.signal(Signal::SIGSTOP);
     let cut_off = Instant::now();
@@ -142,7 +142,7 @@ pub fn with_udp_blocked_data_goes_over_the_websocket_and_returns_to_udp() {
     transfers.into_iter().for_each(|transfer| _ = transfer.finish());
 }
 
-/// Serves CONNECT to whoever gives `user:secret`.
+/// Starts a proxy that serves CONNECT to clients that authenticate as `user:secret`.
 fn start_https_proxy() -> (String, mpsc::Receiver<String>) {
     let listener = TcpListener::bind((GATEWAY, 0)).unwrap();
     let (address, (connected, targets)) = (listener.local_addr().unwrap().to_string(), mpsc::channel());
@@ -193,7 +193,7 @@ pub fn the_survey_of_relays_goes_through_the_https_proxy_too() {
     fleet.settle(&[]);
     host.nft("table inet watch { chain out { type filter hook output priority 0; tcp dport 6081-6083 counter; }; }");
     let _agent = join(&red, &host, &[("HTTPS_PROXY", &format!("http://user:secret@{proxy}")), ("NO_PROXY", "")]);
-    // It joins two relays, so only the survey goes to all three.
+    // The agent joins only two relays, so only its latency survey connects to all three.
     let mut reached = std::collections::HashSet::new();
     wait::until("the survey", || {
         reached.extend(targets.try_iter());
@@ -206,7 +206,7 @@ pub fn a_path_with_a_small_mtu_and_no_icmp_works_and_may_shrink_in_use() {
     let (world, _manager, _relay) = World::running();
     let (red, [router, b]) = (world.network("red", json!({})), ["router", "b"].map(Host::new));
     let a = Host::behind(&router, "a");
-    // Otherwise a batch of small packets crosses a virtual link as one large packet.
+    // Without this limit, a batch of small packets crosses a virtual link as one large packet.
     a.ip("link set eth0 gso_max_segs 1");
     host::ip("link set bridge0 gso_max_segs 1");
     drop_forwarded(&router, "meta length > 1000");
@@ -246,7 +246,7 @@ pub fn on_a_link_with_an_mtu_of_1280_datagrams_are_only_halved() {
     assert!(agents[0].metric("vpc_udp_gso_segments") > 1);
 }
 
-/// A WireGuard link between two hosts, from the key `side + 1` to the other's.
+/// Starts one end of a WireGuard link between two hosts. `side` (0 or 1) selects its key and its address.
 fn start_wireguard(host: &Host, side: u8, endpoint: IpAddr) -> Process {
     host.empty_run();
     let process = Process::start("wireguard-go", host.command(tool("wireguard-go")).args(["-f", "wg0"]));

@@ -1,4 +1,4 @@
-//! Any relay answers for the fleet.
+//! Tests that any relay can answer for all relays.
 
 mod stand_in;
 
@@ -17,7 +17,7 @@ use crate::harness::{
     world::{Credential, RELAY_ADDRESS, World},
 };
 
-/// The status code and the body, from `relay-1`.
+/// Sends a GET request to `relay-1`, and returns the status code and the body.
 pub fn get(trusting: &Credential, path: &str, headers: &[&str]) -> (u16, String) {
     let mut curl = Command::new("curl");
     curl.args(["--disable", "--silent", "--show-error", "--noproxy", "*", "--write-out", "%{http_code}"]);
@@ -28,7 +28,7 @@ pub fn get(trusting: &Credential, path: &str, headers: &[&str]) -> (u16, String)
     (code.parse().unwrap(), body.to_owned())
 }
 
-/// The merged document's versions, or else the status code.
+/// Returns the versions in the merged discovery document, or the status code if the request fails.
 pub fn discover(trusting: &Credential, token: &str) -> Value {
     match get(trusting, "/discovery", &[&format!("Authorization: Bearer {token}")]) {
         (200, body) => serde_json::from_str::<Value>(&body).unwrap()["versions"].take(),
@@ -40,7 +40,7 @@ fn in_version(version: &str, networks: Value) -> Value {
     json!({"version": version, "networks": networks})
 }
 
-/// The first message of a WebSocket to `relay-1`.
+/// Opens a WebSocket to `relay-1`, and returns the first message.
 pub fn greeting(trusting: &Credential, path: &str) -> String {
     member::open(trusting, path).unwrap().read().unwrap().to_text().unwrap().to_owned()
 }
@@ -89,12 +89,12 @@ pub fn a_join_reaches_the_relay_that_serves_its_network_and_discovery_shows_what
     assert!(!["absent", "v7"].iter().any(|label| first.scrape().contains(&format!("\"{label}\""))));
     drop(agents);
 
-    // The peer ends a proxied connection that never joins.
+    // The peer relay closes a proxied connection that never joins.
     let _idle = member::open(&blue, "/v1/networks/blue/connect").unwrap();
     web.enter(|| Member::connect(&blue, "beside", 2).join().unwrap());
     wait::until_eq(0, || first.metric("vpc_peer_proxy_connections"));
 
-    // Its Lease is still there: the manager collects that much later.
+    // The killed relay's Lease remains, because the manager collects it much later.
     second.process.kill();
     wait::until_eq(json!([]), || discover(&red, &blue.token));
     assert_eq!(refusal(&blue), "NetworkNotServed");
@@ -129,7 +129,7 @@ pub fn another_version_is_proxied_by_the_decision_table_and_a_deleted_network_is
     assert_eq!(get(&red, PATH, &[]).0, 404, "a stranger is not passed on");
     assert_eq!(["/v3/networks/red/connect", "/v2/networks/blue/connect", "/v2/relays/connect"].map(code), [404; 3]);
 
-    // A peer goes on advertising two networks after they are deleted.
+    // A peer keeps advertising two networks after they are deleted.
     relay.process.terminate();
     let relay = world.relay("relay-1", &["--exclusion-grace-period=4s"]);
     let doomed =

@@ -1,4 +1,4 @@
-//! What managed clusters and CNI plugins do to an installation, imitated on a real API server.
+//! Tests what managed clusters and CNI plugins do to an installation, by imitating them on a real API server.
 
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ use crate::harness::{
 const DAEMON_SET: Kind = Kind::v1("apps", "DaemonSet").within(NAMESPACE);
 const EVERY_ROLE: &str = "--set=bridge.enabled=true,node.enabled=true,relay.priorityClassName=system-cluster-critical";
 
-/// From Kubernetes' page on resource quotas. GKE's API servers are set up to this effect.
+/// The configuration from Kubernetes' page on resource quotas. GKE's API servers have an equivalent one.
 const LIMITED_CLASSES: &str = "
 apiVersion: apiserver.config.k8s.io/v1
 kind: AdmissionConfiguration
@@ -52,7 +52,7 @@ pub fn it_installs_and_upgrades_on_gke_and_aks_and_says_what_cilium_breaks() {
         wait::until_eq(Ok(()), || admit(NAMESPACE, pod.clone()));
     }
 
-    // AKS's enforcer should leave this webhook alone, but may have been at it before it was told to.
+    // AKS's admissions enforcer should leave this webhook alone, but may have edited it before the annotation was set.
     let webhooks = Kind::v1("admissionregistration.k8s.io", "MutatingWebhookConfiguration");
     let mut found = cluster.api.get(webhooks, "vpc-sidecar");
     assert_eq!(found["metadata"]["annotations"]["admissions.enforcer/disabled"], "true");
@@ -63,7 +63,7 @@ pub fn it_installs_and_upgrades_on_gke_and_aks_and_says_what_cilium_breaks() {
     cluster.kubectl(&["replace", "--field-manager=admissionsenforcer", "-f", &edited]);
     cluster.api.create(NAMESPACES, "spared", json!({}));
     helm("--set=sidecar.excludedNamespaces={spared}");
-    // No manager serves the webhook, so only a pod that passes it by is admitted.
+    // No manager serves the webhook, so only a pod that is exempt from it is admitted.
     let labelled = || json!({"metadata": {"labels": {"vpc.apoxy.dev/network": "red"}}});
     for namespace in ["spared", "kube-system", NAMESPACE] {
         wait::until_eq(Ok(()), || admit(namespace, labelled()));

@@ -1,4 +1,4 @@
-//! `kubectl vpc` on a cluster that works.
+//! Tests `kubectl vpc` on a healthy cluster.
 
 use std::{
     fs,

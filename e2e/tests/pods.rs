@@ -1,4 +1,4 @@
-//! The chart on a cluster with real pods.
+//! Tests the chart on a cluster with real pods.
 
 mod bridging;
 mod getting_started;
@@ -57,7 +57,7 @@ pub fn injected_pods_and_outside_machines_reach_each_other_in_both_modes() {
     create_pod(&pods, "default", "stranger", member(json!({})));
     pods.cluster.helm(&["test", "vpc-operator", "-n", NAMESPACE]).unwrap();
 
-    // With a machine on each relay, every pod has one that it reaches only through both.
+    // Each relay gets one machine, so every pod has a machine that it reaches only through both relays.
     let machines = [0, 1].map(|number| {
         let relay = pods.get(RELAY, &format!("vpc-relay-{number}"));
         outside(&pods, &format!("vm-{number}"), &text(&relay["spec"]["addresses"][0]))
@@ -107,7 +107,7 @@ fn other_names_resolve_as_before(pods: &Pods, clients: [&str; 2]) {
         }
         assert!(!curl(pods, client, &outside).unwrap_err().contains("resolve"));
     }
-    // Nothing answers there, and the cluster's names must not depend on it.
+    // No DNS server answers at this address, and the cluster's names must resolve anyway.
     pods.patch(NETWORK, "demo", json!({"spec": {"dns": {"servers": ["127.0.0.1:1"], "ndots": 9}}}));
     wait::until("the new servers", || curl(pods, clients[0], &outside).unwrap_err().contains("resolve"));
     curl(pods, clients[0], "http://plain:8080/").unwrap();
@@ -271,7 +271,7 @@ pub fn an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_f
     fs::write(&template, fs::read_to_string(&template).unwrap().replace("vpcnet\n", "oldnet\n")).unwrap();
     give_the_relays_service_a_selector(&earlier);
     let short_name = || pods.get(CRD, crd)["spec"]["names"]["shortNames"][0].take();
-    // The upgrade must replace this manager on the one node, whose ports it holds.
+    // The upgrade must replace this manager on the only node, where it holds the host ports.
     let on_host = "manager.hostNetwork=true,manager.replicas=1";
     helm(
         &pods,
@@ -345,7 +345,7 @@ pub fn an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_f
     });
 }
 
-/// As in the charts from before the relays listed themselves.
+/// Makes the chart look like those from before the relays wrote their own endpoints.
 fn give_the_relays_service_a_selector(chart: &Path) {
     let policy = "  ipFamilyPolicy: PreferDualStack\n";
     for (file, old, new) in [
@@ -372,7 +372,7 @@ fn helm(pods: &Pods, verb: &str, chart: &str, values: &str) {
     pods.cluster.helm(&arguments).unwrap();
 }
 
-/// A machine outside the cluster that serves pages, with its name as its label `app`.
+/// Starts a machine outside the cluster that serves pages and has its name as its `app` label.
 fn outside(pods: &Pods, name: &str, relays: &str) -> (Host, Role) {
     let (host, credential): (_, Credential) = (Host::new(name), pods.credential("demo"));
     traffic::serve_pages(&host);
@@ -380,7 +380,7 @@ fn outside(pods: &Pods, name: &str, relays: &str) -> (Host, Role) {
     (host, agent)
 }
 
-/// A pod with the network's label, and `changes` to its spec.
+/// Returns a pod with the network's label, and with `changes` merged into its spec.
 fn member(changes: Value) -> Value {
     let mut spec = json!({"containers": [{"name": "curl", "image": APP_IMAGE}]});
     json_patch::merge(&mut spec, &changes);
@@ -400,7 +400,7 @@ fn restricted_server() -> Value {
     pod
 }
 
-/// A new namespace gets its ServiceAccount a moment later, and kube-proxy a new manager.
+/// Retries, because a new namespace gets its ServiceAccount, and kube-proxy learns of a new manager, after a delay.
 #[track_caller]
 fn create_pod(pods: &Pods, namespace: &'static str, name: &str, pod: Value) {
     wait::until_eq(Ok(()), || pods.try_create(POD.within(namespace), name, pod.clone()).map_err(|e| e.to_string()));

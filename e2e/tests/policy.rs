@@ -1,4 +1,4 @@
-//! Closed networks and VPCPolicies.
+//! Tests closed networks and VPCPolicies.
 
 use std::{
     io::{ErrorKind, Read},
@@ -48,7 +48,7 @@ fn send_datagram(host: &Host, to: SocketAddr, bytes: usize) -> Result<(), ErrorK
         .map_err(|e| e.kind())
 }
 
-/// It listens on ports 22 and 80.
+/// Starts a member that listens on ports 22 and 80.
 fn server(credential: &Credential, name: &str, flags: &[&str]) -> (Host, Role) {
     let host = Host::new(name);
     [22, 80].into_iter().for_each(|port| lan::tell_source(&host, port));
@@ -310,7 +310,7 @@ pub fn a_member_learns_only_of_those_that_a_policy_joins_it_to_and_conditions_sa
         assert!(!heard.contains(secret), "{secret} in {heard}");
     }
 
-    // Even with its key, a stranger gets no answer to a handshake.
+    // A member that no policy allows gets no answer to a handshake, even if it knows the server's key.
     let rogue = Rogue::join(&world, &red, "role", "dev");
     rogue.session(&world, "production-1").initiate();
     relay.process.wait_for_log(r#"from="production-1.member" to="rogue.member""#);

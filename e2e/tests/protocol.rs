@@ -1,4 +1,4 @@
-//! Version 1 of the wire protocol, spoken to a real relay by a second implementation.
+//! Tests version 1 of the wire protocol on a real relay, using a second implementation as the client.
 
 use serde_json::{Value, json};
 
@@ -46,7 +46,7 @@ pub fn a_join_is_refused_with_its_reason() {
     assert_eq!(welcome["ranges"], json!({"ipv6": "fd61:706f:7879:0:100::/72", "ipv4": "198.19.0.0/16"}));
     assert_eq!(welcome["udpAddresses"], json!(["192.0.2.1:6081"]));
 
-    // As a later manager would write it.
+    // A manager of a later release could write this status.
     world.patch_status(NETWORK, "red", json!({"requiredCapabilities": ["peer-removal", "teleport"]}));
     assert_eq!(
         from_the_future.expect("refused")["message"],
@@ -54,7 +54,7 @@ pub fn a_join_is_refused_with_its_reason() {
     );
 }
 
-/// The list of relays comes whenever one turns ready.
+/// Returns the next message other than the list of relays, which arrives whenever a relay becomes ready.
 fn next(member: &mut Member) -> Value {
     std::iter::repeat_with(|| member.next()).find(|message| message["type"] != "relays").unwrap()
 }
@@ -66,7 +66,7 @@ pub fn a_member_gets_a_snapshot_then_changes_and_peers_only_on_request() {
     let (mut watcher, _udp) = Member::up(&red, "watcher", 1);
     let settings =
         json!({"type": "network", "domain": "red.vpc.internal", "servers": [], "searchDomains": [], "ndots": 3});
-    // A standby gets `trust` too, so it may come before or after what `use` starts.
+    // A standby connection also gets `trust`, so it may arrive before or after the snapshot that `use` starts.
     let snapshot = std::iter::repeat_with(|| next(&mut watcher)).take_while(|message| message["type"] != "synced");
     let (trust, updates): (Vec<_>, Vec<_>) = snapshot.partition(|message| message["type"] == "trust");
     assert_eq!(trust.last(), Some(&json!({"type": "trust", "bundle": red.ca.trim(), "generation": 0})));
@@ -126,7 +126,7 @@ pub fn a_datagram_counts_only_from_a_bound_address_and_stays_in_its_network() {
     elsewhere.send(&forged).unwrap();
     dropped("bad_binding");
 
-    // None of that drew a reply, so this one is the first that `elsewhere` gets.
+    // None of those datagrams got a reply, so this reply is the first that `elsewhere` receives.
     let challenge = sender.exchange(&elsewhere, [0; 16], CHALLENGE);
     sender.exchange(&elsewhere, challenge[24..40].try_into().unwrap(), BOUND);
     elsewhere.send(&data(sender.session, "moved")).unwrap();

@@ -1,4 +1,4 @@
-//! Proxies, with a real Envoy.
+//! Tests Proxies with a real Envoy.
 
 use std::{
     io::{Read, Write},
@@ -21,7 +21,7 @@ use crate::harness::{
 
 const XDS: [&str; 2] = ["--xds-addr=:18000", "--xds-advertise=192.0.2.1:18000"];
 
-/// The network red with the service web, and a host `edge` in it for the Envoy.
+/// The network `red` with the service `web`, and a member host `edge` that runs Envoy.
 struct Site {
     world: World,
     red: Credential,
@@ -49,7 +49,7 @@ impl Site {
         (host, agent)
     }
 
-    /// From outside the network.
+    /// Fetches `url` from outside the network.
     fn fetch(&self, url: &str, flags: &[&str]) -> Result<String, String> {
         let mut curl = Command::new("curl");
         curl.args(["--disable", "--silent", "--show-error", "--fail", "--max-time", "10", "--connect-to"]);
@@ -82,7 +82,7 @@ fn address(replica: &Value, kind: &str) -> String {
         .unwrap_or_default()
 }
 
-/// Once it has its InternalULA.
+/// Returns the only replica once it has its InternalULA address.
 #[track_caller]
 fn only_replica(world: &World) -> Value {
     wait::until_some("one replica with an address", || {
@@ -137,7 +137,7 @@ pub fn envoy_serves_http_grpc_and_tcp_from_members_and_follows_them() {
         clusters.lines().filter(|line| line.starts_with("vpcservice/web/") && line.contains("::cx_total")).count() == 1
     });
 
-    // The old cluster goes once no route needs it.
+    // The old Envoy cluster is removed once no route needs it.
     site.set_listeners(json!([{"port": 8080, "routes": [{"service": to("api")}]}]));
     site.wait_for_page("http://any.test:8080/", "api-1");
     wait::until("the cluster to go", || {
@@ -150,7 +150,7 @@ pub fn tls_needs_the_secrets_consent_and_a_rejected_update_is_a_condition() {
     let tls = json!({"secretRef": {"namespace": NAMESPACE, "name": "shop"}});
     let secure = json!({"port": 8443, "tls": tls, "routes": [{"service": to("web")}]});
     let site = Site::new(json!({"listeners": [secure]}));
-    // Its IPv6 addresses lead nowhere, so Envoy has to fall back to each member's other one.
+    // The edge host has no IPv6 route to the members, so Envoy has to fall back to their IPv4 addresses.
     site.edge.ip("-6 route flush dev vpc0");
     let _backend = site.backend("web-1", "web");
     let _envoy = Mount::of(&site.world, "door", "mount").run_envoy(&site.edge);
@@ -201,7 +201,7 @@ pub fn on_sigterm_it_serves_for_the_minimum_and_waits_for_connections_up_to_the_
         assert!(envoy.exit_status().success());
         started.elapsed()
     };
-    // It still serves, asks clients to move on, and with nothing open does not wait for the hour.
+    // A draining Envoy still serves and asks clients to close. With no open connection, it skips the 1 h timeout.
     let is_draining = || site.fetch("http://any.test:8080/", &["--include"]).unwrap().contains("connection: close");
     assert!(stop(start(5, 3600), &|| wait::until("it to drain", is_draining)) >= Duration::from_secs(5));
 
@@ -273,7 +273,7 @@ pub fn a_replica_keeps_its_address_across_managers_and_leaves_no_ghost() {
     wait::until("it to move", || only_replica(&world)["manager"] != before["manager"]);
     assert_eq!(address(&only_replica(&world), "InternalULA"), ula);
 
-    // Its successor starts before it ends, with another address.
+    // The replica's successor starts with another address before the replica ends.
     let elsewhere = Host::new("elsewhere");
     let successor = Mount::of(&world, "door", "two").edit(describe("203.0.113.2")).run_envoy(&elsewhere);
     wait::until_eq(json!(["203.0.113.2"]), || world.get(PROXY, "door")["status"]["addresses"].take());
@@ -281,7 +281,7 @@ pub fn a_replica_keeps_its_address_across_managers_and_leaves_no_ghost() {
     wait::until_eq(1, || second.metric("vpc_xds_streams"));
     assert_eq!(["ExternalIP", "InternalULA"].map(|kind| address(&only_replica(&world), kind)), ["203.0.113.2", &ula]);
 
-    // With its manager dead, nobody sees it go.
+    // The replica's manager is dead, so no manager sees the replica disconnect.
     second.process.kill();
     drop(successor);
     let mut third = world.manager(&flags("--xds-addr=:18000"));

@@ -1,4 +1,4 @@
-//! The relay's objects, and whom it admits.
+//! Tests the relay's objects, and whom it admits.
 
 use nix::sys::signal::Signal;
 use serde_json::json;
@@ -47,7 +47,7 @@ pub fn it_writes_its_objects_restores_them_and_takes_them_along() {
     for member in ["a", "b"] {
         world.tunnel_of(member);
     }
-    // While the relay is frozen, the manager collects everything at once.
+    // While the relay is paused, the manager collects all of its objects at once.
     relay.process.signal(Signal::SIGSTOP);
     world.delete(LEASE, "relay-relay-1");
     wait::until("the collection", || world.list(TUNNEL, "").is_empty() && !world.exists(RELAY, "relay-1"));

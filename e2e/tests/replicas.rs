@@ -1,4 +1,4 @@
-//! Several managers at once.
+//! Tests several managers that run at once.
 
 use std::{
     collections::BTreeSet,
@@ -47,7 +47,7 @@ pub fn freezing_and_killing_the_leader_under_churn_yields_no_duplicate_address()
     let first = world.manager(&flags);
     first.wait_for_metric(LEADER, 1);
     let mut second = world.manager(&flags);
-    // Every address in every status, as often as it occurs.
+    // This lists every address in every status, including duplicates.
     let addresses = || {
         let networks = world.list(NETWORK, "").into_iter().map(|network| text(&network["status"]["overlayCIDR"]));
         let agents = world.list(NODE, "").into_iter().map(|node| text(&node["status"]["agents"][0]["agentAddress"]));
@@ -76,7 +76,7 @@ pub fn freezing_and_killing_the_leader_under_churn_yields_no_duplicate_address()
         more_churn();
         first.process.signal(Signal::SIGSTOP);
         second.wait_for_metric(LEADER, 1);
-        // It wakes with a stale cache and work under way, while the other catches up on the backlog.
+        // The first manager resumes with a stale cache and unfinished work, while the second works through the backlog.
         first.process.signal(Signal::SIGCONT);
         wait::until_eq(0, || first.metric(LEADER));
         more_churn();

@@ -1,4 +1,4 @@
-//! Revoking one member, and what any revocation does at the member's peers.
+//! Tests revoking one member, and the effect of any revocation on the member's peers.
 
 use std::{
     io::{ErrorKind, Read, Write},
@@ -23,7 +23,7 @@ use crate::harness::{
 
 const LIMIT: Duration = Duration::from_secs(2);
 
-/// The server's end of a connection, with the client's, which has to stay open.
+/// Returns the server's end of a new connection, and the client's end, which has to stay open.
 fn open_session(world: &World, client: &Host, server: &Host) -> [TcpStream; 2] {
     let address = world.addresses_of(&server.name)[1];
     let listener = server.enter(|| TcpListener::bind((address, 0)).unwrap());
@@ -50,7 +50,7 @@ fn expect_refusal(credential: &Credential, key: u8, words: &str) {
     });
 }
 
-/// `None` while the member is there, and otherwise whether it is denied.
+/// Returns `None` while the member is present, and otherwise whether it is denied.
 fn look_up(asker: &mut Member, index: u32) -> Option<bool> {
     asker.send(json!({"type": "lookup", "index": index}));
     let answer = std::iter::repeat_with(|| asker.next()).find(|message| message["index"] == index).unwrap();
@@ -64,7 +64,7 @@ pub fn one_key_is_barred_for_good_and_its_token_replaced_while_the_other_enrolme
         (world.manager(&flags), world.relay("relay-1", &[]), world.numbered_relay(2));
     let red = world.network("red", json!({}));
     let (old, [db, lost, kept]) = (world.node("staff", "red", json!({})), ["db", "lost", "kept"].map(Host::new));
-    // The database hears of the revocation from a relay that never had that member.
+    // The member `db` learns of the revocation from a relay that the revoked member never joined.
     db.block("{ tcp, udp }", "6081");
     lost.block("{ tcp, udp }", "6082");
     let agents = [red.join(&db, &["--relay=192.0.2.1:6082"]), old.join(&lost, &[]), old.join(&kept, &[])];

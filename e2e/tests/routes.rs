@@ -1,4 +1,4 @@
-//! Subnet routers and exit nodes.
+//! Tests subnet routers and exit nodes.
 
 mod exit_node;
 mod neighbours;
@@ -72,7 +72,7 @@ pub fn a_router_keeps_its_own_range_out_of_the_network_and_a_wider_one_stands_in
     let (red, [a, b, gateway, client]) =
         (world.network("red", json!({})), ["a", "b", "gateway", "client"].map(Host::new));
     let office = Lan::new(1, &[&a, &gateway]);
-    // The narrow router reaches its range only by its default route.
+    // The router with the narrower range reaches that range only by its default route.
     gateway.set("ipv4/ip_forward", "1");
     gateway.nft("table ip nat { chain out { type nat hook postrouting priority 100; masquerade; }; }");
     b.ip(&format!("route add default via {}", gateway.address));

@@ -1,4 +1,4 @@
-//! VPCServiceReconciler, on Tunnels that the tests write themselves.
+//! Tests VPCServiceReconciler on Tunnels that the tests write themselves.
 
 use std::{net::Ipv4Addr, time::Instant};
 
@@ -10,7 +10,7 @@ use crate::harness::{
     world::{Role, World},
 };
 
-/// The Tunnels here have no Relay, and must not be collected for that.
+/// Starts a manager with a long grace period, because the Tunnels here have no Relay and must not be collected.
 fn start() -> (World, Role) {
     let world = World::start();
     let manager = world.manager(&["--relay-grace-period=1h"]);
@@ -162,7 +162,7 @@ pub fn a_hostname_stays_with_its_holder() {
     wait_for_row(&world, "older", &[], "True/EndpointsComputed", "False/NoEndpoints");
     assert_eq!(dns_name("older"), "web.red.vpc.internal");
 
-    // Of many that ask at once, one is granted the name, once.
+    // When many services ask for a name at once, exactly one gets it, and only once.
     world.network("green", json!({}));
     world.create_all(SERVICE, (0..20).rev().map(|n| (format!("rival-{n:02}"), spec("green"))));
     wait::until_eq(19, || {
@@ -199,7 +199,7 @@ pub fn a_large_one_coalesces_its_status_and_rewrites_one_slice_per_change() {
     wait::until_eq(1010, count);
     assert_eq!(sliced_addresses(&world, "web").len(), 1010);
     assert_eq!(slices(&world, "web").iter().filter(|slice| !before.contains(slice)).count(), 1);
-    // One every two seconds, however long this machine took.
+    // The status is written at most once every two seconds, however long this machine took.
     assert!(world.cluster.writes(from, "vpcservices/status").len() as u64 <= 1 + started.elapsed().as_secs() / 2);
 }
 

@@ -1,4 +1,4 @@
-//! The demo, and what the harness tells a user whose machine cannot run it.
+//! Tests the demo, and what the harness tells a user whose machine cannot run it.
 
 use std::{env, fs, os::unix::fs::PermissionsExt, process::Command};
 
@@ -21,7 +21,7 @@ pub fn without_namespaces_the_demo_falls_back_and_leaves_nothing_behind() {
     let (temporary, tools) = (scratch().join("tmp"), scratch().join("tools"));
     fs::create_dir(&temporary).unwrap();
     fs::create_dir_all(tools.join("bin")).unwrap();
-    // Not ip, which it must do without.
+    // The list omits `ip`, because the demo must work without it.
     for name in ["etcd", "kube-apiserver", "kubectl", "helm"] {
         std::os::unix::fs::symlink(tool(name), tools.join("bin").join(name)).unwrap();
     }
@@ -33,7 +33,7 @@ pub fn without_namespaces_the_demo_falls_back_and_leaves_nothing_behind() {
     let end = |mut demo: Process, code| {
         assert_eq!(demo.exit_status().code(), Some(code));
         assert_eq!(fs::read_dir(&temporary).unwrap().count(), 0);
-        // As the sandbox's first process, this one would have inherited whatever is left.
+        // This process is the sandbox's first process, so it would have inherited any process that the demo left.
         assert_eq!(loopback::children(), []);
         demo.log()
     };
@@ -51,7 +51,7 @@ pub fn without_namespaces_the_demo_falls_back_and_leaves_nothing_behind() {
     interrupted.signal(Signal::SIGINT);
     end(interrupted, 130);
 
-    // It fails while etcd runs.
+    // This start fails when etcd is already running.
     fs::remove_file(tools.join("bin/kube-apiserver")).unwrap();
     sandbox::write("tools/bin/kube-apiserver", "not a program");
     assert!(end(start(), 1).contains("cannot start kube-apiserver"));

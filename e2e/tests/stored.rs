@@ -1,4 +1,4 @@
-//! What the first release stored still opens. `e2e/fixtures/v1/README.md` says what that is.
+//! Tests that data stored by the first release still works. `e2e/fixtures/v1/README.md` describes that data.
 
 use std::{fs, net::IpAddr, path::PathBuf, process::Command};
 
@@ -14,7 +14,7 @@ use crate::harness::{
     world::{Credential, World},
 };
 
-/// With the folder in which the API server keeps each.
+/// The stored kinds, each with the etcd folder in which the API server keeps it.
 const KINDS: [(Kind, &str); 11] = [
     (SECRET, "secrets/vpc-system"),
     (CLAIM, "vpc.apoxy.dev/addressclaims"),
@@ -33,7 +33,7 @@ fn fixture(path: &str) -> PathBuf {
     repository().join("e2e/fixtures/v1").join(path)
 }
 
-/// Whether `found` has all that `stored` has. It may have gained defaults.
+/// Returns whether `found` contains everything in `stored`. It may also have gained default values.
 fn keeps(found: &Value, stored: &Value) -> bool {
     match (found, stored) {
         (Value::Object(found), Value::Object(stored)) => {
@@ -46,8 +46,8 @@ fn keeps(found: &Value, stored: &Value) -> bool {
     }
 }
 
-/// Creating it shows that today's schema takes it. Writing it to the test's etcd then gives it back its UID, so that
-/// the programs meet an upgrade and not a restore.
+/// Creates the object, which shows that the current schema accepts it. Then writes it to the test's etcd to give it
+/// its original UID, so that the programs see an upgrade and not a restore.
 fn load(world: &World, kind: Kind, folder: &str, object: &Value) {
     let name = text(&object["metadata"]["name"]);
     world.create(kind, &name, object.clone());
@@ -91,12 +91,12 @@ pub fn resources_secrets_and_state_directories_of_the_first_release_open_whole()
     [web, db].into_iter().for_each(traffic::serve_pages);
     wait::until_eq(Ok("hello from web\n".to_owned()), || laptop.fetch("http://web.shop.vpc.internal/"));
     wait::until_eq(Ok("hello from db\n".to_owned()), || developer.fetch("http://db.corp.vpc.internal/"));
-    // A TunnelNode's old token still enrols a new key, and without `trust.json` the old `ca.crt` is of no use.
+    // A TunnelNode's old token still enrols a new key, but the old `ca.crt` does not work without `trust.json`.
     let (second, ca_file) = (Host::new("second"), world.credential("shop").ca_file);
     Credential { ca_file, ..credential("corp", "developer") }.join(&second, &[]).process.terminate();
     credential("corp", "developer").start_agent(&second, &[]).process.wait_for_log("its certificate is not trusted");
 
-    // A new generation shows when the manager has been through each object.
+    // Each object gets a new generation, so that its status shows when the manager has reconciled it.
     for (kind, patch) in
         [(NETWORK, json!({"dns": {"ndots": 2}})), (PROXY, json!({"shutdown": {"drainTimeout": "41s"}}))]
     {

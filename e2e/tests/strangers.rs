@@ -1,4 +1,4 @@
-//! Without a credential, nobody can keep members out or learn which networks exist.
+//! Tests that a client without a credential can neither keep members out nor learn which networks exist.
 
 use std::{
     io::{ErrorKind, Read},
@@ -29,18 +29,18 @@ use crate::harness::{
 };
 
 const PLACES_PER_STAGE: usize = 1024;
-/// Half of the time for which an idle connection may keep its place.
+/// Half of the time for which an idle connection may occupy a slot.
 const NO_STALL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stop {
     BeforeTls,
     InsideTls,
-    /// Every other one goes on until after the upgrade.
+    /// Half of these connections stop after the TLS handshake, and half after the WebSocket upgrade.
     BeforeTheJoin,
 }
 
-/// Each number has a loopback address of its own.
+/// Opens a connection that stalls at `stop`. Each `number` connects from a different loopback address.
 fn idle_connection(number: usize, stop: Stop, config: &Arc<ClientConfig>) -> TcpStream {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     socket.bind(&SocketAddr::from(([127, number as u8, (number >> 8) as u8, 2], 0)).into()).unwrap();
@@ -91,7 +91,7 @@ pub fn idle_connections_at_any_stage_and_from_any_number_of_addresses_keep_nobod
         if let Some(mut slow) = slow {
             slow.join().expect("a handshake that is under way outlasts cheaper ones");
         }
-        // On a slow machine the first have timed out by now, and it takes more to fill the stage.
+        // On a slow machine the first connections have timed out by now, so more are needed to fill the stage.
         wait::until("the oldest to give way", || {
             idle.extend((0..50).map(|number| idle_connection(number, stop, &config)));
             evicted() > before
@@ -107,7 +107,7 @@ pub fn idle_connections_at_any_stage_and_from_any_number_of_addresses_keep_nobod
     wait::until("the rest to time out", || !idle.iter().any(is_open));
 }
 
-/// All that a caller with this credential gets to see of `network`, with that name taken out.
+/// Returns everything that a caller with this credential can see of `network`, with the network's name removed.
 fn answers(trusting: &Credential, network: &str, kind: &str, token: &str) -> String {
     let caller = Credential { network: network.into(), token: token.into(), ..trusting.clone() };
     let mut challenge: Value =
@@ -146,7 +146,7 @@ pub fn the_answers_for_a_network_that_exists_and_for_one_that_does_not_are_alike
     manager.process.terminate();
     world.create(NETWORK, "net-unready", json!({}));
 
-    // Whoever has a credential is passed on, or told the truth.
+    // A caller with a valid credential is proxied to another relay, or is told the real reason for the refusal.
     let join = |credential: &Credential, kind: &str| {
         let mut member = Member::connect(credential, "m", 1);
         member.request["credential"]["kind"] = json!(kind);

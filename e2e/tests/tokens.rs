@@ -1,4 +1,4 @@
-//! TunnelNodes' tokens and the JWKS, checked with a JWT library that the product does not use.
+//! Tests TunnelNodes' tokens and the JWKS with a JWT library that the product does not use.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use jsonwebtoken::{
@@ -103,7 +103,7 @@ pub fn expired_unsigned_wrong_key_and_wrong_subject_ones_are_refused() {
     for (token, words) in cases {
         let (reason, message) = join(token.clone(), 3).expect_err(words);
         assert!(reason == "BadCredential" && message.contains(words), "{words}: {message}");
-        // The manager does not leave such a token in the Secret either.
+        // The manager also replaces such a token in the Secret.
         world.patch(SECRET, "vpc-node-vm", json!({"stringData": {"token": token}}));
         wait::until("it to be reissued", || secret_text(&world.get(SECRET, "vpc-node-vm"), "token") != token);
     }

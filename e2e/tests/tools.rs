@@ -1,4 +1,4 @@
-//! The scripts that fetch tools, against a file server on loopback, a lock file and a package manager of the test's own.
+//! Tests the scripts that fetch tools, using a file server on loopback, a test lock file and a fake package manager.
 
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
@@ -12,7 +12,7 @@ use std::{env, thread};
 
 use tempfile::TempDir;
 
-/// All that the script finds on its PATH, which keeps the machine's micromamba out.
+/// The only programs on the script's PATH, so that it cannot find the machine's micromamba.
 const PROGRAMS: &str =
     "awk bash chmod cksum curl dirname flock gzip ln mkdir mv readlink rm sed sha256sum sha512sum tar timeout uname";
 
@@ -91,7 +91,7 @@ pub fn tools_of_one_conda_package_share_its_installation() {
     let site = Site::new();
     let rows = ["other", "demo"].map(|tool| format!("{tool} path ^1\\. --version\n{tool} conda suite=1.0\n"));
     fs::write(site.path("lock"), rows.concat()).unwrap();
-    // Its fourth argument is the folder to fill.
+    // The fourth argument of the fake micromamba is the folder to install into.
     let micromamba = r#"#!/bin/sh
         mkdir -p "$4/bin" "$4/conda-meta" && : >"$4/conda-meta/suite-1.0-0.json"
         for tool in other demo; do printf '#!/bin/sh\necho 1.0\n' >"$4/bin/$tool" && chmod 755 "$4/bin/$tool"; done"#;
@@ -154,7 +154,7 @@ struct Site {
 
 impl Site {
     fn new() -> Self {
-        // The space checks the script's quoting.
+        // The space in the name tests the script's quoting.
         let dir = TempDir::with_prefix("tools test").unwrap();
         let path = dir.path().join("path");
         fs::create_dir(&path).unwrap();
@@ -179,7 +179,7 @@ impl Site {
         self.dir.path().join(name)
     }
 
-    /// Returns the file's URL.
+    /// Serves `body` as the file `name`, and returns its URL.
     fn serve(&self, name: &str, body: &[u8]) -> String {
         self.server.lock().unwrap().files.insert(format!("/{name}"), body.to_vec());
         format!("http://{}/{name}", self.address)
@@ -229,7 +229,7 @@ impl Site {
         command
     }
 
-    /// Returns what the script printed.
+    /// Runs the script, and returns what it printed.
     #[track_caller]
     fn install(&self) -> String {
         let output = self.run();
@@ -277,7 +277,7 @@ fn demo(version: &str) -> String {
 
 fn write_program(path: &Path, text: &str) {
     fs::create_dir_all(path.parent().unwrap()).unwrap();
-    // Renamed into place, because the path may be a link to one of the machine's programs.
+    // The file is renamed into place, because the path may be a link to one of the machine's programs.
     let new = path.with_extension("new");
     fs::write(&new, text).unwrap();
     fs::set_permissions(&new, Permissions::from_mode(0o755)).unwrap();

@@ -1,4 +1,4 @@
-//! Deleting a certificate's Secret revokes it.
+//! Tests that deleting a certificate's Secret revokes the certificate.
 
 use std::process::Command;
 
@@ -15,18 +15,19 @@ use crate::harness::{
     world::{Credential, RELAY_ADDRESS, Role, World, secret_text, start_relay},
 };
 
-/// A relay that reads its Secret here keeps the old certificate and key, as whoever has copied them would.
+/// Secrets in another namespace. A relay that reads its Secret there keeps the old certificate and key, like somebody
+/// who has copied them.
 const COPY: Kind = Kind::v1("", "Secret").within("copy");
 const TO_HOLDER: &str = "--relay=192.0.2.1:6083";
 const ADMITTED: &str = r#"vpc_relay_joins_total{result="Admitted"}"#;
 
-/// Returns the Secret that the manager makes in its place.
+/// Deletes the Secret, and returns the one that the manager creates in its place.
 fn replace(world: &World, name: &str) -> Value {
     world.delete(SECRET, name);
     wait::until_some("a new Secret", || Some(world.get(SECRET, name)).filter(Value::is_object))
 }
 
-/// The status code that a client with this Secret's certificate gets from `relay-1`, or nothing.
+/// Returns the status code, if any, that a client with this Secret's certificate gets from `relay-1`.
 fn ask_as_relay(secret: &Value) -> String {
     let [certificate, key] = ["tls.crt", "tls.key"].map(|key| sandbox::write(key, secret_text(secret, key)));
     let mut curl = Command::new("curl");
@@ -49,7 +50,7 @@ pub fn after_a_deletion_neither_relays_nor_told_agents_accept_the_old_certificat
     let red = world.network("red", json!({}));
     world.create(NETWORK, "blue", json!({"metadata": {"labels": {"far": "yes"}}}));
     let [a, b, proxied, offline] = ["a", "b", "proxied", "offline"].map(Host::new);
-    // `b` uses the holder, so its news can only come on its spare connection.
+    // `b` uses the relay that keeps the old key, so it can learn of the revocation only on its standby connection.
     let mut agents = [red.join(&a, &[]), red.join(&b, &[TO_HOLDER])];
     let behind_proxy = world.credential("blue").join(&proxied, &[]);
     let conversation = Conversation::start(&a, &b, world.addresses_of("b")[1]);
@@ -88,7 +89,7 @@ pub fn after_a_deletion_neither_relays_nor_told_agents_accept_the_old_certificat
     revoke(&["vpc-relay-tls"]);
     assert_eq!(ask_as_relay(&leaked), "403");
     refuses_holder_after_restart(&mut agents[1], &red, "its certificate is revoked");
-    // A machine that has missed it all still gets in, and is told then.
+    // A machine that was offline throughout can still join, and then learns of the revocation.
     let mut late = red.join(&offline, &[]);
     late.process.wait_for_log("its certificate is revoked");
     late.process.terminate();
@@ -105,7 +106,7 @@ pub fn after_a_deletion_neither_relays_nor_told_agents_accept_the_old_certificat
         refuses_holder_after_restart(&mut agents[1], &rewritten, "its certificate is not trusted");
     }
 
-    // The new CA must not come while agents are between two connections.
+    // The new CA must not arrive while agents are reconnecting.
     revoke(&["vpc-relay-tls", "vpc-ca"]);
     wait::until_eq("200", || ask_as_relay(&world.get(SECRET, "vpc-relay-tls")));
 }

@@ -1,4 +1,4 @@
-//! Agents in userspace mode, with no capability.
+//! Tests agents in userspace mode, without any Linux capability.
 
 mod access;
 mod fixtures;
@@ -60,7 +60,7 @@ pub fn the_proxy_reaches_members_and_the_host_and_leaks_nothing() {
     let (members, own) = (world.addresses_of("server"), world.addresses_of("app"));
     let hosts = format!("{0} outside.example nope.red.vpc.internal\n{1} alias.example\n", outside.address, members[1]);
     app.host.replace_file("/etc/hosts", &hosts);
-    // Whatever the agent sent to the host's network for these ranges or names would now arrive here.
+    // Anything that the agent sent to the host's network for these ranges or names would now arrive on loopback.
     app.host.ip("route add local 198.19.0.0/16 dev lo");
     app.host.ip("route add local fd61:706f:7879::/48 dev lo");
     app.host.set_resolv_conf("nameserver 127.0.0.1\noptions timeout:1 attempts:1\n");
@@ -149,7 +149,7 @@ fn check_plain_requests(app: &Member, server: &Host) {
     assert!(head.starts_with("http/1.1 101") && head.contains("upgrade: websocket"), "{head}");
     check_echo(client.into_inner(), 1000);
 
-    // Each side sees the other's first chunk before there is a second.
+    // Each side receives the other's first chunk before a second one is sent.
     let (listener, mut client) = (listen(server, "[::]:83"), connect(&app.host, PROXY).unwrap());
     let chunked = "Transfer-Encoding: chunked\r\n\r\n5\r\nfirst\r\n";
     let expect_chunk = |stream: &TcpStream| {
@@ -226,7 +226,7 @@ pub fn ports_are_forwarded_and_exposed_and_no_others() {
     }
     assert_eq!(web.metric(r#"dropped_packets_total{reason="fragment"}"#), Some(0));
 
-    // All are open at once, and more than have large buffers.
+    // All connections are open at once, and there are more of them than can get large buffers.
     let burst = || (0..10).map(|_| connect(&kernel, SocketAddr::new(at_web[1], 7)).unwrap()).collect::<Vec<_>>();
     let streams: Vec<_> = thread::scope(|scope| {
         [(); 30].map(|()| scope.spawn(burst)).into_iter().flat_map(|thread| thread.join().unwrap()).collect()
@@ -260,7 +260,7 @@ pub fn ports_are_forwarded_and_exposed_and_no_others() {
 }
 
 fn ping(from: &Host, to: IpAddr) {
-    // The checksum is IPv4's. In IPv6 the kernel writes it.
+    // The checksum is the one for IPv4. For IPv6, the kernel computes it.
     let (domain, protocol, request, reply) = match to {
         IpAddr::V4(_) => (Domain::IPV4, Protocol::ICMPV4, 8, (20, 0)),
         IpAddr::V6(_) => (Domain::IPV6, Protocol::ICMPV6, 128, (0, 129)),
@@ -297,7 +297,7 @@ pub fn streams_arrive_whole_even_under_loss_and_a_reset_stays_a_reset() {
         let (client, server) = pair();
         check_reset(server, client);
 
-        // The server closes its side first, and still hears the client.
+        // The server closes its side first, and still receives the client's data.
         let (mut client, mut server) = pair();
         server.shutdown(Shutdown::Write).unwrap();
         assert_eq!(client.read(&mut [0]).unwrap(), 0);

@@ -1,4 +1,4 @@
-//! Services with ports: virtual IPs, readiness and draining.
+//! Tests services with ports: virtual IPs, readiness and draining.
 
 use std::{
     collections::BTreeSet,
@@ -23,7 +23,7 @@ use crate::harness::{
 
 const URL: &str = "http://web.red.vpc.internal:8000/";
 
-/// Port 8000 leads to 80, and UDP port 7000 to 7.
+/// Creates a service that maps TCP port 8000 to 80, and UDP port 7000 to 7.
 fn create_service(world: &World) -> [IpAddr; 2] {
     let ports =
         json!([{"port": 8000, "targetPort": 80}, {"name": "echo", "port": 7000, "targetPort": 7, "protocol": "UDP"}]);
@@ -49,7 +49,7 @@ fn backend(red: &Credential, name: &str, flags: &[&str]) -> (Host, Role) {
     (host, agent)
 }
 
-/// Who answers 40 requests, each on a connection of its own.
+/// Returns the servers that answer 40 requests, each sent on a new connection.
 fn servers(host: &Host, flags: &[&str]) -> Result<Vec<String>, String> {
     let mut curl = host.command("curl");
     curl.args(["--disable", "-fsS", "--fail-early", "-m", "10", "-H", "Connection: close"])
@@ -218,7 +218,7 @@ pub fn a_rolling_restart_under_load_fails_no_request_and_open_connections_finish
         assert!(agent.process.exit_status().success());
     }
 
-    // The last one goes on serving while it terminates, until the deadline.
+    // The last backend keeps serving while it terminates, until the drain timeout.
     let (agent, host, flags) = &mut backends[0];
     agent.process.terminate();
     *agent = red.start_agent(host, &[&flags[..], &["--drain-timeout=8s"]].concat()).ready();

@@ -1,4 +1,5 @@
-//! Our agents against Debian's `wireguard-go`, which joins through a shim that only adds and removes the relay header.
+//! Tests our agents against Debian's `wireguard-go`, which joins through a shim that only adds and removes the relay
+//! header.
 
 use std::{
     collections::HashMap,

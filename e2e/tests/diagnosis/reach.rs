@@ -1,4 +1,4 @@
-//! `can-reach` from each kind of source, with real probes.
+//! Tests `can-reach` from each kind of source, with real probes.
 
 use std::io::Read;
 
@@ -15,7 +15,7 @@ pub fn a_healthy_site_is_shown_as_that_and_probes_agree_with_the_policies(site: 
     assert!(!plugin("why web").expect(0, &[]).output.contains("node-a"));
     assert_eq!(site.connections_at(&site.web).len(), 0, "the check of its port has disturbed the server");
 
-    // In TUN mode, in userspace mode behind NAT, and for an ordinary pod.
+    // The sources are a member in TUN mode, a member in userspace mode behind NAT, and an ordinary pod.
     for (from, to, note) in [
         ("edge", "web:80", "the target port is 8080/TCP, at 1 endpoint"),
         ("laptop", "web:80", "allows everything"),
@@ -56,12 +56,12 @@ pub fn a_healthy_site_is_shown_as_that_and_probes_agree_with_the_policies(site: 
 
 fn only_who_may_patch_tunnels_probes_and_only_into_the_network(site: &Site) {
     let world = &site.world;
-    // The manager's account may read all that the verdict needs.
+    // The manager's ServiceAccount may read everything that the verdict needs.
     let line = format!("can-reach edge web:80 --kubeconfig {}", world.cluster.kubeconfig_of("vpc-manager"));
     world.cluster.plugin(&line).expect(0, &[]);
     world.cluster.plugin(&format!("{line} --probe")).expect(2, &["no permission to patch tunnels"]);
 
-    // Both are the test's own server, which this member's host does reach.
+    // Both probe targets are the test's own server, which this member's host can reach outside the overlay.
     let tunnel = text(&world.tunnel_of("web")["metadata"]["name"]);
     let annotate = |value| {
         world.patch(TUNNEL, &tunnel, json!({"metadata": {"annotations": {"probe.vpc.apoxy.dev/a": value}}}));

@@ -1,4 +1,5 @@
-//! A whole installation that works, for faults to break. Hosts run the real programs, and Pods and Nodes are only objects.
+//! Provides a complete, working installation in which tests cause faults. Hosts run the real programs, and Pods and
+//! Nodes are only API objects.
 
 use std::net::{Ipv6Addr, TcpListener, UdpSocket};
 
@@ -27,13 +28,13 @@ pub struct Site {
     pub web: Host,
     /// The pod behind the services `sql` and `stats`, with the target port 80.
     pub db: Host,
-    /// Runs the Envoy.
+    /// The host that runs Envoy.
     pub edge: Host,
-    /// Behind NAT, in userspace mode, and the member of the service `share`.
+    /// The member of the service `share`, which runs in userspace mode behind NAT.
     pub laptop: Host,
     pub gateways: [Host; 2],
     pub node: Host,
-    /// What runs, by the name of its host, or else its own.
+    /// The running programs, each under its host's name or else its own name.
     roles: Mutex<Vec<(String, Role)>>,
     servers: Mutex<Vec<(String, TcpListener, UdpSocket)>>,
     _router: Host,
@@ -64,13 +65,13 @@ impl Site {
         for port in ["sql", "stats"] {
             world.service_ref(port, "red", json!({"namespace": "default", "name": "db", "port": port}));
         }
-        // Not to `web`, whose connections are counted: Envoy checks its members.
+        // The listener avoids `web`, because tests count its connections and Envoy health-checks a service's members.
         let listeners = json!([{"port": 7000, "service": {"name": "share", "port": 80}}]);
         world.create(PROXY, "door", json!({"spec": {"networkRef": {"name": "red"}, "listeners": listeners}}));
 
         for name in ["node-a", "node-b"] {
             world.create(KUBE_NODE, name, json!({}));
-            // The API server taints a new Node, and no controller runs here that would lift that.
+            // The API server taints a new Node, and no controller runs here to remove the taint.
             world.patch(KUBE_NODE, name, json!({"spec": {"taints": null}}));
             world.patch_status(KUBE_NODE, name, json!({"conditions": [{"type": "Ready", "status": "True"}]}));
         }
@@ -101,7 +102,7 @@ impl Site {
         self.keep(&host.name, Role::with_admin_address(&host.name, &mut command, host.address.into()));
     }
 
-    /// In a new pod, on a node of its own.
+    /// Starts a gateway in a new pod, on a node of its own.
     pub fn start_gateway(&self, place: usize) {
         let host = &self.gateways[place];
         self.remove_pod(&host.name);
@@ -126,7 +127,7 @@ impl Site {
         (1..=2).for_each(|number| self.keep(&format!("relay-{number}"), start_relay(&self.world, number)));
     }
 
-    /// Puts the object of a ready pod such as `relay-2` on that node.
+    /// Creates the object of a ready pod, such as `relay-2`, on `node`.
     pub fn place(&self, role: &str, number: usize, node: &str) {
         let (name, account) = (format!("{role}-{number}"), format!("vpc-{role}"));
         self.remove_pod(&name);
@@ -160,7 +161,8 @@ impl Site {
         self.roles.lock().iter().find(|(own, _)| own == name).unwrap().1.metric(series)
     }
 
-    /// Over TCP and UDP, in place of the host's earlier server. The kernel completes connections, and nothing reads them.
+    /// Listens on TCP and UDP, replacing the host's earlier server. The kernel completes connections, and nothing reads
+    /// from them.
     pub fn listen(&self, host: &Host, at: std::net::SocketAddr) {
         self.stop_listening(host);
         let (tcp, udp) = host.enter(|| (TcpListener::bind(at).unwrap(), UdpSocket::bind(at).unwrap()));
@@ -172,7 +174,7 @@ impl Site {
         self.servers.lock().retain(|(own, ..)| *own != host.name);
     }
 
-    /// Those that the host's server has had since the last call.
+    /// Returns the connections that the host's server has received since the last call.
     pub fn connections_at(&self, host: &Host) -> Vec<std::net::TcpStream> {
         let servers = self.servers.lock();
         servers.iter().find(|(own, ..)| *own == host.name).unwrap().1.incoming().map_while(Result::ok).collect()

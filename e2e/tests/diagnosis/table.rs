@@ -1,4 +1,4 @@
-//! The table of faults: what breaks, and what must then say so.
+//! Tests a table of faults. Each entry says what breaks and what must then report it.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -21,12 +21,12 @@ const CONFIG_MAP: Kind = Kind::v1("", "ConfigMap").within("kube-system");
 struct Fault {
     name: &'static str,
     cause: fn(&Site),
-    /// Lines of `doctor`: each failure, and its cure.
+    /// The expected lines of `doctor`: each failure and its remedy.
     doctor: &'static [&'static str],
-    /// Other commands, with their exit code and lines.
+    /// Other commands, each with its expected exit code and lines.
     commands: &'static [(&'static str, i32, &'static [&'static str])],
     conditions: &'static [(Kind, &'static str, &'static str, &'static str)],
-    /// The program and the series that an alert goes by, which must be above 0.
+    /// Pairs of a program and a series that an alert uses. Each series must be above 0.
     metrics: &'static [(&'static str, &'static str)],
     mend: fn(&Site),
 }
@@ -34,7 +34,7 @@ struct Fault {
 const NONE: Fault =
     Fault { name: "", cause: |_| {}, doctor: &[], commands: &[], conditions: &[], metrics: &[], mend: |_| {} };
 
-/// The faults of one round do not hide each other, and are there together so that their waits overlap.
+/// Groups of faults that do not mask each other. A group's faults are caused together, so that their waits overlap.
 const ROUNDS: &[&[Fault]] = &[
     &[
         Fault {
@@ -206,7 +206,7 @@ const ROUNDS: &[&[Fault]] = &[
                 "✗ relay-2 … NotRunning",
             ],
         )],
-        // Nobody is left to correct it.
+        // No manager is left to correct the condition.
         conditions: &[(RELAY, "relay-1", "Ready", "True/LeaseRenewed")],
         mend: Site::start_control_plane,
         ..NONE
@@ -245,7 +245,7 @@ fn expect_signs(site: &Site, fault: &Fault) {
     }
 }
 
-/// `doctor` takes a second or two, so the cheaper command does the waiting.
+/// Waits until everything is healthy. It polls `status` first, because `doctor` takes a second or two.
 fn expect_green(site: &Site) {
     let healthy = [
         "✓ web  ",
@@ -282,7 +282,7 @@ fn swap_resource(site: &Site, old: &str, new: &str) {
     site.world.patch(CLUSTER_ROLE, "vpc-manager", json!({"rules": serde_json::from_str::<Value>(&rules).unwrap()}));
 }
 
-/// How many datagrams have come to a closed port, from /proc/net/snmp.
+/// Returns how many datagrams have arrived at a closed port, given the text of /proc/net/snmp.
 fn no_ports(counters: &str) -> u64 {
     counters
         .lines()

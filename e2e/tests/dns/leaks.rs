@@ -1,4 +1,4 @@
-//! Names that must never reach the host's own DNS servers.
+//! Tests that certain names never reach the host's own DNS servers.
 
 use std::{
     fs,
@@ -30,7 +30,7 @@ use crate::harness::{
     world::World,
 };
 
-/// With the C library.
+/// Looks up `name` with the C library's resolver.
 fn look_up(host: &Host, name: &str) -> Option<String> {
     let found = try_run(host.command("getent").args(["hosts", name])).ok()?;
     found.lines().next().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" "))
@@ -41,7 +41,7 @@ fn proxied(mut curl: Command, name: &str) -> Result<String, String> {
     try_run(curl.args(proxy).arg(format!("http://{name}:8080/")))
 }
 
-/// As dnsmasq does.
+/// Forwards DNS queries from one address to another, as dnsmasq does.
 fn forward_queries(host: &Host, from: &str, to: &'static str) {
     let clients = host.enter(|| UdpSocket::bind(from).unwrap());
     let forward = move || {
@@ -67,7 +67,7 @@ pub fn with_an_exit_node_every_query_goes_through_it_in_both_modes() {
     let Internet { exit, home, laptop, server } = &net;
     net.connect(&phone);
     serve_pages_on(server, 8080);
-    // The servers near the clients know only the relay.
+    // The clients' local DNS servers know only the relay's name.
     let near = [
         home.enter(|| NameServer::start(([10, 0, 0, 1], 53), "relay.test", GATEWAY)),
         NameServer::start((GATEWAY, 53), "relay.test", GATEWAY),
@@ -84,7 +84,7 @@ pub fn with_an_exit_node_every_query_goes_through_it_in_both_modes() {
     };
     let page = Ok("hello from server\n".to_owned());
 
-    // On its link, beyond its gateway, public, and in IPv6.
+    // The host's resolver is in turn on its link, beyond its gateway, at a public address and at an IPv6 address.
     laptop.set_resolv_conf(&format!("nameserver {}\n", HOME[1]));
     let mut agent = start();
     let container = Host::container(laptop, "container");
@@ -111,7 +111,7 @@ pub fn with_an_exit_node_every_query_goes_through_it_in_both_modes() {
     assert_eq!(look_up(&container, "after-a-crash.test"), None);
     start().terminate();
 
-    // A forwarder on the host itself is cut off with everything else, until the tunnel is up.
+    // A forwarder on the host itself is blocked like all other traffic until the tunnel is up.
     forward_queries(laptop, "127.0.0.2:53", "10.0.0.1:53");
     laptop.set_resolv_conf("nameserver 127.0.0.2\n");
     let known = scratch().join("state-laptop/addresses.json");
@@ -143,7 +143,7 @@ pub fn the_networks_names_and_addresses_never_reach_the_hosts_servers() {
     let own_servers = format!("nameserver {GATEWAY}\nsearch lan\n");
     [&host, &sidecar, &phone].into_iter().for_each(|host| host.set_resolv_conf(&own_servers));
     let (_agent, mut dns_agent) = (red.join(&host, &[]), red.join(&dns, &["--label=app=web"]));
-    // This sends the network's servers all of the host's names.
+    // This configuration sends all of the host's queries to the network's servers.
     host.set_resolv_conf(&format!("nameserver 198.19.0.1\n{own_servers}"));
     let service =
         json!({"networkRef": {"name": "red"}, "selector": {"matchLabels": {"app": "web"}}, "ports": [{"port": 80}]});
@@ -180,7 +180,7 @@ pub fn the_networks_names_and_addresses_never_reach_the_hosts_servers() {
     dns.enter(|| NameServer::start((addresses[1], 5353), "wiki.corp.test", addresses[1]));
     world.patch(NETWORK, "red", json!({"spec": {"dns": {"servers": [format!("{}:5353", addresses[1])]}}}));
     wait::until_eq(Ok(vec![addresses[1]]), || {
-        // Only a name that the host's server may see is asked before the change has arrived.
+        // Until the change has arrived, the test queries only a name that the host's server is allowed to see.
         resolve(&host, "www.example.test").err().ok_or(String::new())?;
         resolve(&host, "wiki.corp.test")
     });

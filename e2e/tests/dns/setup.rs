@@ -1,4 +1,4 @@
-//! Names with no set-up, on hosts without systemd-resolved.
+//! Tests that names resolve without any configuration on hosts that lack systemd-resolved.
 
 use std::net::{IpAddr, SocketAddrV6};
 
@@ -64,7 +64,7 @@ pub fn a_file_without_an_owner_is_managed_for_musl_several_networks_containers_a
     container.set_resolv_conf(&laptop.resolv_conf());
     resolves(&container, WWW, WWW_ADDRESS.into());
 
-    // A DHCP client writes the file anew, on a LAN that has only a link-local server.
+    // A DHCP client rewrites the file, on a LAN that has only a link-local server.
     let renewed = "nameserver fe80::1%eth0\n";
     laptop.shell(&format!("printf '# Latin-1: Caf\\351\\n%s' '{renewed}' >/etc/resolv.conf"));
     wait::until_eq("1\n", || laptop.shell("grep -ac 127.0.0.154 /etc/resolv.conf || true"));
@@ -136,7 +136,7 @@ pub fn the_hosts_own_names_depend_neither_on_the_networks_servers_nor_on_where_t
         red.join(host, &[])
     });
     assert_eq!([WWW, "wiki"].map(|name| laptop.look_up(name)), [WWW_ADDRESS, [10, 9, 0, 1]].map(|it| Some(it.into())));
-    // The server's own queries would come back to it.
+    // The network's DNS server runs on this host, so its own queries would loop back to it.
     assert_eq!(forwarder.look_up("upstream.corp.test."), None);
 
     laptop.shell(&format!("printf 'nameserver {GATEWAY}\\nnameserver 198.19.0.1\\n' >/etc/resolv.conf"));

@@ -1,4 +1,4 @@
-//! Restoring a snapshot of etcd under running programs.
+//! Tests restoring an etcd snapshot while the programs keep running.
 
 use std::{
     collections::HashSet,
@@ -27,9 +27,9 @@ const PATIENCE: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Revision {
     GoesBack,
-    /// Other writes take it past the old one before a watcher returns, so that the number alone shows nothing.
+    /// Other writes raise it past the old revision before a watcher returns, so the number does not reveal the restore.
     Overtakes,
-    /// As after `--bump-revision` and `--mark-compacted`.
+    /// It is raised, as by `--bump-revision` and `--mark-compacted`.
     IsBumped,
 }
 
@@ -51,7 +51,7 @@ fn restore(cluster: &mut Cluster, revision: Revision) {
     });
 }
 
-/// The service proxy, for all Services.
+/// Starts the node's service proxy for all Services.
 fn start_node(world: &World, host: &Host) -> Role {
     world.create(KUBE_NODE, "node-a", json!({"status": {"conditions": [{"type": "Ready", "status": "True"}]}}));
     host.ip("route add 10.96.0.0/24 dev eth0");
@@ -88,7 +88,7 @@ pub fn after_an_etcd_restore_all_roles_follow_the_restored_state_within_ten_seco
             });
         }
     };
-    // The manager, the relay, the gateway and the node each have a part in this.
+    // Applying these changes involves the manager, the relay, the gateway and the node.
     let set = |world: &World, action, (pod, backend): (&str, &Host)| {
         world.patch(NETWORK, "red", json!({"spec": {"defaultAction": action}}));
         let endpoint = json!({"addresses": [backend.address], "targetRef": {"kind": "Pod", "name": pod}});
@@ -106,7 +106,7 @@ pub fn after_an_etcd_restore_all_roles_follow_the_restored_state_within_ten_seco
         set(&world, "Deny", ("db-0", &old));
         world.cluster.snapshot_etcd();
         if revision == Revision::IsBumped {
-            // The snapshot then has Leases of processes that are gone, and a certificate that the agents refuse.
+            // The snapshot then holds Leases of processes that have exited, and a certificate that the agents refuse.
             manager.process.terminate();
             manager = world.manager(&["--bridge=on"]);
             relay.process.terminate();
@@ -143,12 +143,13 @@ pub fn after_an_etcd_restore_all_roles_follow_the_restored_state_within_ten_seco
             a_gate_waits_for(&cut_off, &world);
         }
     }
-    // It knows of the revocation, and so does not take the restored certificate.
+    // This agent knows of the revocation, so it does not accept the restored certificate.
     agents[2].process.terminate();
     agents[2] = blue.join(&visitor, &[]);
 }
 
-/// A gateway that has missed the restore has acknowledged a version that is higher than those which follow it.
+/// Checks that a readiness gate waits for a gateway that has missed the restore, although the version that this gateway
+/// has acknowledged is higher than the versions after the restore.
 fn a_gate_waits_for(cut_off: &Host, world: &World) {
     world.add_gated_pod("db-1", "192.0.2.201");
     let backends = "endpointslice.kubernetes.io/managed-by=backends.vpc.apoxy.dev";
@@ -162,7 +163,7 @@ fn a_gate_waits_for(cut_off: &Host, world: &World) {
         acknowledged.sort();
         matches!(acknowledged[..], [Some(current), Some(stale)] if current == version && stale > version)
     });
-    // The pass that holds this pod has judged the first one too.
+    // The reconcile pass that gates this pod has also evaluated the first pod.
     world.add_gated_pod("db-2", "192.0.2.202");
     assert_eq!(world.gate_of("db-1"), "False: a gateway has yet to acknowledge this pod, for VPCService db");
     cut_off.nft("flush ruleset");

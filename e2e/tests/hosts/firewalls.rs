@@ -1,4 +1,4 @@
-//! A router on a host whose firewall drops what it forwards.
+//! Tests a router on a host whose firewall drops forwarded packets.
 
 use std::{io::ErrorKind, net::UdpSocket, os::unix::fs::symlink};
 
@@ -56,7 +56,7 @@ pub fn a_router_works_under_dockers_rules_in_both_kinds_of_iptables_and_leaves_t
             "the policy stands"
         );
 
-        // The agent is quicker than the reload, whose rules must come first all the same.
+        // The agent restores its rules before the firewall's reload ends, but the reloaded rules must still come first.
         ["-F", "-X"].into_iter().for_each(|command| drop(iptables(command)));
         reaches(&client, &office);
         start_docker();
@@ -99,7 +99,7 @@ pub fn an_exit_node_works_under_ufw_and_names_any_other_firewall_that_is_in_its_
     all_works();
     assert_eq!(exit.shell("ip6tables -S | grep -c vpc-operator-red"), "3\n");
 
-    // A flow that begins while a reload has only half of its rules gets no translation, and would keep that for good.
+    // A flow that starts while a reload has added only half of its rules gets no NAT, and would never get it later.
     let (socket, server) = (traffic::udp_socket(laptop, ([0; 4], 0)), (office.addresses(100)[1], 80));
     let answer = |socket: &UdpSocket| {
         socket.set_read_timeout(Some(GLANCE)).and_then(|()| socket.send_to(b"?", server)).unwrap();

@@ -1,4 +1,4 @@
-//! The shipped unit, under a real systemd.
+//! Tests the shipped systemd unit under a real systemd.
 
 use serde_json::json;
 
@@ -14,7 +14,8 @@ use crate::harness::{
     world::{DATAPLANE, RELAY_ADDRESS, World},
 };
 
-/// As a container's first process, with only the agent to start, and no way to the machine's devices and settings.
+/// A script that boots systemd as a container's first process, with only the agent to start and with no access to the
+/// machine's devices and settings.
 const BOOT: &str = r#"
     mount --bind /proc/sys/net /proc/sys/net; mount --rbind /proc/sys /proc/sys; mount -o remount,bind,ro /proc/sys
     mount -o remount,bind,ro /sys

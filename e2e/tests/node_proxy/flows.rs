@@ -32,7 +32,7 @@ pub fn udp_flows_move_exactly_when_they_are_stale() {
         wait::until_eq(expected, || flow.ask_before(|| site.send_markers(Pod, Family::V4)).who());
     };
     flows.iter().for_each(|flow| assert_eq!(flow.who(), "near"));
-    // It has a node port's number, but goes to another host.
+    // This flow uses a node port's number, but goes to another host.
     let elsewhere = SocketAddr::new(Far.address(Family::V4), node_port(21));
     probe::serve(&site.far, "elsewhere", elsewhere);
     assert_eq!(site.probe(Pod, Udp, elsewhere).who(), "elsewhere");
@@ -45,7 +45,7 @@ pub fn udp_flows_move_exactly_when_they_are_stale() {
     flows.iter().for_each(|flow| wait_for(flow, "far"));
     wait::until_eq(2, || proxy.metric(DELETED));
 
-    // A flow from before its destination was a frontend.
+    // This flow starts before its destination becomes a frontend.
     let [early, doomed] = [77, 78].map(|number| SocketAddr::new(EXTERNAL_IPS.at(Family::V4, number), 80));
     add_address(&site.far, "lo", early.ip());
     let early_flow = site.probe(Pod, Udp, early);
@@ -67,7 +67,7 @@ pub fn udp_flows_move_exactly_when_they_are_stale() {
     wait_for(&flows[0], "near");
     assert!(proxy.metric("vpc_sync_proxy_rules_nftables_sync_failures_total{ip_family=\"IPv4\"}") > 0);
 
-    // Changes while the proxy is not running.
+    // The next changes happen while the proxy is not running.
     let doomed_flow = site.probe(Pod, Udp, doomed);
     assert_eq!(doomed_flow.who(), "near");
     proxy = proxy.ready();

@@ -33,7 +33,7 @@ pub fn it_follows_its_node_and_reports_its_health() {
     add_address(&site.node, "eth0", later);
     wait::until_eq("far", || site.glance(Outsider, Tcp, (later, node_port(23))).who());
 
-    // A slice passes to another Service.
+    // An EndpointSlice moves to another Service.
     site.service("heir", 24, json!({}));
     let now = chrono::Utc::now().to_rfc3339();
     let (labels, annotations) = (
@@ -108,7 +108,7 @@ fn health_check_ports_count_ready_local_endpoints(site: &Site) {
     site.endpoints("web", &[ready(Far)]);
 }
 
-/// From outside: the head in lower case, and the body.
+/// Sends a request from outside the cluster, and returns the response's head in lower case and its body.
 fn get(site: &Site, address: SocketAddr, path: &str) -> Option<(String, Value)> {
     let mut curl = site.host(Outsider).command("curl");
     let response =

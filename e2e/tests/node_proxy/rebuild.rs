@@ -30,7 +30,7 @@ pub fn after_random_changes_the_kernel_holds_what_a_fresh_start_gives() {
         rounds += usize::from(nft(&fresh, "list ruleset").contains("chain affinity-"));
     }
     assert!(rounds > 0, "the seeds should lead to affinity chains");
-    // A partial sync that failed would have been covered up by a full one.
+    // A full sync would have hidden the failure of a partial one.
     for family in ["IPv4", "IPv6"] {
         let count = |name| follower.metric(&format!("vpc_sync_{name}{{ip_family=\"{family}\"}}"));
         let mishaps = ["sync_failures", "cleanup_failures", "restores"]
@@ -51,7 +51,7 @@ fn change_a_service(site: &Site, random: &mut Rng) {
         "healthCheckNodePort": (policies[1] == "Local").then(|| node_port(number) + 1000),
         "sessionAffinity": if is_sticky { "ClientIP" } else { "None" },
         "sessionAffinityConfig": is_sticky.then(|| json!({"clientIP": {"timeoutSeconds": random.u8(60..62)}})),
-        // Services contend for these, and for each other's cluster IPs.
+        // Services compete for these external IPs, and for each other's cluster IPs.
         "externalIPs": if random.bool() { EXTERNAL_IPS.both(random.u8(1..3)) } else { CLUSTER_IPS.both(20) },
         "loadBalancerSourceRanges": random.choice(ranges),
     }});
@@ -88,7 +88,7 @@ fn change_a_slice(site: &Site, random: &mut Rng) {
     );
 }
 
-/// Each object and element by itself, without handles. A rule comes with its place in its chain.
+/// Lists each nftables object and element separately, without handles. A rule includes its position in its chain.
 fn listing(host: &Host) -> Vec<String> {
     let ruleset: Value = serde_json::from_str(&nft(host, "--json list ruleset")).unwrap();
     let (mut lines, mut place) = (Vec::new(), (Value::Null, 0));

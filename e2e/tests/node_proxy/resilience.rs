@@ -55,7 +55,7 @@ pub fn connections_and_affinity_outlast_a_restart_and_a_flush_is_undone() {
     all_is_well(&site);
     connections_outlast_segments_far_outside_the_window(&site);
 
-    // New connections go on too, all through a restart.
+    // New connections also succeed throughout a restart.
     proxy.process.kill();
     proxy = thread::scope(|scope| {
         let restart = scope.spawn(|| site.proxy(&flags));
@@ -66,13 +66,13 @@ pub fn connections_and_affinity_outlast_a_restart_and_a_flush_is_undone() {
         restart.join().unwrap()
     });
 
-    // With only one of the two lists, it must leave the last run's rules alone.
+    // If the proxy can list Services but not EndpointSlices, it must leave the previous run's rules alone.
     proxy.process.terminate();
     let rules = site.get(ROLE, "vpc-node")["rules"].take();
     site.patch(ROLE, "vpc-node", json!({"rules": [rules[0], rules[2]]}));
     let may_list = ["auth", "can-i", "list", "endpointslices", "--as=system:serviceaccount:vpc-system:vpc-node"];
     wait::until("the right to go", || try_run(&mut site.cluster.kubectl_command(&may_list)).is_err());
-    // Its kubeconfig now names a port where nothing listens, as the Service `kubernetes` is before the first sync.
+    // The kubeconfig now names a closed port, which imitates the Service `kubernetes` before the first sync.
     site.kubeconfig =
         sandbox::write("unserved.kubeconfig", fs::read_to_string(&site.kubeconfig).unwrap().replace(":6443", ":1"));
     let flags = [&flags[..], &["--services=all", "--api-server=https://192.0.2.1:6443"]].concat();
@@ -91,7 +91,7 @@ pub fn connections_and_affinity_outlast_a_restart_and_a_flush_is_undone() {
     site.patch(KUBE_SERVICE, "sticky", timeout(7200));
     wait::until("the new timeout", || nft(&site.node, "list ruleset").contains("saddr timeout 2h"));
     assert_eq!(choices(&site), chosen);
-    // Clients of an endpoint that has gone do not return to it.
+    // Clients that have moved off a removed endpoint do not return to it.
     site.endpoints("sticky", &[ready(Near)]);
     wait::until("every client to move", || choices(&site).iter().all(|choice| choice == "near"));
     site.endpoints("sticky", &[ready(Near), ready(Far)]);
@@ -102,7 +102,7 @@ pub fn connections_and_affinity_outlast_a_restart_and_a_flush_is_undone() {
     choices(&site);
     wait::until("affinity to run out", || !nft(&site.node, "list table ip vpc-node").contains("expires"));
 
-    // The rules return even while the API server is away.
+    // The proxy restores its rules even while the API server is down.
     site.cluster.api_server.kill();
     let damages = [
         "flush ruleset",
@@ -145,6 +145,6 @@ fn connections_outlast_segments_far_outside_the_window(site: &Site) {
     strays::disturb(&hosts, &ports, connections.iter().map(|connection| move || ask(connection)));
     connections.iter().for_each(ask);
 
-    // The answers pass the node by, so it takes all but the first packet for invalid.
+    // The replies bypass the node, so its conntrack considers all but the first packet invalid.
     assert_eq!(site.probe(Outsider, Tcp, (Far.address(Family::V4), TARGET_PORT)).who(), "far");
 }

@@ -1,4 +1,4 @@
-//! One table of traffic and its outcomes, which kube-proxy and our proxy must both meet.
+//! Tests kube-proxy and our proxy against one table of traffic and expected outcomes.
 
 use std::{collections::BTreeSet, net::SocketAddr};
 
@@ -19,14 +19,14 @@ use crate::harness::{
 
 const SPREAD: u8 = 21;
 const EMPTY: u8 = 22;
-/// Both policies are Local.
+/// A Service whose internal and external traffic policies are both Local.
 const LOCAL: u8 = 23;
-/// The same, with no endpoint on this node.
+/// A Service like `LOCAL`, but with no endpoint on this node.
 const REMOTE: u8 = 24;
 const NEARBY: u8 = 25;
-/// Its source ranges hold the outsider, but not the stranger.
+/// A Service whose source ranges include `Outsider` but not `Stranger`.
 const GUARDED: u8 = 26;
-/// Its source ranges hold the node.
+/// A Service whose source ranges include the node.
 const GUARDED_FOR_NODE: u8 = 27;
 const DRAINING: u8 = 28;
 const ZONED: u8 = 29;
@@ -43,7 +43,7 @@ enum To {
 const EXTERNAL: &[To] = &[NodePort, LoadBalancer, ExternalIp];
 const ANY: &[To] = &[ClusterIp, NodePort, LoadBalancer, ExternalIp];
 
-/// Clients, frontends, the Service, and every outcome that they have.
+/// The clients, the frontends, the Service, and all the outcomes that are expected for them.
 type Row = (&'static [Who], &'static [To], u8, &'static str);
 
 const PODS_KNOWN: &[Row] = &[
@@ -111,7 +111,7 @@ pub fn every_kind_of_traffic_fares_as_with_kube_proxy() {
     let _proxy = site.proxy(&[]);
     check_the_edges(&site);
 
-    // Here kube-proxy lets everyone in.
+    // With this source range, kube-proxy would admit every client.
     site.patch(KUBE_SERVICE, "guarded", json!({"spec": {"loadBalancerSourceRanges": ["0.0.0.0/0"]}}));
     let from_stranger = |family| site.glance(Stranger, Transport::Tcp, address(LoadBalancer, GUARDED, family)).who();
     wait::until_eq(["near", "dropped"], || FAMILIES.map(from_stranger));
@@ -175,7 +175,7 @@ fn create_services(site: &Site, base: &Value) {
     }
 }
 
-/// Now and then it starts without its Node's zone, and then ignores hints.
+/// Restarts kube-proxy until it follows hints. It sometimes starts without its Node's zone, and then ignores them.
 fn kube_proxy_that_knows_its_zone(site: &Site, flags: &[&str]) -> Process {
     wait::until_some("kube-proxy to follow hints", || {
         let (kube_proxy, to) = (site.kube_proxy(flags), address(ClusterIp, ZONED, Family::V4));
@@ -183,7 +183,8 @@ fn kube_proxy_that_knows_its_zone(site: &Site, flags: &[&str]) -> Process {
     })
 }
 
-/// It writes its rule for them only in its first sync, and only if their list has come in by then.
+/// Restarts kube-proxy until it has a rule for the ServiceCIDRs. It writes that rule only in its first sync, and only
+/// if it has listed them by then.
 fn kube_proxy_that_knows_the_service_ranges(site: &Site, flags: &[&str]) -> Process {
     wait::until_some("kube-proxy's rule for the ServiceCIDRs", || {
         let kube_proxy = site.kube_proxy(flags);
@@ -206,7 +207,7 @@ fn check(site: &Site, proxy: &str, rows: &[Row], transports: &[Transport]) {
     }
 }
 
-/// Connects at least 8 times, and until there are as many outcomes as expected.
+/// Connects at least 8 times, and continues until it has seen as many distinct outcomes as expected.
 fn outcomes(site: &Site, client: Who, transport: Transport, to: SocketAddr, expected: &str) -> String {
     if expected == "dropped" {
         return site.glance(client, transport, to).who();

@@ -1,4 +1,4 @@
-//! A relay of another release, as far as its peers can tell: it has the certificate, a Lease and a document.
+//! Imitates a relay of another release, with the relay certificate, a Lease and a discovery document.
 
 use std::{
     io::{self, Read, Write},
@@ -24,9 +24,9 @@ pub const NAME: &str = "next";
 pub const LEASE_NAME: &str = "relay-next";
 const ADDRESS: &str = "192.0.2.1:6099";
 
-/// It answers a request with that request's head, and a WebSocket with that and then a close.
+/// A fake relay that answers a request with that request's head. On a WebSocket it sends the head and then closes.
 pub struct StandIn {
-    /// Null makes the request for it fail.
+    /// The versions in the discovery document. Null makes requests for the document fail.
     versions: Arc<Mutex<Value>>,
 }
 
@@ -76,7 +76,7 @@ fn answer(mut stream: StreamOwned<ServerConnection, TcpStream>, versions: Value)
         Some(key) if code == 200 => {
             let accept = derive_accept_key(key.as_bytes());
             let upgrade = "HTTP/1.1 101 OK\r\nconnection: upgrade\r\nupgrade: websocket";
-            // In one piece, so that the proxy has read the first frame along with the head.
+            // The head and the first frame are sent in one write, so that the proxy reads them together.
             let frame = [&[0x81, 126][..], &(body.len() as u16).to_be_bytes(), body.as_bytes()].concat();
             stream.write_all(
                 &[format!("{upgrade}\r\nsec-websocket-accept: {accept}\r\n\r\n").into_bytes(), frame].concat(),

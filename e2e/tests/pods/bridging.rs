@@ -1,4 +1,4 @@
-//! `serviceRef` and `publish`, with no sidecar anywhere.
+//! Tests `serviceRef` and `publish` without any sidecar.
 
 use std::{collections::BTreeSet, io::ErrorKind, net::IpAddr};
 
@@ -34,7 +34,7 @@ pub fn a_deployment_joins_a_network_and_a_member_the_cluster_with_no_sidecar() {
     let (red, relay) =
         (pods.network("red", nodes.clone()), text(&pods.get(RELAY, "vpc-relay-0")["spec"]["addresses"][0]));
     let laptop = Host::new("laptop");
-    // Its own network has the ranges of the cluster's pods and Services.
+    // The laptop's own network uses the same ranges as the cluster's pods and Services.
     ["10.244.0.0/16", "10.96.0.0/16"]
         .into_iter()
         .for_each(|range| _ = laptop.ip(&format!("route add {range} dev eth0")));
@@ -52,7 +52,7 @@ fn a_deployment_is_reached_and_nothing_else(pods: &Pods, laptop: &Host) {
     let template = json!({"metadata": {"labels": {"app": "db"}}, "spec": {"readinessGates": [{"conditionType": GATE}], "containers": [{
         "name": "app", "image": APP_IMAGE, "command": ["sh", "-c", serve], "ports": [{"name": "http", "containerPort": 8080}],
         "readinessProbe": {"httpGet": {"port": 8080}, "periodSeconds": 1},
-        // BusyBox does not finish its requests by itself.
+        // BusyBox does not finish open requests when it is stopped.
         "lifecycle": {"preStop": {"sleep": {"seconds": 2}}},
     }]}});
     let ports =
@@ -130,7 +130,7 @@ fn a_plain_pod_reaches_what_is_published(pods: &Pods, red: &Credential, relay: &
     wait::until("the member to be out of reach", || curl(&format!("http://{member}/")).is_err());
 }
 
-/// Who answers 20 requests, each on a connection of its own.
+/// Returns the servers that answer 20 requests, each sent on a new connection.
 fn servers(host: &Host, service: &str, family: &str) -> Result<BTreeSet<String>, String> {
     let mut curl = host.command("curl");
     curl.args(["--disable", "-fsS", "--fail-early", "-m", "10", family]);

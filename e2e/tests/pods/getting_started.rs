@@ -1,4 +1,4 @@
-//! The getting-started page, word for word. Only the image and the programs are built already.
+//! Tests the getting-started page word for word, except that the image and the programs are already built.
 
 use std::{env, fs, path::Path, process::Command};
 

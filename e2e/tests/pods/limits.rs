@@ -1,4 +1,4 @@
-//! Sidecars in a namespace with a quota, under load, and with the annotations for routes.
+//! Tests sidecars in a namespace with a quota, under load, and with the annotations for routes.
 
 use std::{
     io::{Read, Write},
@@ -24,7 +24,7 @@ const METERED: &str = "metered";
 const CONNECTIONS: usize = 100;
 const FILE_BYTES: usize = 64 << 10;
 
-/// `machine` is a member, which has joined through `relays`.
+/// Expects `machine` to be a member that has joined through `relays`.
 pub fn sidecars_pass_quotas_keep_the_class_and_carry_traffic(pods: &Pods, machine: &Host, relays: &str) {
     pods.create(NAMESPACES, METERED, json!({}));
     let hard = json!({"limits.cpu": "2", "limits.memory": "2Gi", "requests.cpu": "2", "requests.memory": "2Gi"});
@@ -89,7 +89,7 @@ fn a_sidecar_fits_a_limit_range_and_its_annotations(pods: &Pods) {
     assert!(refusal.unwrap_err().to_string().contains("write an amount such as 500m"));
 }
 
-/// All connections are open, with the sidecar's buffers full, before any is read.
+/// Opens all connections, and lets the sidecar's buffers fill, before it reads from any of them.
 fn load(pods: &Pods, machine: &Host, pod: &str) {
     let address = pods.addresses_of(pod)[1];
     wait::until("the server", || machine.fetch(&format!("http://{address}:8080/")).is_ok());
@@ -104,7 +104,7 @@ fn load(pods: &Pods, machine: &Host, pod: &str) {
     }
 }
 
-/// Its one container has limits, and so the same requests.
+/// Returns a pod whose only container has limits, and therefore equal requests.
 fn server(mode: &str, mut annotations: Value) -> Value {
     let serve =
         format!("cd /tmp && head -c {FILE_BYTES} /dev/zero > file && touch index.html && exec httpd -f -p 8080");

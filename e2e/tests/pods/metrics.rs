@@ -1,4 +1,4 @@
-//! A real Prometheus, with the scrape configuration and the alerts that users get.
+//! Tests a real Prometheus with the shipped scrape configuration and alerts.
 
 use std::{collections::BTreeSet, fs, path::Path};
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::harness::{api::text, pods::Pods, prometheus::Prometheus, sandbox::repository, wait};
 
 pub fn every_role_is_scraped_and_every_named_metric_exists(pods: &Pods) {
-    // There is an expiry to report only with a TunnelNode.
+    // The expiry metric exists only if there is a TunnelNode.
     pods.node("scraped", "demo", json!({}));
     let files = repository().join("charts/vpc-operator/files");
     let mut config: Value =
@@ -36,13 +36,13 @@ pub fn every_role_is_scraped_and_every_named_metric_exists(pods: &Pods) {
     wait::until_eq(Vec::<&String>::new(), || named.iter().filter(|name| !exists(name)).collect::<Vec<_>>());
 }
 
-/// Those in the files of this folder, and in the manual.
+/// Returns the metric names that appear in the files of `folder` and in the manual.
 fn named_metrics(folder: &Path) -> BTreeSet<String> {
     let paths =
         fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).chain(crate::tests::documents::pages());
     let texts: Vec<_> = paths.map(|path| fs::read_to_string(path).unwrap()).collect();
     let words = texts.iter().flat_map(|text| text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_'));
-    // One that ends in `_` is a prefix.
+    // A word that ends in `_` is a prefix, not a metric name.
     let is_metric =
         |word: &&str| ["vpc_", "process_"].iter().any(|prefix| word.starts_with(prefix)) && !word.ends_with('_');
     words.filter(is_metric).map(str::to_owned).collect()

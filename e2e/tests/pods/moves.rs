@@ -1,4 +1,4 @@
-//! The README's install, when both relays change nodes in a rollout on Kubernetes 1.33.
+//! Tests the README's installation when both relays change nodes in a rollout on Kubernetes 1.33.
 
 use std::{
     fs,
@@ -24,7 +24,7 @@ use crate::{
     tests::moves::dialled,
 };
 
-/// Longer than the shortened drain, and than the kubelet takes to find a pod unready.
+/// A delay longer than both the shortened drain and the time that the kubelet takes to find a pod unready.
 const SLOW_START: Duration = Duration::from_secs(3);
 
 pub fn machines_outlive_the_move_of_both_relays_and_a_draining_one_waits_for_a_slow_successor() {
@@ -48,7 +48,7 @@ pub fn machines_outlive_the_move_of_both_relays_and_a_draining_one_waits_for_a_s
     });
     stopped.terminate();
     cut_off(&asleep, &format!("{{ {}, {} }}", old.address, new.address), "30060-30062");
-    // As a load balancer that is slow to take up the new pod.
+    // These blocks imitate a load balancer that is slow to add the new pod.
     cut_off(&client, &format!("{{ {}, {} }}", old.address, new.address), "30060");
     cut_off(&client, &new.address.to_string(), "30062");
     traffic::serve_pages(&server);
@@ -79,7 +79,7 @@ pub fn machines_outlive_the_move_of_both_relays_and_a_draining_one_waits_for_a_s
     });
     assert_eq!(client_agent.lines_with("joined network").len(), 1, "it has been without a relay");
 
-    // None of these has heard of the new node.
+    // None of these agents has learned of the new node.
     asleep.nft("delete table inet cut");
     let _agents = [&restarted, &late].map(|host| start(host, command));
     for host in [&asleep, &restarted, &late] {
@@ -88,7 +88,8 @@ pub fn machines_outlive_the_move_of_both_relays_and_a_draining_one_waits_for_a_s
     }
 }
 
-/// Its controller ignores `minReadySeconds`. The drain and the readiness probe are also given 1 s in place of 15 s.
+/// Returns a copy of the chart that acts as on Kubernetes 1.33, whose controller ignores `minReadySeconds`. The drain
+/// and the readiness probe also get 1 s instead of 15 s.
 fn chart_for_1_33() -> String {
     let chart = scratch().join("chart");
     run(Command::new("cp").arg("-r").arg(repository().join(CHART)).arg(&chart));
@@ -107,7 +108,7 @@ fn chart_for_1_33() -> String {
     chart.display().to_string()
 }
 
-/// Runs what `join` has printed. All its traffic is relayed.
+/// Runs the command that `join` has printed. All of the agent's traffic is relayed.
 fn start(host: &Host, command: &str) -> Process {
     let mut shell = host.command("sh");
     shell.env("PATH", path_with_programs()).env("VPC_NAME", &host.name).env("VPC_NO_DIRECT", "true");
@@ -115,7 +116,7 @@ fn start(host: &Host, command: &str) -> Process {
     Process::start(&host.name, shell.args(["-c", &format!(r#"cd "$0" && exec {command}"#)]).arg(scratch()))
 }
 
-/// TCP is reset, so that no relay waits for this host. Both arguments are in the syntax of nftables.
+/// Blocks `ports` on `nodes`, both in nftables syntax. TCP is reset, so that no relay waits for this host.
 fn cut_off(host: &Host, nodes: &str, ports: &str) {
     host.nft(&format!(
         "table inet cut {{

@@ -1,4 +1,4 @@
-//! Two nodes under load, through a drain, an upgrade, a rollout and the loss of one.
+//! Tests two nodes under load during a drain, an upgrade, a rollout and the loss of one node.
 
 use std::{
     collections::BTreeSet,
@@ -88,7 +88,7 @@ pub fn no_request_fails_in_a_drain_an_upgrade_or_a_rollout_nor_from_three_second
     let mut new = host::enter(&client(), || TcpStream::connect((published, 22)).unwrap());
     assert_eq!(lan::ask(&mut new, PATIENCE).unwrap(), node_address);
 
-    // Each machine must have found the new relays, or the loss would take the only one that it has.
+    // Each machine must have found the new relays, or it could lose its only relay with the node.
     for name in ["direct", "relayed", "userspace", "vm"] {
         wait::until_eq(2, || pods.names(TUNNEL, &format!("tunnel.apoxy.dev/name={name}")).len());
     }
@@ -108,7 +108,7 @@ fn wait_for_doctor(pods: &Pods, code: i32, lines: &[&str]) {
     });
 }
 
-/// Once the old pods have gone.
+/// Waits for the old pods to go, and asserts that each role's pods are on different nodes.
 #[track_caller]
 fn assert_spread(pods: &Pods) {
     for role in ["manager", "relay", "gateway", "node"] {
@@ -121,7 +121,7 @@ fn assert_spread(pods: &Pods) {
     }
 }
 
-/// A well-kept application, and a pod on the first node to call from.
+/// Creates an application that is configured for graceful rollouts, and a client pod on the first node.
 fn create_backends(pods: &Pods) {
     let selector = json!({"matchLabels": {"app": "web"}});
     let serve = "cd /tmp && echo hello from $(hostname) > index.html && exec httpd -f -p 8080";
@@ -132,9 +132,9 @@ fn create_backends(pods: &Pods) {
         "containers": [{
             "name": "app", "image": APP_IMAGE, "command": ["sh", "-c", serve],
             "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1, "timeoutSeconds": 10},
-            // Or it would get no processor time on a busy machine.
+            // Without a CPU request, the container would get no processor time on a busy machine.
             "resources": {"requests": {"cpu": "400m"}},
-            // BusyBox does not finish its requests by itself.
+            // BusyBox does not finish open requests when it is stopped.
             "lifecycle": {"preStop": {"sleep": {"seconds": 8}}},
         }],
     });

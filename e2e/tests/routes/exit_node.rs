@@ -1,4 +1,4 @@
-//! What an exit node carries, and that nothing goes around it.
+//! Tests what an exit node carries, and that no traffic bypasses it.
 
 use std::{
     io::ErrorKind,
@@ -40,7 +40,7 @@ pub fn assert_refused(result: Result<IpAddr, ErrorKind>) {
     assert!(matches!(result, Err(ConnectionRefused | HostUnreachable | NetworkUnreachable)), "{result:?}");
 }
 
-/// As systemd-networkd does with rules that it does not know.
+/// Deletes the agent's routing rules, as systemd-networkd does with rules that it does not know.
 pub fn delete_rules(host: &Host) {
     for (family, priority) in
         ["-4", "-6"].into_iter().flat_map(|family| ["32700", "32701", "32702"].map(|at| (family, at)))
@@ -102,7 +102,7 @@ pub fn an_exit_node_carries_public_addresses_only_and_its_loss_lets_nothing_out(
     lan::tell_source(home, 80);
     assert_eq!(net.seen_at([10, 0, 0, 1].into()), Ok([10, 0, 0, 2].into()), "its own link stays");
 
-    // The exit node reaches all of these itself: a private range, its links, and a link that comes later.
+    // The exit node itself reaches all of these: a private range, its links, and a link that is added later.
     let (office, late): (_, IpAddr) = (Lan::new(1, &[exit]), [198, 51, 100, 100].into());
     add_address(&office.server, "lan", late);
     exit.ip("address add 198.51.100.1/24 dev lan1");
@@ -116,7 +116,7 @@ pub fn an_exit_node_carries_public_addresses_only_and_its_loss_lets_nothing_out(
     }
     assert_eq!(PRIVATE.map(proxied), [None; 2]);
 
-    // Another network on the exit's host is not reached through it, nor are members from beyond it.
+    // The exit node gives no access to another network on its host, and hosts beyond it cannot reach members.
     let state = scratch().join("second-state");
     let blue_agents = [
         blue.start_agent(exit, &["--state-dir", state.to_str().unwrap(), "--name=exit-blue"]).ready(),
@@ -132,7 +132,7 @@ pub fn an_exit_node_carries_public_addresses_only_and_its_loss_lets_nothing_out(
     let called = lan::source_seen(server, (world.addresses_of("laptop")[1], 80), PATIENCE);
     assert_eq!(called, Err(ErrorKind::ConnectionRefused));
 
-    // A namesake neither shares the traffic nor inherits it.
+    // A second member with the exit node's name neither shares the traffic nor takes it over.
     let namesake = Host::new("edge");
     net.connect(&namesake);
     let mut namesake_agent = red.join(&namesake, &[EXIT_ROUTES]);
@@ -176,7 +176,7 @@ pub fn no_lost_rule_and_no_route_from_the_lan_takes_traffic_around_an_exit_node(
     net.count_leaks(&[&TO_SERVER[..], &[&relay]].concat());
     assert!(lan::ask(&mut older, GLANCE).is_err(), "a connection from before the start ends too");
 
-    // The addresses of the relay and the resolver are exempt for the agent alone.
+    // Only the agent may reach the addresses of the relay and the resolver outside the tunnel.
     let stranger = UdpSocket::bind((GATEWAY, 7000)).unwrap();
     traffic::udp_socket(laptop, ([0; 4], 0)).send_to(b"secret", stranger.local_addr().unwrap()).unwrap();
     assert_refused(lan::source_seen(laptop, (GATEWAY, 6081), PATIENCE));
@@ -192,7 +192,7 @@ pub fn no_lost_rule_and_no_route_from_the_lan_takes_traffic_around_an_exit_node(
             }
         }
         laptop.ip("address add 203.1.0.2/8 dev eth0");
-        // With the agent stopped nothing is repaired, so this is the moment before the repair, for as long as we like.
+        // A paused agent repairs nothing, so the state before the repair lasts as long as the test needs.
         agent.signal(Signal::SIGSTOP);
         delete_rules(laptop);
         laptop.nft("flush ruleset");
@@ -203,7 +203,7 @@ pub fn no_lost_rule_and_no_route_from_the_lan_takes_traffic_around_an_exit_node(
     laptop.ip("address del 203.1.0.2/8 dev eth0");
     assert_eq!(net.leaks(), 0);
 
-    // A private range keeps a specific route, whoever has handed it out, and so does a LAN-sized link.
+    // A specific route to a private range still applies, whatever its origin, and so does a LAN-sized link.
     PRIVATE.into_iter().for_each(|address| assert_refused(net.seen_at(address)));
     laptop.ip(&format!("route add 0.0.0.0/3 via {} proto dhcp", HOME[1]));
     laptop.ip(&format!("route add fd09::/64 via {} proto ra", HOME[0]));
@@ -216,7 +216,7 @@ pub fn no_lost_rule_and_no_route_from_the_lan_takes_traffic_around_an_exit_node(
     laptop.ip("address add 198.51.100.2/24 dev eth0");
     wait::until_eq(Ok([198, 51, 100, 2].into()), || net.seen_at([198, 51, 100, 1].into()));
 
-    // A crash leaves the filter too, until it is cleaned up.
+    // The filter also stays in place after a crash, until `cleanup` removes it.
     let clean_up = || try_run(laptop.command(DATAPLANE).args(["cleanup", "--network=red"]));
     assert!(clean_up().unwrap_err().contains("an agent of network red is running"));
     wait::until("the flushed table", || laptop.nft("list tables").matches("vpc-routes-red").count() == 2);
@@ -238,7 +238,7 @@ pub fn with_an_exit_node_connections_from_outside_direct_paths_and_a_pods_cluste
     let (world, _manager, _relay) = World::running();
     let net = Internet::new();
     let (Internet { exit, home, laptop, server }, (red, _exit_agent)) = (&net, net.with_exit_node(&world));
-    // The laptop is a server here, which its router lets others call.
+    // The laptop is a server here, and its router lets other hosts connect to it.
     for range in ["10.0.0.0/24", "2001:db8:a::/64"] {
         let family = usize::from(range.contains('.'));
         server.ip(&format!("route add {range} via {} src {}", internet::addresses(home)[family], PUBLIC[family]));
@@ -271,7 +271,7 @@ pub fn with_an_exit_node_connections_from_outside_direct_paths_and_a_pods_cluste
         try_run(ping).is_ok_and(|report| report.contains("direct"))
     });
 
-    // A container's port is published, and the container's own connections take the exit node.
+    // A container's port is published, and the container's outgoing connections use the exit node.
     let container = Host::container(laptop, "container");
     laptop.nft("add rule ip docker in ip daddr 10.0.0.2 tcp dport 8080 dnat to 172.17.0.2:80");
     lan::tell_source(&container, 80);
@@ -283,7 +283,7 @@ pub fn with_an_exit_node_connections_from_outside_direct_paths_and_a_pods_cluste
     run(laptop.command(DATAPLANE).args(["cleanup", "--network=red"]));
     assert_eq!(run(laptop.command("cat").arg("/proc/sys/net/ipv4/conf/all/src_valid_mark")), "0\n");
 
-    // As a sidecar, it keeps the private addresses behind its default route, and the public ones that it is given.
+    // A sidecar keeps using its default route for private addresses, and for the public ranges that it is given.
     let _sidecar = start(&red, laptop, &["--exit-node=edge", "--cluster-cidr=203.0.113.0/24"]);
     net.wait_for(home, PRIVATE);
     wait::until_eq(Ok(internet::addresses(exit)[0]), || net.seen_at(PUBLIC[0]));

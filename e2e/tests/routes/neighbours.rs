@@ -1,4 +1,4 @@
-//! What machines that are no members get from a member, a router and a node on their LAN.
+//! Tests what non-members can reach through a member, a router and a node on their LAN.
 
 use std::{
     fs,
@@ -53,7 +53,7 @@ pub fn a_neighbour_reaches_no_overlay_address_and_calls_members_only_without_mas
             let (neighbour, beside) = (office.addresses(100)[family], office.addresses(1)[family]);
             wait::until_eq(Ok(clients[family]), || seen(&client, own));
             wait::until_eq(Ok(neighbour), || seen(&office.server, beside));
-            // The last one is sent last, so it is the first to arrive only if the others never do.
+            // The allowed datagram is sent last, so it arrives first only if the others never arrive.
             add_address(&office.server, "lo", clients[family]);
             for (from, to, text) in
                 [(neighbour, own, "in"), (clients[family], beside, "forged"), (neighbour, beside, "lan")]
@@ -126,7 +126,7 @@ pub fn a_router_forwards_only_for_its_routes_and_restores_the_setting_unless_oth
     red.join(&router, &[]).process.terminate();
     assert_eq!(settings()[..2], before[..2]);
 
-    // Docker starts later, and sets the switch as it always does.
+    // Docker starts after the agent, and enables IP forwarding as it always does.
     agent = start();
     let container = Host::container(&router, "container");
     let works = || wait::until_eq(Ok(office.addresses(1)[1]), || seen(&container, office.addresses(100)[1]));
@@ -169,7 +169,7 @@ pub fn a_node_admits_its_own_pods_and_host_and_no_other_machine_and_their_connec
     let mut proxy = Process::start("node", &mut command);
     let (member, own) = (world.addresses_of("vm")[1], world.addresses_of("node")[1]);
     let pod = Host::container(&node, "pod");
-    // So EKS routes a pod whose address is on a secondary interface, past the main table.
+    // This is how EKS routes a pod whose address is on a secondary interface, bypassing the main table.
     node.ip(&format!("route add default via {} table 2", outsider.address));
     node.ip("rule add from 172.17.0.2 lookup 2 priority 1536");
     let all_reach_the_member =
@@ -182,7 +182,7 @@ pub fn a_node_admits_its_own_pods_and_host_and_no_other_machine_and_their_connec
     wait::until("the node to forward for the outsider", || seen(&outsider, [172, 17, 0, 2].into()).is_ok());
     assert_eq!(seen(&outsider, member), Err(ErrorKind::TimedOut));
 
-    // The next process waits its turn in an upgrade, and finds nobody there after a crash.
+    // In an upgrade, the next process waits to take over from the running one. After a crash, it finds none running.
     let mut open = [&node, &pod].map(|caller| caller.enter(|| TcpStream::connect((member, 80)).unwrap()));
     let mut connections_go_on = || open.iter_mut().for_each(|open| assert_eq!(lan::ask(open, PATIENCE).unwrap(), own));
     let mut next = Process::start("node", &mut command);

@@ -1,4 +1,5 @@
-//! Which routes win over the overlay and over accepted subnets, and what a subnet without a router gets.
+//! Tests which routes take precedence over the overlay and accepted subnets, and what happens to a subnet that has no
+//! router.
 
 use std::net::IpAddr;
 
@@ -29,7 +30,7 @@ pub fn the_lans_routes_take_neither_the_overlay_nor_a_subnet_and_a_subnet_withou
         laptop.ip(&format!("route {verb} {range} via {} {rest}", HOME[usize::from(range.contains('.'))]));
     };
 
-    // These are there before the agent starts, and must not make it leave a family out.
+    // These routes exist before the agent starts, and must not make it skip an address family.
     member.iter().for_each(|address| route("add", &address.to_string(), "proto dhcp"));
     route("add", "198.19.0.0/16", "proto dhcp");
     let mut agent = start(&red, laptop, &["--accept-routes"]);
@@ -47,7 +48,7 @@ pub fn the_lans_routes_take_neither_the_overlay_nor_a_subnet_and_a_subnet_withou
         member.iter().for_each(|address| route("replace", &address.to_string(), "proto static"));
         route("add", "10.9.0.100/32", "proto dhcp");
         route("add", "fd09::100/128", "proto ra");
-        // This is how dhclient adds an address and a route, and it marks none as from DHCP.
+        // This is how dhclient adds an address and a route. It marks neither as coming from DHCP.
         laptop.ip("route flush proto dhcp");
         laptop.ip("address change 10.0.0.2/24 dev eth0 valid_lft 3600 preferred_lft 3600");
         route("replace", "10.9.0.100/32", "proto boot");
@@ -60,7 +61,7 @@ pub fn the_lans_routes_take_neither_the_overlay_nor_a_subnet_and_a_subnet_withou
     });
     assert_eq!(net.leaks(), 0);
 
-    // Beside a DHCP client that marks its routes, the others are a CNI's or an administrator's.
+    // If the DHCP client marks its routes, the unmarked ones belong to a CNI plugin or an administrator.
     route("add", "172.16.0.0/24", "proto dhcp");
     wait::until_eq(Ok(home.address.into()), || net.seen_at(PRIVATE[1]));
     let hosts = PRIVATE.map(|address| address.to_string());
@@ -81,7 +82,7 @@ pub fn the_lans_routes_take_neither_the_overlay_nor_a_subnet_and_a_subnet_withou
         PRIVATE.into_iter().for_each(|address| assert_refused(net.seen_at(address)));
         wait::until_eq(None, proxied);
 
-        // Neither a crash nor the next start forgets it.
+        // The subnet stays refused after a crash and after the next start.
         member.iter().for_each(|address| route("del", &address.to_string(), "proto static"));
         agent.kill();
         PRIVATE.into_iter().chain(member).for_each(|address| assert_refused(net.seen_at(address)));

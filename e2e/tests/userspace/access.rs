@@ -1,4 +1,4 @@
-//! Which local users the proxy and the forwards serve, and where members appear to come from.
+//! Tests which local users the proxy and the port forwards serve, and which source address members appear to have.
 
 use std::{
     io::{ErrorKind, Read, Write},
@@ -22,7 +22,7 @@ use crate::harness::{
 
 const OTHER_USER: u32 = 1234;
 
-/// A socket belongs to the file system user of the thread that opens it.
+/// Runs `open` as another user. A socket belongs to the file system user of the thread that opens it.
 fn as_other_user<T: Send>(host: &Host, open: impl FnOnce() -> T + Send) -> T {
     host.enter(|| {
         setfsuid(Uid::from_raw(OTHER_USER));
@@ -30,7 +30,7 @@ fn as_other_user<T: Send>(host: &Host, open: impl FnOnce() -> T + Send) -> T {
     })
 }
 
-/// Makes an agent act as the injector's sidecars do.
+/// Returns the flag that makes an agent behave like an injected sidecar.
 fn sidecar_flag() -> String {
     format!("--pod-labels-file {}", sandbox::write("labels", ""))
 }
@@ -69,7 +69,7 @@ pub fn a_host_serves_only_the_agents_user_unless_told_and_a_pod_serves_all() {
     plain.agent.wait_for_log("to serve every user, give the agent --socks-addr 127.0.0.1:1080");
     assert_eq!(connect(&ports.host, PROXY).unwrap_err().kind(), ErrorKind::ConnectionRefused);
 
-    // The server hears the served clients in order, so a refused one that got through would show among them.
+    // The server accepts clients in order, so a refused client that got through would appear among the served ones.
     let call = |member: &Member, port| as_other_user(&member.host, || TcpStream::connect(("127.0.0.1", port)));
     let expect_stream = |mut client: TcpStream, text: &str| {
         client.write_all(text.as_bytes()).unwrap();
@@ -81,7 +81,7 @@ pub fn a_host_serves_only_the_agents_user_unless_told_and_a_pod_serves_all() {
         client.read(&mut [0])
     });
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::ConnectionReset);
-    // The kernel reports what is left of a closed socket as root's, and the agents here are root.
+    // The kernel reports root as the owner of a closed socket that lingers, and the agents here run as root.
     let send_and_close = |member: &Member, client: &dyn Fn() -> TcpStream, text: &[u8]| {
         member.agent.signal(Signal::SIGSTOP);
         let mut client = client();
@@ -152,7 +152,7 @@ pub fn members_do_not_reach_an_exposed_server_from_loopback() {
     check(&pod, 6, Some(pod.host.address.into()));
     check(&pod, 7, None);
 
-    // Neither has an IPv6 address yet, so nothing but loopback can reach a server on ::1.
+    // Neither host has an IPv6 address yet, so a server on ::1 is reachable only from loopback.
     check(&host, 4, "::1".parse().ok());
     check(&pod, 4, None);
     for (member, address) in [(&host, "2001:db8::a"), (&pod, "2001:db8::b")] {

@@ -1,4 +1,4 @@
-//! An agent without capabilities, and the servers and clients around it.
+//! Provides an agent without capabilities, and the servers and clients that tests use with it.
 
 use std::{
     io::{self, BufRead, BufReader, Read, Write},
@@ -14,7 +14,7 @@ use crate::harness::{
     world::{Credential, DATAPLANE},
 };
 
-/// For setpriv. Even root then gets no capability when it starts a program.
+/// Arguments for setpriv, with which even root gets no capability when it starts a program.
 pub const WITHOUT_CAPABILITIES: [&str; 4] = ["--bounding-set=-all", "--inh-caps=-all", "--no-new-privs", "--"];
 pub const PROXY: &str = "127.0.0.1:1080";
 
@@ -44,13 +44,13 @@ impl Member {
         self
     }
 
-    /// The body, whatever the status; or curl's complaint.
+    /// Returns the response's body whatever its status, or else curl's error message.
     pub fn curl(&self, arguments: &str) -> Result<String, String> {
         let mut curl = self.host.command("curl");
         try_run(curl.args(["--disable", "--silent", "--show-error", "--max-time", "60"]).args(arguments.split(' ')))
     }
 
-    /// `None` if the series is not there.
+    /// Returns the value of an agent's series, or `None` if the series is absent.
     pub fn metric(&self, series: &str) -> Option<u64> {
         let value = |line: &str| line.strip_prefix("vpc_agent_")?.strip_prefix(series)?.trim().parse().ok();
         self.host.fetch("http://127.0.0.1:9100/metrics").unwrap().lines().find_map(value)
@@ -63,7 +63,7 @@ impl Member {
         }
     }
 
-    /// All that the proxy says to these bytes, until it closes.
+    /// Sends `bytes` to the proxy, and returns everything that it answers until it closes the connection.
     pub fn say(&self, bytes: &[u8]) -> Vec<u8> {
         let (mut stream, mut answer) = (connect(&self.host, PROXY).unwrap(), Vec::new());
         stream.write_all(bytes).unwrap();
@@ -76,7 +76,7 @@ impl Member {
     }
 }
 
-/// Through SOCKS5. The error is the reply's code.
+/// Connects through the SOCKS5 proxy. The error is the SOCKS5 reply code.
 pub fn dial(from: &Host, host: &str, port: u16) -> Result<TcpStream, u8> {
     let (mut stream, mut replies) = (connect(from, PROXY).unwrap(), [0; 12]);
     let request = [&[5, 1, 0, 5, 1, 0, 3, host.len() as u8], host.as_bytes(), &port.to_be_bytes()].concat();
@@ -148,7 +148,7 @@ pub fn serve_mirror(host: &Host, address: &str, name: &'static str) {
     });
 }
 
-/// In lower case.
+/// Reads an HTTP head, and returns it in lower case.
 pub fn read_head(reader: &mut impl BufRead) -> io::Result<String> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
@@ -194,7 +194,7 @@ pub fn check_udp_echo(socket: &UdpSocket, size: usize) {
     assert!(exchange(socket, &sent).unwrap() == sent, "{size} bytes have come back changed");
 }
 
-/// The reply to one datagram.
+/// Sends one datagram, and returns the reply.
 pub fn exchange(socket: &UdpSocket, payload: &[u8]) -> Result<Vec<u8>, io::ErrorKind> {
     let mut buffer = vec![0; 1 << 16];
     socket.send(payload).unwrap();

@@ -1,4 +1,4 @@
-//! Userspace members with the network's own servers: DNS servers, and a gateway's backends.
+//! Tests userspace members with the network's own servers: DNS servers, and a gateway's backends.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -61,7 +61,7 @@ pub fn the_networks_dns_servers_are_asked_by_address_by_virtual_ip_and_on_the_me
     let ask = |name| traffic::outcome(&traffic::dns_query(&app.host, "127.0.0.1:5300", Over::Udp, name, RecordType::A));
 
     for servers in [format!("{server}:5353"), vips(&world, "dns")[1].to_string(), format!("{own}:5354")] {
-        // The last search domain has a namesake, which must not answer while the first one's servers fail.
+        // The name also exists in the last search domain, which must not answer while the first one's servers fail.
         configure(
             json!({"servers": [format!("{server}:9")], "searchDomains": ["corp.test", "member.red.vpc.internal"]}),
         );

@@ -1,4 +1,4 @@
-//! An agent that is stopped right after its programs have written and closed, in both modes.
+//! Tests stopping an agent, in both modes, right after local programs have written their data and closed.
 
 use std::{
     io::{Read, Write},
@@ -34,7 +34,7 @@ pub fn a_stop_delivers_what_was_written_and_waits_for_no_idle_connection() {
     let _agent = red.join(&sink, &["--label=app=sink", "--route=10.7.0.0/24"]);
     let (listener, datagrams) = (listen(&sink, "[::]:7"), traffic::udp_socket(&sink, ([0; 4], 7)));
     SockRef::from(&listener).set_recv_buffer_size(64 << 10).unwrap();
-    // So that the writer is done long before the reader starts.
+    // A large send buffer lets the writer finish long before the reader starts.
     job.set("ipv4/tcp_wmem", "4096 16777216 16777216");
     let [ipv6, ipv4] = world.addresses_of("sink")[..] else { panic!("a member has two addresses") };
     let start = |flags: &[&str]| red.start_agent(&job, &[flags, &["--drain-timeout=10m"]].concat()).ready().process;
@@ -53,7 +53,7 @@ pub fn a_stop_delivers_what_was_written_and_waits_for_no_idle_connection() {
         check_stop(start(&["--userspace"]), &listener, || dial(&job, &to, 7).unwrap());
     }
 
-    // While the relay stands still, a datagram waits in the agent for its peer's key.
+    // While the relay is paused, a datagram waits in the agent for its peer's key.
     for (flags, to) in [(vec![], format!("{ipv4}:7")), (vec!["--userspace", &forwards], "127.0.0.1:2000".to_owned())] {
         let (mut agent, client) = (start(&flags), udp_client(&job, &to));
         relay.process.signal(Signal::SIGSTOP);
@@ -65,7 +65,7 @@ pub fn a_stop_delivers_what_was_written_and_waits_for_no_idle_connection() {
     }
 }
 
-/// Returns once the agent has said what it waits for, or has ended.
+/// Sends SIGTERM, and returns once the agent has logged what it waits for or has exited.
 fn stop(agent: &mut Process, waiting: &str) {
     agent.signal(Signal::SIGTERM);
     wait::until("the agent to wait or to end", || agent.log().contains(waiting) || !agent.is_running());
@@ -74,7 +74,7 @@ fn stop(agent: &mut Process, waiting: &str) {
 #[track_caller]
 fn check_stop(mut agent: Process, listener: &TcpListener, dial: impl Fn() -> TcpStream) {
     let idle = (dial(), listener.accept().unwrap());
-    // Or its FIN would be left for the next agent to deliver.
+    // The socket closes with a reset, because a FIN would be left for the next agent to deliver.
     SockRef::from(&idle.0).set_linger(Some(Duration::ZERO)).unwrap();
     let (mut writer, reader) = (dial(), listener.accept().unwrap().0);
     let (mut sent, mut received) = (vec![0; SIZE], Vec::new());
