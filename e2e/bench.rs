@@ -1,4 +1,4 @@
-//! `make bench`: each benchmark runs in a sandbox of its own, beside the program that it is measured against.
+//! `make bench` runs each benchmark in its own sandbox, together with the program that it is compared with.
 
 mod control_plane;
 mod crowd;
@@ -21,7 +21,7 @@ pub const ALL: &[Scenario] = &[
     ("bench::service_proxy", service_proxy::run),
 ];
 
-/// Runs those whose name contains `filter`, one after another.
+/// Runs the benchmarks whose names contain `filter`, one after another.
 pub fn launch(filter: &str) -> ExitCode {
     let names = || ALL.iter().map(|(name, _)| *name);
     let chosen: Vec<_> = names().filter(|name| name.contains(filter)).collect();
@@ -36,7 +36,7 @@ pub fn launch(filter: &str) -> ExitCode {
     if failures.count() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
-/// A size that the environment may change.
+/// Reads a number from the environment variable, or returns `default` if it is unset.
 fn setting(variable: &str, default: usize) -> usize {
     std::env::var(variable)
         .map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{variable} is not a number")))

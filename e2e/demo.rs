@@ -1,4 +1,4 @@
-//! `make demo` and `make dev`.
+//! Implements `make demo` and `make dev`.
 
 pub mod loopback;
 
@@ -33,7 +33,7 @@ pub fn launch(scenario: &str) -> ExitCode {
     code
 }
 
-/// Returns once the command has ended, or has been killed because of a signal. `started` gets its process ID.
+/// Runs the command until it exits or a signal makes this function kill it. `started` receives its process ID.
 fn supervise(command: Command, started: fn(u32)) -> ExitCode {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async {
@@ -128,7 +128,7 @@ fn entrances() -> PathBuf {
     repository().join(".dev")
 }
 
-/// Scripts that lead from the user's shell into the sandbox, whose `unshare` has the process ID `holder`.
+/// Writes scripts that run commands inside the sandbox. `holder` is the process ID of the sandbox's `unshare`.
 fn write_entrances(holder: u32) {
     let quoted = |path: &Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
     let user = if geteuid().is_root() { "" } else { "--user --preserve-credentials" };
@@ -147,7 +147,7 @@ fn write_entrances(holder: u32) {
     fs::create_dir_all(entrances()).unwrap();
     for (name, body) in scripts {
         let path = entrances().join(name);
-        // The script enters the sandbox, and then runs itself again in there.
+        // The script enters the sandbox and then runs itself again there.
         let again = format!(r#"[ -n "$VPC_DEV_FOLDER" ] || VPC_DEV_FOLDER=$PWD exec {enter} {} "$@""#, quoted(&path));
         fs::write(&path, format!("#!/bin/sh\n{again}\ns={scratch}\n{body}\n")).unwrap();
         fs::set_permissions(path, Permissions::from_mode(0o755)).unwrap();

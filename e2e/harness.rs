@@ -1,4 +1,4 @@
-//! What the tests and the demo stand on. It knows the product only as a user does: programs, resources and packets.
+//! The harness for the tests and the demo. Like a user, it sees only the product's programs, resources and packets.
 
 pub mod api;
 pub mod api_proxy;

@@ -1,4 +1,4 @@
-//! The end-to-end tests, the demo and the benchmarks: one binary. Each scenario runs in a sandbox of its own.
+//! One binary holds the end-to-end tests, the demo and the benchmarks. Each scenario runs in its own sandbox.
 
 mod bench;
 mod demo;
@@ -68,7 +68,7 @@ fn run_outside(name: &str, template: Option<PathBuf>) -> Result<Completion, Fail
 }
 
 fn run_here(name: &str) -> ExitCode {
-    // On any thread, a panic ends the scenario.
+    // A panic on any thread ends the scenario.
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         for (file, log) in process::logs() {

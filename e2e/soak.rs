@@ -1,4 +1,4 @@
-//! A seeded run of changes and faults: short among the tests, and long in `make soak`.
+//! A soak test of seeded random changes and faults. The test suite runs a short one, and `make soak` a long one.
 
 mod checks;
 mod faults;
@@ -28,7 +28,7 @@ pub const LONG: Scenario = ("soak", long);
 pub struct Plan {
     pub seed: u64,
     pub steps: u64,
-    /// Of one step in four. The others' faults are brief.
+    /// The limit on a fault's duration in one step out of four. The other steps are limited to `BRIEF`.
     pub longest_fault: Duration,
 }
 
@@ -47,17 +47,17 @@ fn long() {
     run(&Plan {
         seed: setting("SEED").unwrap_or_else(|| fastrand::u64(..1_000_000)),
         steps: setting("STEPS").unwrap_or(100),
-        // Longer than a leader's Lease, and than the silence that ends a control connection.
+        // The default exceeds both the leader's Lease duration and a control connection's idle timeout.
         longest_fault: Duration::from_secs(setting("FAULT_SECONDS").unwrap_or(30)),
     });
 }
 
-/// The seed decides every change and fault, and nothing that the product does feeds back into them.
+/// Runs the plan. The seed alone decides every change and fault, regardless of what the product does.
 pub fn run(&Plan { seed, steps, longest_fault }: &Plan) {
     println!("SEED={seed} STEPS={steps}");
     let (started, mut rng) = (Instant::now(), Rng::with_seed(seed));
     let (mut model, mut deck) = (Model::new(), Deck::default());
-    // An address is safe only while its holder is away for less than the quarantine.
+    // A member keeps its address only if it is disconnected for less than the quarantine period.
     let mut stage = Stage::start(&model, 2 * longest_fault + Duration::from_secs(2));
     checks::wait_for(&model, &stage);
     let conversations = stage.start_conversations();
@@ -77,7 +77,7 @@ pub fn run(&Plan { seed, steps, longest_fault }: &Plan) {
             }
         };
 
-        // Work on these is under way when the faults strike.
+        // These changes are still being processed when the faults start.
         change(&mut stage, true);
         faults.iter().for_each(|fault| fault.strike(&mut stage));
         let (end, has_api) = (Instant::now() + length, faults.iter().all(Fault::spares_the_api));

@@ -1,4 +1,5 @@
-//! From a change in a member to its EndpointSlice, beside a bare write and beside Kubernetes' own controller.
+//! Measures the time from a member's change to its EndpointSlice update, and compares it with a plain API write and
+//! with Kubernetes' EndpointSlice controller.
 
 use std::{
     collections::HashMap,
@@ -25,12 +26,12 @@ use crate::harness::{
 const MEMBERS_PER_SERVICE: usize = 10;
 const MEMBERS_PER_NETWORK: usize = 100;
 const SINGLE_CHANGES: usize = 60;
-/// For whatever a change sets off besides the slice.
+/// The pause before each change, which lets the previous change's other effects finish.
 const REST: Duration = Duration::from_millis(60);
-/// These Tunnels have no Relay, and must not be collected for that.
+/// The benchmark's Tunnels have no Relay, so a long grace period keeps the manager from deleting them.
 const MANAGER_FLAGS: &[&str] = &["--relay-grace-period=24h"];
 
-/// A controller that turns members into slices.
+/// The resources that a controller under test reads and writes, and the status patch that marks a member not ready.
 struct Subject {
     members: Kind,
     slices: Kind,
@@ -49,7 +50,7 @@ fn app(member: usize) -> String {
     format!("s{}", member / MEMBERS_PER_SERVICE)
 }
 
-/// With their claims, as a relay writes them.
+/// Creates Tunnels and AddressClaims as a relay would, along with their networks and services.
 fn add_tunnels(world: &World, manager: &Role, members: Range<usize>) {
     let network = |member: usize| format!("n{}", member / MEMBERS_PER_NETWORK);
     let tunnel = |member: usize| {
@@ -125,7 +126,7 @@ fn start_kubernetes(world: &World, count: usize) -> Process {
 }
 
 impl Subject {
-    /// In milliseconds, from sending each change until a watch shows its member as not ready.
+    /// Returns the milliseconds from sending each change until a watch shows its member as not ready.
     fn latencies(&self, world: &World, batches: impl Iterator<Item = Vec<usize>>) -> Vec<f64> {
         let (events, mut latencies) = (world.watch(self.slices), Vec::new());
         for members in batches {
@@ -144,13 +145,13 @@ impl Subject {
         latencies
     }
 
-    /// Of the member at `place` in each of the last services.
+    /// Returns the median latency of changing the member at index `place` in each of the last services, one at a time.
     fn single(&self, world: &World, count: usize, place: usize) -> f64 {
         let members = (place..count).step_by(MEMBERS_PER_SERVICE).rev().take(SINGLE_CHANGES);
         median(self.latencies(world, members.map(|member| vec![member])))
     }
 
-    /// The median and the 99th percentile, when one member of each service changes at once.
+    /// Returns the median and 99th percentile latency when one member of every service changes at once.
     fn burst(&self, world: &World, count: usize) -> [f64; 2] {
         let mut latencies = self.latencies(world, [(2..count).step_by(MEMBERS_PER_SERVICE).collect()].into_iter());
         latencies.sort_by(f64::total_cmp);
@@ -158,7 +159,7 @@ impl Subject {
     }
 }
 
-/// The same write to a Tunnel that no service selects, until its own watch event.
+/// Returns the median time from a status write to its own watch event, for a Tunnel that no service selects.
 fn bare_write(world: &World) -> f64 {
     world.create(TUNNEL, "bare", json!({"spec": {"networkRef": {"name": "none"}, "relayRef": {"name": "absent"}}}));
     let events = world.watch(TUNNEL);

@@ -1,4 +1,4 @@
-//! Thousands of real agents, in userspace mode, on one relay.
+//! Measures one relay with thousands of real agents in userspace mode.
 
 use std::{
     collections::BTreeMap,
@@ -19,11 +19,11 @@ use crate::harness::{
     world::World,
 };
 
-/// A relay takes 128 handshakes at a time from one address.
+/// A relay accepts 128 concurrent handshakes from one address.
 const AGENTS_PER_HOST: usize = 100;
 const PEERS: usize = 1000;
 
-/// By name, of the members whose Tunnels are not among `old`.
+/// Returns each member's IPv4 address by member name, ignoring the Tunnels named in `old`.
 fn addresses(world: &World, old: &[String]) -> BTreeMap<String, Ipv4Addr> {
     let tunnels = world
         .list(TUNNEL, "")
@@ -79,7 +79,7 @@ pub fn run() {
 
     let hub = Host::new("hub");
     let (agent, socket) = (network.join(&hub, &[]), traffic::udp_socket(&hub, (Ipv4Addr::UNSPECIFIED, 0)));
-    // Each peer answers with "port unreachable", so it has a session.
+    // Each peer replies with "port unreachable", which shows that it has a session.
     let (peers, received) = (before.values().take(PEERS), r#"vpc_agent_packets_total{direction="received"}"#);
     for (number, address) in (1..).zip(peers.clone()) {
         socket.send_to(b"?", SocketAddr::from((*address, 9))).ok();

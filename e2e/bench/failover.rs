@@ -1,4 +1,4 @@
-//! The longest stall of a TCP stream between two members when the relay that carries it goes.
+//! Measures the longest stall of a TCP stream between two members when its relay fails or drains.
 
 use std::{
     io::{Read, Write},
@@ -16,10 +16,10 @@ use serde_json::json;
 use super::{median, setting};
 use crate::harness::{fleet::Fleet, host::Host, wait, world::World};
 
-/// Long enough for an agent to leave its old relay, which it does a second after a switch.
+/// This many messages last until the agent has left its old relay, which it does one second after a switch.
 const WATCHED_MESSAGES: u64 = 2000;
 
-/// 1 kB each millisecond.
+/// A TCP stream that sends 1 kB every millisecond.
 #[derive(Default)]
 struct Stream {
     messages: AtomicU64,
@@ -54,7 +54,7 @@ impl Stream {
         wait::until("the stream to go on", || self.messages.load(Ordering::Relaxed) >= goal);
     }
 
-    /// In milliseconds.
+    /// Runs `cause` and returns the longest gap between messages that follows, in milliseconds.
     fn stall_from(&self, cause: impl FnOnce()) -> f64 {
         self.longest_gap_micros.store(0, Ordering::Relaxed);
         cause();

@@ -1,4 +1,4 @@
-//! Throughput, round trips and small packets between two hosts, through each kind of tunnel in turn.
+//! Measures throughput, round-trip time and small-packet rate between two hosts, through each kind of tunnel.
 
 mod load;
 mod peers;
@@ -18,7 +18,7 @@ use crate::harness::{
 
 const POLICIES: usize = 1000;
 
-/// The client sends to `to`, where `load::serve` listens.
+/// A network path under test. The client sends to `to`, where `load::serve` listens.
 struct Way {
     name: &'static str,
     client: Host,
@@ -55,7 +55,7 @@ fn ours(world: &World, network: &Credential, name: &'static str, is_direct: bool
     Way { name, client, to, agents: vec![sender, receiver], _server: server }
 }
 
-/// Each has its own selectors and port, and all match the two members, which is the most work for them.
+/// Creates policies with distinct selectors and ports. All match both members, which is the agents' worst case.
 fn write_policies(world: &World) {
     let policy = |number: usize| {
         let selector = |app: &str| json!({"matchLabels": {"app": app}, "matchExpressions": [{"key": format!("not-{number}"), "operator": "DoesNotExist"}]});
@@ -131,7 +131,7 @@ pub fn run() {
 
 const FIGURES: [fn(&Figures) -> f64; 4] = [|f| f.gigabits, |f| f.idle_micros, |f| f.loaded_micros, |f| f.kilopackets];
 
-/// In many short pairs, since one run differs from the next by more than the cost.
+/// Measures the throughput cost of policies over many short pairs of runs, because noise between runs exceeds it.
 fn policy_cost(open: &Way, closed: &Way, pairs: usize, time: Duration) {
     let speed = |way: &Way| load::stream(&way.client, way.to, time, || {}).0;
     let pair = |number: usize| {

@@ -1,4 +1,4 @@
-//! How soon a new agent works, a second router takes over, and a changed policy ends a connection.
+//! Measures how soon a new agent works, a second router takes over, and a policy change ends a connection.
 
 use std::{
     io::Read,
@@ -35,7 +35,7 @@ pub fn run() {
     report("From deleting a policy to its connection's reset", revocations(&world, rounds), 2000.0);
 }
 
-/// `wait::until` would add its own pauses.
+/// Polls every millisecond, because the longer pauses of `wait::until` would distort the measurement.
 fn eagerly(mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {

@@ -1,4 +1,4 @@
-//! `vpc-dataplane node` beside kube-proxy in nftables mode. docs/reference/performance.md has the method.
+//! Compares `vpc-dataplane node` with kube-proxy in nftables mode. docs/reference/performance.md has the method.
 
 mod load;
 
@@ -19,7 +19,7 @@ use crate::harness::{
     site::{POD_RANGES, Site, nft},
 };
 
-/// Before each change. It outlasts kube-proxy's least gap between syncs, so that no change waits for that.
+/// The pause before each change. It exceeds kube-proxy's minimum sync period, so that period delays no change.
 const REST: Duration = Duration::from_millis(1200);
 const CHANGES: usize = 7;
 

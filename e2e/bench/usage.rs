@@ -1,4 +1,4 @@
-//! What a process and its children use, from /proc.
+//! Reads the CPU and memory use of a process and its children from /proc.
 
 use std::{
     fs,
@@ -15,7 +15,7 @@ const SAMPLE_EVERY: Duration = Duration::from_millis(50);
 /// The unit of the times in /proc/PID/stat.
 const TICK: Duration = Duration::from_millis(10);
 
-/// The most that a process and its children held together, or that it ever held alone.
+/// Tracks the higher of two peaks of resident memory: that of a process with its children, and that of it alone.
 pub struct PeakMemory {
     stop: mpsc::Sender<()>,
     sampler: JoinHandle<u64>,
@@ -48,14 +48,14 @@ pub fn peak_megabytes(process: u32) -> f64 {
     status_bytes(process, "VmHWM:") as f64 / 1e6
 }
 
-/// In the kernel too, and with that of the children that have ended.
+/// Returns the process's user and kernel CPU time, including that of its exited children.
 pub fn cpu_time(process: u32) -> Duration {
     let own = clock_getcpuclockid(Pid::from_raw(process as i32)).unwrap().now().unwrap();
     let children: u32 = stat(process).iter().skip(13).take(2).map(|ticks| ticks.parse::<u32>().unwrap()).sum();
     Duration::from(own) + TICK * children
 }
 
-/// Waits until it has no child, and has next to stopped using the processor.
+/// Waits until the process has no children and uses almost no CPU.
 pub fn wait_until_idle(process: u32) {
     wait::until("a process to come to rest", || {
         let before = cpu_time(process);
@@ -64,14 +64,14 @@ pub fn wait_until_idle(process: u32) {
     });
 }
 
-/// One that has not yet run its own program still shows its parent's memory, and is left out.
+/// Lists the children that have called exec. The others still report their parent's memory.
 fn children(parent: u32) -> Vec<u32> {
     let program = |process: u32| fs::read_link(format!("/proc/{process}/exe")).ok();
     let all = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     all.filter(|one| stat(*one).get(1) == Some(&parent.to_string()) && program(*one) != program(parent)).collect()
 }
 
-/// The fields after the name.
+/// Returns the fields of /proc/PID/stat that follow the process name.
 fn stat(process: u32) -> Vec<String> {
     let line = fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
     line.rsplit(") ").next().unwrap_or_default().split(' ').map(str::to_owned).collect()

@@ -1,4 +1,4 @@
-//! The demo for a machine that gives it no namespaces: agents in userspace mode, and everything on loopback.
+//! The demo for machines without namespaces. Agents run in userspace mode, and everything listens on loopback.
 
 use std::{
     env,
@@ -32,14 +32,14 @@ use crate::harness::{
 pub const IN_FOLDER: &str = "--in-folder";
 const ANY_PORT: &str = "127.0.0.1:0";
 
-/// Runs the demo as a child, and then removes what no namespace removes here: its processes and its files.
+/// Runs the demo as a child process, then removes its processes and files, since no namespace does that here.
 pub fn launch(obstacle: &str) -> ExitCode {
     if Command::new("curl").arg("--version").output().is_err() {
         eprintln!("curl is missing: install curl");
         return ExitCode::FAILURE;
     }
     println!("Falling back to userspace mode, on loopback. For the demo with TUN devices: {obstacle}");
-    // Whatever the child leaves running then becomes ours.
+    // Processes that the child leaves running are reparented to this one.
     prctl::set_child_subreaper(true).unwrap();
     let private = Permissions::from_mode(0o700);
     let folder = tempfile::Builder::new().prefix("vpc-demo-").permissions(private).tempdir().unwrap();
@@ -103,8 +103,8 @@ pub fn demo() {
     step("That worked. Everything that was started is now stopped, and its folder removed.");
 }
 
-/// Distinct, and free for both TCP and UDP. They are below the range from which the kernel picks ports, where any
-/// connection could take one before its server has started.
+/// Returns distinct addresses that are free for both TCP and UDP. The ports are below the kernel's ephemeral range,
+/// where any connection could take one before its server starts.
 fn free_addresses<const N: usize>() -> [SocketAddr; N] {
     let ports = fastrand::u16(20_000..30_000)..32_768;
     let mut free = ports.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)));

@@ -1,5 +1,5 @@
-//! The Kubernetes API as JSON, with an administrator's rights. The product's own types are not used, so that
-//! renaming a field there fails here.
+//! An untyped JSON client for the Kubernetes API, with administrator rights. It avoids the product's own types, so
+//! renaming a field in the product fails the tests.
 
 use std::{sync::mpsc, time::Instant};
 
@@ -57,7 +57,7 @@ impl Kind {
         ApiResource::from_gvk(&GroupVersionKind::gvk(self.group, self.version, self.name))
     }
 
-    /// `body` with this kind and `name` filled in.
+    /// Returns `body` with this kind and `name` filled in.
     pub fn manifest(self, name: &str, mut body: Value) -> Value {
         body["apiVersion"] = json!(self.resource().api_version);
         body["kind"] = json!(self.name);
@@ -87,7 +87,7 @@ impl Admin {
         self.runtime.block_on(self.client.request_text(request)).is_ok()
     }
 
-    /// `Value::Null` if there is none.
+    /// Returns the object, or `Value::Null` if it does not exist.
     pub fn get(&self, kind: Kind, name: &str) -> Value {
         json!(self.runtime.block_on(self.api(kind).get_opt(name)).unwrap())
     }
@@ -101,13 +101,13 @@ impl Admin {
         list.items.iter().map(|object| json!(object)).collect()
     }
 
-    /// For when the API server may be on its way back.
+    /// Returns `None` if the request fails, as it may while the API server restarts.
     pub fn try_list(&self, kind: Kind) -> Option<Vec<Value>> {
         let list = self.runtime.block_on(self.api(kind).list(&ListParams::default())).ok()?;
         Some(list.items.iter().map(|object| json!(object)).collect())
     }
 
-    /// Makes the object have this spec, or with `None` be gone, however many attempts that takes.
+    /// Applies `spec` to the object, or deletes the object if `spec` is `None`. Retries until that succeeds.
     #[track_caller]
     pub fn insist(&self, kind: Kind, name: &str, spec: Option<&Value>) {
         let api = self.api(kind);
@@ -129,7 +129,7 @@ impl Admin {
         self.list(kind, selector).iter().map(|object| text(&object["metadata"]["name"])).collect()
     }
 
-    /// A status in `body` is written too.
+    /// Creates the object, and also writes its status if `body` has one.
     #[track_caller]
     pub fn create(&self, kind: Kind, name: &str, body: Value) {
         self.try_create(kind, name, body).unwrap();
@@ -160,7 +160,7 @@ impl Admin {
         self.runtime.block_on(self.api(kind).delete(name, &Default::default())).unwrap();
     }
 
-    /// Sends all these patches of a status at once, 16 at a time, and returns when each was sent.
+    /// Sends the status patches, 16 at a time, and returns the time when each was sent.
     pub fn patch_statuses(&self, kind: Kind, patches: &[(String, Value)]) -> Vec<Instant> {
         let (api, params) = (self.api(kind), PatchParams::default());
         let send = async |(name, status): &(String, Value)| {
@@ -170,7 +170,7 @@ impl Admin {
         self.runtime.block_on(stream::iter(patches).map(send).buffered(16).collect())
     }
 
-    /// Each version of each object from now on, with the time at which it was seen.
+    /// Streams every later version of each object, with the time when it was received.
     pub fn watch(&self, kind: Kind) -> mpsc::Receiver<(Instant, Value)> {
         let (api, (seen, events)) = (self.api(kind), mpsc::channel());
         let version = self
@@ -193,7 +193,7 @@ impl Admin {
         events
     }
 
-    /// Merges lists by their items' keys, and so keeps the conditions that others have written.
+    /// Applies a strategic merge patch, which merges lists by key and so keeps other writers' conditions.
     #[track_caller]
     pub fn merge_status(&self, kind: Kind, name: &str, patch: Value) {
         self.runtime
@@ -201,7 +201,7 @@ impl Admin {
             .unwrap();
     }
 
-    /// Puts back every object of a kind as a backup tool does: with a new UID and no status.
+    /// Recreates every object of a kind as a backup tool does, with a new UID and no status.
     pub fn restore(&self, kind: Kind) {
         for mut object in self.list(kind, "") {
             let name = text(&object["metadata"]["name"]);
@@ -212,7 +212,7 @@ impl Admin {
         }
     }
 
-    /// Waits for a condition, written as `True/Reason`, of the object's present generation. Returns the object.
+    /// Waits for a condition, written as `True/Reason`, at the object's current generation. Returns the object.
     #[track_caller]
     pub fn wait_for_condition(&self, kind: Kind, name: &str, condition_type: &str, expected: &str) -> Value {
         let mut object = Value::Null;
@@ -229,7 +229,7 @@ impl Admin {
         wait::until(&format!("the Event {reason} about {about}"), || self.list(EVENT, "").iter().any(matches));
     }
 
-    /// Takes a CRD's validation away and stores `body`, as an earlier or later release might have.
+    /// Removes the CRD's validation and stores `body`, as an earlier or later release might have stored it.
     pub fn create_unchecked(&self, kind: Kind, name: &str, body: Value) {
         let crd = format!("{}.{}", kind.resource().plural, kind.group);
         let mut version = self.get(CRD, &crd)["spec"]["versions"][0].take();
@@ -264,7 +264,7 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
-/// `True/Reason`, or nothing if the condition is missing or of an earlier generation.
+/// Returns the condition as `True/Reason`, or an empty string if it is missing or from an earlier generation.
 pub fn condition(object: &Value, kind: &str) -> String {
     let current = |c: &&Value| c["type"] == kind && c["observedGeneration"] == object["metadata"]["generation"];
     let found = items(&object["status"]["conditions"]).iter().find(current);

@@ -1,4 +1,4 @@
-//! What may stand between a client and the API server.
+//! Proxies that tests place between a client and the API server.
 
 use std::{
     collections::HashSet,
@@ -16,14 +16,14 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-/// The proxies demand it. In a URL it is written as `IN_URL`.
+/// The credential that the proxies require. `IN_URL` is its percent-encoded form.
 const CREDENTIAL: &str = "me:s@cret";
 pub const IN_URL: &str = "me:s%40cret";
 
-/// HTTP, HTTPS and SOCKS5 proxies on one port of loopback. Every tunnel leads to the API server, whatever it asks for.
+/// HTTP, HTTPS and SOCKS5 proxies on one loopback port. Every tunnel goes to the API server, whatever its target.
 pub struct Proxies {
     pub address: SocketAddr,
-    /// Of the HTTPS proxy.
+    /// The HTTPS proxy's certificate.
     pub certificate: String,
     tunnels: Arc<Mutex<HashSet<String>>>,
 }
@@ -57,13 +57,14 @@ impl Proxies {
         Self { address, certificate: certified.cert.pem(), tunnels }
     }
 
-    /// The kinds and targets of the tunnels since the last call.
+    /// Returns the kind and target of each tunnel opened since the last call.
     pub fn take(&self) -> String {
         Vec::from_iter(self.tunnels.lock().unwrap().drain()).join(", ")
     }
 }
 
-/// Speaks plain HTTP. It refuses each request that opens a connection once, with `Retry-After`, and then passes it on.
+/// Starts a plain HTTP proxy. It refuses the first request of a connection with `Retry-After`, and forwards that
+/// request when it is retried.
 pub fn busy_front(behind: SocketAddr) -> SocketAddr {
     let seen = Arc::new(Mutex::new(HashSet::new()));
     serve(move |mut client| {
@@ -119,7 +120,7 @@ async fn connect(client: &mut impl Stream) -> io::Result<String> {
     Ok(head.split(' ').nth(1).unwrap().to_owned())
 }
 
-/// It takes only names.
+/// Performs the server's side of a SOCKS5 handshake and returns the target, which must be a domain name.
 async fn socks(client: &mut TcpStream) -> io::Result<String> {
     async fn counted(client: &mut TcpStream, after: usize) -> io::Result<String> {
         client.read_exact(&mut vec![0; after]).await?;

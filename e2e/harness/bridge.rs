@@ -1,4 +1,4 @@
-//! Bridging without a kubelet: pods are objects only, and hosts stand in for their containers.
+//! Helpers for testing bridging without a kubelet. Pods exist only as API objects, and hosts act as their containers.
 
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ pub const ALLOW_NETWORKS: &str = "vpc.apoxy.dev/allow-networks";
 pub const GATE: &str = "vpc.apoxy.dev/registered";
 
 impl World {
-    /// With the chart's rights for bridging, a manager that finds out so by itself, and `relay-1`.
+    /// Grants the chart's RBAC rules for bridging, then starts a manager that detects them, and `relay-1`.
     pub fn bridging() -> (Self, Role, Role) {
         let world = Self::start_at(GATEWAY);
         world.grant_bridging("endpointslices");
@@ -33,7 +33,7 @@ impl World {
         });
     }
 
-    /// `vpc-dataplane node` on the host, which joins with the network's token.
+    /// Starts `vpc-dataplane node` on the host. It joins with the network's token.
     pub fn node_member(&self, host: &Host, network: &Credential) -> Role {
         let values = "--set=bridge.enabled=true,node.enabled=true";
         self.cluster.helm(&["upgrade", "vpc-operator", "charts/vpc-operator", "-n", NAMESPACE, values]).unwrap();
@@ -54,7 +54,7 @@ impl World {
         Role::with_admin_address(&host.name, &mut command, host.address.into())
     }
 
-    /// As a pod of the chart's account that is named after the host.
+    /// Starts a gateway with the token of a pod that uses the chart's ServiceAccount and is named after the host.
     pub fn gateway(&self, host: &Host) -> Role {
         let spec = json!({"serviceAccountName": "vpc-gateway", "containers": [{"name": "a", "image": "a"}]});
         self.create(POD.within(NAMESPACE), &host.name, json!({"spec": spec}));
@@ -75,7 +75,7 @@ impl World {
 }
 
 impl Admin {
-    /// With the label `app=db`, containers that are ready, and `changes` to its spec.
+    /// Creates a Pod object with the label `app=db` and ready containers, and merges `changes` into its spec.
     pub fn stand_in_pod(&self, namespace: &'static str, name: &str, address: &str, changes: Value) {
         self.try_create(Kind::v1("", "ServiceAccount").within(namespace), "default", json!({})).ok();
         let mut spec = json!({"nodeName": "node-a", "containers": [{"name": "a", "image": "a"}]});
@@ -86,7 +86,8 @@ impl Admin {
         self.merge_status(POD.within(namespace), name, json!({"status": status}));
     }
 
-    /// The Service `db`, whose ports `sql` (TCP 5432) and `stats` (UDP 8125) lead to port 80 of the pod `db-0` at `host`.
+    /// Creates the Service `db`. Its ports `sql` (TCP 5432) and `stats` (UDP 8125) map to port 80 of the pod `db-0`,
+    /// which has the address of `host`.
     pub fn stand_in_service(&self, networks: &str, host: &Host) {
         let ports = |[sql, stats]: [u16; 2]| json!([{"name": "sql", "port": sql}, {"name": "stats", "port": stats, "protocol": "UDP"}]);
         let service = json!({"metadata": {"annotations": {ALLOW_NETWORKS: networks}}, "spec": {"selector": {"app": "db"}, "ports": ports([5432, 8125])}});
@@ -99,7 +100,8 @@ impl Admin {
         self.create(KUBE_SLICE, "db", slice);
     }
 
-    /// A pod of the Service `db` that waits for its gate. Returns once the manager has held it, and the slice lists it.
+    /// Adds a pod with a readiness gate to the Service `db`. Returns once the manager has set the gate to `False` and
+    /// the EndpointSlice lists the pod.
     pub fn add_gated_pod(&self, name: &str, address: &str) {
         self.stand_in_pod("default", name, address, json!({"readinessGates": [{"conditionType": GATE}]}));
         wait::until("the pod to be held", || self.gate_of(name).starts_with("False"));
@@ -110,7 +112,7 @@ impl Admin {
         self.patch(KUBE_SLICE, "db", json!({"endpoints": endpoints}));
     }
 
-    /// As `status: message`.
+    /// Returns the condition of the pod's readiness gate as `status: message`.
     pub fn gate_of(&self, pod: &str) -> String {
         let pod = self.get(POD.within("default"), pod);
         let found = items(&pod["status"]["conditions"]).iter().find(|condition| condition["type"] == GATE);

@@ -18,7 +18,7 @@ use super::{
 
 const ADMIN_TOKEN: &str = "admin-token";
 
-/// Calls are logged as they arrive, so before their effect shows; watches once they have been accepted.
+/// The policy logs a call on arrival, before its effect is visible. It logs a watch once the server has accepted it.
 const AUDIT_POLICY: &str = "
 apiVersion: audit.k8s.io/v1
 kind: Policy
@@ -29,13 +29,13 @@ rules:
   - {level: None}
 ";
 
-/// Where the control plane listens, and what else its API server needs.
+/// The control plane's listen addresses and extra API server flags.
 #[derive(Clone)]
 pub struct Layout {
     pub api: SocketAddr,
-    /// On loopback: for clients, and for peers.
+    /// etcd's client port and peer port, both on loopback.
     pub etcd_ports: [u16; 2],
-    /// They come last, and so override the usual ones.
+    /// Extra API server flags. They come last, so they override the defaults.
     pub flags: Vec<String>,
 }
 
@@ -59,10 +59,10 @@ pub struct Call {
     pub account: String,
     pub verb: String,
     pub group: String,
-    /// With its subresource, as in `relays/status`.
+    /// The resource with its subresource, as in `relays/status`.
     pub resource: String,
     pub name: String,
-    /// Only a watch has one.
+    /// The HTTP status code, which is logged only for a watch.
     pub code: u64,
 }
 
@@ -73,7 +73,7 @@ impl Call {
 }
 
 impl Cluster {
-    /// With nothing installed.
+    /// Starts a cluster with nothing installed.
     pub fn start() -> Self {
         Self::start_with(Layout::at(Ipv4Addr::LOCALHOST))
     }
@@ -99,7 +99,7 @@ impl Cluster {
         self.wait_for_crds();
     }
 
-    /// From the repository's root.
+    /// Runs `helm` in the repository's root.
     pub fn helm(&self, arguments: &[&str]) -> Result<String, String> {
         let mut helm = Command::new(tool("helm"));
         helm.env("KUBECONFIG", &self.kubeconfig).env("HOME", scratch()).current_dir(repository());
@@ -119,20 +119,20 @@ impl Cluster {
         self.wait_until_ready();
     }
 
-    /// With its data. It does not wait for the API server to notice.
+    /// Restarts etcd with its data, without waiting for the API server to reconnect.
     pub fn restart_etcd(&mut self) {
         self.etcd.kill();
         self.etcd = start_etcd(&self.layout);
     }
 
-    /// Copies etcd's data as it is at one instant.
+    /// Takes a point-in-time copy of etcd's data.
     pub fn snapshot_etcd(&self) {
         self.etcd.signal(Signal::SIGSTOP);
         run(Command::new("cp").current_dir(scratch()).args(["-R", "--sparse=always", "etcd", "etcd-snapshot"]));
         self.etcd.signal(Signal::SIGCONT);
     }
 
-    /// Goes back to the snapshot. `prepare` runs before the API server returns.
+    /// Restores the snapshot. `prepare` runs before the API server restarts.
     pub fn restore_etcd(&mut self, prepare: impl FnOnce(&Self)) {
         self.api_server.kill();
         self.etcd.kill();
@@ -144,7 +144,7 @@ impl Cluster {
         self.wait_until_ready();
     }
 
-    /// Calls a method of etcd's key-value API, past the API server.
+    /// Calls a method of etcd's key-value API directly, bypassing the API server.
     pub fn call_etcd(&self, method: &str, request: Value) -> Value {
         let url = format!("127.0.0.1:{}/v3/kv/{method}", self.layout.etcd_ports[0]);
         let answer =
@@ -152,7 +152,7 @@ impl Cluster {
         serde_json::from_str(&answer).unwrap()
     }
 
-    /// Ends this cluster, and starts one at the same address that has none of its objects or keys.
+    /// Stops this cluster and starts one at the same address, with none of its objects or keys.
     pub fn replace(self) -> Self {
         let layout = self.layout.clone();
         drop(self);
@@ -160,7 +160,7 @@ impl Cluster {
         Self::start_with(layout)
     }
 
-    /// The path of a kubeconfig for one of the namespace's ServiceAccounts.
+    /// Writes a kubeconfig for a ServiceAccount in `NAMESPACE` and returns its path.
     pub fn kubeconfig_of(&self, account: &str) -> String {
         let token = self.kubectl(&["create", "token", account, "--namespace", NAMESPACE, "--duration=8760h"]);
         write_kubeconfig(self.layout.api, account, token.trim())
@@ -175,7 +175,7 @@ impl Cluster {
         try_run(&mut self.kubectl_command(&["apply", "-f", &sandbox::write("manifest.json", manifest.to_string())]))
     }
 
-    /// From the API server's audit log, in order.
+    /// Returns the calls in the API server's audit log, in order.
     pub fn calls(&self) -> Vec<Call> {
         let log = fs::read_to_string(scratch().join("audit.jsonl")).unwrap_or_default();
         let call = |entry: Value| {
@@ -193,7 +193,7 @@ impl Cluster {
         log.lines().filter_map(|line| serde_json::from_str(line).ok()).map(call).collect()
     }
 
-    /// The writes to `resource` among the calls from number `from` on.
+    /// Returns the writes to `resource`, skipping the first `from` calls.
     pub fn writes(&self, from: usize, resource: &str) -> Vec<Call> {
         self.calls().into_iter().skip(from).filter(|call| call.is_write() && call.resource == resource).collect()
     }
@@ -231,7 +231,7 @@ fn start_etcd(layout: &Layout) -> Process {
 
 fn start_api_server(layout: &Layout) -> Process {
     let mut command = Command::new(tool("kube-apiserver"));
-    // It starts sooner when it collects garbage less often.
+    // The API server starts faster when it collects garbage less often.
     command.current_dir(scratch()).env("GOGC", "400").args([
         &format!("--etcd-servers=http://127.0.0.1:{}", layout.etcd_ports[0]),
         &format!("--bind-address={}", layout.api.ip()),

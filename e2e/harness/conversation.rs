@@ -1,4 +1,4 @@
-//! One TCP connection that carries little, and so can run beside anything.
+//! A TCP connection with so little traffic that it can run during any scenario.
 
 use std::{
     io::{Read, Write},
@@ -15,7 +15,7 @@ use super::{host::Host, wait};
 
 const PAUSE: Duration = Duration::from_millis(20);
 
-/// Numbered messages and their echoes. If it breaks while the sandbox lasts, the scenario fails.
+/// A connection that exchanges numbered messages and their echoes. If it breaks, the scenario fails.
 pub struct Conversation {
     name: String,
     rounds: Arc<AtomicU64>,

@@ -1,4 +1,4 @@
-//! A real Envoy, started from its Proxy's Secret as a user would, and gRPC to send through it.
+//! Runs a real Envoy from its Proxy's Secret, as a user would, and provides gRPC traffic to send through it.
 
 use std::{fs, net::Ipv6Addr, path::PathBuf, thread};
 
@@ -25,7 +25,7 @@ use super::{
     world::{World, secret_text},
 };
 
-/// A Proxy's Secret, as a pod would have it mounted.
+/// A folder with the files of a Proxy's Secret, as a pod would mount them.
 pub struct Mount(PathBuf);
 
 impl Mount {
@@ -59,7 +59,7 @@ impl Mount {
         )
     }
 
-    /// With nothing but the bootstrap file.
+    /// Starts Envoy with only the bootstrap file.
     pub fn run_envoy(&self, host: &Host) -> Process {
         let mut command = host.command(tool("envoy"));
         command.args(["--disable-hot-restart", "--concurrency", "1", "--config-path"]).arg(self.0.join("envoy.json"));
@@ -67,7 +67,7 @@ impl Mount {
     }
 }
 
-/// Any gRPC service would do. This one's types are at hand.
+/// A gRPC server for tests. It implements Envoy's authorization service only because those types are available.
 struct Greeter(String);
 
 #[tonic::async_trait]

@@ -8,7 +8,7 @@ use super::{
 
 pub struct Fleet<'a> {
     world: &'a World,
-    /// `relay-1` first.
+    /// The relays in order, starting with `relay-1`.
     pub relays: Vec<Role>,
 }
 
@@ -25,7 +25,7 @@ impl<'a> Fleet<'a> {
         Self { world, relays: (1..=size).map(|number| world.numbered_relay(number)).collect() }
     }
 
-    /// Waits until all relays are linked and each of these agents has a spare one.
+    /// Waits until all relays are connected to each other and each of these agents has a backup relay.
     #[track_caller]
     pub fn settle(&self, agents: &[Role]) {
         for (number, relay) in (1..).zip(&self.relays) {
@@ -39,7 +39,7 @@ impl<'a> Fleet<'a> {
         });
     }
 
-    /// The number of the relay that sends the most while `work` runs.
+    /// Returns the number of the relay that sends the most bytes while `work` runs.
     pub fn busiest(&self, work: impl FnOnce()) -> usize {
         let sent = |relay: &Role| {
             let bytes = |path| relay.metric(&format!(r#"vpc_relay_sent_bytes_total{{path="{path}"}}"#));
@@ -62,7 +62,7 @@ impl<'a> Fleet<'a> {
         self.relays[number - 1] = self.world.numbered_relay(number);
     }
 
-    /// Drops all that goes to or comes from its port, and tells nobody.
+    /// Silently drops all packets to and from the relay's port.
     pub fn blackhole(&self, number: usize) {
         let port = port_of(number);
         host::nft(&format!(

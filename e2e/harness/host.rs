@@ -1,4 +1,4 @@
-//! Machines: network and mount namespaces, joined to the sandbox by a bridge.
+//! Simulated machines. Each has its own network and mount namespaces, and a bridge connects it to the sandbox.
 
 use std::{
     ffi::OsStr,
@@ -55,7 +55,7 @@ pub fn enter<T: Send>(network: &File, work: impl FnOnce() -> T + Send) -> T {
 
 pub struct Host {
     pub name: String,
-    /// On the bridge.
+    /// The host's address on the bridge.
     pub address: Ipv4Addr,
     holder: Process,
 }
@@ -72,12 +72,13 @@ impl Host {
         host
     }
 
-    /// A host on a private network whose router rewrites addresses and picks random ports.
+    /// Creates a host on a private network, behind a NAT router that picks random ports.
     pub fn behind(router: &Self, name: &str) -> Self {
         Self::behind_nat(router, name, "masquerade random")
     }
 
-    /// As a home router does, it drops UDP that nobody asked for, which would otherwise take up the port.
+    /// Creates a host behind a NAT router. Like a home router, it drops unsolicited UDP, which would otherwise occupy
+    /// the port.
     pub fn behind_nat(router: &Self, name: &str, translation: &str) -> Self {
         let host = Self::unplugged(name);
         router.ip(&format!("link add lan type veth peer name eth0 netns {}", host.holder.id()));
@@ -96,8 +97,8 @@ impl Host {
         host
     }
 
-    /// A container at 172.17.0.2, set up as Docker does. The chains `in` and `own` of the table `docker` are for
-    /// publishing its ports.
+    /// Creates a container at 172.17.0.2, set up as Docker does. Rules that publish its ports belong in the chains `in`
+    /// and `own` of the table `docker`.
     pub fn container(host: &Self, name: &str) -> Self {
         let container = Self::unplugged(name);
         host.set("ipv4/ip_forward", "1");
@@ -149,7 +150,7 @@ impl Host {
         load_rules(self.command(tool("nft")), script)
     }
 
-    /// Drops what goes to and comes from these ports of other machines. Both are in the syntax of nftables.
+    /// Drops packets to and from these ports of other machines. Both arguments use nftables syntax.
     pub fn block(&self, protocols: &str, ports: &str) {
         self.nft(&format!(
             "table inet wall {{
@@ -164,7 +165,7 @@ impl Host {
         self.enter(|| fs::write(format!("/proc/sys/net/{setting}"), value).unwrap());
     }
 
-    /// Shows this host other contents at `path`.
+    /// Replaces the file at `path` with `contents`, for this host only.
     pub fn replace_file(&self, path: &str, contents: &str) {
         let file = sandbox::write(&format!("{}{}", self.name, path.replace('/', "-")), contents);
         run(self.command("mount").args(["--bind", &file, path]));
@@ -183,12 +184,12 @@ impl Host {
         run(self.command("sh").args(["-ec", script]))
     }
 
-    /// The first address that the C library finds.
+    /// Returns the first IPv4 address that the C library resolves `name` to.
     pub fn look_up(&self, name: &str) -> Option<IpAddr> {
         try_run(self.command("getent").args(["ahostsv4", name])).ok()?.split_whitespace().next()?.parse().ok()
     }
 
-    /// What `vpc-dataplane status` prints, and whether it exits with 0.
+    /// Returns the output of `vpc-dataplane status`, and whether it exited with 0.
     pub fn agent_status(&self) -> (String, bool) {
         let mut command = self.command(super::world::DATAPLANE);
         let output =
@@ -198,23 +199,23 @@ impl Host {
     }
 
     pub fn empty_run(&self) {
-        // /etc/resolv.conf may be a link to a file in there.
+        // /etc/resolv.conf may be a symlink to a file under /run.
         let script = r#"file=$(readlink -m /etc/resolv.conf) && mount -t tmpfs tmpfs /run &&
             { [ -e "$file" ] || { mkdir -p "${file%/*}" && touch "$file"; }; }"#;
         run(self.command("sh").args(["-c", script]));
     }
 
-    /// Runs `work` on a thread in this host's network. Sockets that it opens stay there.
+    /// Runs `work` on a thread in this host's network namespace. Sockets that it opens stay in that namespace.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         enter(&self.network(), work)
     }
 
-    /// Its network namespace.
+    /// Opens the host's network namespace.
     pub fn network(&self) -> File {
         File::open(format!("/proc/{}/ns/net", self.holder.id())).unwrap()
     }
 
-    /// With the real curl, and so with the C library's resolver.
+    /// Fetches the URL with the real curl, which uses the C library's resolver.
     pub fn fetch(&self, url: &str) -> Result<String, String> {
         try_run(self.command("curl").args(["--disable", "--silent", "--show-error", "--fail", "--max-time", "10", url]))
     }

@@ -20,10 +20,10 @@ use super::{
     world::{Credential, Role, World},
 };
 
-/// IPv6 first. They are on no link of the other hosts.
+/// The server's public addresses, IPv6 first. They are not on-link for any other host.
 pub const PUBLIC: [IpAddr; 2] =
     [IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 9, 0, 0, 0, 0, 0x100)), IpAddr::V4(Ipv4Addr::new(203, 0, 113, 100))];
-/// The same server's, as a company's network beyond the default gateway would be.
+/// The server's private addresses, which simulate a company network beyond the default gateway.
 pub const PRIVATE: [IpAddr; 2] =
     [IpAddr::V6(Ipv6Addr::new(0xfd09, 0, 0, 0, 0, 0, 0, 0x100)), IpAddr::V4(Ipv4Addr::new(10, 9, 0, 100))];
 /// The laptop's default gateways.
@@ -64,7 +64,7 @@ impl Internet {
         addresses(&self.server).iter().for_each(|via| drop(host.ip(&format!("route add default via {via}"))));
     }
 
-    /// The source that the server sees when the laptop connects to it there.
+    /// Returns the source address that the server sees when the laptop connects to `address`.
     pub fn seen_at(&self, address: IpAddr) -> Result<IpAddr, ErrorKind> {
         lan::source_seen(&self.laptop, (address, 80), GLANCE)
     }
@@ -77,7 +77,7 @@ impl Internet {
         }
     }
 
-    /// From now on, counts the laptop's packets that the home router sees, and that match one of these in nftables.
+    /// Starts counting the laptop's packets that reach the home router and match one of these nftables expressions.
     pub fn count_leaks(&self, matches: &[&str]) {
         let rules: String = matches.iter().map(|test| format!("iifname lan {test} counter name leaks;")).collect();
         self.home.nft(&format!(
@@ -90,7 +90,7 @@ impl Internet {
         counter.split("packets ").nth(1).unwrap().split(' ').next().unwrap().parse().unwrap()
     }
 
-    /// The network `red`, with the TunnelNode `edge` as its exit node.
+    /// Creates the network `red`, and starts the TunnelNode `edge` as its exit node.
     pub fn with_exit_node(&self, world: &World) -> (Credential, Role) {
         let red = world.network("red", json!({"egressGateway": {"enabled": true}}));
         let edge = world.node("edge", "red", json!({"egressGateway": {"enabled": true}}));
@@ -98,7 +98,7 @@ impl Internet {
     }
 }
 
-/// On the bridge, IPv6 first.
+/// Returns the host's addresses on the bridge, IPv6 first.
 pub fn addresses(host: &Host) -> [IpAddr; 2] {
     [format!("2001:db8::{}", host.address.octets()[3]).parse().unwrap(), host.address.into()]
 }

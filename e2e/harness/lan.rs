@@ -9,7 +9,8 @@ use std::{
 
 use super::{host::Host, site::add_address, wait::PATIENCE};
 
-/// The server is number 100 of both ranges, and router N number N. The server has no route to any member.
+/// A LAN in which the server has host number 100 in both ranges, and router N has host number N. The server has no
+/// route to any member.
 pub struct Lan {
     pub server: Host,
     number: u8,
@@ -32,7 +33,7 @@ impl Lan {
         lan
     }
 
-    /// IPv6 first.
+    /// Returns the addresses with this host number, IPv6 first.
     pub fn addresses(&self, host: u8) -> [IpAddr; 2] {
         [format!("fd10:{}::{host}", self.number), format!("10.{}.0.{host}", self.number)]
             .map(|text| text.parse().unwrap())
@@ -50,7 +51,7 @@ impl Lan {
     }
 }
 
-/// Answers each byte over TCP, and each datagram, with a line that holds its source address.
+/// Starts a server that answers each TCP byte and each datagram with a line that holds the source address.
 pub fn tell_source(host: &Host, port: u16) {
     let at = (Ipv6Addr::UNSPECIFIED, port);
     let (tcp, udp) = host.enter(|| (TcpListener::bind(at).unwrap(), UdpSocket::bind(at).unwrap()));
@@ -69,7 +70,7 @@ pub fn tell_source(host: &Host, port: u16) {
     });
 }
 
-/// The source that `tell_source` sees a new connection come from.
+/// Opens a connection to a `tell_source` server and returns the source address that the server sees.
 pub fn source_seen(host: &Host, to: impl Into<SocketAddr>, patience: Duration) -> Result<IpAddr, std::io::ErrorKind> {
     let to = to.into();
     host.enter(|| TcpStream::connect_timeout(&to, patience))
@@ -85,7 +86,7 @@ pub fn ask(stream: &mut TcpStream, patience: Duration) -> std::io::Result<IpAddr
     String::from_utf8_lossy(&line[..length]).trim().parse().map_err(|_| std::io::ErrorKind::UnexpectedEof.into())
 }
 
-/// The same, through a userspace agent's proxy.
+/// Works like `source_seen`, but connects through a userspace agent's SOCKS5 proxy.
 pub fn through_proxy(host: &Host, to: impl Into<SocketAddr>) -> Option<IpAddr> {
     let (mut proxy, to) = (host.enter(|| TcpStream::connect("127.0.0.1:1080").unwrap()), to.into());
     let address = match to.ip() {

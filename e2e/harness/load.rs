@@ -1,4 +1,4 @@
-//! Requests at a steady rate, each on a connection of its own, and which of them fail.
+//! Sends requests at a steady rate, each on its own connection, and records which ones fail.
 
 use std::{
     fs::File,
@@ -16,29 +16,29 @@ use super::wait;
 /// BusyBox forks for each request, and falls behind at a higher rate while its node starts pods.
 const INTERVAL: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// So many requests must have been made since a moment before it is judged.
+/// The minimum number of requests that `assert_none_failed` checks.
 const SAMPLE: usize = 20;
 
 #[derive(Clone, Copy)]
 pub enum Request {
     Page(SocketAddr),
-    /// Through a userspace agent's HTTP proxy.
+    /// An HTTP request through a userspace agent's HTTP proxy.
     ProxiedPage(SocketAddr),
-    /// Any answer will do.
+    /// A UDP request, for which any reply counts as success.
     Datagram(SocketAddr),
 }
 
-/// When each request began, and how it has ended.
+/// The start time of each request, and its result once it has ended.
 type Outcomes = Vec<(Instant, Option<io::Result<()>>)>;
 
-/// It runs until it is dropped.
+/// A load generator that runs until it is dropped.
 pub struct Load {
     name: String,
     outcomes: Arc<Mutex<Outcomes>>,
 }
 
 impl Load {
-    /// `network` is the client's namespace.
+    /// Starts sending requests from the network namespace `network`.
     pub fn start(name: &str, network: File, request: Request) -> Self {
         let load = Self { name: name.to_owned(), outcomes: Arc::default() };
         let outcomes = Arc::downgrade(&load.outcomes);
@@ -59,7 +59,7 @@ impl Load {
         load
     }
 
-    /// Waits until each has had a row of requests that all succeeded, and returns when that was so.
+    /// Waits until each load has had a run of consecutive successes, and returns the time when the wait ended.
     #[track_caller]
     pub fn wait_until_steady(loads: &[Self]) -> Instant {
         for load in loads {
@@ -71,7 +71,7 @@ impl Load {
         Instant::now()
     }
 
-    /// Of the requests that have begun between `since` and now, or at least a sample of them.
+    /// Asserts that no request started between `since` and now has failed. Waits for at least `SAMPLE` requests.
     #[track_caller]
     pub fn assert_none_failed(loads: &[Self], since: Instant, occasion: &str) {
         let now = Instant::now();

@@ -1,5 +1,5 @@
-//! A second implementation of an agent's side of `docs/internals/protocol.md`. It shares no code with the product, so it holds
-//! the relay to version 1, and it can send what our agent never would.
+//! A second implementation of the agent's side of `docs/internals/protocol.md`. It shares no code with the product, so
+//! it checks that the relay conforms to version 1, and it can send messages that the real agent never would.
 
 use std::{
     io::Write,
@@ -33,10 +33,10 @@ pub const BOUND: u8 = 4;
 
 type Socket = WebSocket<StreamOwned<ClientConnection, TcpStream>>;
 
-/// It pings, and so stays connected, until it is dropped.
+/// A control connection to a relay. It sends pings to stay connected until it is dropped.
 pub struct Member {
     socket: Arc<Mutex<Socket>>,
-    /// A correct join, to change before `join` sends it.
+    /// A valid join request, which a test may change before `join` sends it.
     pub request: Value,
     binding_key: hmac::Key,
     pub index: u32,
@@ -45,7 +45,7 @@ pub struct Member {
 }
 
 impl Member {
-    /// Goes as far as the relay's challenge. The private key is `key` 32 times.
+    /// Connects and reads the relay's challenge. The private key is the byte `key` repeated 32 times.
     pub fn connect(credential: &Credential, name: &str, key: u8) -> Self {
         let mut socket = open(credential, &format!("/v1/networks/{}/connect", credential.network)).unwrap();
         let challenge: Value = serde_json::from_str(socket.read().unwrap().to_text().unwrap()).unwrap();
@@ -88,7 +88,7 @@ impl Member {
         }
     }
 
-    /// Returns the welcome, or the reason and message of the refusal.
+    /// Sends the join request. Returns the welcome message, or the reason and message of the refusal.
     pub fn join(&mut self) -> Result<Value, (String, String)> {
         self.send(self.request.clone());
         let answer = self.next();
@@ -101,14 +101,14 @@ impl Member {
         Ok(answer)
     }
 
-    /// Joins, binds a UDP socket and reports both families up.
+    /// Joins, binds a UDP socket, and reports IPv4 and IPv6 as up.
     pub fn up(credential: &Credential, name: &str, key: u8) -> (Self, UdpSocket) {
         Self::up_with(credential, name, key, &json!({}))
     }
 
-    /// The same, with these changes to its join.
+    /// Works like `up`, but merges `changes` into the join request.
     pub fn up_with(credential: &Credential, name: &str, key: u8, changes: &Value) -> (Self, UdpSocket) {
-        // The relay hears of a new network a moment after the test does.
+        // The relay learns of a new network slightly later than the test does.
         let mut member = wait::until_some("the relay to admit a member", || {
             let mut member = Self::connect(credential, name, key);
             json_patch::merge(&mut member.request, changes);
@@ -125,7 +125,7 @@ impl Member {
         self.socket.lock().send(Message::text(message.to_string())).unwrap();
     }
 
-    /// Returns whether the connection has taken them all.
+    /// Returns whether all the messages were written to the connection.
     pub fn try_send(&mut self, messages: impl IntoIterator<Item = Message>) -> bool {
         let mut socket = self.socket.lock();
         messages.into_iter().all(|message| socket.write(message).is_ok()) && socket.flush().is_ok()
@@ -138,7 +138,7 @@ impl Member {
         socket.get_mut().flush().unwrap();
     }
 
-    /// Skips messages of other types.
+    /// Returns the next message of type `kind`, skipping any others.
     #[track_caller]
     pub fn expect(&mut self, kind: &str) -> Value {
         std::iter::repeat_with(|| self.next()).find(|message| message["type"] == kind).unwrap()

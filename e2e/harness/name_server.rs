@@ -1,4 +1,4 @@
-//! A DNS server that knows one name, and remembers what it was asked.
+//! A DNS server that resolves one name and records the queries that it receives.
 
 use std::{
     io::{Read, Write},
@@ -20,7 +20,7 @@ pub struct NameServer {
 }
 
 impl NameServer {
-    /// Over UDP and TCP, in the network namespace of the calling thread.
+    /// Starts serving over UDP and TCP, in the network namespace of the calling thread.
     pub fn start(at: impl Into<SocketAddr>, name: &'static str, address: impl Into<IpAddr>) -> Self {
         let (at, server) = (at.into(), Self { name, address: address.into(), asked: Arc::default() });
         let (udp, tcp) = (UdpSocket::bind(at).unwrap(), TcpListener::bind(at).unwrap());
@@ -42,7 +42,7 @@ impl NameServer {
         server
     }
 
-    /// Each name once, in order and without its final dot.
+    /// Returns the queried names, sorted, deduplicated and without their trailing dots.
     pub fn asked(&self) -> Vec<String> {
         let mut names = self.asked.lock().unwrap().clone();
         names.sort();

@@ -1,4 +1,4 @@
-//! `kubectl vpc` through the real kubectl, and commands whose exit code is an answer.
+//! Runs `kubectl vpc` through the real kubectl, and captures the output and exit code of commands that may fail.
 
 use std::{
     env,
@@ -21,7 +21,7 @@ pub struct Answer {
 }
 
 impl Cluster {
-    /// `line` is split at its spaces.
+    /// Builds a `kubectl vpc` command whose arguments are `line` split at spaces.
     pub fn plugin_command(&self, line: &str) -> Command {
         let mut kubectl = self.kubectl_command(&["vpc"]);
         kubectl.env("PATH", path_with_programs()).current_dir(scratch()).args(line.split(' '));
@@ -33,7 +33,7 @@ impl Cluster {
     }
 }
 
-/// With the built programs, and whatever a test has put in the scratch folder.
+/// Returns `PATH` with the built programs' folder and the scratch folder, where tests add programs, in front.
 pub fn path_with_programs() -> OsString {
     let (ours, others) = ([Path::new(PLUGIN).parent().unwrap().to_owned(), scratch()], env::var_os("PATH").unwrap());
     env::join_paths(ours.into_iter().chain(env::split_paths(&others))).unwrap()
@@ -46,7 +46,8 @@ impl Answer {
         Self { code: output.status.code().unwrap(), output: text(&output.stdout), errors: text(&output.stderr) }
     }
 
-    /// Each entry of `lines` lists, with ` … ` between them, texts that one line must hold.
+    /// Returns the first entry of `lines` that no output line matches. An entry lists substrings, separated by ` … `,
+    /// that must all occur in one line.
     pub fn lacks<'a>(&self, lines: &[&'a str]) -> Option<&'a str> {
         let all = || self.output.lines().chain(self.errors.lines());
         lines.iter().copied().find(|wanted| !all().any(|line| wanted.split(" … ").all(|part| line.contains(part))))

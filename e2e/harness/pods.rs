@@ -1,5 +1,5 @@
-//! A cluster that runs pods. The sandbox has the control plane, and each node is a `Host`. Any other `Host` is a machine
-//! outside the cluster: it reaches node ports and host ports, and has no route to pods or Services.
+//! A cluster that runs pods. The sandbox has the control plane, and each node is a `Host`. Any other `Host` is a
+//! machine outside the cluster: it reaches node ports and host ports, and has no route to pods or Services.
 
 pub mod cgroups;
 mod images;
@@ -26,7 +26,7 @@ pub use network::{OUTSIDE_NAME, POD_RANGE};
 pub use node::Node;
 
 pub const POD: Kind = Kind::v1("", "Pod");
-/// The first node's.
+/// The first node's name.
 pub const NODE_NAME: &str = "node-1";
 
 const NODE: Kind = Kind::v1("", "Node");
@@ -48,12 +48,13 @@ impl Deref for Pods {
 }
 
 impl Pods {
-    /// With one node.
+    /// Starts a cluster with one node.
     pub fn start() -> Self {
         Self::with_nodes(1)
     }
 
-    /// With nothing installed. It must come first in its scenario, because it changes what later programs see.
+    /// Starts a cluster with nothing installed. A scenario must call this first, because it changes the mounts and
+    /// cgroups that later programs see.
     pub fn with_nodes(count: u8) -> Self {
         isolation::require_root();
         TOOLS.split_whitespace().for_each(|name| drop(tool(name)));
@@ -91,12 +92,12 @@ impl Pods {
         try_run(kubectl.args(command))
     }
 
-    /// It fails until the container has started.
+    /// Returns the container's log, or an error if the container has not started yet.
     pub fn logs(&self, namespace: &str, pod: &str, container: &str) -> Result<String, String> {
         try_run(&mut self.cluster.kubectl_command(&["logs", "-n", namespace, pod, "-c", container]))
     }
 
-    /// Returns the pod.
+    /// Waits until the pod is ready, and returns it.
     #[track_caller]
     pub fn wait_until_ready(&self, namespace: &'static str, pod: &str) -> Value {
         wait::until_some(&format!("the pod {namespace}/{pod} to be ready"), || {
@@ -105,7 +106,7 @@ impl Pods {
     }
 }
 
-/// Of a pod or a node.
+/// Returns whether a Pod or a Node is ready.
 pub fn is_ready(object: &Value) -> bool {
     items(&object["status"]["conditions"]).iter().any(|c| c["type"] == "Ready" && c["status"] == "True")
 }
@@ -125,7 +126,7 @@ fn layout() -> Layout {
 fn start_controllers(cluster: &Cluster) -> [Process; 2] {
     let common = ["--kubeconfig", &cluster.kubeconfig, "--leader-elect=false", "--secure-port=0"];
     let own = [
-        // It would evict pods from a node that is only slow.
+        // The node lifecycle controller would evict pods from a node that is merely slow.
         "--controllers=*,-node-lifecycle-controller",
         "--root-ca-file=api.crt",
         "--service-account-private-key-file=api.key",

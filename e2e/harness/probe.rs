@@ -1,4 +1,4 @@
-//! One exchange over TCP, UDP or SCTP, which tells who answered and which source they saw.
+//! Probes over TCP, UDP or SCTP that report which server answered and which source address it saw.
 
 use std::{
     io::{self, ErrorKind, Read, Write},
@@ -19,7 +19,7 @@ use super::{host::Host, wait};
 pub enum Transport {
     Tcp,
     Udp,
-    /// On raw sockets, which need no SCTP in the kernel: an INIT, answered by an INIT ACK.
+    /// An INIT answered by an INIT ACK. It uses raw sockets, so the kernel needs no SCTP support.
     Sctp,
 }
 
@@ -62,7 +62,7 @@ pub fn serve(host: &Host, name: &'static str, at: SocketAddr) {
     });
 }
 
-/// A connection or a flow. It can be asked again and again.
+/// A connection or flow that can be probed repeatedly.
 pub struct Probe {
     socket: Socket,
     transport: Transport,
@@ -71,7 +71,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// Each has a source port of its own, so that none meets an earlier one's entry in conntrack.
+    /// Opens a probe with a new source port, so that it matches no earlier probe's conntrack entry.
     pub fn new(host: &Host, source: IpAddr, transport: Transport, to: SocketAddr) -> Self {
         static OPENED: AtomicU32 = AtomicU32::new(0);
         let from = SocketAddr::new(source, (11_000 + OPENED.fetch_add(1, Ordering::Relaxed) % 54_000) as u16);
@@ -83,17 +83,18 @@ impl Probe {
         Self { socket, transport, from, to }
     }
 
-    /// `Silence` here is a failure, since it takes `wait::PATIENCE`.
+    /// Sends a request that expects a response. `Silence` is a failure here, since it takes `wait::PATIENCE`.
     pub fn ask(&self) -> Outcome {
         self.ask_within(wait::PATIENCE, || {})
     }
 
-    /// For when silence is expected: `marker` sends later packets the same way, and waits for their answer.
+    /// Sends a request that may be dropped, without waiting for a timeout. `marker` must send later packets along the
+    /// same path and wait for their reply.
     pub fn ask_before(&self, marker: impl Fn()) -> Outcome {
         self.ask_within(Duration::ZERO, marker)
     }
 
-    /// Who answers, or else what happens.
+    /// Returns the name of the server that answers, or else `refused` or `dropped`.
     pub fn who(&self) -> String {
         self.ask().who()
     }
@@ -130,7 +131,7 @@ impl Probe {
         let is_sctp = self.transport == Transport::Sctp;
         let message = if is_sctp { sctp_packet(self.from.port(), self.to.port(), None) } else { vec![0] };
         match self.socket.send(&message) {
-            // The sender's own rules stopped it. Whether they also refused it shows next.
+            // The sender's own firewall blocked the packet. The next read shows whether it was rejected or dropped.
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(()),
             result => result.map(drop),
         }
@@ -175,7 +176,7 @@ fn open(transport: Transport, at: SocketAddr) -> Socket {
     socket
 }
 
-/// The source port and the text, if the packet is for `at` and its checksum is right.
+/// Reads a packet. Returns its source port and text if it is addressed to `at` and its checksum is valid.
 fn read_sctp(mut socket: &Socket, at: SocketAddr) -> io::Result<Option<(u16, String)>> {
     let mut buffer = [0; 256];
     let length = socket.read(&mut buffer)?;
@@ -185,7 +186,7 @@ fn read_sctp(mut socket: &Socket, at: SocketAddr) -> io::Result<Option<(u16, Str
     Ok(is_ours.then(|| (u16::from_be_bytes([packet[0], packet[1]]), text.into_owned())))
 }
 
-/// An INIT, or an INIT ACK whose cookie is `answer`.
+/// Builds an INIT, or an INIT ACK whose cookie is `answer`.
 fn sctp_packet(from: u16, to: u16, answer: Option<&str>) -> Vec<u8> {
     let cookie = answer.map(|text| [&[0, 7, 0, 68], format!("{text:\0<64}").as_bytes()].concat()).unwrap_or_default();
     let (tag, chunk_type) = if answer.is_some() { (SCTP_TAG, 2) } else { ([0; 4], 1) };
@@ -197,7 +198,7 @@ fn sctp_packet(from: u16, to: u16, answer: Option<&str>) -> Vec<u8> {
     packet
 }
 
-/// CRC-32C, with the checksum's own field taken as zero.
+/// Computes the CRC-32C, treating the checksum field as zero.
 fn sctp_checksum(packet: &[u8]) -> [u8; 4] {
     let bytes = packet[..8].iter().chain(&[0; 4]).chain(&packet[12..]);
     let shift = |crc: u32, _| (crc >> 1) ^ ((crc & 1) * 0x82f6_3b78);

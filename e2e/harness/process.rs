@@ -1,4 +1,4 @@
-//! Programs that run beside a test.
+//! Child processes that run during a test.
 
 use std::{
     fs::{self, File},
@@ -25,7 +25,7 @@ impl Process {
         static STARTED: AtomicUsize = AtomicUsize::new(0);
         let log = sandbox::scratch().join(format!("{:02}-{name}.log", STARTED.fetch_add(1, Ordering::Relaxed)));
         let file = File::create(&log).unwrap();
-        // A group of its own keeps Ctrl-C from it: the sandbox ends as a whole.
+        // A separate process group keeps Ctrl-C from reaching the child, because the sandbox ends as a whole.
         command.process_group(0);
         let child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn();
         Self { child: child.unwrap_or_else(|error| panic!("cannot start {name}: {error}")), log }
@@ -39,7 +39,7 @@ impl Process {
         fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count() as u64
     }
 
-    /// Resident, and without the program's own pages, which come and go with the machine's cache.
+    /// Returns the resident anonymous memory. It excludes the program's own pages, which vary with the page cache.
     pub fn heap_bytes(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
         let kibibytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next());
@@ -54,13 +54,13 @@ impl Process {
         self.log().lines().filter(|line| line.contains(text)).map(str::to_owned).collect()
     }
 
-    /// Returns the first line that holds `text`.
+    /// Waits for a log line that contains `text`, and returns the first one.
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) -> String {
         wait::until_some(&format!("{text:?} in {}", self.log.display()), || self.lines_with(text).into_iter().next())
     }
 
-    /// After SIGSTOP, it returns once every thread has stopped.
+    /// Sends the signal. For SIGSTOP, it also waits until every thread has stopped.
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
         let is_stopped = |task: fs::DirEntry| {
@@ -97,7 +97,7 @@ impl Drop for Process {
     }
 }
 
-/// Standard output if it succeeds, or else standard error.
+/// Runs the command. Returns its standard output on success, and its standard error on failure.
 pub fn try_run(command: &mut Command) -> Result<String, String> {
     let output =
         command.stdin(Stdio::null()).output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
@@ -113,7 +113,7 @@ pub fn run(command: &mut Command) -> String {
     }
 }
 
-/// Every log of this sandbox, by file name, in order of start.
+/// Returns the file name and contents of every log in this sandbox, in the order that the processes started.
 pub fn logs() -> Vec<(String, String)> {
     let mut paths: Vec<_> = fs::read_dir(sandbox::scratch()).unwrap().map(|entry| entry.unwrap().path()).collect();
     paths.retain(|path| path.extension().is_some_and(|extension| extension == "log"));

@@ -20,7 +20,7 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
-    /// Unless `config` says otherwise, it scrapes and evaluates every second.
+    /// Starts Prometheus. Unless `config` says otherwise, it scrapes and evaluates rules every second.
     pub fn start(mut config: Value, rule_files: &[&Path]) -> Self {
         static NEXT: AtomicU16 = AtomicU16::new(19090);
         let port = NEXT.fetch_add(1, Ordering::Relaxed);
@@ -43,7 +43,7 @@ impl Prometheus {
         prometheus
     }
 
-    /// The samples of an instant query, each like `{"metric": {"job": "relay"}, "value": [1700000000.1, "1"]}`.
+    /// Returns an instant query's samples, each like `{"metric": {"job": "relay"}, "value": [1700000000.1, "1"]}`.
     #[track_caller]
     pub fn query(&self, expression: &str) -> Vec<Value> {
         let answer = self.get("/api/v1/query", &["--data-urlencode", &format!("query={expression}")]).unwrap();
@@ -55,7 +55,7 @@ impl Prometheus {
     fn get(&self, path: &str, arguments: &[&str]) -> Result<String, String> {
         let mut curl = Command::new("curl");
         curl.args(["--disable", "--silent", "--show-error", "--max-time", "30"]).args(arguments);
-        // A refused query explains itself in the body.
+        // Queries omit `--fail`, because the response body explains why a query was rejected.
         if arguments.is_empty() {
             curl.arg("--fail");
         }

@@ -1,4 +1,4 @@
-//! A member that checks nothing itself: it seals whatever packet it is given, for a key that it takes from the API.
+//! A member that validates nothing. It encrypts any packet that it is given, for a peer key that it reads from the API.
 
 use std::{
     fs,
@@ -27,11 +27,11 @@ pub const UDP: u8 = 17;
 pub struct Rogue {
     pub member: Member,
     udp: UdpSocket,
-    /// IPv6 first.
+    /// The member's addresses, IPv6 first.
     addresses: Vec<IpAddr>,
 }
 
-/// A WireGuard session with one member. Answers always come through the relay.
+/// A WireGuard session with one member. Replies always come through the relay.
 pub struct Session<'a> {
     rogue: &'a Rogue,
     tunnel: Tunn,
@@ -40,7 +40,7 @@ pub struct Session<'a> {
 }
 
 impl Rogue {
-    /// Joins as `rogue`, and has this label put on its Tunnel.
+    /// Joins as `rogue`, and sets this label on its Tunnel.
     pub fn join(world: &World, credential: &Credential, key: &str, value: &str) -> Self {
         let (member, udp) =
             Member::up_with(credential, "rogue", KEY, &json!({"capabilities": ["peer-removal", "policy"]}));
@@ -60,7 +60,7 @@ impl Rogue {
         Session { rogue: self, tunnel, peer: index_of(world.addresses_of(name)[1]), direct: None }
     }
 
-    /// With a right checksum, which `transport` has room for.
+    /// Builds an IP packet around `transport`, and fills in the checksum field that `transport` must include.
     pub fn packet(&self, to: IpAddr, protocol: u8, transport: &[u8]) -> Vec<u8> {
         let octets = |address: IpAddr| match address {
             IpAddr::V4(address) => address.octets().to_vec(),
@@ -101,7 +101,7 @@ impl Session<'_> {
         self
     }
 
-    /// From now on, straight to the agent on `host`.
+    /// Sends later packets directly to the agent on `host`.
     pub fn go_direct(&mut self, host: &Host) {
         self.direct = Some(agent_socket(host));
     }
@@ -112,7 +112,7 @@ impl Session<'_> {
         }
     }
 
-    /// `accepted` or `refused`. `syn` ends with its TCP header.
+    /// Sends `syn`, which must end with its TCP header, and returns `accepted` or `refused`.
     #[track_caller]
     pub fn knock(&mut self, syn: &[u8]) -> &'static str {
         let port = &syn[syn.len() - 20..][..2];
@@ -126,7 +126,7 @@ impl Session<'_> {
         })
     }
 
-    /// An empty packet for anything else that arrives, and `None` for silence.
+    /// Returns the next decrypted packet, an empty packet for any other message, or `None` on a timeout.
     fn receive(&mut self) -> Option<Vec<u8>> {
         let (mut datagram, mut packet) = ([0; 2048], [0; 2048]);
         let length = self.rogue.udp.recv(&mut datagram).ok()?;
@@ -155,7 +155,7 @@ impl Session<'_> {
     }
 }
 
-/// The only UDP socket on `host` that has an ephemeral port.
+/// Returns the address of the agent's socket, which is the only UDP socket on `host` with an ephemeral port.
 pub fn agent_socket(host: &Host) -> SocketAddr {
     let table = fs::read_to_string(format!("/proc/{}/net/udp6", host.process_id())).unwrap();
     let ports =
@@ -163,13 +163,13 @@ pub fn agent_socket(host: &Host) -> SocketAddr {
     (host.address, ports.max().expect("an agent's socket")).into()
 }
 
-/// In a network with the default `ipv4CIDR`.
+/// Returns the member index of an IPv4 address, in a network with the default `ipv4CIDR`.
 pub fn index_of(address: IpAddr) -> u32 {
     let IpAddr::V4(address) = address else { panic!("{address} is no IPv4 address") };
     address.to_bits() & 0xffff
 }
 
-/// Sets the length, and the checksum of an IPv4 header.
+/// Sets the IP header's length field and, for IPv4, its checksum.
 fn finish(mut packet: Vec<u8>) -> Vec<u8> {
     let length = packet.len() as u16;
     if packet[0] >> 4 == 4 {
@@ -183,14 +183,14 @@ fn finish(mut packet: Vec<u8>) -> Vec<u8> {
     packet
 }
 
-/// With an IPv6 extension header of this kind, which holds only padding.
+/// Inserts an IPv6 extension header of this kind, which holds only padding.
 pub fn behind_extension(mut packet: Vec<u8>, kind: u8) -> Vec<u8> {
     let next = std::mem::replace(&mut packet[6], kind);
     packet.splice(40..40, [next, 0, 1, 4, 0, 0, 0, 0]);
     finish(packet)
 }
 
-/// Cut behind this many bytes of its payload, a multiple of 8.
+/// Splits the packet into two fragments after `cut` bytes of payload. `cut` must be a multiple of 8.
 pub fn fragments(packet: &[u8], cut: usize) -> [Vec<u8>; 2] {
     let ((header, payload), [high, low]) =
         (packet.split_at(if packet[0] >> 4 == 4 { 20 } else { 40 }), fastrand::u16(..).to_be_bytes());

@@ -1,7 +1,7 @@
-//! Runs this program again in network, mount and PID namespaces of its own.
+//! Runs this program again in its own network, mount and PID namespaces.
 //!
-//! Nothing in there can reach the host's network. When its first process ends, however that happens, the kernel ends
-//! the others and frees the files, so there is nothing to clean up.
+//! Nothing inside can reach the host's network. When the first process ends for any reason, the kernel kills the others
+//! and frees the files, so there is nothing to clean up.
 
 use std::{
     env, fs,
@@ -18,7 +18,7 @@ use nix::{
 use super::process::run;
 
 pub const INSIDE: &str = "--inside";
-/// As in Automake.
+/// The exit code of a skipped test, as in Automake.
 pub const SKIPPED: i32 = 77;
 
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
@@ -27,12 +27,12 @@ pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }
 
-/// Each sandbox mounts a file system of its own here.
+/// Returns the scratch folder, on which each sandbox mounts its own file system.
 pub fn scratch() -> PathBuf {
     FOLDER.get_or_init(|| Path::new(env!("CARGO_TARGET_TMPDIR")).join("sandbox")).clone()
 }
 
-/// Makes an ordinary folder the scratch folder, for a process that has no namespaces. It must come first.
+/// Sets an ordinary folder as the scratch folder, for a process without namespaces. It must be called before `scratch`.
 pub fn do_without(folder: &str) {
     FOLDER.set(folder.into()).expect("no file has been written yet");
 }
@@ -64,7 +64,7 @@ pub fn command(scenario: &str) -> Command {
 pub fn clean_environment(command: &mut Command) -> &mut Command {
     let path = env::var_os("PATH").unwrap_or_default();
     command.env("PATH", env::join_paths([tools()].into_iter().chain(env::split_paths(&path))).unwrap());
-    // The user's own settings must not steer what runs in here.
+    // The user's environment must not affect the programs in the sandbox.
     for (name, _) in env::vars_os() {
         let text = name.to_string_lossy().to_ascii_uppercase();
         let steers = ["VPC_", "KUBE", "HELM_", "ETCD_"].iter().any(|prefix| text.starts_with(prefix));
@@ -85,7 +85,7 @@ fn unshare() -> Command {
     command
 }
 
-/// Says what this machine lacks, and what to do about it.
+/// Checks that this machine can run a sandbox. The error says what is missing and how to fix it.
 pub fn check() -> Result<(), String> {
     for (program, package) in
         [("setpriv", "util-linux"), ("unshare", "util-linux"), ("nsenter", "util-linux"), ("curl", "curl")]
@@ -122,22 +122,22 @@ pub fn cure_for_namespaces(is_root: bool, setting: impl Fn(&str) -> Option<Strin
     }
 }
 
-/// The first thing to do inside.
+/// Sets up the sandbox's mounts and loopback interface. It must be the first call inside the sandbox.
 pub fn furnish() {
     assert_eq!(std::process::id(), 1, "{INSIDE} is only for the harness, which runs it in new namespaces");
     mount_empty(&scratch());
-    // The host's resolver and bus listen on files, which a network namespace does not hide.
+    // The host's resolver and D-Bus listen on Unix socket files, which a network namespace does not hide.
     for folder in ["/run/systemd", "/run/dbus", "/run/nscd"].map(Path::new).into_iter().filter(|folder| folder.exists())
     {
         mount_empty(folder);
     }
-    // Where /etc/resolv.conf is a link into what was just hidden, hosts need something to mount over.
+    // If /etc/resolv.conf is a symlink into a folder that was just hidden, hosts need a file to mount over.
     if !Path::new("/etc/resolv.conf").exists() && fs::create_dir_all("/run/systemd/resolve").is_ok() {
         for name in ["stub-resolv.conf", "resolv.conf"] {
             fs::write(Path::new("/run/systemd/resolve").join(name), "").unwrap();
         }
     }
-    // An agent would edit the machine's own file, and leave any alone beside a kubelet.
+    // An agent would edit the machine's real resolv.conf, and would not edit any if it found a kubelet's folder.
     let copy = write("resolv.conf", fs::read("/etc/resolv.conf").unwrap_or_default());
     mount(Some(copy.as_str()), "/etc/resolv.conf", None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
     if Path::new("/var/lib/kubelet").exists() {

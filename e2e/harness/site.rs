@@ -38,7 +38,7 @@ pub enum Family {
 
 pub const FAMILIES: [Family; 2] = [Family::V4, Family::V6];
 
-/// The start of an address in each family. A number completes it.
+/// An address prefix for each IP family. Appending a host number gives an address.
 #[derive(Clone, Copy, Debug)]
 pub struct Net(pub &'static str, pub &'static str);
 
@@ -72,10 +72,10 @@ pub enum Who {
     Near,
     /// An endpoint on another node.
     Far,
-    /// The node, from an address that masquerading would not choose.
+    /// The node itself, using a source address that masquerading would not choose.
     Node,
     Outsider,
-    /// Another address of the outsider's.
+    /// A second address of the `Outsider` host.
     Stranger,
 }
 
@@ -111,7 +111,7 @@ impl Deref for Site {
 }
 
 impl Site {
-    /// The node's Node is `node-a`, in `zone-a`.
+    /// Starts the cluster and the hosts. The node is registered as `node-a`, in `zone-a`.
     pub fn start(api_flags: &[&str]) -> Self {
         host::make_bridge();
         let flags = ["--service-cluster-ip-range=10.96.0.0/16,fd00:96::/112"].iter().chain(api_flags);
@@ -170,7 +170,7 @@ impl Site {
             for (host, via) in [(node, 11), (far, 10), (outsider, 10)] {
                 host.ip(&format!("route add default via {}", LAN.at(family, via)));
             }
-            // What the node lets through untranslated is answered, so that it cannot pass for a drop or a refusal.
+            // The far host answers packets that the node forwards untranslated, so they cannot look dropped or refused.
             for net in [CLUSTER_IPS, LOAD_BALANCERS, EXTERNAL_IPS] {
                 far.ip(&format!("route add local {} dev lo", net.range(family)));
             }
@@ -200,16 +200,17 @@ impl Site {
         Probe::new(self.host(who), who.address(family_of(to)), transport, to)
     }
 
-    /// What a new connection meets by the time that later packets have been answered. It never waits for silence.
+    /// Probes a new connection, and returns its outcome once later marker packets are answered. It waits for no
+    /// timeout.
     pub fn glance(&self, who: Who, transport: Transport, to: impl Into<SocketAddr>) -> Outcome {
         let to = to.into();
         self.probe(who, transport, to).ask_before(|| self.send_markers(who, family_of(to)))
     }
 
-    /// Through the node, or from it, and back.
+    /// Sends UDP probes through or from the node, and waits for their replies.
     pub fn send_markers(&self, who: Who, family: Family) {
         let endpoints = [(Who::Near, "near"), (Who::Far, "far")];
-        // From outside, the far pod would answer past the node.
+        // The far pod's reply to an outside client would bypass the node.
         for (endpoint, name) in
             endpoints.into_iter().take(if matches!(who, Who::Outsider | Who::Stranger) { 1 } else { 2 })
         {
@@ -217,7 +218,7 @@ impl Site {
         }
     }
 
-    /// A LoadBalancer on port 80 of each protocol. `number` completes its addresses and its node port.
+    /// Creates a LoadBalancer Service on port 80 of each protocol. `number` selects its addresses and its node port.
     pub fn service(&self, name: &str, number: u8, patch: Value) {
         let port = |transport| json!({"name": port_name(transport), "protocol": port_name(transport).to_uppercase(), "port": 80, "nodePort": node_port(number)});
         let mut service = json!({
@@ -232,7 +233,8 @@ impl Site {
         self.create(KUBE_SERVICE, name, service);
     }
 
-    /// Writes a slice in each family, with the Service's labels. Each endpoint comes with its further fields.
+    /// Writes an EndpointSlice for each family, with the Service's labels. Each `Value` holds an endpoint's extra
+    /// fields.
     pub fn endpoints(&self, service: &str, endpoints: &[(Who, Value)]) {
         let mut labels = self.get(KUBE_SERVICE, service)["metadata"]["labels"].take();
         labels["kubernetes.io/service-name"] = json!(service);
@@ -256,14 +258,14 @@ impl Site {
         if self.exists(kind, name) { self.patch(kind, name, body) } else { self.create(kind, name, body) }
     }
 
-    /// As `node-a`, under the chart's account.
+    /// Starts `vpc-dataplane node` as `node-a`, with the chart's ServiceAccount.
     pub fn start_proxy(&self, host: &Host, flags: &[&str]) -> Role {
         let mut command = host.command(DATAPLANE);
         command.env("KUBECONFIG", &self.kubeconfig).args(["node", "--node-name", "node-a"]).args(flags);
         Role::with_admin_address("proxy", &mut command, host.address.into())
     }
 
-    /// In place of kube-proxy. Returns once it has programmed the node.
+    /// Starts `vpc-dataplane node` in place of kube-proxy, and waits until it has programmed the node.
     pub fn proxy(&self, flags: &[&str]) -> Role {
         self.start_proxy(&self.node, &[&["--services", "all"], flags].concat()).ready()
     }
@@ -271,7 +273,7 @@ impl Site {
     pub fn start_kube_proxy(&self, flags: &[&str]) -> Process {
         let mut command = self.node.command(tool("kube-proxy"));
         command.args(["--kubeconfig", &self.cluster.kubeconfig, "--hostname-override=node-a", "--proxy-mode=nftables"]);
-        // Its conntrack limit would be the whole machine's.
+        // kube-proxy's conntrack limit would apply to the whole machine.
         command.args(["--conntrack-max-per-core=0", "--conntrack-min=0", "--oom-score-adj=0"]);
         command.args(["--conntrack-tcp-timeout-established=0", "--conntrack-tcp-timeout-close-wait=0"]);
         tool("nft");
@@ -281,7 +283,7 @@ impl Site {
         )
     }
 
-    /// Returns once it has programmed the node.
+    /// Starts kube-proxy and waits until it has programmed the node.
     pub fn kube_proxy(&self, flags: &[&str]) -> Process {
         self.node.nft("flush ruleset");
         let process = self.start_kube_proxy(flags);
@@ -314,7 +316,7 @@ fn port_name(transport: Transport) -> String {
     format!("{transport:?}").to_lowercase()
 }
 
-/// Returns its kubeconfig.
+/// Installs the chart's ServiceAccount for nodes, and returns the path of its kubeconfig.
 fn install_account(cluster: &Cluster) -> String {
     let mut helm = Command::new(tool("helm"));
     helm.env("HOME", scratch()).current_dir(repository()).args([

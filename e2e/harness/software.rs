@@ -1,4 +1,4 @@
-//! What ordinary hosts run beside an agent. These are Debian's programs, on a host's own copy of the file system.
+//! Software that ordinary hosts run alongside an agent. These are Debian's builds, on a host's private file system.
 
 use std::{fs, path::Path, process::Command};
 
@@ -9,7 +9,7 @@ use super::{
     wait,
 };
 
-/// As `iptables-save` shows them on a host where Docker has started, with its default bridge.
+/// The rules that `iptables-save` shows on a host where Docker has started with its default bridge.
 pub const DOCKER_RULES: [&str; 12] = [
     "-N DOCKER",
     "-N DOCKER-USER",
@@ -26,7 +26,7 @@ pub const DOCKER_RULES: [&str; 12] = [
 ];
 
 impl Host {
-    /// From now on, what this host writes to the system's folders is its own. It starts with an empty /etc/resolv.conf.
+    /// Mounts overlays that keep this host's writes to system folders private. /etc/resolv.conf starts empty.
     pub fn own_file_system(&self) {
         self.empty_run();
         let folders = ["etc", "usr", "sbin", "lib", "var"].map(|name| (name, Path::new("/").join(name)));
@@ -46,7 +46,7 @@ impl Host {
         run(self.command("sh").args(["-ec", script]).arg(tool(&format!("tree-{package}"))));
     }
 
-    /// With a server of its own, and so for a host with an empty /run.
+    /// Starts a private D-Bus system bus. The host must have an empty /run.
     pub fn start_bus(&self) -> Process {
         self.shell("mkdir -p /run/dbus");
         let bus = r#"<busconfig><listen>unix:path=/run/dbus/system_bus_socket</listen><policy context="default">
@@ -57,11 +57,11 @@ impl Host {
         dbus
     }
 
-    /// It manages the links named `dock*`, and leaves the others as they are.
+    /// Starts systemd-networkd, which manages the links named `dock*` and leaves the others unchanged.
     pub fn start_networkd(&self) -> Process {
         self.empty_run();
         self.show_own_links();
-        // It drops to this user, and a user namespace maps no other than root.
+        // systemd-networkd drops privileges to this user, and a user namespace maps only root.
         self.replace_file("/etc/passwd", "root:x:0:0::/:/bin/sh\nsystemd-network:x:0:0::/:/bin/false\n");
         let network = "[Match]\nName=dock*\n[Network]\nAddress=172.30.0.2/24\nConfigureWithoutCarrier=yes\n";
         self.shell(&format!(
@@ -70,7 +70,7 @@ impl Host {
         Process::start("networkd", &mut self.command(tool("systemd-networkd")))
     }
 
-    /// It manages the link `wifi`, whose profile has this DNS server. It takes `own_file_system`.
+    /// Starts NetworkManager on the link `wifi`, whose profile has this DNS server. It requires `own_file_system`.
     pub fn start_network_manager(&self, server: &str) -> [Process; 2] {
         self.show_own_links();
         let settings = "[main]\nplugins=keyfile\nauth-polkit=false\nrc-manager=file\ndns=default\nhostname-mode=none\n\
@@ -92,7 +92,7 @@ impl Host {
         [bus, manager]
     }
 
-    /// With its defaults, but for the ports on which tests ask for health. It takes `own_file_system`.
+    /// Enables ufw with its defaults, but opens the tests' health check ports. It requires `own_file_system`.
     pub fn enable_ufw(&self) {
         self.install("ufw");
         self.shell(
@@ -103,7 +103,7 @@ impl Host {
         );
     }
 
-    /// A read-only /sys tells network managers not to wait for udev.
+    /// Mounts a read-only /sys, which tells network managers not to wait for udev.
     fn show_own_links(&self) {
         self.shell("mount -t sysfs -o ro sysfs /sys");
     }

@@ -1,11 +1,11 @@
-//! TCP segments far outside the window, as a faulty sender or middlebox makes them.
+//! Produces TCP segments far outside the window, as a faulty sender or middlebox does.
 
 use std::thread;
 
 use super::{host::Host, site::nft};
 
-/// Runs each exchange on an open connection of its own, which has a port among `ports` at each of its ends. The first
-/// two data segments each way leave with a wrong sequence number: one a gibibyte too high, and one as much too low.
+/// Runs the exchanges, each on its own open connection, which must use one of `ports` at each end. The first two data
+/// segments in each direction get a wrong sequence number: one is 1 GiB too high, and the other 1 GiB too low.
 #[track_caller]
 pub fn disturb(hosts: &[&Host], ports: &[u16], exchanges: impl IntoIterator<Item = impl FnOnce() + Send>) {
     let ports = ports.iter().map(u16::to_string).collect::<Vec<_>>().join(", ");

@@ -1,4 +1,5 @@
-//! etcd's data after a `helm install`. A whole run makes it once, which spares each scenario a third of its start.
+//! A copy of etcd's data after `helm install`. A full run creates it once, which cuts each scenario's startup time by a
+//! third.
 
 use std::{env, path::Path, process::Command};
 
@@ -10,18 +11,18 @@ use super::{
     sandbox::{self, scratch},
 };
 
-/// Names the folder that holds it.
+/// The environment variable that names the template's folder.
 pub const VARIABLE: &str = "E2E_TEMPLATE";
 pub const SCENARIO: crate::Scenario = ("template", write);
 
-/// If that fails, each scenario installs the chart itself, and says what is wrong.
+/// Creates the template. If that fails, each scenario installs the chart itself and reports the error.
 pub fn make() -> Option<TempDir> {
     let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).ok()?;
     let output = sandbox::command(SCENARIO.0).env(VARIABLE, folder.path()).output().ok()?;
     output.status.success().then_some(folder)
 }
 
-/// Returns whether the next cluster starts with the chart.
+/// Copies the template, if there is one, and returns whether the next cluster starts with the chart installed.
 pub fn copy_in() -> bool {
     env::var_os(VARIABLE).inspect(|folder| copy(Path::new(folder), &scratch())).is_some()
 }

@@ -18,7 +18,7 @@ use hickory_proto::{
 
 use super::{host::Host, wait};
 
-/// What a `Transfer` carries, over and over.
+/// The text that a `Transfer` sends repeatedly.
 pub const PLAINTEXT: &[u8] = b"nobody on the way may read this sentence. ";
 
 /// Answers every request on port 80 with `hello from <host>`, for as long as the sandbox lasts.
@@ -37,7 +37,7 @@ pub fn serve_pages_on(host: &Host, port: u16) {
     });
 }
 
-/// One TCP connection that runs until it is finished, with every byte checked.
+/// A TCP transfer that runs until `finish` is called, and verifies every byte.
 pub struct Transfer {
     received: Arc<AtomicUsize>,
     stop: Arc<AtomicBool>,
@@ -54,13 +54,13 @@ impl Transfer {
         incoming.set_read_timeout(Some(wait::PATIENCE)).unwrap();
         let (received, stop) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
         let (count, stopped) = (received.clone(), stop.clone());
-        // Each block carries its number, so that a lost, doubled or swapped one shows.
+        // Each block carries its number, so the receiver detects a lost, duplicated or reordered block.
         let block = |number: usize| [&number.to_be_bytes(), PLAINTEXT.repeat(4000).as_slice()].concat();
         let sender = thread::spawn(move || {
             let blocks = (0..).take_while(|_| !stopped.load(Ordering::Relaxed)).map(block);
             let send = |block: Vec<u8>| {
                 outgoing.write_all(&block).unwrap();
-                // Leaves the processor to the rest of the test.
+                // The pause leaves CPU time for the rest of the test.
                 thread::sleep(Duration::from_millis(10));
                 block.len()
             };
@@ -77,14 +77,14 @@ impl Transfer {
         Self { received, stop, sender, receiver }
     }
 
-    /// Waits for more bytes than the buffers on the way can have held.
+    /// Waits until more bytes have arrived than the buffers along the path can hold.
     #[track_caller]
     pub fn wait_for_progress(&self) {
         let goal = self.received.load(Ordering::Relaxed) + (8 << 20);
         wait::until("the transfer to go on", || self.received.load(Ordering::Relaxed) >= goal);
     }
 
-    /// Checks that all that was sent has arrived, and returns how much that is.
+    /// Stops the transfer, checks that every byte sent has arrived, and returns the byte count.
     #[track_caller]
     pub fn finish(self) -> usize {
         self.wait_for_progress();
@@ -102,7 +102,7 @@ pub fn udp_socket(host: &Host, address: impl Into<SocketAddr> + Send) -> UdpSock
     socket
 }
 
-/// The next datagram's text and sender.
+/// Returns the next datagram's text and sender.
 #[track_caller]
 pub fn receive(socket: &UdpSocket) -> (String, IpAddr) {
     let mut buffer = [0; 2048];
@@ -141,7 +141,7 @@ pub fn dns_query(host: &Host, server: &str, over: Over, name: &str, kind: Record
     Message::from_vec(&reply[..length]).unwrap()
 }
 
-/// A reply's addresses in order, or its error, as in `NXDomain`.
+/// Returns a reply's addresses in sorted order, or its error code, such as `NXDomain`.
 pub fn outcome(reply: &Message) -> Result<Vec<IpAddr>, String> {
     let mut addresses: Vec<_> = reply.answers.iter().filter_map(|record| record.data.ip_addr()).collect();
     addresses.sort();
@@ -151,7 +151,7 @@ pub fn outcome(reply: &Message) -> Result<Vec<IpAddr>, String> {
     }
 }
 
-/// Asks the agent of a network with the default `ipv4CIDR` for IPv4 addresses.
+/// Queries the host's agent for A records. The network must have the default `ipv4CIDR`.
 pub fn resolve(host: &Host, name: &str) -> Result<Vec<IpAddr>, String> {
     outcome(&dns_query(host, "198.19.0.1:53", Over::Udp, name, RecordType::A))
 }

@@ -1,4 +1,4 @@
-//! Waiting for conditions.
+//! Helpers that poll until a condition holds.
 
 use std::{
     fmt::Debug,
@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Only a failure takes this long, so it can be generous to a busy machine.
+/// The timeout of every wait. Only a failing test reaches it, so it can be long enough for a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
 #[track_caller]

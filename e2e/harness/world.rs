@@ -1,4 +1,4 @@
-//! The product on a cluster: the manager and relays under the chart's accounts, and agents on hosts.
+//! Runs the product on a cluster. The manager and relays use the chart's ServiceAccounts, and agents run on hosts.
 
 use std::{
     collections::HashSet,
@@ -31,7 +31,7 @@ pub const RELAY_ADDRESS: &str = "192.0.2.1:6081";
 
 static INSTALLED: Mutex<Option<PathBuf>> = Mutex::new(None);
 
-/// From now on, roles start from this folder instead of the build's.
+/// Makes later managers, relays and agents start from the binaries in this folder instead of the built ones.
 pub fn use_programs_in(folder: PathBuf) {
     *INSTALLED.lock().unwrap() = Some(folder);
 }
@@ -55,12 +55,12 @@ impl Deref for World {
     }
 }
 
-/// One of our programs, and where it serves health and metrics.
+/// A running process of the product, with its health and metrics addresses.
 pub struct Role {
     pub process: Process,
     health: String,
     metrics: String,
-    /// Only a manager has these.
+    /// The address of the JWKS endpoint, which only a manager has.
     jwks: String,
 }
 
@@ -79,14 +79,14 @@ impl World {
         Self::start_at(Ipv4Addr::LOCALHOST)
     }
 
-    /// With the API server at this address.
+    /// Starts a cluster whose API server listens on this address.
     pub fn start_at(address: Ipv4Addr) -> Self {
         host::make_bridge();
         let is_installed = template::copy_in();
         Self::on(Cluster::start_with(Layout::at(address)), is_installed)
     }
 
-    /// The same machines, with an empty cluster and a fresh install.
+    /// Replaces the cluster with an empty one and installs the chart again. The hosts are kept.
     pub fn with_new_cluster(self) -> Self {
         Self::on(self.cluster.replace(), false)
     }
@@ -102,14 +102,14 @@ impl World {
         }
     }
 
-    /// With a manager, and a relay named `relay-1`.
+    /// Starts a cluster with a manager and a relay named `relay-1`.
     pub fn running() -> (Self, Role, Role) {
         let world = Self::start();
         let (manager, relay) = (world.manager(&[]), world.relay("relay-1", &[]));
         (world, manager, relay)
     }
 
-    /// Returns once it is ready, which a standby is too.
+    /// Starts a manager and waits until it is ready. A standby manager also reports ready.
     pub fn manager(&self, flags: &[&str]) -> Role {
         start_manager(&self.manager_kubeconfig, flags).ready()
     }
@@ -119,14 +119,14 @@ impl World {
     }
 }
 
-/// Our resources, wherever the manager runs.
+/// Helpers for the product's resources, which work wherever the manager runs.
 impl Admin {
     pub fn network(&self, name: &str, spec: Value) -> Credential {
         self.create(NETWORK, name, json!({"spec": spec}));
         self.credential(name)
     }
 
-    /// Finds the Secret as a user would, and writes its keys to files.
+    /// Finds the network's Secret as a user would, and writes its keys to files.
     pub fn credential(&self, network: &str) -> Credential {
         let status = &self.wait_for_condition(NETWORK, network, "Ready", "True/Provisioned")["status"];
         self.files(network, &text(&status["credentials"]["secretRef"]["name"]))
@@ -149,7 +149,7 @@ impl Admin {
         Credential { network: network.to_owned(), token, ca, token_file, ca_file }
     }
 
-    /// Selects `app=<app>`.
+    /// Creates a VPCService that selects `app=<app>`.
     pub fn service(&self, name: &str, network: &str, app: &str) {
         self.create(
             SERVICE,
@@ -158,7 +158,8 @@ impl Admin {
         );
     }
 
-    /// A Tunnel of a member, once it has addresses and none is left from an earlier connection to the same relay.
+    /// Returns one of the member's Tunnels, once it has addresses and no Tunnel remains from an earlier connection to
+    /// the same relay.
     pub fn tunnel_of(&self, member: &str) -> Value {
         wait::until_some(&format!("the Tunnel of {member}"), || {
             let tunnels = self.list(TUNNEL, &format!("tunnel.apoxy.dev/name={member}"));
@@ -168,7 +169,7 @@ impl Admin {
         })
     }
 
-    /// IPv6 first.
+    /// Returns the member's addresses, IPv6 first.
     pub fn addresses_of(&self, member: &str) -> Vec<IpAddr> {
         let base = |prefix: &Value| text(prefix).split('/').next().unwrap().parse().unwrap();
         items(&self.tunnel_of(member)["status"]["addresses"]).iter().map(base).collect()
@@ -192,7 +193,7 @@ pub fn start_manager(kubeconfig: &str, flags: &[&str]) -> Role {
 
 pub fn start_relay(kubeconfig: &str, name: &str, flags: &[&str]) -> Role {
     let mut command = Command::new(program(DATAPLANE));
-    // As variables, so that flags can override them.
+    // Defaults are passed as environment variables, so that flags can override them.
     command
         .env("KUBECONFIG", kubeconfig)
         .env("VPC_ADVERTISE", RELAY_ADDRESS)
@@ -202,7 +203,8 @@ pub fn start_relay(kubeconfig: &str, name: &str, flags: &[&str]) -> Role {
 }
 
 impl Credential {
-    /// Named after its host, which also names its state directory. It stays on its relay, where tests count packets.
+    /// Builds the command for an agent. The agent and its state directory are named after the host. Direct paths are
+    /// off, so its traffic stays on the relay, where tests count packets.
     pub fn agent_command(&self, host: &Host) -> Command {
         let mut command = host.command(program(DATAPLANE));
         command.env("VPC_RELAY", RELAY_ADDRESS).env("VPC_NAME", &host.name).env("VPC_NO_DIRECT", "true");
@@ -227,7 +229,7 @@ impl Credential {
         )
     }
 
-    /// Returns once the agent has joined, and its host resolves the network's names.
+    /// Starts an agent, and waits until it has joined and its host resolves the network's names.
     pub fn join(&self, host: &Host, flags: &[&str]) -> Role {
         let agent = self.start_agent(host, flags);
         agent.process.wait_for_log("joined network");
@@ -253,7 +255,7 @@ impl Role {
         self
     }
 
-    /// The status code and the body.
+    /// Requests `path` from the health address, and returns the status code and the body.
     pub fn probe(&self, path: &str) -> String {
         http_get(&self.health, path).unwrap_or_default()
     }
@@ -266,7 +268,7 @@ impl Role {
         http_get(&self.metrics, "/metrics").unwrap_or_default()
     }
 
-    /// A series that is not there counts as 0.
+    /// Returns the value of a series, or 0 if the series is missing.
     pub fn metric(&self, series: &str) -> u64 {
         let value = |line: &str| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok();
         self.scrape().lines().find_map(value).unwrap_or(0)

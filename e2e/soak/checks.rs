@@ -1,4 +1,4 @@
-//! What must hold during a run, and after it.
+//! The invariants that must hold during and after a soak run.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -19,15 +19,15 @@ use crate::harness::{
     world::Role,
 };
 
-/// Idle connections to the API server come and go.
+/// The allowed growth in file descriptors, since the number of idle connections to the API server varies.
 const SPARE_DESCRIPTORS: u64 = 4;
-/// Buffers are touched as they are first needed, and the allocator keeps some of what is freed.
+/// The allowed growth in memory. Buffers become resident on first use, and the allocator keeps some freed memory.
 const SPARE_BYTES: u64 = 6 << 20;
 
-/// Those of the networks' /29.
+/// The indexes that have an IPv4 address in each network's /29.
 const IPV4_INDEXES: std::ops::Range<u64> = 2..7;
 
-/// One line for each thing that is so.
+/// A description of the system's state, with one line for each fact.
 type Facts = BTreeSet<String>;
 
 fn list(stage: &Stage, kind: Kind) -> Vec<Value> {
@@ -50,7 +50,7 @@ fn addresses(list: &Value) -> impl Iterator<Item = IpAddr> {
     items(list).iter().map(|prefix| text(prefix).split('/').next().unwrap().parse().unwrap())
 }
 
-/// On the hosts' interfaces, and in the API while that answers.
+/// Asserts that no address is assigned twice, on the hosts' interfaces and, if `has_api` is set, in the API.
 pub fn no_address_has_two_holders(stage: &Stage, has_api: bool) {
     let members = &stage.members;
     assert_one_holder(members.agents.keys().flat_map(|member| {
@@ -74,7 +74,7 @@ pub fn no_address_has_two_holders(stage: &Stage, has_api: bool) {
     assert_one_holder(held.into_iter());
 }
 
-/// Index 1, which every agent has for its own DNS server.
+/// Returns whether the address has index 1, which every agent uses for its own DNS server.
 fn is_resolver(address: IpAddr) -> bool {
     match address {
         IpAddr::V4(address) => address.octets()[3] == 1,
@@ -90,7 +90,7 @@ fn assert_one_holder(held: impl Iterator<Item = (String, String)>) {
     }
 }
 
-/// Until the API and the agents' DNS show the model, and nothing else.
+/// Waits until the API and the agents' DNS match the model exactly.
 pub fn wait_for(model: &Model, stage: &Stage) {
     let expected = expected(model);
     wait::until_eq(Vec::<String>::new(), || {
@@ -138,7 +138,7 @@ fn observed(model: &Model, stage: &Stage) -> Facts {
     let secrets = list(stage, SECRET).into_iter().map(|secret| name(&secret));
     facts.extend(secrets.filter(|name| name.starts_with("vpc-network-")).map(|name| format!("secret {name}")));
 
-    // From an address or a key's hash to the name that the model knows its holder by.
+    // This maps an address or a key's hash to its holder's name in the model.
     let mut owners = BTreeMap::new();
     for tunnel in list(stage, TUNNEL) {
         let (member, network) = (label(&tunnel, "tunnel.apoxy.dev/name"), network(&tunnel));
@@ -167,7 +167,7 @@ fn observed(model: &Model, stage: &Stage) -> Facts {
             if taken().count() < IPV4_INDEXES.count() && taken().all(|it| it["spec"]["holder"] != spec["holder"]) {
                 facts.insert(format!("{holder} lacks IPv4 though an address is free"));
             }
-            // A service that has gained IPv4 keeps this one as well.
+            // A service that has gained an IPv4 address also keeps its IPv6-only claim.
             if holder.starts_with("VPCService") {
                 group += " for IPv6";
             }
@@ -194,7 +194,8 @@ fn observed(model: &Model, stage: &Stage) -> Facts {
     facts
 }
 
-/// This also shows that the calls, which never cross networks, do get through.
+/// Waits until every member receives datagrams from every member of its network. This also shows that the datagrams
+/// that test isolation between networks do get delivered.
 pub fn every_member_hears_its_network(stage: &Stage) {
     let members = &stage.members;
     members.calls.lock().heard.clear();
@@ -211,7 +212,7 @@ pub fn survivors_have_listed_again(stage: &Stage) {
     }
 }
 
-/// What the run must not change, and what the processes that it never kills use before it.
+/// The values that a run must not change, and the initial resource use of the processes that it never kills.
 pub struct Baseline {
     constants: Value,
     usage: Vec<(u64, u64)>,
@@ -251,7 +252,7 @@ fn survivors(stage: &Stage) -> Vec<(String, &Role)> {
     agents.chain([("manager-0".to_owned(), &stage.managers[0]), (relay_name(0), &stage.relays[0])]).collect()
 }
 
-/// Descriptors beyond one for each connected member, and bytes.
+/// Returns the number of file descriptors, less one for each connected member, and the heap size in bytes.
 fn usage(role: &Role) -> (u64, u64) {
     (role.process.descriptors().saturating_sub(role.metric("vpc_relay_members")), role.process.heap_bytes())
 }

@@ -1,4 +1,4 @@
-//! What can go wrong, and how it is put right.
+//! The faults that a soak run injects, and the recovery from each.
 
 use fastrand::Rng;
 use nix::sys::signal::Signal;
@@ -9,7 +9,7 @@ use super::{
 };
 use crate::harness::{host, process::Process, wait};
 
-/// In the order in which they can come back.
+/// The components that can fail, in the order in which they can recover.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Part {
     Etcd,
@@ -21,24 +21,24 @@ enum Part {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Harm {
-    /// The API server forgets its history by this, which makes every watcher list again.
+    /// The process is killed. The API server then loses its watch history, which makes every watcher list again.
     Kill,
     Freeze,
-    /// Its packets vanish.
+    /// The component's packets are dropped.
     Partition,
-    /// Only those to the API server do, so it goes on serving from a stale cache.
+    /// Only packets to the API server are dropped, so the component keeps serving from a stale cache.
     CutFromApi,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Fault(Harm, Part, usize);
 
-/// Every kind of fault comes once before any comes again.
+/// A shuffled list of faults, in which every kind occurs once before any repeats.
 #[derive(Default)]
 pub struct Deck(Vec<(Harm, Part)>);
 
 impl Deck {
-    /// Up to two, in the order of healing. They strike different parts, so some relay always works.
+    /// Returns up to two faults, in recovery order. They affect different components, so some relay always works.
     pub fn draw(&mut self, rng: &mut Rng) -> Vec<Fault> {
         if self.0.is_empty() {
             for part in [Part::Etcd, Part::ApiServer, Part::Manager, Part::Relay, Part::Agent] {
@@ -50,7 +50,7 @@ impl Deck {
         let first = self.0.remove(0);
         let second = self.0.iter().position(|(_, part)| *part != first.1).map(|place| self.0.remove(place));
         let aim = |(harm, part)| {
-            // The first manager and relay are never killed, so that what they leak adds up.
+            // The first manager and the first relay are never killed, so that their leaks accumulate.
             let first = usize::from(harm == Harm::Kill);
             let number = match part {
                 Part::Etcd | Part::ApiServer => 0,
@@ -82,7 +82,8 @@ impl Fault {
             Harm::Partition | Harm::CutFromApi => {
                 let rules: String = self.lost_packets().iter().map(|packets| format!("{packets} drop; ")).collect();
                 let chain = |hook| format!("chain on_{hook} {{ type filter hook {hook} priority 0; {rules} }}\n");
-                // A local sender would be told of a drop on the way out. An agent's packets come in nowhere here.
+                // A drop in the output hook would return an error to a local sender. Only an agent needs that hook,
+                // because its outgoing packets pass no input hook on its host.
                 let outward = if self.1 == Part::Agent { chain("output") } else { String::new() };
                 self.nft(stage, &format!("table inet cut{:?} {{\n{}{outward}}}", self.1, chain("input")));
             }
@@ -135,7 +136,7 @@ impl Fault {
         }
     }
 
-    /// An agent's partition is on its host, where it cuts direct paths too.
+    /// Runs an nftables script. An agent's partition is applied on its host, so that it also cuts direct paths.
     fn nft(self, stage: &Stage, script: &str) {
         if self.1 == Part::Agent {
             stage.members.host(&self.member()).nft(script);

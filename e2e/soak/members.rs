@@ -1,4 +1,5 @@
-//! The members' hosts and agents. Each host calls its network's name to every address, and listens for the others'.
+//! The members' hosts and agents. Each host sends its network's name to every address, and checks that it receives
+//! datagrams only from its own network.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -29,7 +30,7 @@ const CALL_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct Members {
     credentials: [Credential; 2],
-    /// A host outlasts its member, and is used again for the next of that name.
+    /// A host outlives its member, and is reused for the next member with that name.
     hosts: BTreeMap<String, (Host, Member)>,
     pub agents: BTreeMap<String, Role>,
     pub calls: Arc<Mutex<Calls>>,
@@ -37,9 +38,9 @@ pub struct Members {
 
 #[derive(Default)]
 pub struct Calls {
-    /// Called beside the whole IPv4 range, from both networks.
+    /// The IPv6 addresses that hosts in both networks send to, in addition to the whole IPv4 range.
     pub ipv6: Vec<IpAddr>,
-    /// Caller and listener.
+    /// The sender and receiver of the datagrams that have arrived.
     pub heard: BTreeSet<(String, String)>,
 }
 
@@ -56,7 +57,7 @@ impl Members {
         self.hosts[name].1.network
     }
 
-    /// With a new key. It does not wait, since a first join needs the API.
+    /// Starts a member with a new key. It does not wait for the join, since a first join needs the API server.
     pub fn join(&mut self, name: &str, member: Member) {
         let host = self.hosts.remove(name).map_or_else(|| self.new_host(name, member.network), |(host, _)| host);
         self.hosts.insert(name.to_owned(), (host, member));
@@ -68,7 +69,7 @@ impl Members {
         let (host, Member { network, app }) = &self.hosts[name];
         let credential = self.credentials.iter().find(|credential| credential.network == *network).unwrap();
         let mut command = credential.agent_command(host);
-        // One network stays on its relays, and the other finds direct paths.
+        // One network uses only relays, and the other uses direct paths.
         command.env("VPC_NO_DIRECT", (*network == self.credentials[0].network).to_string());
         command.args((0..RELAYS).map(|number| format!("--relay={GATEWAY}:{}", relay_port(number))));
         command.args([&format!("--label=app={app}"), "--drain-timeout=100ms"]);

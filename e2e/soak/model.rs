@@ -1,23 +1,23 @@
-//! What the user has asked for, and the changes to it. Pure.
+//! The desired state of a soak run, and random changes to it. This module does no I/O.
 
 use std::{collections::BTreeMap, fmt};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
 
-/// These have members, and last for the whole run.
+/// The networks that have members. They exist for the whole run.
 pub const INHABITED: [&str; 2] = ["red", "blue"];
-/// Five addresses, so with three members in each network at least one is held in both.
+/// The range has five member addresses, so with three members in each network, at least one is used in both.
 pub const IPV4_RANGE: &str = "198.19.0.0/29";
-/// Nothing is ever done to these members of each network.
+/// The members of each network that no change or fault affects.
 pub const STEADY: [&str; 2] = ["a", "b"];
-/// Faults strike this one.
+/// The member of each network that faults affect.
 pub const PRONE: &str = "prone";
 
 const APPS: [&str; 2] = ["web", "db"];
 
 pub struct Model {
-    /// Each with its `ndots`.
+    /// Each network's `ndots`, by network name.
     pub networks: BTreeMap<String, u8>,
     pub services: BTreeMap<String, Service>,
     pub members: BTreeMap<String, Member>,
@@ -36,7 +36,7 @@ pub struct Member {
     pub app: &'static str,
 }
 
-/// `None` removes the thing of that name.
+/// A change to the named object. `None` removes the object.
 pub enum Change {
     Network(String, Option<u8>),
     Service(String, Option<Service>),
@@ -56,7 +56,7 @@ impl Model {
         }
     }
 
-    /// Without the API, only members can change.
+    /// Makes a random change and returns it. While the API server is unavailable, only members can change.
     pub fn change(&mut self, rng: &mut Rng, has_api: bool) -> Change {
         let (network, app, slot) = (INHABITED[rng.usize(..2)], APPS[rng.usize(..2)], rng.u8(..2));
         match if has_api { rng.u8(..8) } else { 0 } {

@@ -1,4 +1,4 @@
-//! The processes of a run.
+//! The processes of a soak run.
 
 use std::{fs, time::Duration};
 
@@ -31,7 +31,7 @@ struct Launcher {
     quarantine: Duration,
 }
 
-/// Each manager and relay reaches the API server by a port of its own, so that one alone can be cut off.
+/// Returns a manager's port for the API server. Each manager and relay has its own, so it can be cut off alone.
 pub fn manager_door(number: usize) -> u16 {
     7000 + number as u16
 }
@@ -59,7 +59,7 @@ impl Stage {
         let [manager_kubeconfig, relay_kubeconfig] = ["vpc-manager", "vpc-relay"]
             .map(|account| fs::read_to_string(world.cluster.kubeconfig_of(account)).unwrap());
         let launcher = Launcher { manager_kubeconfig, relay_kubeconfig, quarantine };
-        // The one that can be killed leads first.
+        // The manager that faults can kill starts first, so that it becomes the leader.
         let mut managers: Vec<_> = (0..MANAGERS).rev().map(|number| launcher.manager(number).ready()).collect();
         managers.reverse();
         let relays = (0..RELAYS).map(|number| launcher.relay(number).ready()).collect();
@@ -69,7 +69,7 @@ impl Stage {
         Self { world, managers, relays, members, launcher }
     }
 
-    /// In each network and family, between its steady members.
+    /// Opens a connection between the `STEADY` members of each network, in each IP family.
     pub fn start_conversations(&self) -> Vec<Conversation> {
         let between = |network| {
             let [from, to] = STEADY.map(|name| self.members.host(&format!("{network}-{name}")));
@@ -91,7 +91,7 @@ impl Stage {
         self.managers[number] = self.launcher.manager(number);
     }
 
-    /// Waits for it, or the next fault could leave no relay.
+    /// Restarts the relay and waits until it is ready. Otherwise the next fault could leave no working relay.
     pub fn restart_relay(&mut self, number: usize) {
         self.relays[number] = self.launcher.relay(number).ready();
     }

@@ -1,4 +1,4 @@
-//! The traffic, and its other end.
+//! The traffic generator and its server.
 
 use std::{
     io::{Read, Write},
@@ -15,18 +15,18 @@ const BLOCK_BYTES: usize = 128 * 1024;
 const SMALL_BYTES: usize = 64;
 const ECHO: u8 = 1;
 
-/// All servers are threads of this process, and only one gets small packets at a time.
+/// One counter is enough: all servers are threads of this process, and only one receives small packets at a time.
 static SMALL_PACKETS: AtomicU64 = AtomicU64::new(0);
 
 pub struct Figures {
     pub gigabits: f64,
     pub idle_micros: f64,
     pub loaded_micros: f64,
-    /// That arrive, per second.
+    /// Thousands of small packets received per second.
     pub kilopackets: f64,
 }
 
-/// Says how much a connection has brought when it ends, and echoes or counts datagrams.
+/// Starts a server that replies with each TCP connection's byte count at its end, and echoes or counts datagrams.
 pub fn serve(host: &Host) {
     let at = (Ipv4Addr::UNSPECIFIED, PORT);
     let (tcp, udp) = host.enter(|| (TcpListener::bind(at).unwrap(), UdpSocket::bind(at).unwrap()));
@@ -55,7 +55,7 @@ fn socket(host: &Host, to: SocketAddr) -> UdpSocket {
     socket
 }
 
-/// In microseconds. A lost one counts with the time that it was waited for.
+/// Returns the round-trip time in microseconds. If the datagram is lost, `Err` holds the time spent waiting.
 fn round_trip(socket: &UdpSocket) -> Result<f64, f64> {
     let (request, mut reply, sent) = ([&[ECHO][..], &fastrand::u64(..).to_be_bytes()].concat(), [0; 9], Instant::now());
     let is_answered = socket.send(&request).is_ok()
@@ -83,7 +83,7 @@ fn round_trips(socket: &UdpSocket, time: Duration, pause: Duration) -> f64 {
     )
 }
 
-/// Gbit/s as the receiver has counted them, and what `meanwhile` returns.
+/// Returns the throughput in Gbit/s as counted by the receiver, and the result of `meanwhile`.
 pub fn stream<T: Send>(host: &Host, to: SocketAddr, time: Duration, meanwhile: impl FnOnce() -> T + Send) -> (f64, T) {
     let (mut stream, block, mut total) =
         (host.enter(|| TcpStream::connect(to).unwrap()), vec![0; BLOCK_BYTES], [0; size_of::<usize>()]);

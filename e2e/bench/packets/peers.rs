@@ -1,4 +1,4 @@
-//! The programs that we compare with, each between two hosts and with its own defaults.
+//! The VPNs that the benchmark compares with. Each runs between two hosts with its default settings.
 
 use std::{
     io::{Read, Write},
@@ -23,7 +23,7 @@ pub fn versions() -> String {
     format!("{} and Nebula {}", gotatun.trim(), nebula.trim().trim_start_matches("Version: "))
 }
 
-/// Returns the second host's address in the tunnel. The MTU is the one that wg-quick would choose.
+/// Starts gotatun with the MTU that wg-quick would choose. Returns the second host's tunnel address.
 pub fn gotatun(hosts: [&Host; 2]) -> (IpAddr, Vec<Process>) {
     let hex = |bytes: [u8; 32]| bytes.map(|byte| format!("{byte:02x}")).concat();
     let key = |side: usize| StaticSecret::from([side as u8 + 8; 32]);

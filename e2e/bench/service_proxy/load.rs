@@ -1,4 +1,4 @@
-//! The Services, and the packets that show when they are programmed.
+//! The benchmark's Services, and the connections that detect when the proxy has programmed them.
 
 use std::{
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream},
@@ -16,7 +16,7 @@ use crate::harness::{
 const ENDPOINTS: u32 = 10;
 const NODES: u32 = 100;
 const TARGET_PORT: u16 = 9090;
-/// The far host has every address in it.
+/// Every address in this range is local to the host `Site::far`.
 const ENDPOINT_RANGE: &str = "10.128.0.0/10";
 const LONGEST_WAIT: Duration = Duration::from_secs(240);
 
@@ -24,14 +24,14 @@ pub struct Load<'a> {
     site: &'a Site,
     services: u32,
     changes: u32,
-    /// Stands for every endpoint, and tells which one a connection reached.
+    /// One listener for all endpoints. A connection's local address shows which endpoint it reached.
     listener: TcpListener,
 }
 
 impl<'a> Load<'a> {
     pub fn new(site: &'a Site) -> Self {
         site.far.ip(&format!("route add local {ENDPOINT_RANGE} dev lo"));
-        // Without rules, a connection is then refused at once, and the next can be tried.
+        // This route refuses a connection at once while the proxy has no rules, so the next attempt need not wait.
         site.far.ip("route add local 10.96.0.0/16 dev lo");
         let listener = site.far.enter(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, TARGET_PORT)).unwrap());
         Self { site, services: 0, changes: 0, listener }
@@ -58,7 +58,7 @@ impl<'a> Load<'a> {
         self.services = count as u32;
     }
 
-    /// When the last Service first answered. Both proxies program all of them in one transaction.
+    /// Returns the time when the last Service first answers. Both proxies program all Services in one transaction.
     pub fn first_answer(&self) -> Instant {
         self.until(self.services - 1, |_| true)
     }
@@ -76,7 +76,7 @@ impl<'a> Load<'a> {
         });
     }
 
-    /// Adds an endpoint to a Service. Returns the time from before that request until a connection has reached it.
+    /// Adds an endpoint to a Service. Returns the time from just before the API request until a connection reaches it.
     pub fn change_one_endpoint(&mut self) -> Duration {
         let (service, round) = (self.changes % self.services, self.changes / self.services);
         self.changes += 1;
@@ -89,7 +89,8 @@ impl<'a> Load<'a> {
         })
     }
 
-    /// It pauses for a hundredth of the time so far, which bounds both its error and its share of the processors.
+    /// Connects until it reaches a wanted endpoint, and returns that time. It pauses for 1% of the elapsed time between
+    /// attempts, which bounds both the measurement error and its CPU use.
     fn until(&self, service: u32, is_wanted: impl Fn(Ipv4Addr) -> bool + Sync) -> Instant {
         self.site.host(Who::Pod).enter(|| {
             let started = Instant::now();
@@ -110,7 +111,7 @@ impl<'a> Load<'a> {
 
     fn connect(&self, service: u32, patience: Duration) -> Option<Ipv4Addr> {
         let client = TcpStream::connect_timeout(&frontend(service), patience).ok()?;
-        // A reset leaves no entry in conntrack to fill the machine's table.
+        // Closing with a reset leaves no conntrack entry, so the machine's table does not fill up.
         socket2::SockRef::from(&client).set_linger(Some(Duration::ZERO)).unwrap();
         loop {
             if let (server, peer) = self.listener.accept().unwrap()
@@ -136,7 +137,7 @@ fn endpoint_address(service: u32, index: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(Ipv4Addr::new(10, 128, 0, 0).to_bits() + ((service + 1) << 5) + index)
 }
 
-/// With all that the EndpointSlice controller would write.
+/// Returns an endpoint with every field that the EndpointSlice controller would write.
 fn endpoint(service: u32, index: u32) -> Value {
     let number = service * ENDPOINTS + index;
     let node = if number.is_multiple_of(NODES) { "node-a".to_owned() } else { format!("node-{}", number % NODES) };

@@ -1,6 +1,7 @@
-//! A cgroup for the sandbox, and one in it for each node, whose programs see it as the root and so cannot name any other.
+//! Creates a cgroup for the sandbox, and a child cgroup for each node. A node's programs see their cgroup as the root,
+//! so they cannot reach any other.
 //!
-//! Cgroups outlive their processes, and are the one thing that must be removed from outside.
+//! Cgroups outlive their processes, so they are the only resource that must be removed from outside the sandbox.
 
 use std::{
     fs::{self, File},
@@ -17,15 +18,15 @@ use super::{isolation::mount_new, skip};
 
 const MOUNTS: &str = "/sys/fs/cgroup";
 const PREFIX: &str = "vpc-operator-e2e-";
-/// Holds the sandbox's first process, so it can be removed exactly when the sandbox has ended.
+/// The cgroup of the sandbox's first process. It becomes removable exactly when the sandbox has ended.
 const LEAF: &str = "sandbox";
 const V2_CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 
 struct Hierarchy {
     mount: PathBuf,
-    /// As mount options. Version 2 has none.
+    /// The controllers as mount options. The string is empty for cgroup v2.
     controllers: String,
-    /// Where the sandbox's cgroup goes.
+    /// The parent of the sandbox's cgroup.
     base: PathBuf,
 }
 
@@ -35,7 +36,7 @@ pub fn confine() {
     enter(|hierarchy| hierarchy.base.join(&name));
 }
 
-/// Inside the sandbox.
+/// Moves this process into a new cgroup for the node, below the sandbox's cgroup.
 pub fn confine_node(name: &str) {
     enter(|hierarchy| hierarchy.mount.join(name));
 }
@@ -44,7 +45,7 @@ fn enter(root: impl Fn(&Hierarchy) -> PathBuf) {
     let hierarchies = hierarchies();
     let lock = lock();
     let parents: Vec<_> = hierarchies.iter().map(root).collect();
-    // A new namespace has its root where the process is.
+    // A new cgroup namespace is rooted at the process's current cgroup.
     parents.iter().for_each(|parent| create_and_enter(parent));
     unshare(CloneFlags::CLONE_NEWCGROUP).unwrap();
     parents.iter().for_each(|parent| create_and_enter(&parent.join(LEAF)));
@@ -84,7 +85,7 @@ fn remove_stale_below(folder: &Path) {
     }
 }
 
-/// What is still busy is left for the next time.
+/// Removes a cgroup and its descendants. A busy cgroup is left for the next cleanup.
 fn remove(cgroup: &Path) {
     children(cgroup).iter().for_each(|child| remove(child));
     fs::remove_dir(cgroup).ok();
@@ -99,14 +100,14 @@ fn create_and_enter(cgroup: &Path) {
     if let Err(error) = fs::create_dir(cgroup) {
         skip(&format!("pods need cgroups, and {} cannot be created: {error}", cgroup.display()));
     }
-    // In version 1 these start empty, and then admit no process.
+    // In cgroup v1 these files start empty, and no process can join until they are set.
     for file in ["cpuset.cpus", "cpuset.mems"].into_iter().filter(|file| !is_v2() && cgroup.join(file).exists()) {
         fs::write(cgroup.join(file), fs::read(cgroup.with_file_name(file)).unwrap()).unwrap();
     }
     fs::write(cgroup.join("cgroup.procs"), "0").unwrap();
 }
 
-/// Keeps one sandbox from taking another's half-made cgroup for a stale one.
+/// Takes a lock that keeps one sandbox from removing another's half-created cgroup as stale.
 fn lock() -> File {
     let folder = File::open(MOUNTS).unwrap();
     folder.lock().unwrap();
@@ -119,14 +120,14 @@ fn is_v2() -> bool {
 
 fn hierarchies() -> Vec<Hierarchy> {
     if is_v2() {
-        // Only at the top can a cgroup that holds other processes pass its controllers on.
+        // Only the root cgroup can both hold processes and delegate controllers to its children.
         return vec![Hierarchy { mount: MOUNTS.into(), controllers: String::new(), base: MOUNTS.into() }];
     }
-    // Below the present cgroup, so that its limits still apply.
+    // The sandbox's cgroup goes below the current one, so that the current limits still apply.
     let hierarchy = |line: &str| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         let mount = Path::new(MOUNTS).join(controllers.trim_start_matches("name="));
-        // In a container the mount may start at the present cgroup.
+        // In a container, the mount may be rooted at the current cgroup.
         let base = [mount.join(path.trim_start_matches('/')), mount.clone()].into_iter().find(|base| base.exists())?;
         (!controllers.is_empty()).then(|| Hierarchy { mount, controllers: controllers.to_owned(), base })
     };

@@ -21,10 +21,11 @@ use crate::harness::{
     world::MANAGER,
 };
 
-/// BusyBox and curl, for any user, with a writable /tmp. It sleeps unless told otherwise, and so is the pause image too.
+/// An image with BusyBox, curl and a writable /tmp, which runs as any user. It sleeps by default, so it also serves as
+/// the pause image.
 pub const APP_IMAGE: &str = "busybox:e2e";
 
-/// What `examples/` asks for. The app image has the programs that they use from each.
+/// The images that `examples/` refers to. `APP_IMAGE` has the programs that the examples use from each.
 const EXAMPLE_IMAGES: [&str; 2] = ["docker.io/library/busybox:1.37", "docker.io/curlimages/curl:8.11.1"];
 
 pub fn build() -> [PathBuf; 2] {
@@ -48,7 +49,7 @@ pub fn load(archives: &[PathBuf], nodes: &[Node]) {
     archives.iter().for_each(|archive| fs::remove_file(archive).unwrap());
 }
 
-/// As `make image` builds it, but from this build's binaries.
+/// Builds the product's image as `make image` does, but from this build's binaries.
 fn build_product() -> PathBuf {
     let archive = scratch().join("product.tar");
     run(script("image.sh").env_remove("IMAGE").arg(&archive).arg(Path::new(MANAGER).parent().unwrap()));

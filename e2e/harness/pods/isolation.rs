@@ -1,4 +1,4 @@
-//! Keeps a node's programs from the host's files and kernel settings. Every mount here ends with the sandbox.
+//! Isolates a node's programs from the host's files and kernel settings. Every mount here ends with the sandbox.
 
 use std::{env, fs, path::Path};
 
@@ -7,10 +7,10 @@ use nix::mount::{MsFlags, mount};
 use super::skip;
 use crate::harness::sandbox::{self, repository, scratch, tool};
 
-/// Where the kubelet, containerd, runc and the CNI plugins write, often with no option to move it.
+/// The folders that the kubelet, containerd, runc and the CNI plugins write to, often with no option to change them.
 const STATE_FOLDERS: [&str; 3] = ["/run", "/var/lib", "/var/log"];
 
-/// The kubelet insists on these, and no namespace holds them. It is shown files that say so.
+/// The kubelet requires these sysctl values, which are not namespaced. Files with the values are mounted over them.
 const KUBELET_SETTINGS: [(&str, &str); 6] = [
     ("kernel/keys/root_maxbytes", "25000000"),
     ("kernel/keys/root_maxkeys", "1000000"),
@@ -21,7 +21,7 @@ const KUBELET_SETTINGS: [(&str, &str); 6] = [
 ];
 
 pub fn require_root() {
-    // In a user namespace the map is narrower.
+    // A user namespace maps a smaller range of UIDs.
     if !fs::read_to_string("/proc/self/uid_map").unwrap().split_whitespace().eq(["0", "0", "4294967295"]) {
         skip("pods need real root: run `sudo -E env \"PATH=$PATH\" make e2e`");
     }
@@ -36,7 +36,7 @@ pub fn hide_state_folders() {
         }
         mount_new("tmpfs", Path::new(folder), "mode=755");
     }
-    // It may be a link into /run, and hosts need something to mount over.
+    // /etc/resolv.conf may be a symlink into /run, and hosts need a file to mount over.
     if let Some(hidden) = resolv_conf.ok().filter(|file| !file.exists()) {
         fs::create_dir_all(hidden.parent().unwrap()).unwrap();
         fs::write(hidden, "").unwrap();

@@ -24,7 +24,7 @@ use crate::harness::{
     traffic, wait,
 };
 
-/// Stands for the names beyond the cluster: its DNS answers with `GATEWAY`. No other such name exists.
+/// The only name outside the cluster that the cluster's DNS resolves. It resolves to `GATEWAY`.
 pub const OUTSIDE_NAME: &str = "outside.example";
 pub const DNS_SERVICE: &str = "10.96.0.10";
 pub const CNI_PLUGINS: &str = "/run/cni-plugins";
@@ -33,7 +33,7 @@ pub const POD_RANGE: &str = "10.244.0.0/16";
 
 const DNS_PORT: u16 = 1053;
 
-/// Pods keep their addresses among each other, and are masqueraded to the rest.
+/// Sets up the nodes' routing. Traffic between pods keeps its source address, and other pod traffic is masqueraded.
 pub fn connect(nodes: &[Host]) {
     for node in nodes {
         let route = format!("route add {} via {}", range_of(node.address), node.address);
@@ -42,11 +42,12 @@ pub fn connect(nodes: &[Host]) {
         // The node's own packets to a Service need some route before kube-proxy's rules see them.
         node.ip(&format!("route add default via {GATEWAY}"));
         node.set("ipv4/ip_forward", "1");
-        // Without it, an answer from a pod on the same bridge would not get its Service's address back.
+        // Without this setting, a reply from a pod on the same bridge would not be translated back to its Service's
+        // address.
         if node.enter(|| fs::write("/proc/sys/net/bridge/bridge-nf-call-iptables", "1")).is_err() {
             skip("pods need netfilter on bridges: run `sudo modprobe br_netfilter`");
         }
-        // A bridge that is left to choose takes a port's address, and changes it when that pod goes.
+        // A bridge without a fixed MAC address takes one from a port, and changes it when that port's pod is deleted.
         node.ip("link add cni0 address 02:00:00:00:01:01 type bridge");
         node.nft(&format!(
             "table ip pods {{ chain out {{
@@ -61,7 +62,7 @@ fn range_of(node: Ipv4Addr) -> String {
     format!("10.244.{}.0/24", node.octets()[3])
 }
 
-/// On the node with this address.
+/// Installs the CNI plugins and their configuration on the node that has this address.
 pub fn install_cni(node: Ipv4Addr) {
     [CNI_PLUGINS, CNI_CONFIG].iter().for_each(|folder| fs::create_dir(folder).unwrap());
     for plugin in ["bridge", "host-local", "loopback", "portmap"] {
@@ -77,7 +78,7 @@ pub fn install_cni(node: Ipv4Addr) {
     fs::write(Path::new(CNI_CONFIG).join("pods.conflist"), config.to_string()).unwrap();
 }
 
-/// Through its Service, so kube-proxy works too.
+/// Returns whether the node can resolve a name through the DNS Service, which also shows that kube-proxy works.
 pub fn resolves(node: &Host) -> bool {
     let mut query = Message::query();
     query.add_query(Query::query(Name::from_ascii("kubernetes.default.svc.cluster.local.").unwrap(), RecordType::A));
@@ -87,7 +88,7 @@ pub fn resolves(node: &Host) -> bool {
     length.is_ok_and(|length| traffic::outcome(&Message::from_vec(&reply[..length]).unwrap()).is_ok())
 }
 
-/// CoreDNS runs beside the control plane, which saves an image and a pod's start, behind the usual Service.
+/// Starts CoreDNS behind the usual Service. It runs with the control plane, which saves an image and a pod start.
 pub fn start_dns(cluster: &Cluster) -> Process {
     let kubeconfig = &cluster.kubeconfig;
     let config = format!(
@@ -117,7 +118,7 @@ cluster.local:{DNS_PORT} {{
 
     let ports = |port| ["UDP", "TCP"].map(|kind| json!({"name": kind.to_lowercase(), "protocol": kind, "port": port}));
     let service = json!({"spec": {"clusterIP": DNS_SERVICE, "ports": ports(53)}});
-    // The API server makes the namespace and the range of Services shortly after it starts.
+    // The API server creates the namespace and the Service IP range shortly after it starts.
     wait::until("the Service kube-dns", || {
         cluster.api.try_create(Kind::v1("", "Service").within("kube-system"), "kube-dns", service.clone()).is_ok()
     });

@@ -21,7 +21,7 @@ use crate::harness::{
     sandbox,
 };
 
-/// Makes this program a node's first process.
+/// The flag that makes this program run as a node's first process.
 pub const AS_NODE: &str = "--as-node";
 pub(super) const CONTAINERD_SOCKET: &str = "/run/containerd/containerd.sock";
 
@@ -32,7 +32,7 @@ pub struct Node {
 
 impl Node {
     pub(super) fn start(host: Host, cluster: &Cluster) -> Self {
-        // The kubelet would register it, but kube-proxy looks for its address only once a second.
+        // The kubelet would register the Node, but kube-proxy polls for the Node's address only once a second.
         let status = json!({"addresses": [{"type": "InternalIP", "address": host.address}]});
         cluster.api.create(NODE, &host.name, json!({"status": status}));
         let mut command = host.command("unshare");
@@ -41,13 +41,13 @@ impl Node {
         Self { first_process: Process::start(&host.name, &mut command), host }
     }
 
-    /// As a power cut does: nothing on the node gets to say goodbye.
+    /// Simulates a power failure, so nothing on the node shuts down cleanly or notifies its peers.
     pub fn power_off(&mut self) {
         self.host.ip("link set eth0 down");
         self.first_process.kill();
     }
 
-    /// The network namespace of the pod that has this address.
+    /// Opens the network namespace of the pod that has this address.
     pub fn network_of(&self, pod: Ipv4Addr) -> File {
         let mut all =
             fs::read_dir(self.file("/run/netns")).unwrap().filter_map(|entry| File::open(entry.ok()?.path()).ok());
@@ -58,13 +58,13 @@ impl Node {
         self.first_process.is_running()
     }
 
-    /// Where the sandbox finds one of the node's files.
+    /// Returns the path at which the sandbox can reach one of the node's files.
     pub(super) fn file(&self, path: &str) -> PathBuf {
         format!("/proc/{}/root{path}", self.first_process.id()).into()
     }
 }
 
-/// Ends when one of the node's programs does.
+/// Runs the node's programs, and returns when one of them exits.
 pub fn run(name: &str, address: Ipv4Addr, kubeconfig: &str) {
     assert_eq!(std::process::id(), 1, "{AS_NODE} is only for the harness, which runs it in new namespaces");
     cgroups::confine_node(name);
@@ -81,7 +81,7 @@ pub fn run(name: &str, address: Ipv4Addr, kubeconfig: &str) {
         start("kubelet", kubelet_config(), &kubelet_flags),
         start("kube-proxy", kube_proxy_config(name, kubeconfig), &[]),
     ];
-    // Containers' shims become its children too.
+    // Container shims are reparented to this process, so their exits must be ignored.
     let is_program = |pid: Pid| programs.iter().any(|program| program.id() == pid.as_raw() as u32);
     while !wait::wait().as_ref().ok().and_then(WaitStatus::pid).is_none_or(is_program) {}
 }
@@ -116,9 +116,9 @@ fn kubelet_config() -> String {
         "cgroupDriver": "cgroupfs", "failSwapOn": false, "oomScoreAdj": 0,
         "protectKernelDefaults": true, "makeIPTablesUtilChains": false,
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
-        // There is no registry to fetch a collected image from again.
+        // There is no registry from which to pull a garbage-collected image again.
         "imageGCHighThresholdPercent": 100, "evictionHard": {"memory.available": "0%"},
-        // How soon a changed Secret or ConfigMap shows in its volume.
+        // This sets how soon a changed Secret or ConfigMap appears in its volume.
         "syncFrequency": "3s",
     });
     config.to_string()
@@ -130,7 +130,7 @@ fn kube_proxy_config(node: &str, kubeconfig: &str) -> String {
         "clientConnection": {"kubeconfig": kubeconfig},
         "hostnameOverride": node, "clusterCIDR": POD_RANGE, "oomScoreAdj": 0,
         "mode": "nftables", "nftables": {"minSyncPeriod": "50ms"},
-        // The size of the table is the host's, and 0 leaves it alone.
+        // The conntrack table's size is a host-wide setting, and 0 leaves it unchanged.
         "conntrack": {"maxPerCore": 0},
     });
     config.to_string()

@@ -1,4 +1,4 @@
-//! What a failure shows of the cluster.
+//! Prints the cluster's container logs, events and pods when a test fails.
 
 use std::{
     fs, panic,
@@ -28,7 +28,7 @@ pub fn on_panic(cluster: &Cluster, nodes: &[Node]) {
             folders.iter().flat_map(|folder| files(folder).into_iter().map(move |path| (folder, path)))
         {
             let name = path.strip_prefix(folder).unwrap().to_string_lossy();
-            // Without the pod's UID: NAMESPACE_POD_UID/CONTAINER/RESTART.log.
+            // The path is NAMESPACE_POD_UID/CONTAINER/RESTART.log, and the printed name omits the UID.
             let (pod, container) = name.split_once('/').unwrap_or_default();
             let name = format!("{}/{container}", pod.rsplit_once('_').unwrap_or_default().0);
             show(&name, &String::from_utf8_lossy(&fs::read(&path).unwrap_or_default()), SHOWN_LOG_LINES);
