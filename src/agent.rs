@@ -1,5 +1,9 @@
 //! `vpc-dataplane agent` joins this host to one network.
 
+// Without TUN mode, the code that serves the whole host's DNS and routes has no caller.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
+mod config;
 mod credentials;
 mod dial;
 mod dns;
@@ -8,6 +12,7 @@ mod embedded;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod health;
+#[cfg_attr(not(target_os = "linux"), path = "host_without_tun.rs")]
 mod host;
 mod https_proxy;
 pub mod inspect;
@@ -28,21 +33,21 @@ mod state;
 mod underlay;
 mod userspace;
 
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::watch,
-};
+use tokio::sync::watch;
 
-use self::{credentials::Credentials, membership::Membership};
+#[cfg(target_os = "linux")]
 pub use self::{
+    config::{Config, CredentialFiles, Declared, ModeConfig},
     embedded::{Embedded, MemberFailure},
     host::{clean_up, remove_node_devices, unblock_ranges},
     membership::{Leave, Purpose},
     options::{CleanupOptions, Options},
     userspace::Pools,
 };
+use self::{credentials::Credentials, membership::Membership};
+use crate::platform::process::Signals;
 use crate::{
-    platform::packets::tun::Deleted,
+    platform::packets::Deleted,
     runtime::{
         admin::{self, Readiness},
         metrics::Metrics,
@@ -54,17 +59,18 @@ use crate::{
 const BEFORE_NEW_DEVICE: std::time::Duration = std::time::Duration::from_millis(100);
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let (stop, mut restart) = (tasks::termination()?, signal(SignalKind::user_defined1())?);
-    // Both are checked now, so that a mistake in the flags is reported before anything is set up.
-    options.declared()?;
-    Credentials::read(&options, None)?;
+    let (stop, mut restart) = (tasks::termination()?, Signals::restart()?);
+    let admin_addr = options.admin_addr;
+    let config = options.into_config()?;
+    // The files are read now, so that a mistake in them is reported before anything is set up.
+    Credentials::read(&config.credential_files, None)?;
     let (metrics, readiness, mut tasks) = (Metrics::default(), Readiness::waiting_for(member::TOPIC), Tasks::default());
-    admin::serve_both(&mut tasks, options.admin_addr, &readiness, &metrics)?;
+    admin::serve_both(&mut tasks, admin_addr, &readiness, &metrics)?;
     let (signalled, leave) = watch::channel(None);
     tasks.spawn("signals", async move {
         let how = tokio::select! {
             () = stop => Leave::AfterDraining,
-            _ = restart.recv() => Leave::ForRestart,
+            () = restart.next() => Leave::ForRestart,
         };
         let second = tasks::termination()?;
         signalled.send_replace(Some(how));
@@ -73,7 +79,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         std::future::pending().await
     });
     tokio::select! {
-        ended = stay_joined(options, &metrics, readiness, leave) => ended,
+        ended = stay_joined(config, &metrics, readiness, leave) => ended,
         error = tasks.failure() => Err(error),
     }
 }
@@ -81,7 +87,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 /// Runs the membership, and restarts it when another program deletes the TUN device. The new device gets the same
 /// addresses, so connections survive.
 async fn stay_joined(
-    options: Options,
+    config: Config,
     metrics: &Metrics,
     readiness: Readiness,
     leave: watch::Receiver<Option<Leave>>,
@@ -89,7 +95,7 @@ async fn stay_joined(
     loop {
         let metrics = metrics.part();
         let membership =
-            Membership::start(options.clone(), Purpose::Host, Default::default(), &metrics, readiness.clone());
+            Membership::start(config.clone(), Purpose::Host, Default::default(), &metrics, readiness.clone());
         match membership.await?.run(leave.clone()).await {
             Err(error) if error.is::<Deleted>() => tracing::warn!("{error}, and is made again"),
             ended => return ended,

@@ -24,7 +24,7 @@ use tokio::{
 };
 
 use crate::{
-    agent::{self, Embedded, Leave, Pools, Purpose},
+    agent::{Config, CredentialFiles, Declared, Embedded, Leave, ModeConfig, Pools, Purpose},
     command_line::flags::{ListenAddr, parse_duration},
     k8s::{Cluster, backends, cache::Cache, index::Key, objects::Readable, slices},
     protocol::control::MemberState,
@@ -171,21 +171,17 @@ impl Gateway {
     fn join(&mut self, network: &str) -> Joined {
         let Options { relay, token_file, ca_file, state_dir, zone, node_name, drain_timeout, no_direct, .. } =
             self.options.clone();
-        let name = Some("gateway".to_owned());
-        let options = agent::Options {
-            relay,
-            token_file,
-            ca_file,
-            name,
-            zone,
-            node_name,
+        let files = CredentialFiles { token: token_file, ca: ca_file, pod_labels: None };
+        let zone = zone.filter(|zone| !zone.is_empty());
+        let declared = Declared { name: "gateway".to_owned(), labels: Default::default(), zone, node_name };
+        let config = Config {
+            state_dir: state_dir.map(|folder| folder.join(network)),
             drain_timeout,
-            no_direct,
-            ..Default::default()
+            allows_direct_paths: !no_direct,
+            ..Config::new(network, relay, files, declared, ModeConfig::userspace())
         };
         let (pools, leave) = (watch::Sender::default(), watch::Sender::new(None));
-        let member =
-            Embedded::new(options, network, state_dir.as_ref(), Purpose::Gateway(pools.subscribe()), &self.metrics);
+        let member = Embedded::new(config, Purpose::Gateway(pools.subscribe()), &self.metrics);
         let (standing, readiness) = (member.standing.clone(), member.readiness.clone());
         self.memberships.spawn(member.keep(leave.subscribe()));
         Joined { pools, standing, readiness, leave }

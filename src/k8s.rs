@@ -21,7 +21,10 @@ use std::time::Duration;
 use kube::Client;
 
 use self::{cache::WatchMetrics, client::Access, controller::ControllerMetrics};
-use crate::runtime::{admin::Readiness, metrics::Metrics};
+use crate::{
+    platform::process,
+    runtime::{admin::Readiness, metrics::Metrics},
+};
 
 /// The watch timeout is short enough to detect a dead connection soon and to stay under load balancers' idle limits.
 const WATCH_SECONDS: u32 = 50;
@@ -63,8 +66,7 @@ impl Cluster {
 
 /// Returns an ID that is unique to this process, even among earlier processes on the same host.
 pub fn process_identity() -> String {
-    let host = nix::unistd::gethostname().unwrap_or_default();
-    format!("{}_{}", host.to_string_lossy(), random_suffix())
+    format!("{}_{}", process::host_name().unwrap_or_default(), random_suffix())
 }
 
 /// Returns ten random hex digits for making a name unique.

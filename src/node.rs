@@ -22,7 +22,7 @@ use self::{health::Health, own_node::Known};
 use crate::{
     agent::{self, Leave},
     k8s::{Cluster, events::Events},
-    platform::network::interfaces,
+    platform::linux::interfaces,
     runtime::{
         admin::{self, Readiness},
         metrics::Metrics,
@@ -42,11 +42,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         tracing::info!("the nftables tables {TABLE} are gone");
         return Ok(());
     }
-    options.networks.check()?;
+    let members = options.networks.members(&options.node_name)?;
     let stop = pin!(tasks::termination()?);
     let (mut tasks, mut networks, leave) = (Tasks::default(), JoinSet::new(), watch::Sender::new(None));
     // The nftables rules stay in place on exit, so that a restart drops no connection.
-    let result = unless(stop, serve(options, &mut tasks, &mut networks, leave.subscribe())).await.unwrap_or(Ok(()));
+    let result =
+        unless(stop, serve(options, members, &mut tasks, &mut networks, leave.subscribe())).await.unwrap_or(Ok(()));
     leave.send_replace(Some(Leave::AtOnce));
     networks.join_all().await;
     result
@@ -54,6 +55,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
 async fn serve(
     options: Options,
+    members: Vec<agent::Config>,
     tasks: &mut Tasks,
     networks: &mut JoinSet<()>,
     leave: watch::Receiver<Option<Leave>>,
@@ -91,7 +93,7 @@ async fn serve(
 
     let (locality, events) = (watch::Sender::default(), Events::new(&cluster, "vpc-node", &options.node_name));
     networks.spawn(networks::keep(
-        options.networks.clone(),
+        (options.networks.clone(), members),
         options.node_name.clone(),
         (locality.subscribe(), balancer.clone()),
         cluster.clone(),

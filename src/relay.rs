@@ -35,12 +35,13 @@ use self::{
 use crate::{
     command_line::flags::default_threads,
     k8s::{Cluster, controller},
-    platform::packets::udp::{PortReader, Reader},
+    platform::linux::udp::{port_reader::PortReader, steering::Reader},
     runtime::{
         admin::{self, Readiness},
         metrics::Metrics,
         tasks::{self, Tasks, unless},
     },
+    transport::udp_metrics,
     types::labels,
 };
 
@@ -102,7 +103,8 @@ async fn start(
     let (udp, threads) =
         (options.listen.udp().with_context(cannot_listen)?, options.threads.unwrap_or_else(|| default_threads(8)));
     let port_readers =
-        PortReader::group(udp, Reader::Relay, threads, !options.no_udp_offload, metrics).with_context(cannot_listen)?;
+        PortReader::group(udp, Reader::Relay, threads, !options.no_udp_offload).with_context(cannot_listen)?;
+    udp_metrics::export(port_readers[0].statistics(), metrics);
     let (udp, switch) = (port_readers[0].socket(), Arc::<SharedSwitch>::default());
     let forwarder = Arc::new(Forwarder::new(udp.clone(), switch.clone(), metrics));
     for port_reader in port_readers {

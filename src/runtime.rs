@@ -11,15 +11,13 @@ pub mod tasks;
 
 use std::process::ExitCode;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-
-use crate::command_line::variables;
+use crate::{command_line::variables, platform::process};
 
 /// Runs a role until it ends. A failure is logged as one line and gives exit code 1.
 pub fn run(logging: &logging::Options, role: impl Future<Output = anyhow::Result<()>>) -> ExitCode {
     logging::init(logging);
     // The usual soft limit of 1,024 descriptors would cap a relay's members.
-    getrlimit(Resource::RLIMIT_NOFILE).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard)).ok();
+    process::raise_file_limit();
     tasks::exit_on_panic();
 
     let result = tokio::runtime::Runtime::new().map_err(anyhow::Error::from).and_then(|runtime| {

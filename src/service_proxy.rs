@@ -4,30 +4,37 @@
 //! A feed, which is any source of services, starts a [`Balancer`] and edits its [`Catalog`]. On a host without
 //! nftables, [`candidates`] and a [`Picker`] make the same choice for each connection.
 
+// Without nftables, the code that tracks the catalog's changes has no caller.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code))]
+
 mod catalog;
 mod endpoints;
-mod flows;
-mod layout;
-mod metrics;
+#[cfg(target_os = "linux")]
+mod kernel;
 mod model;
 mod picker;
-mod plan;
-mod programmer;
-mod ruleset;
 mod selection;
 mod silent;
-mod sync;
-#[cfg(test)]
+mod status;
+#[cfg(all(test, target_os = "linux"))]
 mod tests;
 mod tracker;
+#[cfg(not(target_os = "linux"))]
+mod without_kernel;
 
+#[cfg(target_os = "linux")]
+pub use self::kernel::{
+    plan::HealthCheck,
+    programmer::remove_tables,
+    sync::{Balancer, HealthChecks},
+};
+#[cfg(not(target_os = "linux"))]
+pub use self::without_kernel::Balancer;
 pub use self::{
     catalog::Catalog,
     model::{Config, Endpoint, Locality, Name, PodSources, Port, Profile, Service, Slice, SlicePort},
     picker::{Picker, candidates},
-    plan::HealthCheck,
-    programmer::remove_tables,
     silent::Silent,
-    sync::{Balancer, HealthChecks, Status, TableStatus},
+    status::{Status, TableStatus},
 };
 pub use crate::types::transport::{Family, Protocol};

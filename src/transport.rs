@@ -4,3 +4,4 @@ pub mod channel;
 pub mod connect;
 pub mod pending;
 pub mod spool;
+pub mod udp_metrics;

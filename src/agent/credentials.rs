@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use rustls::ClientConfig;
 
 use super::{
-    Options,
+    config::CredentialFiles,
     pod::{self, Presented},
     state::State,
 };
@@ -22,24 +22,24 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    pub fn read(options: &Options, state: Option<&State>) -> anyhow::Result<Self> {
+    pub fn read(files: &CredentialFiles, state: Option<&State>) -> anyhow::Result<Self> {
         let advice = |flag, path: &std::path::Path, key, cause: anyhow::Error| {
             anyhow!(
                 "cannot use {flag} {} ({cause}): it must hold the key {key} of the network's Secret, decoded",
                 path.display()
             )
         };
-        let token = text_file::read(&options.token_file).and_then(|text| {
+        let token = text_file::read(&files.token).and_then(|text| {
             let cause = if text.is_empty() { "it is empty" } else { "it holds more than one word" };
             Token::parse(text).context(cause)
         });
-        let token = token.map_err(|cause| advice("--token-file", &options.token_file, "token", cause))?;
-        let trust = text_file::read(&options.ca_file).and_then(|ca_file| {
+        let token = token.map_err(|cause| advice("--token-file", &files.token, "token", cause))?;
+        let trust = text_file::read(&files.ca).and_then(|ca_file| {
             let by_file = tls::client_config(&ca_file)?;
             let tls = state.map_or(Ok(by_file), |state| tls::agent_config(state.trust().anchors(&ca_file)))?;
             Ok((tls, ca_file))
         });
-        let (tls, ca_file) = trust.map_err(|cause| advice("--ca-file", &options.ca_file, "ca.crt", cause))?;
-        Ok(Self { presented: Presented { token, pod_labels: pod::labels(options)? }, ca_file, tls })
+        let (tls, ca_file) = trust.map_err(|cause| advice("--ca-file", &files.ca, "ca.crt", cause))?;
+        Ok(Self { presented: Presented { token, pod_labels: pod::labels(files.pod_labels.as_deref())? }, ca_file, tls })
     }
 }

@@ -12,7 +12,13 @@ use tokio::{
 };
 
 use super::{
-    Options, credentials::Credentials, https_proxy, options::Declared, pod::Presented, state::State, underlay::Underlay,
+    config::{Config, Declared},
+    credentials::Credentials,
+    https_proxy,
+    pod::Presented,
+    routes::RouteOptions,
+    state::State,
+    underlay::Underlay,
 };
 use crate::{
     auth::{
@@ -76,6 +82,7 @@ pub struct Caller {
     credentials: Credentials,
     network: String,
     declared: Declared,
+    routing: RouteOptions,
     key: PrivateKey,
     instance: Instance,
     joined: InProgress<String>,
@@ -84,18 +91,17 @@ pub struct Caller {
 
 impl Caller {
     pub fn new(
-        options: &Options,
-        declared: &Declared,
+        config: &Config,
         state: &State,
         instance: Instance,
         joined: &InProgress<String>,
         underlay: Underlay,
     ) -> anyhow::Result<Self> {
-        let (credentials, network) = (Credentials::read(options, Some(state))?, options.network.clone());
         Ok(Self {
-            credentials,
-            network,
-            declared: declared.clone(),
+            credentials: Credentials::read(&config.credential_files, Some(state))?,
+            network: config.network.clone(),
+            declared: config.declared.clone(),
+            routing: config.routing.clone(),
             key: state.key.clone(),
             instance,
             joined: joined.clone(),
@@ -159,7 +165,7 @@ impl Caller {
     }
 
     fn request(&self, proof: String) -> Join {
-        let (Declared { name, labels, routes, uses_routers, zone, node_name }, presented) =
+        let (Declared { name, labels, zone, node_name }, presented) =
             (self.declared.clone(), &self.credentials.presented);
         Join {
             credential: credential(&presented.token),
@@ -168,8 +174,8 @@ impl Caller {
             name,
             labels,
             pod_labels: presented.pod_labels.clone(),
-            routes,
-            uses_routers,
+            routes: self.routing.own.iter().map(ToString::to_string).collect(),
+            uses_routers: self.routing.uses_routers(),
             zone,
             node_name,
             capabilities: [PEER_REMOVAL, POLICY].map(str::to_owned).into(),

@@ -12,7 +12,7 @@ use super::{
     dns::Resolver,
     packets::{Commands, InFlight, Inquiry, Survey},
 };
-use crate::{platform::ports::sockets::Unfinished, protocol::control::MemberState};
+use crate::{platform::ports::Unfinished, protocol::control::MemberState};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const SURVEY_PATIENCE: Duration = Duration::from_secs(1);

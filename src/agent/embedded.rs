@@ -1,12 +1,12 @@
 //! Runs a membership inside a process that has other work, so that the membership's failures do not end the process.
 
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
 use tokio::sync::watch;
 use tracing::Instrument;
 
 use super::{
-    Options,
+    Config,
     membership::{Leave, Membership, Purpose},
 };
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(16));
 
 pub struct Embedded {
-    pub options: Options,
+    pub config: Config,
     pub purpose: Purpose,
     pub standing: watch::Sender<MemberState>,
     pub metrics: Metrics,
@@ -34,18 +34,10 @@ pub struct MemberFailure {
 }
 
 impl Embedded {
-    /// `state` is the directory that holds a state directory for each network.
-    pub fn new(
-        mut options: Options,
-        network: &str,
-        state: Option<&PathBuf>,
-        purpose: Purpose,
-        metrics: &Metrics,
-    ) -> Self {
-        (options.network, options.state_dir) = (network.to_owned(), state.map(|state| state.join(network)));
+    pub fn new(config: Config, purpose: Purpose, metrics: &Metrics) -> Self {
         let (standing, trouble) = Default::default();
         Self {
-            options,
+            config,
             purpose,
             standing,
             metrics: metrics.clone(),
@@ -56,7 +48,7 @@ impl Embedded {
 
     /// Runs the membership and restarts it after each failure, until `leave` says how to end.
     pub async fn keep(self, leave: watch::Receiver<Option<Leave>>) {
-        let span = tracing::info_span!("member", network = self.options.network);
+        let span = tracing::info_span!("member", network = self.config.network);
         let (mut backoff, mut log_once) = (RETRY, LogOnce::default());
         let attempts = async {
             while let Err(error) = self.attempt(leave.clone()).await {
@@ -72,9 +64,9 @@ impl Embedded {
     }
 
     async fn attempt(&self, leave: watch::Receiver<Option<Leave>>) -> anyhow::Result<()> {
-        let (metrics, options) = (self.metrics.labelled("network", &self.options.network), self.options.clone());
+        let (metrics, config) = (self.metrics.labelled("network", &self.config.network), self.config.clone());
         let membership =
-            Membership::start(options, self.purpose.clone(), self.standing.clone(), &metrics, self.readiness.clone())
+            Membership::start(config, self.purpose.clone(), self.standing.clone(), &metrics, self.readiness.clone())
                 .await?;
         let mut overlap = membership.overlap.clone();
         let report = async {

@@ -14,6 +14,7 @@ mod presence;
 mod reconciler;
 mod stale_flows;
 mod table;
+mod tun_mode;
 
 use std::net::IpAddr;
 
@@ -23,17 +24,18 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
     cleanup::{clean_up, unblock_ranges},
-    node_device::{node_device, remove_node_devices},
+    node_device::remove_node_devices,
     reconciler::Reconciler,
+    tun_mode::TunMode,
 };
 use self::{
     device::{Attachment, Place},
     faults::Faults,
     reconciler::{AttachRequest, DesiredState},
 };
-use super::{Options, dns::Resolver};
+use super::{Config, dns::Resolver, drain::CountUnfinished};
 use crate::{
-    platform::packets::tun::TunInterface,
+    platform::linux::{sockets, tun::TunInterface},
     runtime::{admin::Readiness, tasks::Tasks},
     service_proxy::Locality,
     types::address::{Index, Ranges},
@@ -45,9 +47,9 @@ const NO_FILTER: &str =
 
 /// The control loop's handle to the reconciler task.
 pub struct Host {
-    pub reconciler: Reconciler,
+    reconciler: Reconciler,
     /// The ranges that the host reaches without a gateway.
-    pub on_link: watch::Receiver<Vec<IpNet>>,
+    on_link: watch::Receiver<Vec<IpNet>>,
     attach: mpsc::Sender<AttachRequest>,
     /// The member's address, once the device has it in every address family.
     complete: Option<(Ranges, Index)>,
@@ -60,9 +62,9 @@ pub struct Host {
 }
 
 impl Host {
-    pub async fn start(
+    async fn start(
         link: TunInterface,
-        options: &Options,
+        config: &Config,
         node: Option<watch::Receiver<Locality>>,
         resolver: Resolver,
         readiness: Readiness,
@@ -72,7 +74,7 @@ impl Host {
         let ((applied, routes_applied), (dns_wanted, dns)) = (watch::channel(0), watch::channel(()));
         let serves_dns = node.is_none();
         let (reconciler, on_link) =
-            Reconciler::start(link, options, node, resolver, Faults::new(readiness.clone())).await?;
+            Reconciler::start(link, config, node, resolver, Faults::new(readiness.clone())).await?;
         tasks.spawn(
             "the host's settings",
             reconciler.clone().run(DesiredState { attach_requests, routes, applied, dns })?,
@@ -92,6 +94,14 @@ impl Host {
         let outcome = answer.await.context("the agent is shutting down")??;
         self.complete = outcome.shortfall.is_none().then_some((ranges, index));
         Ok(outcome.shortfall.filter(|_| outcome.overlaps))
+    }
+
+    pub fn reconciler(&self) -> Reconciler {
+        self.reconciler.clone()
+    }
+
+    pub fn unfinished(&self) -> CountUnfinished {
+        Box::new(sockets::unfinished_connections)
     }
 
     /// Tells the reconciler that the routes in the resolver's zone have changed.

@@ -1,17 +1,10 @@
-//! `vpc-dataplane status` and `ping` query a running agent over a Unix socket in its state directory.
+//! `vpc-dataplane status` and `ping` query a running agent over a local socket in its state directory.
 //!
 //! A connection carries one line of JSON each way.
 
 mod client;
 mod report;
 mod server;
-
-use std::{
-    fs::File,
-    io,
-    os::fd::AsRawFd,
-    path::{Path, PathBuf},
-};
 
 use serde::{Deserialize, Serialize};
 
@@ -32,18 +25,4 @@ enum Request {
     Ping {
         name: String,
     },
-}
-
-/// The open directory that holds the socket. The socket's path goes through this descriptor, since a Unix socket
-/// address holds only 107 bytes.
-struct Place(File);
-
-impl Place {
-    fn in_directory(state_dir: &Path) -> io::Result<Self> {
-        File::open(state_dir).map(Self)
-    }
-
-    fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/{SOCKET}", self.0.as_raw_fd()).into()
-    }
 }

@@ -24,8 +24,8 @@ use super::{Pools, dns::Resolver};
 use crate::{
     command_line::ports::Protocol,
     platform::{
-        network::interfaces,
-        ports::{port_check, sockets},
+        interfaces,
+        ports::{self, port_check},
     },
     protocol::control::MemberState,
     types::closed_port::{ClosedPort, LOOPBACK_ONLY, NO_ANSWER, NO_LISTENER, NOT_EXPOSED},
@@ -102,10 +102,7 @@ impl Checker {
         translated.retain(|_, since| since.elapsed() < TRANSLATED_RECHECK);
         let (mut round, mut listeners) = (Round::new(), HashMap::new());
         for (protocol, port) in ports {
-            let listeners = listeners.entry(protocol).or_insert_with(|| match protocol {
-                Protocol::Tcp => sockets::tcp_listeners(),
-                Protocol::Udp => sockets::udp_listeners(),
-            });
+            let listeners = listeners.entry(protocol).or_insert_with(|| ports::listeners(protocol.into()));
             let mut reason = match exposed.map_or(Some(&false), |exposed| exposed.get(&(protocol, port))) {
                 None => Some(NOT_EXPOSED),
                 Some(_) if translated.contains_key(&(protocol, port)) => None,

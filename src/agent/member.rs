@@ -9,11 +9,10 @@ use prometheus::IntGauge;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::{
-    Options,
+    Config,
     dial::JoinResult,
     dns::{Answer, Question, Resolver},
     mode::Host,
-    options::Declared,
     packets::{self, Command, Introduction, Packets, Published, Request},
     probe::Prober,
     relay_connection::RelayConnection,
@@ -23,7 +22,7 @@ use super::{
     underlay::Underlay,
 };
 use crate::{
-    platform::network::interfaces,
+    platform::interfaces,
     protocol::{
         access::{Access, MAX_RULES},
         control::{Diagnosis, Families, MemberState, Settings, ToAgent, ToRelay},
@@ -41,8 +40,7 @@ const MAX_OPEN_QUESTIONS: usize = 1024;
 const MAX_NAMED_SUBNETS: usize = 16;
 
 pub struct LocalMember {
-    pub options: Options,
-    pub declared: Declared,
+    pub config: Config,
     pub state: State,
     pub host: Host,
     pub packets: Packets,
@@ -182,7 +180,7 @@ impl LocalMember {
     }
 
     fn remember_network(&mut self, dns: Settings) {
-        let Some(ranges) = self.resolver.zone().ranges.filter(|_| self.options.edit_resolv_conf) else { return };
+        let Some(ranges) = self.resolver.zone().ranges.filter(|_| self.config.is_sole_dns_server()) else { return };
         if let Err(error) = self.state.set_last_network(&LastNetwork { ranges, dns }) {
             self.memory.log_once.raise(&format!("cannot store the DNS settings ({error}): make --state-dir writable"));
         }
@@ -209,7 +207,7 @@ impl LocalMember {
     }
 
     async fn follow_routers(&mut self, has_just_attached: bool) {
-        let (wishes, Memory { routers, exit, log_once, .. }) = (self.options.wishes(), &mut self.memory);
+        let (wishes, Memory { routers, exit, log_once, .. }) = (self.config.routing.clone(), &mut self.memory);
         let (ranges, domain, families) = {
             let zone = self.resolver.zone();
             (zone.ranges, zone.domain.clone(), zone.families)
@@ -312,7 +310,11 @@ impl LocalMember {
         let has_lost_one = self.memory.local_addresses.iter().any(|old| !addresses.contains(old));
         self.memory.local_addresses = addresses;
         for link in &mut *links {
-            link.join_result.presented.renewal(&self.options).into_iter().for_each(|renewal| link.send(renewal));
+            link.join_result
+                .presented
+                .renewal(&self.config.credential_files)
+                .into_iter()
+                .for_each(|renewal| link.send(renewal));
             if has_lost_one {
                 link.doubt();
             }
@@ -327,7 +329,9 @@ impl LocalMember {
         let mut seen = HashSet::new();
         let usable = observed.chain(local).filter(|address| packets::is_worth_trying(address) && seen.insert(*address));
         let candidates: Vec<_> = usable.take(MAX_CANDIDATES).collect();
-        if !self.options.no_direct && self.memory.candidates.replace(candidates.clone()).as_ref() != Some(&candidates) {
+        if self.config.allows_direct_paths
+            && self.memory.candidates.replace(candidates.clone()).as_ref() != Some(&candidates)
+        {
             self.packets.commands.send(Command::Candidates(candidates)).await;
         }
     }
@@ -348,7 +352,7 @@ impl LocalMember {
             let zone = self.resolver.zone();
             let addresses: Vec<_> =
                 zone.own.iter().filter(|own| zone.families.has(**own)).map(IpAddr::to_string).collect();
-            let (network, relay) = (&self.options.network, &link.join_result.relay);
+            let (network, relay) = (&self.config.network, &link.join_result.relay);
             tracing::info!("joined network {network} through relay {relay} as {}", addresses.join(" and "));
         }
     }

@@ -4,7 +4,7 @@ use futures::future::OptionFuture;
 use tokio::sync::watch;
 
 use super::{
-    Options,
+    Config,
     dns::{self, zone::Zone},
     drain::Drain,
     host::Reconciler,
@@ -34,7 +34,7 @@ use crate::{
 /// Whose traffic the member carries.
 #[derive(Clone)]
 pub enum Purpose {
-    /// The member serves this host's programs, as the options say.
+    /// The member serves this host's programs, as its settings say.
     Host,
     /// The member carries only the connections of a node's pods to published services.
     Node { locality: watch::Receiver<Locality>, service_proxy: Balancer },
@@ -62,26 +62,26 @@ pub struct Membership {
 impl Membership {
     /// Starts the member's tasks, and returns before it has joined. Each update of `standing` is sent to the relays.
     pub async fn start(
-        options: Options,
+        config: Config,
         purpose: Purpose,
         standing: watch::Sender<MemberState>,
         metrics: &Metrics,
         readiness: Readiness,
     ) -> anyhow::Result<Self> {
-        let (declared, mut tasks) = (options.declared()?, Tasks::default());
-        let mode = Mode::open(&options, &purpose, &readiness)?;
-        let state = State::open(&options.state_dir()?)?;
+        let (declared, mut tasks) = (&config.declared, Tasks::default());
+        let mode = Mode::open(&config, &purpose, &readiness)?;
+        let state = State::open(&config.state_dir()?)?;
         let balancer = mode.balancer(&purpose, metrics, &mut tasks)?;
         let (resolver, questions) = dns::Resolver::new(balancer.as_ref().map(Balancer::status), metrics);
         let (zone, node) = (declared.zone.clone().unwrap_or_default(), declared.node_name.clone().unwrap_or_default());
         let here = Locality { zone, node, ..Locality::default() };
         balancer.as_ref().inspect(|balancer| balancer.update(|catalog| catalog.set_locality(here.clone())));
-        prepare_zone(&mut resolver.zone(), &options, &state, here);
-        let underlay = Underlay::start(&options, &resolver, &state).await;
-        let (host, packets) = mode.start(&options, &purpose, &state.key, &resolver, metrics, &mut tasks).await?;
-        if let Some(check) = options.health_check.clone() {
+        prepare_zone(&mut resolver.zone(), &config, &state, here);
+        let underlay = Underlay::start(&config, &resolver, &state).await;
+        let (host, packets) = mode.start(&config, &purpose, &state.key, &resolver, metrics, &mut tasks).await?;
+        if let Some((check, interval)) = config.health_check.clone() {
             standing.send_modify(|state| state.ready = false);
-            tasks.spawn("the health check", check.run(options.health_check_interval, standing.clone()));
+            tasks.spawn("the health check", check.run(interval, standing.clone()));
         }
         let (reconciler, overlap) = (host.reconciler(), watch::Sender::new(None));
         let drain = Drain {
@@ -90,9 +90,9 @@ impl Membership {
             unfinished: host.unfinished(),
             packets: packets.commands.clone(),
             received_packets: packets.received.clone(),
-            limit: options.drain_timeout,
-            is_router: !options.route.is_empty(),
-            is_proxy: options.userspace.enabled,
+            limit: config.drain_timeout,
+            is_router: !config.routing.own.is_empty(),
+            is_proxy: config.is_userspace() && matches!(purpose, Purpose::Host),
         };
         let node_proxy =
             if let Purpose::Node { service_proxy, .. } = &purpose { Some(service_proxy.clone()) } else { None };
@@ -110,8 +110,7 @@ impl Membership {
             overlap: overlap.clone(),
             memory: Default::default(),
             is_node: matches!(purpose, Purpose::Node { .. }),
-            options,
-            declared,
+            config,
             state,
             host,
             packets,
@@ -145,12 +144,12 @@ impl Membership {
 }
 
 /// Fills the zone with what is known before the first join.
-fn prepare_zone(zone: &mut Zone, options: &Options, state: &State, here: Locality) {
-    (zone.here, zone.routes) = (here, RouteMap::new(options.wishes()));
-    if options.edit_resolv_conf || zone.routes.wishes.cluster.is_some() {
+fn prepare_zone(zone: &mut Zone, config: &Config, state: &State, here: Locality) {
+    (zone.here, zone.routes) = (here, RouteMap::new(config.routing.clone()));
+    if config.is_sole_dns_server() || zone.routes.wishes.cluster.is_some() {
         zone.host_domains = resolver::search_domains();
     }
-    if let Some(last) = state.last_network().filter(|_| options.edit_resolv_conf) {
+    if let Some(last) = state.last_network().filter(|_| config.is_sole_dns_server()) {
         zone.ranges = Some(last.ranges);
         zone.configure(&last.dns);
     }

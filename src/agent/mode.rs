@@ -1,35 +1,31 @@
 //! The two ways in which programs reach the network: a TUN device, or a TCP/IP stack in this process.
 
-use std::{collections::BTreeSet, net::IpAddr, os::fd::BorrowedFd};
+use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
 
 use super::{
-    Options, Purpose,
+    Config, ModeConfig, Purpose,
     dns::Resolver,
     drain::CountUnfinished,
-    host::{self, Reconciler},
+    host::{self, Reconciler, TunMode},
     listening::Servers,
-    packets::{self, Command, Counters, LocalPolicy, Packets, TunDevice},
-    routes, underlay,
-    userspace::{self, Connector, Listeners},
+    packets::{self, Counters, LocalPolicy, Packets},
+    routes,
+    userspace::{self, Connector, UserspaceMode},
 };
 use crate::{
     auth::proof::PrivateKey,
-    platform::{packets::tun::Tun, ports::sockets},
-    protocol::datagram::MTU,
     runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks},
-    service_proxy::{Balancer, Config, Family, Profile},
+    service_proxy::Balancer,
     types::address::{Index, Ranges},
 };
 
 /// The host resources that a mode needs. They are acquired first, so that a missing one is reported before anything is
 /// written.
 pub enum Mode {
-    /// The `Readiness` reports faults on the host that cannot be repaired.
-    Tun(Tun, Readiness),
-    /// A gateway has no listeners.
-    Userspace(Option<Listeners>),
+    Tun(Box<TunMode>),
+    Userspace(Box<UserspaceMode>),
 }
 
 /// The control loop's handle to the running mode.
@@ -39,17 +35,12 @@ pub enum Host {
 }
 
 impl Mode {
-    pub fn open(options: &Options, purpose: &Purpose, readiness: &Readiness) -> anyhow::Result<Self> {
-        let tun = |name| {
-            Tun::open(name, MTU, !options.no_tun_offload, options.threads())
-                .map(|tun| Self::Tun(tun, readiness.clone()))
-        };
-        let node_device = host::node_device(&options.network);
-        Ok(match purpose {
-            Purpose::Gateway(_) => Self::Userspace(None),
-            Purpose::Node { .. } => tun(Some(&node_device))?,
-            _ if options.userspace.enabled => Self::Userspace(Some(Listeners::bind(options)?)),
-            _ => tun(None)?,
+    pub fn open(config: &Config, purpose: &Purpose, readiness: &Readiness) -> anyhow::Result<Self> {
+        Ok(match &config.mode {
+            &ModeConfig::Tun { threads, offload } => {
+                Self::Tun(Box::new(TunMode::open(&config.network, purpose, threads, offload, readiness)?))
+            }
+            ModeConfig::Userspace(settings) => Self::Userspace(Box::new(UserspaceMode::open(settings)?)),
         })
     }
 
@@ -61,75 +52,38 @@ impl Mode {
         metrics: &Metrics,
         tasks: &mut Tasks,
     ) -> anyhow::Result<Option<Balancer>> {
-        let (Self::Tun(tun, _), Purpose::Host) = (self, purpose) else { return Ok(None) };
-        let config =
-            Config { table: tun.link.name.clone(), families: vec![Family::V4, Family::V6], profile: Profile::Member };
-        Balancer::start(&config, metrics, tasks).map(Some)
+        let (Self::Tun(tun), Purpose::Host) = (self, purpose) else { return Ok(None) };
+        tun.start_balancer(metrics, tasks).map(Some)
     }
 
     pub async fn start(
         self,
-        options: &Options,
+        config: &Config,
         purpose: &Purpose,
         key: &PrivateKey,
         resolver: &Resolver,
         metrics: &Metrics,
         tasks: &mut Tasks,
     ) -> anyhow::Result<(Host, Packets)> {
-        let node = if let Purpose::Node { locality, .. } = purpose { Some(locality.clone()) } else { None };
-        let counters = Counters::new(metrics);
         let local_policy = LocalPolicy {
-            name: options.declared()?.name,
-            routes: options.route.clone(),
+            name: config.declared.name.clone(),
+            routes: config.routing.own.clone(),
             on_link: Vec::new(),
-            subnets_may_call: options.no_masquerade,
-            published: node.is_some().then(Default::default),
+            subnets_may_call: !config.masquerades,
+            published: matches!(purpose, Purpose::Node { .. }).then(Default::default),
             all_flows: Default::default(),
         };
-        let mark = underlay::mark_for(options);
-        let mut settings =
-            packets::Settings { key: key.clone(), local_policy, udp_offload: !options.no_udp_offload, mark };
-        Ok(match self {
-            Self::Tun(tun, readiness) => {
-                let host =
-                    host::Host::start(tun.link.clone(), options, node, resolver.clone(), readiness, tasks).await?;
-                let mut on_link = host.on_link.clone();
-                settings.local_policy.on_link = on_link.borrow_and_update().clone();
-                let mut queues = (1..options.threads()).map(|_| tun.another_queue()).collect::<Result<Vec<_>, _>>()?;
-                queues.insert(0, tun);
-                let devices =
-                    queues.into_iter().map(|queue| move |_: [BorrowedFd; 2]| Ok(TunDevice::new(queue))).collect();
-                let packets = packets::start(devices, counters, settings, metrics, tasks)?;
-                if options.wishes().is_exit_node() {
-                    let commands = packets.commands.clone();
-                    tasks.spawn("the host's links", async move {
-                        loop {
-                            on_link.changed().await?;
-                            let ranges = on_link.borrow_and_update().clone();
-                            commands.send(Command::OnLink(ranges)).await;
-                        }
-                    });
-                }
-                (Host::Tun(Box::new(host)), packets)
+        let settings = packets::Settings { key: key.clone(), local_policy, counters: Counters::new(metrics) };
+        match self {
+            Self::Tun(mode) => {
+                let (host, packets) = mode.start(config, purpose, settings, resolver, metrics, tasks).await?;
+                Ok((Host::Tun(Box::new(host)), packets))
             }
-            Self::Userspace(listeners) => {
-                if options.wishes().uses_routers() {
-                    tasks.spawn("the host's routes", userspace::follow_host_routes(resolver.clone()).await?);
-                }
-                let (host, parts) =
-                    userspace::prepare(listeners, options, purpose, resolver, &counters.drops, metrics)?;
-                (
-                    Host::Userspace(host),
-                    packets::start(
-                        vec![|others: [BorrowedFd; 2]| parts.open(others)],
-                        counters,
-                        settings,
-                        metrics,
-                        tasks,
-                    )?,
-                )
+            Self::Userspace(mode) => {
+                let (host, packets) = mode.start(config, purpose, settings, resolver, metrics, tasks).await?;
+                Ok((Host::Userspace(host), packets))
             }
-        })
+        }
     }
 }
 
@@ -166,12 +120,12 @@ impl Host {
     }
 
     pub fn reconciler(&self) -> Option<Reconciler> {
-        if let Self::Tun(host) = self { Some(host.reconciler.clone()) } else { None }
+        if let Self::Tun(host) = self { Some(host.reconciler()) } else { None }
     }
 
     pub fn unfinished(&self) -> CountUnfinished {
         match self {
-            Self::Tun(_) => Box::new(sockets::unfinished_connections),
+            Self::Tun(host) => host.unfinished(),
             Self::Userspace(host) => host.unfinished(),
         }
     }

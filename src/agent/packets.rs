@@ -23,8 +23,8 @@ mod uplinks;
 mod worker;
 
 use std::{
-    net::SocketAddr,
-    os::fd::{AsFd, BorrowedFd},
+    io,
+    net::{SocketAddr, UdpSocket},
     sync::Arc,
 };
 
@@ -35,7 +35,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::{
     counters::{Counters, Drops},
-    device::{Device, TunDevice},
+    device::Device,
     drop_reason::DropReason,
     engine::{
         Introduction,
@@ -52,13 +52,13 @@ use self::{engine::Engine, output::Output, shards::Shards, worker::Worker};
 use crate::{
     auth::proof::PrivateKey,
     command_line::flags::ListenAddr,
-    platform::packets::{
-        poll::Waker,
-        udp::{PortReader, Reader},
+    platform::{
+        packets::inputs::{Inputs, Waker},
+        socket_options,
     },
     protocol::{binder::Binder, control::MAX_PEERS},
     runtime::{metrics::Metrics, tasks::Tasks},
-    transport::spool::Spool,
+    transport::{spool::Spool, udp_metrics},
     types::address::{Index, Ranges},
 };
 
@@ -108,9 +108,7 @@ pub enum Command {
 pub struct Settings {
     pub key: PrivateKey,
     pub local_policy: LocalPolicy,
-    pub udp_offload: bool,
-    /// The firewall mark for the UDP socket's packets, which keeps them from being routed into our own tunnel.
-    pub mark: Option<u32>,
+    pub counters: Counters,
 }
 
 /// The control side's handle to the packet threads.
@@ -123,7 +121,7 @@ pub struct Packets {
 }
 
 #[derive(Clone)]
-pub struct Commands(Arc<[(mpsc::Sender<Command>, Arc<Waker>)]>);
+pub struct Commands(Arc<[(mpsc::Sender<Command>, Waker)]>);
 
 impl Commands {
     /// Sends the command to each packet thread that needs it.
@@ -167,44 +165,44 @@ impl Commands {
     }
 }
 
-async fn deliver((inbox, waker): &(mpsc::Sender<Command>, Arc<Waker>), command: Command) {
+async fn deliver((inbox, waker): &(mpsc::Sender<Command>, Waker), command: Command) {
     inbox.send(command).await.ok();
     waker.wake();
 }
 
-/// Starts a packet thread for each of `devices`. The thread calls that function with the file descriptors that the
-/// device must poll besides its own. The threads end when the last `Commands` is dropped.
-pub fn start<D: Device>(
-    devices: Vec<impl FnOnce([BorrowedFd; 2]) -> anyhow::Result<D> + Send + 'static>,
-    counters: Counters,
-    Settings { key, local_policy, udp_offload, mark }: Settings,
+/// Opens the UDP socket. Its firewall `mark` keeps its packets from being routed into our own tunnel.
+pub fn open_port<T>(mark: Option<u32>, into_inputs: impl FnOnce(UdpSocket) -> io::Result<T>) -> anyhow::Result<T> {
+    let socket = ListenAddr::Everywhere(0).udp();
+    let marked = socket.and_then(|socket| socket_options::set_mark(&socket, mark).map(|()| socket));
+    marked.and_then(into_inputs).context("cannot open a UDP socket")
+}
+
+/// Starts a packet thread for each entry of `threads`, which holds the thread's inputs and a function that builds its
+/// device around them. The threads end when the last `Commands` is dropped.
+pub fn start<I: Inputs + ?Sized + 'static, D: Device>(
+    threads: Vec<(Box<I>, impl FnOnce(Box<I>) -> anyhow::Result<D> + Send + 'static)>,
+    Settings { key, local_policy, counters }: Settings,
     metrics: &Metrics,
     tasks: &mut Tasks,
 ) -> anyhow::Result<Packets> {
-    let port_readers = ListenAddr::Everywhere(0).udp().and_then(|socket| {
-        mark.map(|mark| socket2::SockRef::from(&socket).set_mark(mark)).transpose()?;
-        PortReader::group(socket, Reader::Agent, devices.len(), udp_offload, metrics)
-    });
-    let port_readers = port_readers.context("cannot open a UDP socket")?;
-    let wakers = port_readers.iter().map(|_| Waker::new().map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
+    let (wakers, first) = (Vec::from_iter(threads.iter().map(|(inputs, _)| inputs.waker())), &threads[0].0);
+    udp_metrics::export(first.statistics(), metrics);
     let (outbox, requests) = mpsc::channel(2 * MAX_PEERS);
-    let (udp, relaying, port) = (watch::Sender::default(), watch::Sender::default(), port_readers[0].socket().port()?);
+    let (udp, relaying, port) = (watch::Sender::default(), watch::Sender::default(), first.socket().port()?);
     let mut commands = Vec::new();
-    for (((open, port_reader), waker), shards) in
-        devices.into_iter().zip(port_readers).zip(wakers.clone()).zip(Shards::for_each(&wakers))
-    {
+    for ((inputs, open), shards) in threads.into_iter().zip(Shards::for_each(&wakers)) {
+        let (socket, waker) = (inputs.socket(), inputs.waker());
         let (sender, inbox) = mpsc::channel(MAX_QUEUED_COMMANDS);
         let prober = commands.is_empty().then(|| worker::Prober::new(udp.clone(), relaying.clone()));
         commands.push((sender, waker.clone()));
         let (engine, counters, outbox, news) =
             (Engine::new(key.clone(), local_policy.clone()), counters.clone(), outbox.clone(), relaying.subscribe());
         tasks.spawn_thread("packets", move || {
-            let device = open([waker.as_fd(), port_reader.as_fd()])?;
+            let device = open(inputs)?;
             counters.tun_offload.set(device.has_offload().into());
             let (output, relaying) = (Output::new(device.has_offload()), Default::default());
             Worker {
-                socket: port_reader.socket(),
-                port_reader,
+                socket,
                 waker,
                 inbox,
                 outbox,

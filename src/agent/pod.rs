@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 
-use super::Options;
+use super::config::CredentialFiles;
 use crate::{
     auth::{jwt, token::Token},
     platform::text_file,
@@ -25,20 +25,20 @@ pub struct Presented {
 impl Presented {
     /// Returns a renewal for the relay if the token or labels have changed. A file that cannot be read counts as
     /// unchanged.
-    pub fn renewal(&mut self, options: &Options) -> Option<ToRelay> {
-        let token = jwt::is_from_kubernetes(&self.token).then(|| text_file::read(&options.token_file).ok())??;
-        let now = Self { token: Token::parse(token)?, pod_labels: labels(options).ok()? };
+    pub fn renewal(&mut self, files: &CredentialFiles) -> Option<ToRelay> {
+        let token = jwt::is_from_kubernetes(&self.token).then(|| text_file::read(&files.token).ok())??;
+        let now = Self { token: Token::parse(token)?, pod_labels: labels(files.pod_labels.as_deref()).ok()? };
         let before = std::mem::replace(self, now.clone());
         (before != now).then_some(ToRelay::Renew { token: now.token, pod_labels: now.pod_labels })
     }
 }
 
-pub fn labels(options: &Options) -> anyhow::Result<Labels> {
+pub fn labels(file: Option<&Path>) -> anyhow::Result<Labels> {
     let read = |path: &Path| {
         let labels = text_file::read(path).and_then(|text| parse(&text));
         labels.with_context(|| format!("cannot use --pod-labels-file {}", path.display()))
     };
-    options.pod_labels_file.as_deref().map_or(Ok(Labels::new()), read)
+    file.map_or(Ok(Labels::new()), read)
 }
 
 /// Parses the downward API's format. Label values never contain escapes.

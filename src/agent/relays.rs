@@ -79,7 +79,7 @@ impl Relays {
         }
         Self {
             dialer: Dialer::new(
-                member.options.relay.clone(),
+                member.config.relays.clone(),
                 member.state.learned_relays(),
                 member.state.key.public().seed(),
                 member.underlay.clone(),
@@ -163,11 +163,10 @@ impl Relays {
             }
         }
 
-        let LocalMember { options, declared, state, underlay, .. } = &self.member;
+        let LocalMember { config, state, underlay, .. } = &self.member;
         let instance = self.tenure.review(!self.links.is_empty(), SystemTime::now());
-        let next_dial = self
-            .dialer
-            .steer(&self.links, || Caller::new(options, declared, state, instance, &self.joined, underlay.clone()));
+        let next_dial =
+            self.dialer.steer(&self.links, || Caller::new(config, state, instance, &self.joined, underlay.clone()));
         self.connections.set(self.links.len() as i64);
         self.member.report(self.links.iter().find(|link| in_use == Some(link.id)));
         self.links.iter().for_each(|link| link.set_carrier(self.in_use == Some((link.id, true))));

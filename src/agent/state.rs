@@ -2,10 +2,9 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, DirBuilder, File, OpenOptions, TryLockError},
+    fs::{self, File, TryLockError},
     io::{self, Write},
     net::SocketAddr,
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
@@ -15,7 +14,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::learned::Learned;
 use crate::{
     auth::{proof::PrivateKey, trust::Trust},
-    platform::text_file,
+    platform::{files, text_file},
     protocol::control::Settings,
     types::address::Ranges,
 };
@@ -49,8 +48,8 @@ pub struct LastNetwork {
 impl State {
     pub fn open(dir: &Path) -> anyhow::Result<Self> {
         let unusable = || format!("cannot use the state directory {}; pass another --state-dir", dir.display());
-        DirBuilder::new().recursive(true).mode(0o700).create(dir).with_context(unusable)?;
-        let lock = File::open(dir).with_context(unusable)?;
+        files::ensure_private_dir(dir).with_context(unusable)?;
+        let lock = files::open_lock(dir).with_context(unusable)?;
         // Other errors are ignored, since some network file systems do not support locks.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!(
@@ -138,17 +137,15 @@ impl State {
 /// Replaces a file atomically: a crash leaves the old file or the new one, never a part of either.
 fn write(dir: &Path, name: &str, text: &str) -> io::Result<()> {
     let draft = dir.join(format!("{name}.new"));
-    let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+    let mut file = files::private_file().create(true).truncate(true).open(&draft)?;
     file.write_all(text.as_bytes())?;
     file.sync_all()?;
     fs::rename(draft, dir.join(name))?;
-    File::open(dir)?.sync_all()
+    files::sync_dir(dir)
 }
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
-
     use super::*;
     use crate::{auth::certificates::tests::authorities, types::key::sha256_hex};
 
@@ -156,8 +153,9 @@ mod tests {
     fn the_key_is_private_lasts_and_serves_one_agent_at_a_time() {
         let dir = tempfile::tempdir().unwrap();
         let first = State::open(dir.path()).unwrap();
+        let private = files::private_file().create(true).open(dir.path().join("other")).unwrap().metadata().unwrap();
+        assert_eq!(fs::metadata(dir.path().join(KEY_FILE)).unwrap().permissions(), private.permissions());
         let key = first.key.public();
-        assert_eq!(fs::metadata(dir.path().join(KEY_FILE)).unwrap().permissions().mode() & 0o777, 0o600);
         assert!(State::open(dir.path()).err().unwrap().to_string().contains("another agent"));
         drop(first);
         assert_eq!(State::open(dir.path()).unwrap().key.public(), key);

@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 use tokio::{net::TcpStream, time::timeout};
 
 use super::{
-    Options,
+    Config,
     dns::Resolver,
     https_proxy,
     state::{KnownAddresses, State},
 };
-use crate::{platform::network::routing::BYPASS_MARK, transport::connect};
+use crate::{platform::marks::BYPASS_MARK, transport::connect};
 
 /// Once one of the two lookup methods has an answer, the other gets this much longer.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(250);
@@ -30,19 +30,19 @@ pub struct Underlay {
 }
 
 /// Returns the mark that lets the agent's own sockets bypass the tunnel, if the host has routes into it.
-pub fn mark_for(options: &Options) -> Option<u32> {
-    (options.wishes().uses_routers() && !options.userspace.enabled).then_some(BYPASS_MARK)
+pub fn mark_for(config: &Config) -> Option<u32> {
+    (config.routing.uses_routers() && !config.is_userspace()).then_some(BYPASS_MARK)
 }
 
 impl Underlay {
     /// With an exit node, this resolves the relays' names. It must run before the host's default route is blocked.
-    pub async fn start(options: &Options, resolver: &Resolver, state: &State) -> Self {
-        let mark = mark_for(options);
-        let known = mark.and(options.exit_node.as_ref()).map(|_| Arc::new(Mutex::new(state.relay_addresses())));
+    pub async fn start(config: &Config, resolver: &Resolver, state: &State) -> Self {
+        let mark = mark_for(config);
+        let known = mark.and(config.routing.exit_node.as_ref()).map(|_| Arc::new(Mutex::new(state.relay_addresses())));
         let underlay = Self { mark, resolver: resolver.clone(), known };
         let proxies =
-            options.relay.iter().filter_map(https_proxy::for_address).map(|proxy| https_proxy::host_of(&proxy));
-        let names = options.relay.iter().map(ToString::to_string).chain(proxies).filter(|_| underlay.known.is_some());
+            config.relays.iter().filter_map(https_proxy::for_address).map(|proxy| https_proxy::host_of(&proxy));
+        let names = config.relays.iter().map(ToString::to_string).chain(proxies).filter(|_| underlay.known.is_some());
         let names: Vec<_> = names.map(|name| [name]).collect();
         let lookups: Vec<_> = names.iter().map(|name| underlay.resolve(name)).collect();
         timeout(FIRST_LOOKUP_TIMEOUT, join_all(lookups)).await.ok();

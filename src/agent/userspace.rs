@@ -25,36 +25,45 @@ mod socks;
 mod stack;
 mod stream;
 
-use std::{os::fd::BorrowedFd, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-pub use self::{connector::Connector, flags::Flags, inbound_ports::Pools, listeners::Listeners};
+pub use self::{
+    connector::Connector,
+    flags::{Config, Flags},
+    inbound_ports::Pools,
+};
 use self::{
     device::StackDevice,
     dialer::Dialer,
     in_transit::InTransit,
     inbound_ports::InboundPorts,
+    listeners::Listeners,
     metrics::ConnectionMetrics,
     place::Place,
     stack::{Arrivals, Stack},
 };
 use super::{
-    Options, Purpose,
+    Purpose,
     dns::{Resolver, server::Server},
     drain::CountUnfinished,
-    packets::{Device, Drops},
+    packets::{self, Packets},
 };
 use crate::{
     platform::{
-        network::{
-            netlink::Netlink,
-            topology::{Monitor, Topology},
-        },
-        ports::sockets::Unfinished,
+        packets::inputs::{self, Inputs},
+        ports::Unfinished,
+        routes,
     },
     protocol::control::Families,
-    runtime::metrics::Metrics,
+    runtime::{metrics::Metrics, tasks::Tasks},
     types::address::{Index, Ranges},
 };
+
+/// Bound listeners that serve nobody yet.
+pub struct UserspaceMode {
+    listeners: Listeners,
+    config: Config,
+}
 
 /// The control loop's handle to userspace mode. It changes nothing on the host.
 pub struct Host {
@@ -65,76 +74,66 @@ pub struct Host {
     in_transit: InTransit,
 }
 
-/// The parts that move to the packet loop's thread.
-pub struct Parts {
-    listeners: Option<Listeners>,
-    arrivals: Arrivals,
-    dialer: Arc<Dialer>,
-}
-
-pub fn prepare(
-    listeners: Option<Listeners>,
-    options: &Options,
-    purpose: &Purpose,
-    resolver: &Resolver,
-    drops: &Drops,
-    metrics: &Metrics,
-) -> anyhow::Result<(Host, Parts)> {
-    let dns = options.dns_addr.map(|address| Server::start_at(address, resolver)).transpose()?;
-    let tally = ConnectionMetrics::new(metrics, drops.clone());
-    let inbound_ports = if let Purpose::Gateway(pools) = purpose {
-        InboundPorts::Gateway(pools.clone())
-    } else {
-        InboundPorts::Exposed(options.userspace.exposed(is_sidecar(options)))
-    };
-    let (stack, arrivals) = Stack::new(inbound_ports.clone(), tally.clone());
-    let in_transit = InTransit::default();
-    let dialer = Dialer {
-        stack: stack.clone(),
-        resolver: resolver.clone(),
-        tally,
-        inbound_ports,
-        in_transit: in_transit.clone(),
-        suspects: Default::default(),
-    };
-    let parts = Parts { listeners, arrivals, dialer: Arc::new(dialer) };
-    resolver.send_through_stack(names::exchange_through(Arc::downgrade(&parts.dialer)));
-    parts.listeners.iter().for_each(Listeners::announce);
-    let connector = Connector(parts.dialer.clone());
-    Ok((Host { stack, resolver: resolver.clone(), connector, _dns: dns, in_transit }, parts))
-}
-
-/// Copies the host's routes into the zone. Returns a task that keeps them up to date.
-pub async fn follow_host_routes(resolver: Resolver) -> anyhow::Result<impl Future<Output = anyhow::Result<()>>> {
-    let (netlink, monitor) = (Netlink::open()?, Monitor::open()?);
-    let read = async move || {
-        let topology = Topology::read(&netlink).await?;
-        resolver.zone().routes.set_host_routes(topology.routes.iter().filter(|route| route.is_in_main_table));
-        anyhow::Ok(())
-    };
-    read().await?;
-    Ok(async move {
-        loop {
-            monitor.changed_within(Duration::from_secs(60)).await;
-            // A netlink dump fails if the routes change meanwhile, and that change triggers another read.
-            read().await.ok();
-        }
-    })
-}
-
-/// Returns whether the agent runs in a pod. All its containers count as one member, whichever users they run as.
-fn is_sidecar(options: &Options) -> bool {
-    options.pod_labels_file.is_some()
-}
-
-impl Parts {
-    pub fn open(self, others: [BorrowedFd; 2]) -> anyhow::Result<impl Device + use<>> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let _inside = runtime.enter();
-        self.listeners.map(|listeners| listeners.serve(&self.dialer)).transpose()?;
-        tokio::spawn(inbound::serve(self.arrivals, self.dialer.clone()));
-        Ok(StackDevice::new(runtime, self.dialer.stack.clone(), others)?)
+impl UserspaceMode {
+    pub fn open(config: &Config) -> anyhow::Result<Self> {
+        Ok(Self { listeners: Listeners::bind(config)?, config: config.clone() })
     }
+
+    pub async fn start(
+        self,
+        member: &super::Config,
+        purpose: &Purpose,
+        settings: packets::Settings,
+        resolver: &Resolver,
+        metrics: &Metrics,
+        tasks: &mut Tasks,
+    ) -> anyhow::Result<(Host, Packets)> {
+        let Self { listeners, config } = self;
+        if member.routing.uses_routers() {
+            let resolver = resolver.clone();
+            let task = routes::follow(move |routes| resolver.zone().routes.set_host_routes(routes)).await?;
+            tasks.spawn("the host's routes", task);
+        }
+        let dns = member.dns_addr.map(|address| Server::start_at(address, resolver)).transpose()?;
+        let tally = ConnectionMetrics::new(metrics, settings.counters.drops.clone());
+        let inbound_ports = match purpose {
+            Purpose::Gateway(pools) => InboundPorts::Gateway(pools.clone()),
+            _ => InboundPorts::Exposed(config.exposed),
+        };
+        let ((stack, arrivals), in_transit) = (Stack::new(inbound_ports.clone(), tally.clone()), InTransit::default());
+        let dialer = Arc::new(Dialer {
+            stack: stack.clone(),
+            resolver: resolver.clone(),
+            tally,
+            inbound_ports,
+            in_transit: in_transit.clone(),
+            suspects: Default::default(),
+        });
+        resolver.send_through_stack(names::exchange_through(Arc::downgrade(&dialer)));
+        listeners.announce();
+        let connector = Connector(dialer.clone());
+        let inputs = packets::open_port(None, |socket| match config.has_portable_io {
+            true => inputs::portable(socket),
+            false => inputs::fastest(socket, member.udp_offload),
+        })?;
+        let threads = vec![(inputs, move |inputs| start_runtime(listeners, arrivals, &dialer, inputs))];
+        let packets = packets::start(threads, settings, metrics, tasks)?;
+        Ok((Host { stack, resolver: resolver.clone(), connector, _dns: dns, in_transit }, packets))
+    }
+}
+
+/// Creates the runtime of the packet thread, and starts the tasks that accept connections in it.
+fn start_runtime(
+    listeners: Listeners,
+    arrivals: Arrivals,
+    dialer: &Arc<Dialer>,
+    inputs: Box<dyn Inputs>,
+) -> anyhow::Result<StackDevice> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let _inside = runtime.enter();
+    listeners.serve(dialer)?;
+    tokio::spawn(inbound::serve(arrivals, dialer.clone()));
+    Ok(StackDevice::new(runtime, dialer.stack.clone(), inputs))
 }
 
 impl Host {

@@ -9,14 +9,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use kube::ResourceExt;
-use nix::{
-    sys::signal::{Signal, kill},
-    unistd::Pid,
-};
-use tokio::{
-    process::Command,
-    signal::unix::{self, SignalKind, signal},
-};
+use tokio::process::Command;
 
 use super::{
     join::{Enrolment, EnrolmentOptions},
@@ -25,6 +18,10 @@ use super::{
 use crate::{
     command_line::{output, state_home},
     k8s::random_suffix,
+    platform::{
+        IS_LINUX,
+        process::{self, Signals},
+    },
     runtime::tasks::unless,
 };
 
@@ -62,14 +59,12 @@ pub struct Options {
     agent_flags: Vec<String>,
 }
 
-/// The streams of SIGINT, SIGTERM and SIGHUP.
-struct Signals([unix::Signal; 3]);
-
 pub async fn run(session: &Session, options: Options) -> anyhow::Result<bool> {
+    ensure!(IS_LINUX || options.userspace, "a TUN device needs Linux: add --userspace");
     let (program, flags) = (find_agent()?, options.flags());
     let home =
         options.state_dir.or_else(state_home::of_this_user).context("there is no home directory: pass --state-dir")?;
-    let mut signals = Signals::catch()?;
+    let mut signals = Signals::termination_or_hangup()?;
     let folder = |_: &str| home.join(format!("connect-{}", random_suffix()));
     let enrolment = Enrolment::create(session, options.terms, 1, Some(TTL), folder).await?;
 
@@ -89,25 +84,23 @@ pub async fn run(session: &Session, options: Options) -> anyhow::Result<bool> {
     outcome
 }
 
-/// Runs the agent and forwards each signal to it as SIGTERM. The agent has its own process group so that it does not
-/// also get the terminal's signal, since a second signal would cut its draining short.
+/// Runs the agent and passes each signal on. The agent must get it only once, since a second cuts its draining short.
 async fn supervise(mut agent: Command, signals: &mut Signals) -> std::io::Result<ExitStatus> {
-    let mut child = agent.stdin(Stdio::null()).process_group(0).kill_on_drop(true).spawn()?;
+    let mut child = process::spawn_supervised(agent.stdin(Stdio::null()).kill_on_drop(true))?;
     loop {
         if let Some(status) = unless(signals.next(), child.wait()).await {
             return status;
         }
-        if let Some(id) = child.id() {
-            kill(Pid::from_raw(id as i32), Signal::SIGTERM).ok();
-        }
+        process::pass_on_termination(&child);
     }
 }
 
 /// Prefers the agent next to this executable over one on `PATH`, because it is from the same release.
 fn find_agent() -> anyhow::Result<PathBuf> {
-    let beside = env::current_exe().ok().map(|own| own.with_file_name(AGENT));
+    let name = format!("{AGENT}{}", env::consts::EXE_SUFFIX);
+    let beside = env::current_exe().ok().map(|own| own.with_file_name(&name));
     let path = env::var_os("PATH").unwrap_or_default();
-    let on_path = env::split_paths(&path).filter(|folder| folder.is_absolute()).map(|folder| folder.join(AGENT));
+    let on_path = env::split_paths(&path).filter(|folder| folder.is_absolute()).map(|folder| folder.join(&name));
     beside
         .into_iter()
         .chain(on_path)
@@ -128,15 +121,5 @@ impl Options {
         let values =
             values.into_iter().flat_map(|(flag, values)| values.iter().map(move |value| format!("{flag}={value}")));
         switches.chain(values).chain(self.agent_flags.clone()).collect()
-    }
-}
-
-impl Signals {
-    fn catch() -> std::io::Result<Self> {
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?, signal(SignalKind::hangup())?]))
-    }
-
-    async fn next(&mut self) {
-        futures::future::select_all(self.0.iter_mut().map(|signal| Box::pin(signal.recv()))).await;
     }
 }

@@ -2,9 +2,8 @@
 
 use std::{
     collections::HashSet,
-    fs::{self, DirBuilder, OpenOptions},
+    fs,
     io::Write,
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -35,6 +34,7 @@ use crate::{
         random_suffix,
         secrets::{self, CA_CERT, TOKEN},
     },
+    platform::files,
     runtime::tasks::{termination, unless},
     types::{
         address::{is_default, parse_route},
@@ -144,10 +144,7 @@ impl Enrolment {
             format!("{}-{}", format!("{:.50}", terms.network).trim_end_matches('-'), &random_suffix()[..6])
         });
         let folder = folder(&name);
-        let made = folder
-            .parent()
-            .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| DirBuilder::new().mode(0o700).create(&folder));
+        let made = folder.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| files::create_private_dir(&folder));
         made.with_context(|| format!("cannot make the folder {}; choose another --name or place", folder.display()))?;
         let created = session.cluster.all().create(&TunnelNode::new(&name, spec)).await;
         match created.inspect_err(|_| drop(fs::remove_dir(&folder))) {
@@ -176,7 +173,7 @@ impl Enrolment {
         let files = await_manager("issued a token", issued).await?;
         for (key, text) in &files {
             let path = self.folder.join(key);
-            let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&path);
+            let file = files::private_file().create_new(true).open(&path);
             file.and_then(|mut file| writeln!(file, "{text}"))
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }

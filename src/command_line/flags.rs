@@ -11,6 +11,8 @@ use anyhow::{Context, ensure};
 use jiff::SignedDuration;
 use socket2::{Domain, Socket, Type};
 
+use crate::platform::socket_options;
+
 /// This limit keeps arithmetic on durations and instants from overflowing.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
@@ -80,7 +82,9 @@ impl ListenAddr {
         if address.is_ipv6() {
             socket.set_only_v6(false)?;
         }
-        socket.set_reuse_address(kind == Type::STREAM)?;
+        if kind == Type::STREAM {
+            socket_options::allow_rebinding(&socket)?;
+        }
         socket.set_nonblocking(true)?;
         socket.bind(&address.into())?;
         Ok(socket)

@@ -5,7 +5,7 @@ use std::{net::Ipv4Addr, str::FromStr};
 use anyhow::{Context, bail};
 
 use super::flags::ListenAddr;
-use crate::types::names::HostPort;
+use crate::types::{names::HostPort, transport};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Protocol {
@@ -46,6 +46,15 @@ impl FromStr for Exposure {
         let (port, only) = split_protocol(text.trim())?;
         let port = port.parse().ok().filter(|port| *port != 0);
         Ok(Self { port: port.context("expected a port from 1 to 65535, such as 8080 or 53/udp")?, only })
+    }
+}
+
+impl From<Protocol> for transport::Protocol {
+    fn from(protocol: Protocol) -> Self {
+        match protocol {
+            Protocol::Tcp => Self::Tcp,
+            Protocol::Udp => Self::Udp,
+        }
     }
 }
 

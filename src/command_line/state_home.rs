@@ -1,21 +1,21 @@
 //! Defines the default locations of agents' state directories.
 
-use std::{env, path::PathBuf};
+use std::path::{Path, PathBuf};
+
+use crate::platform::files;
 
 const FOLDER: &str = "vpc-operator";
 
 /// An injected sidecar uses this path itself as its state directory.
 pub const SIDECAR: &str = "/run/vpc/state";
 
-pub fn of_root() -> PathBuf {
-    PathBuf::from("/var/lib").join(FOLDER)
-}
-
 /// Returns the parent of this user's state directories, or `None` if the user has no home directory.
 pub fn of_this_user() -> Option<PathBuf> {
-    if nix::unistd::geteuid().is_root() {
-        return Some(of_root());
-    }
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    Some(variable("XDG_STATE_HOME").or_else(|| Some(variable("HOME")?.join(".local/state")))?.join(FOLDER))
+    Some(files::user_state()?.join(FOLDER))
+}
+
+/// Returns the places of root's agents, of a sidecar and of this user's agents, as far as this system has them.
+pub fn all() -> impl Iterator<Item = PathBuf> {
+    let of_system = files::SYSTEM_STATE.map(|folder| [Path::new(folder).join(FOLDER), SIDECAR.into()]);
+    of_system.into_iter().flatten().chain(of_this_user())
 }

@@ -1,6 +1,6 @@
 //! Implements `--network`, which joins the node to networks so that its pods can reach published services.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, ensure};
 use futures::future::join_all;
@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use crate::{
-    agent::{self, Embedded, Leave, MemberFailure, Purpose},
+    agent::{self, Config, CredentialFiles, Declared, Embedded, Leave, MemberFailure, ModeConfig, Purpose},
     k8s::{
         Cluster,
         events::Events,
@@ -69,26 +69,29 @@ pub(super) fn parse_service(text: &str) -> anyhow::Result<(String, String)> {
 }
 
 impl Options {
-    pub fn check(&self) -> anyhow::Result<()> {
+    /// Returns the settings for each network. Their relays are empty if they are to come from `--relay-service`.
+    pub fn members(&self, node: &str) -> anyhow::Result<Vec<Config>> {
         let has_relay = !self.relay.is_empty() || self.relay_service.is_some();
-        ensure!(self.network.is_empty() || has_relay, "--network needs --relay or --relay-service");
-        if !self.network.is_empty() {
-            self.member(Vec::new(), None).declared()?;
-        }
-        Ok(())
-    }
-
-    fn member(&self, relay: Vec<HostPort>, node_name: Option<String>) -> agent::Options {
-        let Self { token_file, ca_file, name, label, no_direct, .. } = self.clone();
-        let (token_file, ca_file) = (token_file.unwrap_or_default(), ca_file.unwrap_or_default());
-        agent::Options { relay, token_file, ca_file, name, label, node_name, no_direct, ..Default::default() }
+        let member = |network: &String| {
+            ensure!(has_relay, "--network needs --relay or --relay-service");
+            let (token, ca) = self.token_file.clone().zip(self.ca_file.clone()).context("--network needs its files")?;
+            let files = CredentialFiles { token, ca, pod_labels: None };
+            let declared =
+                Declared { node_name: Some(node.to_owned()), ..Declared::new(self.name.as_deref(), &self.label)? };
+            Ok(Config {
+                state_dir: self.state_dir.as_ref().map(|folder| folder.join(network)),
+                allows_direct_paths: !self.no_direct,
+                ..Config::new(network, self.relay.clone(), files, declared, ModeConfig::tun(None, true))
+            })
+        };
+        BTreeSet::from_iter(&self.network).into_iter().map(member).collect()
     }
 }
 
 /// Keeps the node joined to its networks. A network's failure neither ends this task nor makes the node unready,
 /// because the service proxy must keep running.
 pub async fn keep(
-    options: Options,
+    (options, members): (Options, Vec<Config>),
     node: String,
     (mut locality, service_proxy): (watch::Receiver<Locality>, Balancer),
     cluster: Cluster,
@@ -96,9 +99,7 @@ pub async fn keep(
     events: Events,
     mut leave: watch::Receiver<Option<Leave>>,
 ) {
-    let mut networks = options.network.clone();
-    networks.sort();
-    networks.dedup();
+    let networks = Vec::from_iter(members.iter().map(|member| member.network.clone()));
     let troubles = metrics.gauges(
         "node_network_trouble",
         "1 while a network overlaps another range, or cannot be set up.",
@@ -112,10 +113,10 @@ pub async fn keep(
         (relays, _) = async { tokio::join!(relays(&options, &cluster), located) }, if !networks.is_empty() => relays,
         _ = leave.wait_for(Option::is_some) => return,
     };
-    let join = async |network: &String| {
-        let member = options.member(relays.clone(), Some(node.clone()));
+    let join = async |member: &Config| {
+        let (network, config) = (&member.network, Config { relays: relays.clone(), ..member.clone() });
         let purpose = Purpose::Node { locality: locality.clone(), service_proxy: service_proxy.clone() };
-        let member = Embedded::new(member, network, options.state_dir.as_ref(), purpose, &metrics);
+        let member = Embedded::new(config, purpose, &metrics);
         // The node accepts no inbound connections, so it reports unready in case a service's selector matches it.
         member.standing.send_modify(|state| state.ready = false);
         let (mut trouble, gauge) = (member.trouble.subscribe(), troubles.with_label_values(&[network]));
@@ -135,7 +136,7 @@ pub async fn keep(
         };
         tokio::join!(member.keep(leave.clone()), report);
     };
-    join_all(networks.iter().map(join)).await;
+    join_all(members.iter().map(join)).await;
 }
 
 async fn relays(options: &Options, cluster: &Cluster) -> Vec<HostPort> {

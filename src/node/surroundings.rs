@@ -11,7 +11,10 @@ use super::{
     feed::ServiceRanges,
     own_node::{Facts, Known},
 };
-use crate::service_proxy::{Balancer, Locality, PodSources};
+use crate::{
+    platform::linux::interfaces,
+    service_proxy::{Balancer, Locality, PodSources},
+};
 
 const WAIT_FOR_ADDRESSES: Duration = Duration::from_secs(30);
 const WAIT_FOR_POD_RANGES: Duration = Duration::from_secs(300);
@@ -89,13 +92,10 @@ fn check(before: &Facts, now: &Facts, uses_pod_ranges: bool) -> anyhow::Result<(
 }
 
 fn own_addresses(ranges: &[IpNet]) -> anyhow::Result<Vec<IpAddr>> {
-    let interfaces = nix::ifaddrs::getifaddrs().context("cannot list this host's addresses")?;
-    let all = interfaces.filter_map(|interface| {
-        let address = interface.address?;
-        // Link-local addresses are skipped, because they cannot be routed to a pod and each pod's interface has one.
-        let v6 = address.as_sockaddr_in6().map(|v6| v6.ip()).filter(|v6| !v6.is_unicast_link_local());
-        address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip())).or(v6.map(IpAddr::from))
-    });
+    // Link-local addresses are skipped, because they cannot be routed to a pod and each pod's interface has one.
+    let is_link_local = |own: &IpAddr| matches!(own, IpAddr::V6(own) if own.is_unicast_link_local());
+    let all = interfaces::all_addresses().context("cannot list this host's addresses")?;
+    let all = all.into_iter().filter(|own| !is_link_local(own));
     let mut addresses: Vec<_> =
         all.filter(|own| !own.is_loopback() && ranges.iter().any(|range| range.contains(own))).collect();
     addresses.sort();

@@ -6,12 +6,15 @@ use tun_rs::{VIRTIO_NET_HDR_LEN, checksum};
 
 use super::{
     dns::resolv_conf,
-    filter::{
-        conntrack,
-        netfilter::{self, Attributes},
+    linux::{
+        filter::{
+            conntrack,
+            netfilter::{self, Attributes},
+        },
+        sockets,
+        udp::port_reader,
     },
-    packets::{coalesce::WriteBatch, udp},
-    ports::sockets,
+    packets::coalesce::WriteBatch,
 };
 use crate::{
     fuzz_target::{Target, from_parts, parts, texts},
@@ -137,7 +140,7 @@ fn proc_net(input: &[u8]) -> bool {
     let count = |table: &str| sockets::count(table, &own, &(32_768..=60_999)).open;
     assert!(count(table) <= table.lines().count());
     assert!(count(&format!("{table}\n{}", SOCKET_TABLES[0])) > count(table));
-    assert!(udp::drops_in(table, "77").is_none_or(|drops| table.contains(&drops.to_string())));
+    assert!(port_reader::drops_in(table, "77").is_none_or(|drops| table.contains(&drops.to_string())));
     count(table) > 0
 }
 

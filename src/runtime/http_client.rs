@@ -27,10 +27,10 @@ pub async fn send(stream: TcpStream, request: Request<Body>) -> anyhow::Result<R
     let mut builder = http1::Builder::new();
     builder.title_case_headers(true).max_buf_size(MAX_HEAD_BYTES).ignore_invalid_headers_in_responses(true);
     let ((mut sender, driver), mut connection) = (builder.handshake(TokioIo::new(stream)).await?, JoinSet::new());
+    let response = sender.send_request(request);
     connection.spawn(driver.with_upgrades());
-    let response = sender.send_request(request).await;
     let explain = |error: hyper::Error| if error.is_parse() { anyhow!("its answer is not HTTP") } else { error.into() };
-    Ok(Reply { response: response.map_err(explain)?, connection })
+    Ok(Reply { response: response.await.map_err(explain)?, connection })
 }
 
 #[cfg(test)]

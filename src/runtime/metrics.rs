@@ -8,8 +8,10 @@ use std::{
 use parking_lot::Mutex;
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
-    core::Collector, process_collector::ProcessCollector, proto::MetricFamily,
+    core::Collector, proto::MetricFamily,
 };
+
+use crate::platform::process_metrics;
 
 type Refresh = Box<dyn Fn() + Send>;
 
@@ -25,7 +27,9 @@ struct Inner {
 impl Default for Metrics {
     fn default() -> Self {
         let metrics = Self::around(Registry::new());
-        metrics.0.registry.register(Box::new(ProcessCollector::for_self())).expect("the registry is empty");
+        if let Some(collector) = process_metrics() {
+            metrics.0.registry.register(collector).expect("the registry is empty");
+        }
         let version = metrics.gauges("build_info", "The version of this program.", &["version"]);
         version.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         metrics

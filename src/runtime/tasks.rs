@@ -1,12 +1,10 @@
 //! Supervises long-running tasks, so that a process whose task has died does not keep looking healthy.
 
 use anyhow::{Context, anyhow};
-use tokio::{
-    signal::unix::{SignalKind, signal},
-    sync::oneshot,
-    task::JoinSet,
-};
+use tokio::{sync::oneshot, task::JoinSet};
 use tracing::Instrument;
+
+use crate::platform::process::Signals;
 
 /// A set of tasks that are meant to run forever. Dropping the set stops them.
 #[derive(Default)]
@@ -49,12 +47,9 @@ impl Tasks {
 
 /// Resolves on SIGTERM or SIGINT. The handlers are in place as soon as this returns.
 pub fn termination() -> anyhow::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut signals = Signals::termination()?;
     Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
+        signals.next().await;
         tracing::info!("shutting down");
     })
 }

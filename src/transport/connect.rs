@@ -4,7 +4,6 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures::{StreamExt, future::select_ok, stream::FuturesUnordered};
 use rustls::ClientConfig;
-use socket2::SockRef;
 use tokio::{
     net::{TcpSocket, TcpStream, lookup_host},
     time::{Instant, sleep, timeout_at},
@@ -19,6 +18,7 @@ use tokio_tungstenite::tungstenite::{
 use super::channel;
 use crate::{
     auth::{certificates::RELAY_NAME, token::Token},
+    platform::socket_options,
     protocol::control::{KEY_HEADER, RELAY_HEADER},
     types::key::PublicKey,
 };
@@ -91,8 +91,8 @@ pub async fn tcp(addresses: Vec<SocketAddr>, mark: Option<u32>) -> io::Result<Tc
     let connect = async |address: SocketAddr| {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_nodelay(true)?;
-        mark.map(|mark| SockRef::from(&socket).set_mark(mark)).transpose()?;
-        SockRef::from(&socket).set_tcp_mss(SEGMENT_BYTES).ok();
+        socket_options::set_mark(&socket, mark)?;
+        socket_options::limit_segments(&socket, SEGMENT_BYTES);
         socket.connect(address).await
     };
     race(addresses.into_iter().map(connect)).await

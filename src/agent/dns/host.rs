@@ -14,7 +14,7 @@ use super::{
     upstream::{Path, Upstream},
     zone::Servers,
 };
-use crate::platform::network::interfaces;
+use crate::platform::interfaces;
 
 /// The port on each network's DNS address at which agents query each other. It is privileged, so that an ordinary
 /// program cannot listen there and answer for the whole host.

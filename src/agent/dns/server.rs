@@ -20,7 +20,7 @@ use super::{
     message::{Request, Transport},
     upstream::{connect_past_interception, read_framed, write_framed},
 };
-use crate::{command_line::flags::ListenAddr, platform::dns::resolv_conf::STUB, types::scope::is_private};
+use crate::{command_line::flags::ListenAddr, platform::socket_options, types::scope::is_private};
 
 const MAX_UDP_QUERIES: usize = 1024;
 const MAX_TCP_CONNECTIONS: usize = 128;
@@ -62,17 +62,17 @@ impl Server {
 
     /// Starts the stub resolver, whose port is shared with the agents of this host's other networks. The kernel gives
     /// each query to one of them.
-    pub fn start_stub(resolver: &Resolver) -> io::Result<Self> {
+    pub fn start_stub(address: SocketAddr, resolver: &Resolver) -> io::Result<Self> {
         let shared = |kind| {
             let socket = Socket::new(Domain::IPV4, kind, None)?;
-            socket.set_reuse_port(true)?;
+            socket_options::share_port(&socket)?;
             socket.set_reuse_address(kind == Type::STREAM)?;
             socket.set_nonblocking(true)?;
-            socket.bind(&STUB.into()).map(|()| socket)
+            socket.bind(&address.into()).map(|()| socket)
         };
         let (tcp, udp) = (shared(Type::STREAM)?, shared(Type::DGRAM)?);
         tcp.listen(MAX_TCP_CONNECTIONS as i32)?;
-        let sockets = (STUB, TcpListener::from_std(tcp.into())?, UdpSocket::from_std(udp.into())?);
+        let sockets = (address, TcpListener::from_std(tcp.into())?, UdpSocket::from_std(udp.into())?);
         Ok(Self::serve(
             vec![sockets],
             Service { resolver: resolver.clone(), audience: Audience::Stub, is_exposed: false },

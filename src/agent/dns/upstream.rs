@@ -10,7 +10,6 @@ use std::{
 use futures::future::BoxFuture;
 use hickory_proto::op::{Message, MessageType, ResponseCode};
 use parking_lot::Mutex;
-use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt},
     net::{TcpSocket, TcpStream, UdpSocket},
@@ -23,11 +22,10 @@ use crate::{
     auth::random_bytes,
     platform::{
         dns::resolver,
-        network::{
-            interfaces,
-            routing::{PASSED_ON_MARK, QUERY_MARK},
-        },
+        interfaces,
+        marks::{PASSED_ON_MARK, QUERY_MARK},
         packets::udp,
+        socket_options,
     },
     types::transport::Family,
 };
@@ -189,7 +187,7 @@ fn any_address(server: SocketAddr) -> IpAddr {
 
 async fn connect_tcp(source: IpAddr, server: SocketAddr, mark: Option<u32>) -> io::Result<TcpStream> {
     let socket = if server.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    mark.map(|mark| SockRef::from(&socket).set_mark(mark)).transpose()?;
+    socket_options::set_mark(&socket, mark)?;
     socket.bind((source, 0).into())?;
     socket.connect(server).await
 }
@@ -202,7 +200,7 @@ async fn exchange_udp<T>(
     read: impl Fn(&[u8]) -> io::Result<T>,
 ) -> io::Result<T> {
     let socket = UdpSocket::bind((source, 0)).await?;
-    mark.map(|mark| SockRef::from(&socket).set_mark(mark)).transpose()?;
+    socket_options::set_mark(&socket, mark)?;
     socket.connect(server).await?;
     socket.send(query).await?;
     loop {

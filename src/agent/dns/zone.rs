@@ -13,7 +13,7 @@ use crate::{
         routes::map::{Decision, RouteMap},
         services::Services,
     },
-    platform::network::routing::{BYPASS_MARK, PASSED_ON_MARK},
+    platform::marks::{BYPASS_MARK, PASSED_ON_MARK},
     protocol::control::{Families, Settings},
     service_proxy::Locality,
     types::{

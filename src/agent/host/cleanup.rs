@@ -2,24 +2,25 @@
 
 use anyhow::{Context, ensure};
 use ipnet::IpNet;
-use nix::net::if_::if_nametoindex;
 
 use super::{NO_FILTER, NO_ROUTING, dns, filter::CONFINE, firewall, node_device::node_device, table::is_in_use};
 use crate::{
     platform::{
         dns::resolv_conf,
-        filter::nftables,
-        network::{
-            forwarding::{self, Forwarding},
+        linux::{
+            filter::nftables,
             interfaces,
-            netlink::Netlink,
-            routing::{self, Table},
-            topology::Topology,
+            network::{
+                forwarding::{self, Forwarding},
+                netlink::Netlink,
+                routing::{self, Table},
+                topology::Topology,
+            },
+            sockets,
         },
-        ports::sockets,
     },
     service_proxy,
-    types::transport::Family,
+    types::transport::{Family, Protocol},
 };
 
 /// All routers on a host share this table.
@@ -43,7 +44,7 @@ pub async fn clean_up(network: &str) -> anyhow::Result<()> {
         firewall::close(family, network).await?;
     }
     dns::remove_leftovers(network).await;
-    resolv_conf::undo_takeover(&sockets::udp_listeners()).context("cannot restore /etc/resolv.conf")?;
+    resolv_conf::undo_takeover(&sockets::listeners(Protocol::Udp)).context("cannot restore /etc/resolv.conf")?;
     let blocks = netlink.remove_unreachable(|_, owner| owner == routing::table_id(network)).await?;
     if left.is_empty() && blocks == 0 {
         tracing::warn!("no agent of network {network} has left any route here: check --network");
@@ -56,7 +57,7 @@ pub async fn clean_up(network: &str) -> anyhow::Result<()> {
 /// Returns whether an agent's device has a range that only this network blocks. A node's device does not count, since
 /// it outlives its process.
 fn is_attached(network: &str, host: &Topology, blocks: &[(IpNet, u32)]) -> bool {
-    let (own, of_node) = (routing::table_id(network), if_nametoindex(node_device(network).as_str()).ok());
+    let (own, of_node) = (routing::table_id(network), interfaces::index_of(node_device(network).as_str()).ok());
     host.overlays.iter().filter(|(_, device)| Some(*device) != of_node).any(|(range, _)| {
         let owners = blocks.iter().filter(|(blocked, owner)| blocked == range && routing::is_agents(*owner));
         owners.map(|(_, owner)| *owner).eq([own])

@@ -12,11 +12,13 @@ use super::overlap;
 use crate::{
     platform::{
         dns::resolver,
-        network::{
-            netlink::{self, Netlink},
-            topology::Topology,
+        linux::{
+            network::{
+                netlink::{self, Netlink},
+                topology::Topology,
+            },
+            tun::TunInterface,
         },
-        packets::tun::TunInterface,
     },
     protocol::{control::Families, datagram::MTU},
     types::address::{Index, Ranges},

@@ -21,15 +21,13 @@ use self::{
 };
 use super::kernel::Kernel;
 use crate::{
-    agent::{Options, dns::Resolver},
+    agent::{Config, config::HostDnsMode, dns::Resolver},
     platform::{
         dns::{
             resolv_conf::{STUB, Takeover},
-            resolved::Settings,
             resolver,
         },
-        network::interfaces,
-        packets::tun::TunInterface,
+        linux::{interfaces, resolved::Settings, tun::TunInterface},
     },
 };
 
@@ -60,19 +58,19 @@ pub struct HostDns {
 }
 
 impl HostDns {
-    pub fn start(link: &TunInterface, options: &Options, resolver: Resolver) -> anyhow::Result<Self> {
-        let setup = match (options.edit_resolv_conf, options.no_host_dns) {
-            (true, _) => {
+    pub fn start(link: &TunInterface, config: &Config, resolver: Resolver) -> anyhow::Result<Self> {
+        let setup = match config.host_dns {
+            HostDnsMode::SoleServer => {
                 Setup::Container(Takeover::prepare().context("cannot write /etc/resolv.conf for --edit-resolv-conf")?)
             }
-            (false, true) => Setup::None,
-            (false, false) => Setup::Host,
+            HostDnsMode::Untouched => Setup::None,
+            HostDnsMode::Register => Setup::Host,
         };
-        resolver.zone().sole_server_for = options.edit_resolv_conf.then(|| options.network.clone());
+        resolver.zone().sole_server_for = config.is_sole_dns_server().then(|| config.network.clone());
         Ok(Self {
-            listeners: Listeners::start(options, &resolver)?,
+            listeners: Listeners::start(config, &resolver)?,
             resolved: Resolved::new(link.clone()),
-            registration: Registration::new(&options.network),
+            registration: Registration::new(&config.network),
             interception: Interception::default(),
             resolver,
             setup,

@@ -6,17 +6,16 @@ use super::{Attachment, firewall};
 use crate::{
     agent::routes::map::RouteMap,
     platform::{
-        filter::nftables::{
-            managed::Definition,
-            terms::{Data, Element, Field, Hook, Rule, Shape, Step, Type, Value, Verdict, drop_stray_resets},
+        linux::{
+            filter::nftables::{
+                managed::Definition,
+                terms::{Data, Element, Field, Hook, Rule, Shape, Step, Type, Value, Verdict, drop_stray_resets},
+            },
+            network::{forwarding::Others, topology::Topology},
+            sockets::Ports,
+            tun,
         },
-        network::{
-            forwarding::Others,
-            routing::{BYPASS_MARK, PASSED_ON_MARK, QUERY_MARK},
-            topology::Topology,
-        },
-        packets::tun,
-        ports::sockets::Ports,
+        marks::{BYPASS_MARK, PASSED_ON_MARK, QUERY_MARK},
     },
     types::{
         scope::EXIT_RESOLVERS,

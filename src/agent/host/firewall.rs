@@ -10,8 +10,8 @@ use anyhow::{Context, bail};
 use self::passage::Passage;
 use super::NO_FILTER;
 use crate::{
-    agent::Options,
-    platform::{
+    agent::Config,
+    platform::linux::{
         filter::{
             iptables::{self, CHAINS},
             nftables::{
@@ -20,7 +20,7 @@ use crate::{
                 terms::{Hook, Step},
             },
         },
-        network::interfaces,
+        interfaces,
     },
     types::{address::is_default, scope::EXIT_RESOLVERS, transport::Family},
 };
@@ -59,10 +59,10 @@ struct Look {
 }
 
 impl Firewall {
-    pub fn new(device: &str, options: &Options) -> Self {
+    pub fn new(device: &str, config: &Config) -> Self {
         let opening = |family: Family| {
-            let routes: Vec<_> = options.route.iter().filter(|route| family.has(route.addr())).collect();
-            let back = if options.no_masquerade { "" } else { " -m conntrack --ctstate RELATED,ESTABLISHED" };
+            let routes: Vec<_> = config.routing.own.iter().filter(|route| family.has(route.addr())).collect();
+            let back = if config.masquerades { " -m conntrack --ctstate RELATED,ESTABLISHED" } else { "" };
             let forward =
                 [format!("-i {device}"), format!("-o {device}{back}")].into_iter().filter(|_| !routes.is_empty());
             let resolver = EXIT_RESOLVERS[usize::from(family == Family::V6)];
@@ -74,7 +74,7 @@ impl Firewall {
             Opening { family, matches, counting, passages: Default::default(), last_look: None }
         };
         let families = interfaces::families().into_iter().map(opening).collect();
-        Self { network: options.network.clone(), device: device.to_owned(), families }
+        Self { network: config.network.clone(), device: device.to_owned(), families }
     }
 
     /// Returns whether this member routes nothing. One pass is then enough, to remove an earlier agent's rules.
@@ -101,7 +101,7 @@ impl Firewall {
 
 /// Removes this network's rules, whichever process has added them.
 pub async fn close(family: Family, network: &str) -> anyhow::Result<()> {
-    if !iptables::is_in_use(family) || crate::platform::program::find(iptables::program_for(family)).is_none() {
+    if !iptables::is_in_use(family) || crate::platform::linux::program::find(iptables::program_for(family)).is_none() {
         return Ok(());
     }
     open(family, network, &Default::default()).await

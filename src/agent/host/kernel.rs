@@ -22,28 +22,30 @@ use super::{
 };
 use crate::{
     agent::{
-        Options,
+        Config,
         dns::Resolver,
         routes::{self, map::RouteMap},
     },
     platform::{
         dns::resolver,
-        filter::{
-            conntrack, netfilter,
-            nftables::{
-                self,
-                managed::{Definition, Lifetime, ManagedTable},
+        linux::{
+            filter::{
+                conntrack, netfilter,
+                nftables::{
+                    self,
+                    managed::{Definition, Lifetime, ManagedTable},
+                },
             },
-        },
-        network::{
-            forwarding::{self, Forwarding, Others},
             interfaces,
-            netlink::Netlink,
-            routing::{self, Table, Target},
-            topology::Topology,
+            network::{
+                forwarding::{self, Forwarding, Others},
+                netlink::Netlink,
+                routing::{self, Table, Target},
+                topology::Topology,
+            },
+            sockets::{self, Ports},
+            tun::TunInterface,
         },
-        packets::tun::TunInterface,
-        ports::sockets::{self, Ports},
     },
     runtime::logging::LogOnce,
     service_proxy::Locality,
@@ -110,13 +112,13 @@ impl Kernel {
     /// With an exit node, the host's default route is blocked from this call until `remove`, even if this process dies.
     pub async fn start(
         link: TunInterface,
-        options: &Options,
+        config: &Config,
         node: Option<watch::Receiver<Locality>>,
         resolver: Resolver,
     ) -> anyhow::Result<Self> {
-        let (netlink, network) = (Netlink::open()?, &options.network);
+        let (netlink, network) = (Netlink::open()?, &config.network);
         let attached = if node.is_some() { node_device::attachments(&link, &netlink).await? } else { Vec::new() };
-        let (wishes, left) = (options.wishes(), Table::of(network, netlink.clone()).entries().await?);
+        let (wishes, left) = (&config.routing, Table::of(network, netlink.clone()).entries().await?);
         if wishes.uses_routers() {
             ensure!(!is_in_use(&left), "another agent of network {network} routes for this host: stop it first");
             let subnets = left.iter().filter(|(_, target)| wishes.subnets && *target == Target::Subnet);
@@ -151,7 +153,7 @@ impl Kernel {
             redirects: Redirects::default(),
             device: Device { link, netlink, metric: routing::table_id(network), serves_dns: node.is_none(), attached },
             network: network.clone(),
-            masquerades: !options.no_masquerade,
+            masquerades: config.masquerades,
             topology: Topology::default(),
             on_link: watch::Sender::default(),
             ports: Ports::default(),

@@ -7,10 +7,11 @@ use anyhow::Context;
 use ipnet::IpNet;
 
 use super::{Attachment, NO_FILTER};
-use crate::platform::{
+use crate::platform::linux::{
     filter::nftables,
-    network::{interfaces, netlink::Netlink, routing, topology::Topology},
-    packets::tun::TunInterface,
+    interfaces,
+    network::{netlink::Netlink, routing, topology::Topology},
+    tun::TunInterface,
 };
 
 /// The kernel numbers other agents' devices from 0, so their names never collide with a node's.

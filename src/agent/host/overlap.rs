@@ -6,7 +6,10 @@ use ipnet::IpNet;
 
 use crate::{
     agent::routes::map::is_own_link,
-    platform::network::topology::{Origin, Route, Topology},
+    platform::{
+        linux::network::topology::Topology,
+        routes::{Origin, Route},
+    },
     types::{address::overlaps, scope::is_private},
 };
 
@@ -39,7 +42,10 @@ pub fn obstacle(range: IpNet, host: &Topology, relays: &[IpAddr], resolvers: &[I
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::platform::network::topology::tests::route;
+
+    fn route(range: &str, origin: Origin) -> Route {
+        Route::new(range.parse().unwrap(), origin, 2)
+    }
 
     #[test]
     fn the_hosts_own_ranges_relays_and_resolvers_are_obstacles_and_what_the_lan_hands_out_is_not() {

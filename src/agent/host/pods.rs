@@ -3,7 +3,7 @@
 //! The rules match on the input interface, since any machine on the node's LAN can forge a source address.
 
 use crate::{
-    platform::{
+    platform::linux::{
         filter::nftables::terms::{Rule, Step, Verdict},
         network::topology::{Interface, Topology},
     },
@@ -46,7 +46,11 @@ fn is_uplink(interface: &Interface, node: &Locality, host: &Topology) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::platform::network::topology::{Origin, tests::route};
+    use crate::platform::routes::{Origin, Route};
+
+    fn route(range: &str, origin: Origin) -> Route {
+        Route::new(range.parse().unwrap(), origin, 2)
+    }
 
     #[test]
     fn an_interface_with_a_gateway_the_nodes_address_or_a_physical_port_admits_nobody() {

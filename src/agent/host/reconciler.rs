@@ -19,8 +19,8 @@ use super::{
     kernel::Kernel,
 };
 use crate::{
-    agent::{Options, dns::Resolver},
-    platform::{network::topology::Monitor, packets::tun::TunInterface},
+    agent::{Config, dns::Resolver},
+    platform::linux::{network::topology::Monitor, tun::TunInterface},
     service_proxy::Locality,
 };
 
@@ -56,15 +56,15 @@ impl Reconciler {
     /// Sets up the host. It also returns a watch of the ranges that the host reaches without a gateway.
     pub async fn start(
         link: TunInterface,
-        options: &Options,
+        config: &Config,
         node: Option<watch::Receiver<Locality>>,
         resolver: Resolver,
         faults: Faults,
     ) -> anyhow::Result<(Self, watch::Receiver<Vec<IpNet>>)> {
         let dns =
-            node.is_none().then(|| HostDns::start(&link, options, resolver.clone()).map(Mutex::new)).transpose()?;
-        let firewall = Mutex::new(Firewall::new(&link.name, options));
-        let kernel = Kernel::start(link, options, node, resolver.clone()).await?;
+            node.is_none().then(|| HostDns::start(&link, config, resolver.clone()).map(Mutex::new)).transpose()?;
+        let firewall = Mutex::new(Firewall::new(&link.name, config));
+        let kernel = Kernel::start(link, config, node, resolver.clone()).await?;
         let on_link = kernel.on_link.subscribe();
         Ok((Self(Arc::new(Parts { kernel: Mutex::new(kernel), dns, firewall, resolver, faults })), on_link))
     }

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use ipnet::IpNet;
 
 use super::{Attachment, dns::Redirects};
-use crate::{platform::filter::conntrack::Flow, types::scope::EXIT_RESOLVERS};
+use crate::{platform::linux::filter::conntrack::Flow, types::scope::EXIT_RESOLVERS};
 
 pub struct Translations<'a> {
     pub own: Attachment,

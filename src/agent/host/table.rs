@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use super::Attachment;
 use crate::{
     agent::routes::map::{Decision, RouteMap},
-    platform::network::{
+    platform::linux::network::{
         routing::{Entries, Target},
         topology::Topology,
     },

@@ -11,13 +11,12 @@ use std::{
 use anyhow::{Context, bail};
 use serde::de::DeserializeOwned;
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::UnixStream,
+    io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     time::{MissedTickBehavior, interval, timeout},
 };
 
 use super::{
-    Place, Request,
+    Request, SOCKET,
     report::{Pong, Status},
 };
 use crate::{
@@ -26,6 +25,7 @@ use crate::{
         output::{self, Format, list},
         state_home,
     },
+    platform::local_socket,
     types::names::parse_dns_label,
 };
 
@@ -85,9 +85,7 @@ pub async fn ping(PingOptions { name, count, interval: pause, agent }: PingOptio
 impl StatusOptions {
     /// Returns the state directory of the one running agent that the flags select.
     async fn find_agent(&self) -> anyhow::Result<PathBuf> {
-        let usual = || {
-            [state_home::of_root(), state_home::SIDECAR.into()].into_iter().chain(state_home::of_this_user()).collect()
-        };
+        let usual = || state_home::all().collect();
         let homes: BTreeSet<PathBuf> = self.state_dir.clone().map_or_else(usual, |given| [given].into());
         let (mut agents, mut obstacle) = (Vec::new(), None);
         for folder in homes.iter().flat_map(|home| with_subfolders(home)) {
@@ -131,10 +129,9 @@ fn is_absence(error: &anyhow::Error) -> bool {
 
 async fn ask<T: DeserializeOwned>(state_dir: &Path, request: &Request) -> anyhow::Result<T> {
     let exchange = async {
-        let (place, mut reply) = (Place::in_directory(state_dir)?, Vec::new());
-        let mut stream = UnixStream::connect(place.path()).await?;
+        let (mut stream, mut reply) = (local_socket::connect(state_dir, SOCKET).await?, Vec::new());
         stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes()).await?;
-        stream.take(MAX_REPLY_BYTES).read_to_end(&mut reply).await?;
+        BufReader::new(stream.take(MAX_REPLY_BYTES)).read_until(b'\n', &mut reply).await?;
         io::Result::Ok(reply)
     };
     let agent = format!("the agent in {}", state_dir.display());

@@ -1,11 +1,8 @@
 //! Answers `status` and `ping` requests on the agent's socket.
 
 use std::{
-    fs::{self, Permissions},
     io,
     net::IpAddr,
-    os::unix::fs::PermissionsExt,
-    path,
     time::{Duration, Instant},
 };
 
@@ -15,13 +12,12 @@ use ipnet::IpNet;
 use serde::Serialize;
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
-    net::{UnixListener, UnixStream},
     sync::{mpsc, oneshot, watch},
     time::{sleep, timeout},
 };
 
 use super::{
-    Place, Request,
+    Request, SOCKET,
     report::{Path, Peer, Pong, Relay, Route, Status},
 };
 use crate::{
@@ -32,6 +28,7 @@ use crate::{
         relay_connection::RelayConnection,
     },
     command_line::output::millis,
+    platform::local_socket::{Listener, Stream},
     protocol::{control::MemberState, datagram::MTU, path_monitor::Health},
     runtime::{admin::Readiness, tasks::Tasks},
     types::{
@@ -69,15 +66,13 @@ struct Server {
     inquiries: mpsc::Sender<oneshot::Sender<Vec<Relay>>>,
 }
 
-struct Socket(Place, UnixListener);
-
 /// Starts serving the socket. A failure to bind is only logged, since some file systems do not support sockets.
 pub fn serve(member: &LocalMember, tasks: &mut Tasks) -> anyhow::Result<Inquiries> {
     let (inquiries, asked) = mpsc::channel(MAX_CLIENTS);
     let server = Server {
-        network: member.options.network.clone(),
-        name: member.declared.name.clone(),
-        routes: member.options.route.clone(),
+        network: member.config.network.clone(),
+        name: member.config.declared.name.clone(),
+        routes: member.config.routing.own.clone(),
         commands: member.packets.commands.clone(),
         resolver: member.resolver.clone(),
         readiness: member.readiness.clone(),
@@ -87,7 +82,8 @@ pub fn serve(member: &LocalMember, tasks: &mut Tasks) -> anyhow::Result<Inquirie
         is_node: member.is_node,
         inquiries,
     };
-    match Socket::bind(&member.options.state_dir()?) {
+    // This agent holds the directory's lock, so an existing socket is a dead agent's and can be replaced.
+    match Listener::bind(&member.config.state_dir()?, SOCKET) {
         Ok(socket) => tasks.spawn("the status socket", server.run(socket)),
         Err(error) => tracing::warn!("`vpc-dataplane status` will not work: --state-dir takes no socket ({error})"),
     }
@@ -106,38 +102,21 @@ pub fn describe(links: &[RelayConnection], in_use: Option<(LinkId, bool)>) -> Ve
     links.iter().map(relay).collect()
 }
 
-impl Socket {
-    /// This agent holds the directory's lock, so an existing socket is a dead agent's and can be replaced.
-    fn bind(state_dir: &path::Path) -> io::Result<Self> {
-        let place = Place::in_directory(state_dir)?;
-        fs::remove_file(place.path()).ok();
-        let listener = UnixListener::bind(place.path())?;
-        fs::set_permissions(place.path(), Permissions::from_mode(0o600))?;
-        Ok(Self(place, listener))
-    }
-}
-
-impl Drop for Socket {
-    fn drop(&mut self) {
-        fs::remove_file(self.0.path()).ok();
-    }
-}
-
 impl Server {
-    async fn run(self, socket: Socket) -> anyhow::Result<()> {
-        let clients = stream::poll_fn(|context| socket.1.poll_accept(context).map(Some));
-        clients.for_each_concurrent(MAX_CLIENTS, |client| self.attend(client.map(|(stream, _)| stream))).await;
+    async fn run(self, socket: Listener) -> anyhow::Result<()> {
+        let clients = stream::unfold(socket, |mut socket| async { Some((socket.accept().await, socket)) });
+        clients.for_each_concurrent(MAX_CLIENTS, |client| self.attend(client)).await;
         Ok(())
     }
 
-    async fn attend(&self, client: io::Result<UnixStream>) {
+    async fn attend(&self, client: io::Result<Stream>) {
         match client {
             Ok(stream) => drop(timeout(CLIENT_TIMEOUT, self.answer(stream)).await),
             Err(_) => sleep(ACCEPT_RETRY).await,
         }
     }
 
-    async fn answer(&self, mut stream: UnixStream) -> io::Result<()> {
+    async fn answer(&self, mut stream: Stream) -> io::Result<()> {
         let mut line = Vec::new();
         BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_until(b'\n', &mut line).await?;
         let reply = match serde_json::from_slice(&line) {

@@ -3,11 +3,11 @@
 //! The kernel nearly always delivers a packet to the thread that owns its peer. The other packets, such as a flow's
 //! first, are handed over.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::net::SocketAddr;
 
 use tokio::sync::mpsc;
 
-use crate::{platform::packets::poll::Waker, protocol::frame, types::address::Index};
+use crate::{platform::packets::inputs::Waker, protocol::frame, types::address::Index};
 
 /// Each thread queues at most this many handoffs, of up to 64 KiB each.
 const MAX_HANDOFFS: usize = 64;
@@ -37,7 +37,7 @@ pub struct Shards {
 
 struct Shard {
     handoffs: mpsc::Sender<Handoff>,
-    waker: Arc<Waker>,
+    waker: Waker,
     /// This holds the handoff that is being filled, and its packet count.
     open: Option<(Handoff, usize)>,
 }
@@ -49,7 +49,7 @@ pub fn owner_of(peer: Index, threads: usize) -> usize {
 }
 
 impl Shards {
-    pub fn for_each(wakers: &[Arc<Waker>]) -> Vec<Self> {
+    pub fn for_each(wakers: &[Waker]) -> Vec<Self> {
         let (senders, receivers): (Vec<_>, Vec<_>) = wakers.iter().map(|_| mpsc::channel(MAX_HANDOFFS)).unzip();
         let shards = || {
             senders.iter().zip(wakers).map(|(handoffs, waker)| Shard {

@@ -2,7 +2,6 @@
 
 use std::{
     net::SocketAddr,
-    os::fd::AsFd,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -20,9 +19,9 @@ use super::{
 };
 use crate::{
     platform::packets::{
-        poll::{self, Waker},
-        tun::{Deleted, ReadError},
-        udp::{Path, PortReader, ReceiveBatch, Socket},
+        Deleted, ReadError,
+        inputs::Waker,
+        udp::{Path, ReceiveBatch, Socket},
     },
     protocol::{
         datagram::{HEADER_BYTES, Header, MAX_DATAGRAM_BYTES, Type},
@@ -42,9 +41,8 @@ const BUSY: Duration = Duration::from_secs(2);
 const READ_BUDGET: usize = 64;
 
 pub struct Worker {
-    pub port_reader: PortReader,
     pub socket: Arc<Socket>,
-    pub waker: Arc<Waker>,
+    pub waker: Waker,
     pub inbox: mpsc::Receiver<Command>,
     pub outbox: mpsc::Sender<Request>,
     pub shards: Shards,
@@ -75,7 +73,6 @@ impl Worker {
         let mut datagrams = ReceiveBatch::default();
         let (mut last_tick, mut last_probe) = (Instant::now(), Instant::now());
         while !self.inbox.is_closed() {
-            let sources = [self.waker.as_fd(), self.port_reader.as_fd()];
             let is_waiting = self.prober.as_ref().is_some_and(|prober| prober.uplinks.is_waiting());
             let pause = if self.is_busy(last_probe) || is_waiting {
                 FAST_TICK
@@ -86,20 +83,16 @@ impl Worker {
             };
             let limit = pause.saturating_sub(last_probe.elapsed());
             // While the engine awaits services, the host's packets stay in the device's queue.
-            let [woken, from_network, from_host] = if self.engine.awaits_services {
-                poll::readable(sources, limit).map(|[woken, from_network]| [woken, from_network, false])?
-            } else {
-                device.wait(sources, limit)?
-            };
+            let ready = device.wait(!self.engine.awaits_services, limit)?;
             let now = Instant::now();
             let was_busy = self.is_busy(now);
-            if woken {
+            if ready.waker {
                 self.take_mail(&mut device, now);
             }
-            if from_network {
+            if ready.socket {
                 self.read_socket(&mut device, &mut datagrams, now)?;
             }
-            if from_host {
+            if ready.device {
                 self.read_device(&mut device, now)?;
             }
             if now - last_probe >= pause {
@@ -240,7 +233,8 @@ impl Worker {
     }
 
     fn read_socket(&mut self, device: &mut impl Device, batch: &mut ReceiveBatch, now: Instant) -> anyhow::Result<()> {
-        for (from, run, size) in self.port_reader.receive(batch, false).context("cannot receive UDP")? {
+        device.receive_datagrams(batch).context("cannot receive UDP")?;
+        for (from, run, size) in batch.runs() {
             run.chunks(size).for_each(|datagram| self.receive(Some(from.remote), datagram, device, now));
         }
         self.flush_packets(device);

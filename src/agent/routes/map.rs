@@ -11,7 +11,7 @@ use ipnet::IpNet;
 
 use super::RouteOptions;
 use crate::{
-    platform::network::topology::{Origin, Route},
+    platform::routes::{Origin, Route},
     types::{
         address::is_default,
         scope::{EXIT_RESOLVERS, PRIVATE, is_private},
@@ -205,7 +205,10 @@ mod tests {
     use Origin::{Advertised, Configured, Link};
 
     use super::*;
-    use crate::platform::network::topology::tests::route;
+
+    fn route(range: &str, origin: Origin) -> Route {
+        Route::new(range.parse().unwrap(), origin, 2)
+    }
 
     fn map(has_exit: bool, offered: &[&str], host: &[(&str, Origin)]) -> RouteMap {
         let exit_node = has_exit.then(|| "edge".to_owned());

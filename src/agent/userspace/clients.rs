@@ -6,10 +6,13 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use nix::unistd::geteuid;
 use parking_lot::Mutex;
 
-use crate::{platform::ports::socket_owner::SocketOwners, runtime::logging::LogOnce, types::transport::Protocol};
+use crate::{
+    platform::ports::{SocketOwners, User},
+    runtime::logging::LogOnce,
+    types::transport::Protocol,
+};
 
 pub enum Clients {
     /// The listener serves anybody who can reach it.
@@ -26,7 +29,7 @@ pub enum Kind {
 }
 
 pub struct OwnUser {
-    user: u32,
+    user: User,
     kind: Kind,
     server: SocketAddr,
     /// Error messages suggest this flag, which would serve every user.
@@ -39,15 +42,16 @@ impl Clients {
     /// Restricts a listener to this process's user. Fails if the kernel cannot report a socket's owner, since every
     /// client would then be refused.
     pub fn own_user(kind: Kind, protocol: Protocol, server: SocketAddr, cure: String) -> anyhow::Result<Self> {
-        let user = geteuid().as_raw();
         let open = || {
             let mut owners = SocketOwners::open()?;
-            ensure!(user_of_new_socket(&mut owners, protocol)? == Some(user), "it has no sock_diag for {protocol:?}");
+            let found = user_of_new_socket(&mut owners, protocol)?;
+            ensure!(found == Some(owners.own_user()), "it has no sock_diag for {protocol:?}");
             Ok(owners)
         };
         let owners = open().with_context(|| {
             format!("the kernel does not say which user connects to {server}; to serve every user, pass {cure}")
         })?;
+        let user = owners.own_user();
         Ok(Self::OwnUser(OwnUser { user, kind, server, cure, owners: owners.into(), log_once: Mutex::default() }))
     }
 
@@ -71,35 +75,34 @@ impl Clients {
     /// Returns whether the client may get a reply. It logs nothing, since the client may simply have exited.
     pub fn admits_reply(&self, client: SocketAddr) -> bool {
         let Self::OwnUser(own) = self else { return true };
-        own.user_of(Protocol::Udp, client).is_some_and(|client| own.serves(client))
+        own.user_of(Protocol::Udp, client).is_some_and(|client| own.serves(&client))
     }
 }
 
 impl OwnUser {
-    fn user_of(&self, protocol: Protocol, client: SocketAddr) -> Option<u32> {
+    fn user_of(&self, protocol: Protocol, client: SocketAddr) -> Option<User> {
         self.owners.lock().user_of(protocol, client, self.server).ok().flatten()
     }
 
-    fn serves(&self, client: u32) -> bool {
-        client == self.user || client == 0 && self.kind == Kind::Forward
+    fn serves(&self, client: &User) -> bool {
+        *client == self.user || client.is_root() && self.kind == Kind::Forward
     }
 
-    fn admit(&self, client: Option<u32>) -> Result<(), String> {
+    fn admit(&self, client: Option<User>) -> Result<(), String> {
         let Self { user, server, cure, .. } = self;
         let who = match client {
-            Some(client) if self.serves(client) => return Ok(()),
+            Some(client) if self.serves(&client) => return Ok(()),
             None if self.kind == Kind::Forward => return Ok(()),
-            Some(client) => format!("user {client}"),
+            Some(client) => client.to_string(),
             None => "a client that closed its socket before its user could be checked".to_owned(),
         };
-        let refusal =
-            format!("refused {who}: {server} serves only user {user}; to serve every user, give the agent {cure}");
+        let refusal = format!("refused {who}: {server} serves only {user}; to serve every user, give the agent {cure}");
         self.log_once.lock().raise(&refusal);
         Err(refusal)
     }
 }
 
-fn user_of_new_socket(owners: &mut SocketOwners, protocol: Protocol) -> io::Result<Option<u32>> {
+fn user_of_new_socket(owners: &mut SocketOwners, protocol: Protocol) -> io::Result<Option<User>> {
     let any_port = (Ipv4Addr::LOCALHOST, 0);
     if protocol == Protocol::Tcp {
         let listener = TcpListener::bind(any_port)?;

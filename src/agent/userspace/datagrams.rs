@@ -20,7 +20,11 @@ use super::{
     metrics::{Cause, ConnectionMetrics, Direction},
     stack::{Flow, Inbox, MAX_FLOWS},
 };
-use crate::{agent::packets::DropReason, platform::packets::udp::receive_from, runtime::tasks::unless};
+use crate::{
+    agent::packets::DropReason,
+    platform::packets::udp::{is_too_large, receive_from},
+    runtime::tasks::unless,
+};
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 
@@ -76,9 +80,7 @@ pub async fn relay(mut a: End, mut b: End, tally: &ConnectionMetrics) -> bool {
         };
         match to.send(&payload).await {
             // A datagram from IPv6 may not fit IPv4, whose largest payload is 20 bytes smaller.
-            Err(error) if error.raw_os_error() == Some(nix::libc::EMSGSIZE) => {
-                tally.drops.count(DropReason::TooLarge, 1)
-            }
+            Err(error) if is_too_large(&error) => tally.drops.count(DropReason::TooLarge, 1),
             sent => sent?,
         }
         io::Result::Ok(())

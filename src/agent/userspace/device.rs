@@ -1,42 +1,30 @@
 //! Adapts the stack to the packet loop's `Device`. The connections' tasks run while the loop waits.
 
-use std::{
-    future::poll_fn,
-    io,
-    os::fd::{BorrowedFd, OwnedFd},
-    time::Duration,
-};
+use std::{future::poll_fn, io, time::Duration};
 
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    runtime::Runtime,
-    task::yield_now,
-    time::sleep,
-};
+use tokio::{runtime::Runtime, task::yield_now, time::sleep};
 
 use super::stack::{Outbox, Stack};
 use crate::{
     agent::packets::Device,
-    platform::packets::{coalesce::WriteBatch, poll, tun::ReadError},
+    platform::packets::{
+        ReadError,
+        coalesce::WriteBatch,
+        inputs::{Inputs, Ready},
+        udp::ReceiveBatch,
+    },
 };
 
 pub struct StackDevice {
     stack: Stack,
     batch: Outbox,
-    /// These only end a wait. The runtime is edge-triggered and the loop may leave data unread, so `wait` polls too.
-    others: [AsyncFd<OwnedFd>; 2],
+    inputs: Box<dyn Inputs>,
     runtime: Runtime,
 }
 
 impl StackDevice {
-    pub fn new(runtime: Runtime, stack: Stack, [first, second]: [BorrowedFd; 2]) -> io::Result<Self> {
-        let _inside = runtime.enter();
-        #[allow(
-            deprecated,
-            reason = "it is unsound only for a descriptor that may close meanwhile, and this one is owned"
-        )]
-        let watch = |source: BorrowedFd| AsyncFd::with_interest(source.try_clone_to_owned()?, Interest::READABLE);
-        Ok(Self { stack, batch: Outbox::default(), others: [watch(first)?, watch(second)?], runtime })
+    pub fn new(runtime: Runtime, stack: Stack, inputs: Box<dyn Inputs>) -> Self {
+        Self { stack, batch: Outbox::default(), inputs, runtime }
     }
 }
 
@@ -45,23 +33,26 @@ impl Device for StackDevice {
         false
     }
 
-    fn wait(&mut self, others: [BorrowedFd; 2], limit: Duration) -> io::Result<[bool; 3]> {
-        let Self { stack, others: [first, second], runtime, .. } = &*self;
+    fn wait(&mut self, includes_device: bool, limit: Duration) -> io::Result<Ready> {
+        let Self { stack, inputs, runtime, .. } = self;
+        let until_due = || if includes_device { stack.until_due() } else { Duration::MAX };
         runtime.block_on(async {
             // Yielding lets the tasks run however busy the loop is.
             yield_now().await;
-            let mut readable = poll::readable(others, Duration::ZERO)?;
-            if readable == [false; 2] && !stack.until_due().is_zero() {
-                tokio::select! {
-                    ready = first.readable() => ready?.clear_ready(),
-                    ready = second.readable() => ready?.clear_ready(),
-                    () = poll_fn(|context| stack.poll_stirred(context)) => {}
-                    () = sleep(limit.min(stack.until_due())) => {}
-                }
-                readable = poll::readable(others, Duration::ZERO)?;
-            }
-            Ok([readable[0], readable[1], stack.until_due().is_zero()])
+            let pause = limit.min(until_due());
+            let ready = tokio::select! {
+                biased;
+                ready = poll_fn(|context| inputs.poll_ready(context)) => ready?,
+                () = std::future::ready(()), if pause.is_zero() => Ready::default(),
+                () = poll_fn(|context| stack.poll_stirred(context)), if includes_device => Ready::default(),
+                () = sleep(pause) => Ready::default(),
+            };
+            Ok(Ready { device: until_due().is_zero(), ..ready })
         })
+    }
+
+    fn receive_datagrams(&mut self, batch: &mut ReceiveBatch) -> io::Result<()> {
+        self.inputs.receive(batch)
     }
 
     fn read(&mut self) -> Result<impl Iterator<Item = &[u8]>, ReadError> {

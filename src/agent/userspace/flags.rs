@@ -1,4 +1,4 @@
-//! The command-line flags of userspace mode.
+//! The settings of userspace mode, and the command-line flags that give them.
 
 use std::{collections::HashMap, str::FromStr};
 
@@ -13,23 +13,26 @@ use crate::command_line::{
 
 const PROXY_PORT: u16 = 1080;
 
-#[derive(clap::Args, Clone, Debug, Default)]
+#[derive(clap::Args, Debug, Default)]
 pub struct Flags {
     /// Use no TUN device and no capability: programs reach the network through a proxy and forwarded ports
     #[arg(long = "userspace", env = "VPC_USERSPACE")]
-    pub enabled: bool,
+    enabled: bool,
     /// With --userspace: serves the SOCKS5 and HTTP proxy to every user [default: 127.0.0.1:1080 for this user only; none with --forward or --expose]
     #[arg(long, env = "VPC_SOCKS_ADDR", value_name = "ADDR")]
-    pub(super) socks_addr: Option<ListenAddr>,
+    socks_addr: Option<ListenAddr>,
     /// With --userspace: carries a local port to a name or address, for this user only unless ADDR is given; may be repeated
     #[arg(long, env = "VPC_FORWARD", value_delimiter = ',', value_name = "[ADDR:]PORT=NAME:PORT[/udp]")]
-    pub(super) forward: Vec<ForwardFlag>,
+    forward: Vec<ForwardFlag>,
     /// With --userspace: lets members reach this port of this host; may be repeated
     #[arg(long, env = "VPC_EXPOSE", value_delimiter = ',', value_name = "PORT[/tcp|/udp]")]
     expose: Vec<Exposure>,
     /// As --expose, but not to a server that listens only on loopback; for a pod's declared ports
     #[arg(long, env = "VPC_EXPOSE_DECLARED", value_delimiter = ',', value_name = "PORT[/tcp|/udp]")]
     expose_declared: Vec<Exposure>,
+    /// With --userspace: use the packet loop of macOS and Windows, which needs no BPF and has no offloads
+    #[arg(long, env = "VPC_PORTABLE_IO")]
+    portable_io: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -50,26 +53,46 @@ impl FromStr for ForwardFlag {
 
 pub type Exposed = HashMap<(Protocol, u16), Reach>;
 
+#[derive(Clone, Default)]
+pub struct Config {
+    pub(super) proxy: Option<ListenAddr>,
+    /// Whether the user has chosen the proxy's address, in which case it serves every user.
+    pub(super) has_proxy_address: bool,
+    pub(super) forwards: Vec<ForwardFlag>,
+    pub(super) exposed: Exposed,
+    pub(super) is_sidecar: bool,
+    pub(super) has_portable_io: bool,
+}
+
 impl Flags {
-    pub fn check(&self) -> anyhow::Result<()> {
+    /// Returns `None` without `--userspace`.
+    pub fn config(&self, is_sidecar: bool) -> anyhow::Result<Option<Config>> {
         let given = [
             ("--socks-addr", self.socks_addr.is_some()),
             ("--forward", !self.forward.is_empty()),
             ("--expose", !self.expose.is_empty()),
             ("--expose-declared", !self.expose_declared.is_empty()),
+            ("--portable-io", self.portable_io),
         ];
         for (flag, is_given) in given {
             ensure!(self.enabled || !is_given, "{flag} works only in userspace mode: add --userspace, or leave it out");
         }
-        Ok(())
+        Ok(self.enabled.then(|| Config {
+            proxy: self.proxy(),
+            has_proxy_address: self.socks_addr.is_some(),
+            forwards: self.forward.clone(),
+            exposed: self.exposed(is_sidecar),
+            is_sidecar,
+            has_portable_io: self.portable_io,
+        }))
     }
 
-    pub(super) fn proxy(&self) -> Option<ListenAddr> {
+    fn proxy(&self) -> Option<ListenAddr> {
         let has_ports = !(self.forward.is_empty() && self.expose.is_empty() && self.expose_declared.is_empty());
         self.socks_addr.or((!has_ports).then_some(on_loopback(PROXY_PORT)))
     }
 
-    pub(super) fn exposed(&self, is_sidecar: bool) -> Exposed {
+    fn exposed(&self, is_sidecar: bool) -> Exposed {
         let named = if is_sidecar { Reach::Loopback } else { Reach::LoopbackFromAnySource };
         let mut exposed = Exposed::new();
         for (exposures, reach) in [(&self.expose_declared, Reach::OwnAddress), (&self.expose, named)] {
@@ -102,7 +125,7 @@ mod tests {
         let flags = Flags { expose, ..Flags::default() };
         let expected = [(Protocol::Tcp, 80), (Protocol::Udp, 80), (Protocol::Udp, 53), (Protocol::Tcp, 22)];
         assert_eq!(flags.exposed(true), expected.map(|port| (port, Reach::Loopback)).into());
-        assert!(flags.check().is_err());
+        assert!(flags.config(false).is_err());
         for text in ["", "0", "65536", "http", "80/", "80-90"] {
             assert!(text.parse::<Exposure>().is_err(), "{text}");
         }

@@ -5,7 +5,7 @@ use std::{collections::HashSet, net::SocketAddr, sync::Arc};
 use parking_lot::Mutex;
 
 use super::flags::Protocol;
-use crate::platform::ports::sockets::{self, Socket};
+use crate::platform::ports::{self, Backlog};
 
 #[derive(Clone, Default)]
 pub struct InTransit(Arc<Mutex<State>>);
@@ -46,21 +46,21 @@ impl InTransit {
         if self.0.lock().listeners.is_empty() {
             return 0;
         }
-        let (tcp, udp) = (sockets::tcp(), sockets::udp());
+        let (tcp, udp) = (ports::backlogs(Protocol::Tcp.into()), ports::backlogs(Protocol::Udp.into()));
         self.0.lock().count(&tcp, &udp)
     }
 }
 
 impl State {
-    fn count(&self, tcp: &[Socket], udp: &[Socket]) -> usize {
-        let is_unread = |protocol, socket: &Socket| {
+    fn count(&self, tcp: &[Backlog], udp: &[Backlog]) -> usize {
+        let is_unread = |protocol, socket: &Backlog| {
             let serves = |listener: &SocketAddr| {
                 listener.port() == socket.local.port()
                     && (listener.ip().is_unspecified() || listener.ip().to_canonical() == socket.local.ip())
             };
-            socket.unread > 0 && self.listeners.iter().any(|(kind, listener)| *kind == protocol && serves(listener))
+            socket.has_unread && self.listeners.iter().any(|(kind, listener)| *kind == protocol && serves(listener))
         };
-        let is_unsent = |socket: &Socket| socket.is_sending() && self.direct.contains(&[socket.local, socket.remote]);
+        let is_unsent = |socket: &Backlog| socket.has_unsent && self.direct.contains(&[socket.local, socket.remote]);
         let streams = tcp.iter().filter(|socket| is_unread(Protocol::Tcp, socket) || is_unsent(socket));
         self.dials + streams.count() + udp.iter().filter(|socket| is_unread(Protocol::Udp, socket)).count()
     }

@@ -20,13 +20,13 @@ use super::{
     datagrams,
     destination::Destination,
     dialer::Dialer,
-    flags::{Forward, ForwardFlag, Protocol},
-    http, is_sidecar,
+    flags::{Config, Forward, ForwardFlag, Protocol},
+    http,
     metrics::Failure,
     socks,
     stream::{Stream, splice},
 };
-use crate::{agent::Options, runtime::logging::LogOnce, types::transport};
+use crate::{runtime::logging::LogOnce, types::transport};
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
@@ -61,27 +61,30 @@ pub struct Target {
 }
 
 impl Listeners {
-    pub fn bind(options: &Options) -> anyhow::Result<Self> {
-        let (flags, is_sidecar) = (&options.userspace, is_sidecar(options));
+    pub fn bind(config: &Config) -> anyhow::Result<Self> {
         let advice = |address, flag| format!("cannot listen on {address}; choose another {flag}");
         let clients = |has_address, kind, protocol, address, cure| {
-            if has_address || is_sidecar { Ok(Clients::All) } else { Clients::own_user(kind, protocol, address, cure) }
+            if has_address || config.is_sidecar {
+                Ok(Clients::All)
+            } else {
+                Clients::own_user(kind, protocol, address, cure)
+            }
         };
         let mut listeners = Self { proxy: None, tcp: Vec::new(), udp: Vec::new() };
-        if let Some(local) = flags.proxy() {
+        if let Some(local) = config.proxy {
             let socket = local.tcp().with_context(|| advice(local, "--socks-addr"))?.into_std()?;
             let address = socket.local_addr()?;
             let port = address.port();
             ensure!(
-                !flags.exposed(is_sidecar).contains_key(&(Protocol::Tcp, port)),
+                !config.exposed.contains_key(&(Protocol::Tcp, port)),
                 "--expose {port} is the proxy's port, and would let every member act as this host: leave it out, or choose another --socks-addr"
             );
             warn_if_open("--socks-addr", address);
             let cure = format!("--socks-addr {address}");
-            let clients = clients(flags.socks_addr.is_some(), Kind::Proxy, transport::Protocol::Tcp, address, cure)?;
+            let clients = clients(config.has_proxy_address, Kind::Proxy, transport::Protocol::Tcp, address, cure)?;
             listeners.proxy = Some(Listener { socket, address, clients });
         }
-        for ForwardFlag { forward: Forward { local, to, protocol }, has_address } in &flags.forward {
+        for ForwardFlag { forward: Forward { local, to, protocol }, has_address } in &config.forwards {
             let address = if *protocol == Protocol::Tcp {
                 let socket = local.tcp().with_context(|| advice(*local, "--forward"))?.into_std()?;
                 let (address, cure) = (socket.local_addr()?, format!("--forward {local}={to}"));

@@ -5,10 +5,12 @@ use std::{
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
 };
 
-use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
 
-use crate::platform::{network::interfaces, packets::udp::receive_from};
+use crate::{
+    platform::{interfaces, packets::udp::receive_from, ports, socket_options},
+    types::transport::{Family, Protocol},
+};
 
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
@@ -54,9 +56,38 @@ fn attempts(own: &[IpAddr], reach: Reach, port: u16) -> Vec<Attempt> {
     }
 }
 
+/// Lists the address pairs for a system on which only loopback reaches loopback, and a refusal is slow or silent. Those
+/// with a known listener come first. Loopback is the source only if the server listens nowhere else.
+fn attempts_by_listeners(own: &[IpAddr], reach: Reach, port: u16, listeners: &[SocketAddr]) -> Vec<Attempt> {
+    let mut all = attempts(own, Reach::OwnAddress, port);
+    if reach == Reach::LoopbackFromAnySource {
+        all.extend(LOOPBACK.map(|from| Attempt { from, to: (from, port).into() }));
+    }
+    let listens_at = |address: IpAddr| listeners.iter().any(|listener| *listener == (address, port).into());
+    all.sort_by_key(|Attempt { to, .. }| {
+        let has_wildcard = listens_at(Family::of(to.ip()).everything().addr());
+        match (to.ip().is_loopback(), listens_at(to.ip())) {
+            (true, true) if !has_wildcard => 0,
+            (false, is_exact) if is_exact || has_wildcard => 1,
+            (false, _) => 2,
+            (true, _) => 3,
+        }
+    });
+    all
+}
+
+fn attempts_here(protocol: Protocol, reach: Reach, port: u16) -> Vec<Attempt> {
+    let own = interfaces::addresses();
+    if socket_options::CAN_TRY_LOCAL_ADDRESSES {
+        attempts(&own, reach, port)
+    } else {
+        attempts_by_listeners(&own, reach, port, &ports::listeners(protocol))
+    }
+}
+
 pub async fn connect(port: u16, reach: Reach) -> io::Result<TcpStream> {
     let mut failure = None;
-    for Attempt { from, to } in attempts(&interfaces::addresses(), reach, port) {
+    for Attempt { from, to } in attempts_here(Protocol::Tcp, reach, port) {
         // Loopback is the source only after refusals. A member could provoke other errors, such as port exhaustion, in
         // order to appear as loopback.
         if from.is_loopback() && failure.is_some() {
@@ -64,8 +95,7 @@ pub async fn connect(port: u16, reach: Reach) -> io::Result<TcpStream> {
         }
         let connected = async {
             let socket = if from.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-            // This lets `connect` choose the source port, since it can reuse more ports than `bind`.
-            setsockopt(&socket, sockopt::IpBindAddressNoPort, &true).ok();
+            socket_options::choose_port_late(&socket);
             socket.bind((from, 0).into())?;
             socket.connect(to).await
         };
@@ -87,7 +117,7 @@ pub struct LocalFlow {
 
 impl LocalFlow {
     pub async fn open(port: u16, reach: Reach) -> io::Result<Self> {
-        Self::open_next(attempts(&interfaces::addresses(), reach, port).into_iter()).await
+        Self::open_next(attempts_here(Protocol::Udp, reach, port).into_iter()).await
     }
 
     /// Opens a socket for the next attempt. It is left unconnected, because a server on the wildcard address replies
@@ -95,10 +125,7 @@ impl LocalFlow {
     async fn open_next(mut untried: std::vec::IntoIter<Attempt>) -> io::Result<Self> {
         let attempt = untried.next().ok_or(ErrorKind::ConnectionRefused)?;
         let socket = UdpSocket::bind((attempt.from, 0)).await?;
-        match attempt.from {
-            IpAddr::V4(_) => setsockopt(&socket, sockopt::Ipv4RecvErr, &true)?,
-            IpAddr::V6(_) => setsockopt(&socket, sockopt::Ipv6RecvErr, &true)?,
-        }
+        socket_options::report_icmp_errors(&socket)?;
         Ok(Self { socket, attempt, untried })
     }
 
@@ -133,6 +160,23 @@ mod tests {
         let own: Vec<_> = own.iter().map(|address| address.parse().unwrap()).collect();
         let pairs = attempts(&own, reach, 80).into_iter().map(|Attempt { from, to }| format!("{from}>{}", to.ip()));
         pairs.collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn by_listeners_loopback_comes_first_only_for_a_server_that_listens_nowhere_else() {
+        let own = ["127.0.0.1", "10.0.0.2", "fd00::2"].map(|address| address.parse().unwrap());
+        for (listeners, reach, expected) in [
+            (&["127.0.0.1:80"][..], Reach::LoopbackFromAnySource, "127.0.0.1"),
+            (&["[::1]:80", "10.0.0.2:80"], Reach::LoopbackFromAnySource, "::1"),
+            (&["0.0.0.0:80", "127.0.0.1:80"], Reach::LoopbackFromAnySource, "10.0.0.2"),
+            (&["[::]:80", "127.0.0.1:81"], Reach::LoopbackFromAnySource, "fd00::2"),
+            (&[], Reach::LoopbackFromAnySource, "10.0.0.2"),
+            (&["127.0.0.1:80"], Reach::OwnAddress, "10.0.0.2"),
+        ] {
+            let listeners = Vec::from_iter(listeners.iter().map(|listener| listener.parse().unwrap()));
+            let Attempt { from, to } = attempts_by_listeners(&own, reach, 80, &listeners)[0];
+            assert_eq!([from, to.ip()].map(|address| address.to_string()), [expected; 2], "{listeners:?}");
+        }
     }
 
     #[test]

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     agent::dns::{Exchange, Resolver, Transport, read_framed, write_framed, zone::Servers},
-    platform::dns::resolver,
+    platform::{dns::resolver, hosts_file},
 };
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
@@ -33,7 +33,7 @@ pub async fn resolve(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Fai
     if servers == Servers::OfHost && !is_searched {
         return ask_host(name).await;
     }
-    let listed = resolver::in_hosts_file(bare);
+    let listed = hosts_file::addresses_of(bare);
     if !listed.is_empty() {
         return Ok(listed);
     }

@@ -47,7 +47,7 @@ use super::{
 };
 use crate::{
     agent::packets::DropReason,
-    platform::{packets::coalesce::WriteBatch, ports::sockets::Unfinished},
+    platform::{packets::coalesce::WriteBatch, ports::Unfinished},
 };
 
 /// Each direction has its own limit, so that members cannot use up the flows that local programs need.

@@ -4,13 +4,16 @@
 
 use std::ops::Range;
 
-use tun_rs::{VIRTIO_NET_HDR_LEN, checksum};
-
-use crate::protocol::{
-    access::TCP,
-    ip::{ACK, IpPacket, PSH, TcpHeader},
+use crate::{
+    platform::system::checksum,
+    protocol::{
+        access::TCP,
+        ip::{ACK, IpPacket, PSH, TcpHeader},
+    },
 };
 
+/// The size of `struct virtio_net_hdr`.
+const VIRTIO_NET_HDR_LEN: usize = 10;
 const LARGEST_PACKET: usize = 65_535;
 
 /// A batch of packets to be written to the TUN device.
@@ -167,7 +170,7 @@ fn pseudo_header_sum(packet: &[u8], tcp_start: usize) -> u16 {
     checksum(&packet[addresses], u64::from(TCP) + (packet.len() - tcp_start) as u64)
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use tun_rs::{VirtioNetHdr, gso_split};
 

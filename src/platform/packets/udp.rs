@@ -1,14 +1,10 @@
 //! Receives UDP datagrams in batches with GRO and recvmmsg, and sends them with GSO.
 
-mod lanes;
-mod port_reader;
 mod single;
-mod steering;
 
 use std::{
     io::{self, IoSliceMut},
     net::{IpAddr, SocketAddr, UdpSocket},
-    os::fd::{AsFd, BorrowedFd},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -16,14 +12,11 @@ use std::{
     time::Duration,
 };
 
-use nix::{
-    libc::{EINVAL, EIO, EMSGSIZE},
-    sys::socket::{setsockopt, sockopt},
-};
-use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
+pub use quinn_udp::is_msg_size_err as is_too_large;
+use quinn_udp::{RecvMeta, Transmit, UdpSockRef, UdpSocketState};
 
-pub use self::{port_reader::PortReader, single::receive_from, steering::Reader};
-use super::poll;
+pub use self::single::receive_from;
+use crate::platform::socket_options;
 
 /// GRO can deliver this many bytes at once.
 const RECEIVE_BYTES: usize = 1 << 16;
@@ -44,9 +37,9 @@ pub struct Path {
 }
 
 pub struct Socket {
-    socket: UdpSocket,
+    pub(crate) socket: UdpSocket,
     state: UdpSocketState,
-    dual_stack: bool,
+    pub(crate) dual_stack: bool,
     /// The most datagrams in one send. It is kept here because `state` lowers its count permanently after an error.
     segments: usize,
     /// Whether the kernel refused GSO for the latest batch.
@@ -54,15 +47,13 @@ pub struct Socket {
 }
 
 impl Socket {
-    fn new(socket: UdpSocket, offload: bool) -> io::Result<Arc<Self>> {
+    pub(crate) fn new(socket: UdpSocket, offload: bool) -> io::Result<Arc<Self>> {
         let state = UdpSocketState::new((&socket).into())?;
         if !offload {
-            setsockopt(&socket, sockopt::UdpGroSegment, &false).ok();
+            socket_options::turn_off_gro(&socket);
         }
-        if setsockopt(&socket, sockopt::RcvBufForce, &SOCKET_BUFFER_BYTES).is_err() {
+        if socket_options::force_buffer_sizes(&socket, SOCKET_BUFFER_BYTES).is_err() {
             state.set_recv_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES).ok();
-        }
-        if setsockopt(&socket, sockopt::SndBufForce, &SOCKET_BUFFER_BYTES).is_err() {
             state.set_send_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES).ok();
         }
         let (dual_stack, segments) =
@@ -74,16 +65,13 @@ impl Socket {
         Ok(self.socket.local_addr()?.port())
     }
 
-    /// Fills `batch` without blocking.
-    fn receive(&self, batch: &mut ReceiveBatch) -> io::Result<()> {
+    /// Fills `batch` without blocking, through any handle to this socket. Fails with `WouldBlock` if nothing waits.
+    pub(crate) fn receive(&self, handle: UdpSockRef, batch: &mut ReceiveBatch) -> io::Result<()> {
         let mut slots = batch.slots.each_mut().map(|slot| IoSliceMut::new(slot));
-        batch.filled = match self.state.recv((&self.socket).into(), &mut slots, &mut batch.meta) {
-            Ok(filled) => filled,
-            // An ICMP error for an earlier send can surface here. It does not mean that the socket is broken.
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock || is_about_a_path(&error) => 0,
-            Err(error) => return Err(error),
-        };
-        Ok(())
+        let received = self.state.recv(handle, &mut slots, &mut batch.meta);
+        batch.filled = *received.as_ref().unwrap_or(&0);
+        // An ICMP error for an earlier send can surface here. It does not mean that the socket is broken.
+        received.map(drop).or_else(|error| if is_about_a_path(&error) { Ok(()) } else { Err(error) })
     }
 
     /// Sends consecutive datagrams, each of `size` bytes except perhaps the last. Returns how many were lost.
@@ -96,12 +84,11 @@ impl Socket {
     /// each batch may take a different route.
     fn send_batch(&self, path: Path, batch: &[u8], size: usize) -> usize {
         let (count, outcome) = (batch.len().div_ceil(size), self.send_once(path, batch, size));
-        let is_about_form = |error: &io::Error| matches!(error.raw_os_error(), Some(EIO | EINVAL | EMSGSIZE));
         match outcome {
             Ok(()) if count > 1 && self.is_gso_refused.load(Relaxed) => self.is_gso_refused.store(false, Relaxed),
             Ok(()) => {}
             // The route may not support GSO, or only the last, shorter datagram may fit its MTU.
-            Err(error) if count > 1 && is_about_form(&error) => {
+            Err(error) if count > 1 && socket_options::is_refusal_of_gso(&error) => {
                 let lost = batch.chunks(size).filter(|datagram| self.send_once(path, datagram, size).is_err()).count();
                 self.is_gso_refused.fetch_or(lost == 0, Relaxed);
                 return lost;
@@ -120,39 +107,53 @@ impl Socket {
         let transmit = Transmit { destination, ecn: None, contents, segment_size, src_ip: path.local };
         let send = || self.state.try_send((&self.socket).into(), &transmit);
         match send() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock && poll::writable(self.as_fd(), SEND_PATIENCE)? => {
+            Err(error)
+                if error.kind() == io::ErrorKind::WouldBlock
+                    && socket_options::wait_for_room(&self.socket, SEND_PATIENCE)? =>
+            {
                 send()
             }
             result => result,
         }
     }
 
-    fn gso_segments(&self) -> usize {
+    pub(crate) fn receive_buffer_bytes(&self) -> usize {
+        self.state.recv_buffer_size((&self.socket).into()).unwrap_or(0)
+    }
+
+    pub(crate) fn gso_segments(&self) -> usize {
         if self.is_gso_refused.load(Relaxed) { 1 } else { self.segments }
     }
 }
 
-impl AsFd for Socket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-}
-
 fn is_about_a_path(error: &io::Error) -> bool {
-    use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
-    matches!(error.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable)
-        || quinn_udp::is_msg_size_err(error)
+    use io::ErrorKind::{ConnectionRefused, ConnectionReset, HostUnreachable, NetworkUnreachable};
+    // Windows reports an expired hop limit with this code.
+    const WSAENETRESET: i32 = 10052;
+    matches!(error.kind(), ConnectionRefused | ConnectionReset | HostUnreachable | NetworkUnreachable)
+        || is_too_large(error)
+        || error.raw_os_error() == Some(WSAENETRESET)
 }
 
-pub(in crate::platform) fn drops_in(socket_table: &str, inode: &str) -> Option<u64> {
-    let row = socket_table.lines().find(|row| row.split_whitespace().nth(9) == Some(inode))?;
-    row.split_whitespace().last()?.parse().ok()
+/// A port's figures for its metrics.
+#[derive(Default)]
+pub struct Statistics {
+    pub threads: usize,
+    /// The most datagrams that one send can carry now.
+    pub gso_segments: usize,
+    pub receive_buffer_bytes: usize,
+    /// The datagrams that the kernel has dropped for a full buffer.
+    pub receive_drops: u64,
+    /// The times that a sender was moved out of a full socket.
+    pub heavy_senders: u64,
 }
+
+pub type ReadStatistics = Box<dyn Fn() -> Statistics + Send>;
 
 pub struct ReceiveBatch {
     slots: [Box<[u8]>; RECEIVE_SLOTS],
     meta: [RecvMeta; RECEIVE_SLOTS],
-    filled: usize,
+    pub(crate) filled: usize,
 }
 
 impl Default for ReceiveBatch {
@@ -163,11 +164,13 @@ impl Default for ReceiveBatch {
 
 impl ReceiveBatch {
     /// If the batch is full, so that more may be waiting, returns the result of `describe` for each slot.
-    fn when_full<T>(&self, describe: impl Fn(&[u8]) -> T) -> Option<[T; RECEIVE_SLOTS]> {
+    #[cfg(target_os = "linux")]
+    pub(crate) fn when_full<T>(&self, describe: impl Fn(&[u8]) -> T) -> Option<[T; RECEIVE_SLOTS]> {
         (self.filled == RECEIVE_SLOTS).then(|| std::array::from_fn(|n| describe(&self.slots[n][..self.meta[n].len])))
     }
 
-    fn runs(&mut self) -> impl Iterator<Item = (Path, &mut [u8], usize)> {
+    /// Yields each run of datagrams with its path and its datagram size. A run's last datagram may be shorter.
+    pub fn runs(&mut self) -> impl Iterator<Item = (Path, &mut [u8], usize)> {
         let runs = self.slots.iter_mut().zip(&self.meta).take(self.filled);
         // Datagrams from port 0 are dropped, because they cannot be answered.
         runs.filter(|(_, meta)| meta.len > 0 && meta.addr.port() != 0).map(|(slot, meta)| {
@@ -231,6 +234,7 @@ mod tests {
     use super::*;
 
     #[test]
+    #[cfg(target_os = "linux")]
     fn a_send_that_the_kernel_refuses_leaves_gso_on() {
         let socket = Socket::new(UdpSocket::bind("127.0.0.1:0").unwrap(), true).unwrap();
         let to = |port| Path { remote: ([127, 0, 0, 1], port).into(), local: None };

@@ -8,10 +8,11 @@ use std::{
 
 use socket2::SockRef;
 use tokio::{
-    io::Interest,
     net::{TcpSocket, UdpSocket},
     time::timeout,
 };
+
+use crate::platform::{packets::udp, socket_options};
 
 /// This allows for a SYN and its first retransmission.
 const TCP_TIMEOUT: Duration = Duration::from_millis(1800);
@@ -21,7 +22,7 @@ const UDP_TIMEOUT: Duration = Duration::from_millis(300);
 /// ACKs off, Linux delays the final ACK for 200 ms, and closing with a zero linger time sends a reset instead.
 pub async fn tcp(server: SocketAddr) -> io::Result<()> {
     let socket = if server.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    SockRef::from(&socket).set_tcp_quickack(false)?;
+    socket_options::delay_acks(&socket)?;
     SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
     timeout(TCP_TIMEOUT, socket.connect(server)).await?.map(drop)
 }
@@ -33,8 +34,8 @@ pub async fn udp(server: SocketAddr) -> io::Result<()> {
     let socket = UdpSocket::bind((local, 0)).await?;
     socket.connect(server).await?;
     socket.send(&[]).await?;
-    timeout(UDP_TIMEOUT, socket.ready(Interest::ERROR)).await.ok();
-    socket.take_error()?.map_or(Ok(()), Err)
+    let received = timeout(UDP_TIMEOUT, udp::receive_from(&socket)).await;
+    socket.take_error()?.or(received.ok().and_then(Result::err)).map_or(Ok(()), Err)
 }
 
 #[cfg(test)]

@@ -7,7 +7,10 @@ use prometheus::{IntCounter, IntCounterVec};
 
 use super::switch::{DropReason, Next, SharedSwitch, Source};
 use crate::{
-    platform::packets::udp::{Path, PortReader, ReceiveBatch, Socket},
+    platform::{
+        linux::udp::port_reader::PortReader,
+        packets::udp::{Path, ReceiveBatch, Socket},
+    },
     protocol::frame,
     runtime::metrics::Metrics,
 };
@@ -51,7 +54,8 @@ impl Forwarder {
     pub fn run(&self, mut port_reader: PortReader) -> anyhow::Result<()> {
         let (socket, mut batch, mut verdicts) = (port_reader.socket(), ReceiveBatch::default(), Verdicts::new());
         loop {
-            for (from, run, size) in port_reader.receive(&mut batch, true).context("cannot receive UDP")? {
+            port_reader.receive(&mut batch, true).context("cannot receive UDP")?;
+            for (from, run, size) in batch.runs() {
                 self.forward(&socket, Source::Udp(from), run, size, &mut verdicts);
             }
         }

@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use nix::errno::Errno;
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 
 use super::front;
 use crate::{
+    platform::process,
     relay::{Shared, peer_proxy::Peering},
     runtime::logging::LogOnce,
     transport::pending::Handshakes,
@@ -30,7 +30,7 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>, peering: Arc<Peer
             Ok(_) => shared.joins.with_label_values(&["Overloaded"]).inc(),
             Err(error) => {
                 log_once.raise(&format!("cannot accept a connection: {error}"));
-                if error.raw_os_error() == Some(Errno::EMFILE as i32) && handshakes.make_room() {
+                if process::is_out_of_files(&error) && handshakes.make_room() {
                     timeout(AFTER_FAILURE, connections.join_next()).await.ok();
                 } else {
                     tokio::time::sleep(AFTER_FAILURE).await;

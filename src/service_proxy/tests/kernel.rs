@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use crate::{
-    platform::filter::nftables::{
+    platform::linux::filter::nftables::{
         Contents,
         terms::{Change, Data, Hook, Rule, Shape, Step, Value, Verdict},
     },
-    service_proxy::ruleset::Transaction,
+    service_proxy::kernel::ruleset::Transaction,
 };
 
 type Elements = BTreeMap<Vec<Value>, Option<Data>>;

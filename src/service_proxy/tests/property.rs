@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::{catalog, here, ip, kernel::Kernel};
 use crate::service_proxy::{
     Catalog, Endpoint, Family, HealthCheck, Locality, Name, PodSources, Port, Profile, Protocol, Service, Slice,
-    SlicePort, ruleset::Ruleset,
+    SlicePort, kernel::ruleset::Ruleset,
 };
 
 const SEEDS: u64 = 120;

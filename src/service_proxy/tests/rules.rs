@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use super::{catalog, ip, kernel::Kernel, service, slice};
 use crate::{
-    platform::filter::{
+    platform::linux::filter::{
         conntrack::Flow,
         nftables::terms::{Change, Hook, Step, Value},
     },
     service_proxy::{
         Catalog, Family, Port, Profile, Service,
-        flows::Suspects,
-        ruleset::{Delta, Ruleset},
+        kernel::{
+            flows::Suspects,
+            ruleset::{Delta, Ruleset},
+        },
     },
     types::transport::Frontend,
 };

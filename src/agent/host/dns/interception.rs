@@ -8,7 +8,7 @@ use anyhow::Context;
 use crate::{
     agent::dns::{Audience, Resolver, server::Server},
     command_line::flags::ListenAddr,
-    platform::network::interfaces,
+    platform::interfaces,
 };
 
 /// The C library uses three servers, and other resolvers use a few more.

@@ -9,7 +9,7 @@ use anyhow::Context;
 
 use crate::{
     agent::{
-        Options,
+        Config,
         dns::{AGENTS_PORT, Audience, Resolver, server::Server},
         host::{Attachment, presence::Presence},
     },
@@ -31,18 +31,18 @@ pub struct Listeners {
 impl Listeners {
     /// Serves `--dns-addr` at once, before the join, since programs may still be querying it after a crash of the
     /// agent.
-    pub fn start(options: &Options, resolver: &Resolver) -> anyhow::Result<Self> {
+    pub fn start(config: &Config, resolver: &Resolver) -> anyhow::Result<Self> {
         // An address that the host lacks is bound later, since the network may be about to assign it.
         let is_absent =
             |address: &ListenAddr| address.udp().is_err_and(|error| error.kind() == ErrorKind::AddrNotAvailable);
-        let early = options.dns_addr.filter(|address| !is_absent(address));
+        let early = config.dns_addr.filter(|address| !is_absent(address));
         Ok(Self {
             addresses: Vec::new(),
-            given: options.dns_addr,
+            given: config.dns_addr,
             server: early.map(|address| Server::start_at(address, resolver)).transpose()?,
             redirected: None,
             for_agents: None,
-            presence: Presence::new(&options.network, resolver.clone()),
+            presence: Presence::new(&config.network, resolver.clone()),
         })
     }
 

@@ -8,19 +8,17 @@ use std::{
 use crate::{
     agent::dns::{Resolver, server::Server},
     platform::{
-        dns::{
-            resolv_conf::{
-                STUB,
-                owner::{self, Owner},
-            },
+        dns::{resolv_conf::STUB, resolver},
+        interfaces,
+        linux::{
+            resolv_conf_owner::{self, Owner},
             resolved::{self, Settings},
-            resolver,
+            sockets,
+            tun::TunInterface,
         },
-        network::interfaces,
-        packets::tun::TunInterface,
-        ports::sockets,
     },
     runtime::{logging::LogOnce, retry::Backoff},
+    types::transport::Protocol,
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
@@ -105,7 +103,7 @@ impl Registration {
             (Some(_), _) if listed.contains(&STUB) => (self.failure, self.backoff) = (None, RETRY),
             (_, Some((why, due))) if now < *due => return Some(why.clone()),
             (Some((Owner::NetworkManager, when)), _) if now - when < OWNER_PATIENCE => self.is_waiting = true,
-            _ if owner == Owner::Nobody && owner::is_being_written() => self.is_waiting = true,
+            _ if owner == Owner::Nobody && resolv_conf_owner::is_being_written() => self.is_waiting = true,
             _ => return self.ask(owner).await,
         }
         None
@@ -135,7 +133,7 @@ impl Registration {
     /// Starts the stub unless it already runs. Returns the reason if it cannot start.
     fn serve(&mut self, resolver: &Resolver) -> Option<String> {
         if self.stub.is_none() {
-            match Server::start_stub(resolver) {
+            match Server::start_stub(STUB, resolver) {
                 Ok(stub) => self.stub = Some(stub),
                 Err(error) => return Some(format!("the agent cannot listen on {STUB} ({error})")),
             }
@@ -172,7 +170,7 @@ fn obstacle(listed: &[SocketAddr]) -> Option<String> {
     // A local server may read its upstreams from the file, and would then forward queries back to us in a loop.
     let has_local_server = if others.peek().is_none() { has_default() } else { others.any(|server| is_local(&server)) };
     let is_full = listed.iter().filter(|server| **server != STUB).count() >= MAX_SERVERS;
-    owner::reason_to_leave_alone()
+    resolv_conf_owner::reason_to_leave_alone()
         .or(has_local_server.then_some("it leads to a server on this host"))
         .or(is_full.then_some("it lists as many servers as the C library reads"))
         .map(str::to_owned)
@@ -187,11 +185,11 @@ pub async fn remove_leftovers(network: &str) {
 
 async fn remove(owner: Owner, network: &str) {
     // If no program manages the file, the agents of all networks share one line, which stays while any of them listens.
-    let is_needed = || owner == Owner::Nobody && sockets::udp_listeners().contains(&STUB);
+    let is_needed = || owner == Owner::Nobody && sockets::listeners(Protocol::Udp).contains(&STUB);
     if !is_needed()
         && let Err(error) = owner.remove_stub(network).await
         && resolver::nameservers().contains(&STUB)
-        && !sockets::udp_listeners().contains(&STUB)
+        && !sockets::listeners(Protocol::Udp).contains(&STUB)
     {
         tracing::warn!("cannot remove {} from /etc/resolv.conf: {error:#}", STUB.ip());
     }

@@ -12,7 +12,7 @@ use super::{
     link::StackInterface,
     packet::Ends,
 };
-use crate::platform::ports::sockets::Unfinished;
+use crate::platform::ports::Unfinished;
 
 /// Each direction has its own limit, so that members cannot use up the connections that local programs need.
 pub const MAX_CONNECTIONS: usize = 1024;

@@ -16,6 +16,8 @@ pub async fn receive_from(socket: &UdpSocket) -> io::Result<(Vec<u8>, SocketAddr
         let mut datagram = Vec::with_capacity(1 << 16);
         match socket.try_recv_buf_from(&mut datagram) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            // Windows reports a closed port as a reset.
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => return Err(ErrorKind::ConnectionRefused.into()),
             received => return received.map(|(_, sender)| (datagram, sender)),
         }
     }

@@ -1,0 +1,145 @@
+//! The settings of one member. An agent takes them from its flags, and a gateway or a node builds its own.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, ensure};
+
+use super::{health::Check, routes::RouteOptions, userspace};
+use crate::{
+    command_line::{
+        flags::{ListenAddr, default_threads},
+        state_home,
+    },
+    platform::process,
+    types::{
+        labels::{self, Labels},
+        names::{HostPort, label_from_hostname},
+    },
+};
+
+const MAX_DEFAULT_THREADS: usize = 4;
+
+#[derive(Clone)]
+pub struct Config {
+    pub network: String,
+    pub relays: Vec<HostPort>,
+    pub credential_files: CredentialFiles,
+    pub declared: Declared,
+    pub mode: ModeConfig,
+    /// If this is `None`, the state is kept in this user's default place.
+    pub state_dir: Option<PathBuf>,
+    pub routing: RouteOptions,
+    /// Whether a router hides its clients' addresses behind its own.
+    pub masquerades: bool,
+    /// The check, and the interval between its runs.
+    pub health_check: Option<(Check, Duration)>,
+    pub drain_timeout: Duration,
+    pub dns_addr: Option<ListenAddr>,
+    pub host_dns: HostDnsMode,
+    pub allows_direct_paths: bool,
+    pub udp_offload: bool,
+}
+
+#[derive(Clone)]
+pub struct CredentialFiles {
+    pub token: PathBuf,
+    pub ca: PathBuf,
+    /// Only a sidecar has this file, in which the kubelet keeps its pod's labels.
+    pub pod_labels: Option<PathBuf>,
+}
+
+/// What the member declares about itself when it joins. The relay validates it again.
+#[derive(Clone)]
+pub struct Declared {
+    pub name: String,
+    pub labels: Labels,
+    pub zone: Option<String>,
+    pub node_name: Option<String>,
+}
+
+/// How programs' packets reach the member.
+#[derive(Clone)]
+pub enum ModeConfig {
+    Tun { threads: usize, offload: bool },
+    Userspace(userspace::Config),
+}
+
+/// What the member does to its host's DNS settings in TUN mode.
+#[derive(Clone, Copy, PartialEq)]
+pub enum HostDnsMode {
+    /// It registers beside the host's own servers.
+    Register,
+    /// It becomes the only server in /etc/resolv.conf, as a container needs.
+    SoleServer,
+    Untouched,
+}
+
+impl Config {
+    /// Returns the settings of a member that has no routes and no health check, and does not drain.
+    pub fn new(
+        network: &str,
+        relays: Vec<HostPort>,
+        credential_files: CredentialFiles,
+        declared: Declared,
+        mode: ModeConfig,
+    ) -> Self {
+        Self {
+            network: network.to_owned(),
+            relays,
+            credential_files,
+            declared,
+            mode,
+            state_dir: None,
+            routing: RouteOptions::default(),
+            masquerades: true,
+            health_check: None,
+            drain_timeout: Duration::ZERO,
+            dns_addr: None,
+            host_dns: HostDnsMode::Register,
+            allows_direct_paths: true,
+            udp_offload: true,
+        }
+    }
+
+    pub(super) fn is_userspace(&self) -> bool {
+        matches!(self.mode, ModeConfig::Userspace(_))
+    }
+
+    pub(super) fn is_sole_dns_server(&self) -> bool {
+        self.host_dns == HostDnsMode::SoleServer
+    }
+
+    pub(super) fn state_dir(&self) -> anyhow::Result<PathBuf> {
+        let default = || Some(state_home::of_this_user()?.join(&self.network));
+        let chosen = self.state_dir.clone().or_else(default);
+        chosen.context("there is no home directory to keep the key in: pass --state-dir")
+    }
+}
+
+impl Declared {
+    /// Checks the values of `--name` and `--label`. The name defaults to the host's.
+    pub fn new(name: Option<&str>, pairs: &[(String, String)]) -> anyhow::Result<Self> {
+        let from_host = || label_from_hostname(&process::host_name()?);
+        let name = name.map(str::to_owned).or_else(from_host);
+        let name = name.context("the host name gives no usable name: pass --name")?;
+        let mut labels = Labels::new();
+        for (key, value) in pairs {
+            let earlier = labels.insert(key.clone(), value.clone());
+            ensure!(earlier.is_none_or(|earlier| earlier == *value), "--label {key} has two values: give one");
+        }
+        labels::check_declared(&labels).context("--label")?;
+        Ok(Self { name, labels, zone: None, node_name: None })
+    }
+}
+
+impl ModeConfig {
+    /// Returns TUN mode with a thread for each core, unless `threads` gives their number.
+    pub fn tun(threads: Option<usize>, offload: bool) -> Self {
+        Self::Tun { threads: threads.unwrap_or_else(|| default_threads(MAX_DEFAULT_THREADS)), offload }
+    }
+
+    /// Returns userspace mode with no proxy and no port for local programs.
+    pub fn userspace() -> Self {
+        Self::Userspace(userspace::Config::default())
+    }
+}

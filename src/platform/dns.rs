@@ -1,5 +1,0 @@
-//! Reads and changes the host's DNS settings.
-
-pub mod resolv_conf;
-pub mod resolved;
-pub mod resolver;

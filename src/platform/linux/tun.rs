@@ -1,0 +1,140 @@
+//! Opens, reads and writes the TUN device. With offloads, one read or write carries up to 64 KiB of a flow.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+    path::Path,
+};
+
+use anyhow::anyhow;
+use nix::{
+    errno::Errno,
+    sys::stat::{Mode, SFlag, makedev, mknod},
+};
+use tun_rs::{DeviceBuilder, SyncDevice, VIRTIO_NET_HDR_LEN};
+
+use crate::platform::packets::{ReadError, coalesce::WriteBatch};
+
+const NODE: &str = "/dev/net/tun";
+const LARGEST_PACKET: usize = 65_535;
+/// This many slots can hold the largest packet when it is split at the smallest usual MSS, 536.
+const READ_SLOTS: usize = 128;
+const READ_SLOT_BYTES: usize = 2048;
+
+/// An open TUN device. Unless it is persistent, the kernel removes it with its addresses, routes and resolver settings
+/// when it is closed, however the process ends.
+pub struct Tun {
+    device: SyncDevice,
+    pub link: TunInterface,
+}
+
+#[derive(Clone)]
+pub struct TunInterface {
+    pub name: String,
+    pub index: u32,
+}
+
+/// Returns whether `name` is the name of an agent's device, which starts with `vpc` and a digit.
+pub fn is_device_name(name: &str) -> bool {
+    name.strip_prefix("vpc").is_some_and(|number| number.starts_with(|first: char| first.is_ascii_digit()))
+}
+
+/// Returns packet filter patterns that match the same names as `is_device_name`.
+pub fn device_patterns() -> impl Iterator<Item = String> {
+    (0..10).map(|digit| format!("vpc{digit}*"))
+}
+
+impl Tun {
+    /// Opens a device. If `name` is given, the device is persistent and may already exist.
+    pub fn open(name: Option<&str>, mtu: usize, offload: bool, queues: usize) -> anyhow::Result<Self> {
+        // Containers start without the device node. If creating it fails, the open below reports the problem.
+        if !Path::new(NODE).exists() && std::fs::create_dir_all("/dev/net").is_ok() {
+            mknod(NODE, SFlag::S_IFCHR, Mode::S_IRUSR | Mode::S_IWUSR, makedev(10, 200)).ok();
+        }
+        let open = |offload| {
+            let device = DeviceBuilder::new()
+                .name(name.unwrap_or("vpc%d"))
+                .mtu(mtu as u16)
+                .offload(offload)
+                // A persistent device is always multi-queue, because every process must open it with the same flag.
+                .multi_queue(queues > 1 || name.is_some())
+                .build_sync()?;
+            name.map(|_| device.persist()).transpose()?;
+            device.set_nonblocking(true)?;
+            io::Result::Ok(Self { link: TunInterface { name: device.name()?, index: device.if_index()? }, device })
+        };
+        open(offload).or_else(|error| if offload { open(false) } else { Err(error) }).map_err(|error| explain(&error))
+    }
+
+    /// Opens another queue of the same device. The kernel delivers a flow to the queue that last wrote to that flow.
+    pub fn another_queue(&self) -> io::Result<Self> {
+        let device = self.device.try_clone()?;
+        device.set_nonblocking(true)?;
+        Ok(Self { device, link: self.link.clone() })
+    }
+
+    pub fn has_offload(&self) -> bool {
+        self.device.tcp_gso()
+    }
+
+    /// Reads once without blocking, and splits the data into packets.
+    pub fn read<'a>(&self, batch: &'a mut ReadBatch) -> Result<impl Iterator<Item = &'a [u8]> + use<'a>, ReadError> {
+        match self.device.recv_multiple(&mut batch.whole, &mut batch.slots, &mut batch.sizes, 0) {
+            Ok(count) => Ok(batch.slots.iter().zip(batch.sizes).take(count).map(|(slot, size)| &slot[..size])),
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                Err(ReadError::Empty)
+            }
+            Err(error) if matches!(error.raw_os_error().map(Errno::from_raw), Some(Errno::EBADFD | Errno::EFAULT)) => {
+                Err(ReadError::Gone(self.link.name.clone()))
+            }
+            Err(_) => Err(ReadError::BadPacket),
+        }
+    }
+
+    /// Writes and empties the batch. Returns how many writes the kernel refused.
+    pub fn write(&self, batch: &mut WriteBatch) -> usize {
+        let mut refused = 0;
+        batch.drain(|frame| refused += usize::from(self.device.send(frame).is_err()));
+        refused
+    }
+}
+
+impl AsFd for Tun {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.device.as_fd()
+    }
+}
+
+fn explain(error: &io::Error) -> anyhow::Error {
+    let node = std::fs::OpenOptions::new().read(true).write(true).open(NODE);
+    match (error.kind(), node) {
+        _ if !Path::new(NODE).exists() => {
+            anyhow!("{NODE} does not exist: run `modprobe tun`, pass the device into the container, or use --userspace")
+        }
+        (_, Err(error)) if error.raw_os_error() == Some(Errno::EPERM as i32) => anyhow!(
+            "the container runtime denies {NODE}, as runc 1.2.0 to 1.2.3 do: upgrade it, make the container privileged, or use --userspace"
+        ),
+        (_, Err(error)) => anyhow!(
+            "cannot open {NODE} ({error}): run as root with NET_ADMIN, give this user or container the device, or use --userspace"
+        ),
+        (io::ErrorKind::PermissionDenied, _) => {
+            anyhow!(
+                "creating a TUN device needs the NET_ADMIN capability: run as root, grant NET_ADMIN, or use --userspace"
+            )
+        }
+        _ => anyhow!("cannot create a TUN device: {error}"),
+    }
+}
+
+pub struct ReadBatch {
+    whole: Vec<u8>,
+    slots: Vec<Vec<u8>>,
+    sizes: [usize; READ_SLOTS],
+}
+
+impl Default for ReadBatch {
+    fn default() -> Self {
+        let slots = vec![vec![0; READ_SLOT_BYTES]; READ_SLOTS];
+        Self { whole: vec![0; VIRTIO_NET_HDR_LEN + LARGEST_PACKET], slots, sizes: [0; READ_SLOTS] }
+    }
+}

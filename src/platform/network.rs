@@ -1,7 +1,0 @@
-//! Reads and changes the host's interfaces, addresses, routes and forwarding.
-
-pub mod forwarding;
-pub mod interfaces;
-pub mod netlink;
-pub mod routing;
-pub mod topology;

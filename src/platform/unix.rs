@@ -1,0 +1,6 @@
+//! Files, processes and DNS settings on Linux and macOS.
+
+pub mod dns;
+pub mod files;
+pub mod local_socket;
+pub mod process;

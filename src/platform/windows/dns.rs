@@ -1,0 +1,3 @@
+//! Reads the host's DNS settings.
+
+pub mod resolver;
