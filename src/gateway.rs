@@ -81,7 +81,7 @@ pub struct Options {
 /// The gateway's membership of one network. Dropping it leaves the network at once.
 struct Joined {
     pools: watch::Sender<Pools>,
-    standing: watch::Sender<MemberState>,
+    member_state: watch::Sender<MemberState>,
     readiness: Readiness,
     leave: watch::Sender<Option<Leave>>,
 }
@@ -153,7 +153,7 @@ impl Gateway {
             let joined = self.join(&network);
             self.networks.insert(network.clone(), joined);
         }
-        let Some(Joined { pools, standing, .. }) = self.networks.get(&network) else { return };
+        let Some(Joined { pools, member_state, .. }) = self.networks.get(&network) else { return };
         let mut listed = pools::from_slices(&slices);
         self.probed.send_modify(|probed| drop(probed.insert(network.clone(), probes::targets_in(&listed))));
         probes::leave_out(&self.silent.borrow(), &mut listed);
@@ -162,7 +162,7 @@ impl Gateway {
         let newest = slices.iter().copied().max_by_key(|slice| backends::version_of(*slice));
         let (backends_version, backends_digest) =
             (newest.and_then(backends::version_of), newest.map(backends::digest_of));
-        standing.send_if_modified(|state| {
+        member_state.send_if_modified(|state| {
             let acknowledged = MemberState { backends_version, backends_digest, ..*state };
             std::mem::replace(state, acknowledged) != acknowledged
         });
@@ -182,8 +182,8 @@ impl Gateway {
         };
         let (pools, leave) = (watch::Sender::default(), watch::Sender::new(None));
         let member = Embedded::new(config, Purpose::Gateway(pools.subscribe()), &self.metrics);
-        let (standing, readiness) = (member.standing.clone(), member.readiness.clone());
+        let (member_state, readiness) = (member.member_state.clone(), member.readiness.clone());
         self.memberships.spawn(member.keep(leave.subscribe()));
-        Joined { pools, standing, readiness, leave }
+        Joined { pools, member_state, readiness, leave }
     }
 }

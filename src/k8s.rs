@@ -2,7 +2,7 @@
 
 pub mod backends;
 pub mod cache;
-pub mod chore;
+pub mod cache_task;
 pub mod claims;
 pub mod client;
 pub mod controller;

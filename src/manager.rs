@@ -144,8 +144,8 @@ fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
     term.spawn("the sweeper", sweeper::run(context.clone()));
     let networks = controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone()));
     term.spawn("networks", after(first_attempt.clone(), networks));
-    let nodes = controller::run(cluster.clone(), tunnel_node::NodeReconciler::new(context.clone()));
-    term.spawn("TunnelNodes", after(first_attempt.clone(), nodes));
+    let tunnel_nodes = controller::run(cluster.clone(), tunnel_node::TunnelNodeReconciler::new(context.clone()));
+    term.spawn("TunnelNodes", after(first_attempt.clone(), tunnel_nodes));
     let proxies = controller::run(cluster.clone(), proxy::ProxyReconciler::new(context.clone()));
     term.spawn("Proxies", after(first_attempt, proxies));
     term.spawn("other managers", sweeper::expire_managers(context.clone()));
@@ -156,8 +156,8 @@ fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
     } else {
         term.spawn("readiness gates", service::gates::unbridged::keep(cluster.clone()));
     }
-    if let Some((cilium, nodes)) = context.caches.cilium.clone().zip(context.caches.daemon_set.clone()) {
-        term.spawn("the nodes' condition", cilium.report_on(nodes));
+    if let Some((cilium, tunnel_nodes)) = context.caches.cilium.clone().zip(context.caches.daemon_set.clone()) {
+        term.spawn("the nodes' condition", cilium.report_on(tunnel_nodes));
     }
     term.spawn("stray slices", repair::slices(context.clone()));
     term.spawn("claims' labels", repair::claims(context.caches.claims.clone()));

@@ -6,11 +6,11 @@ mod feed;
 pub mod fuzz;
 mod health;
 mod health_ports;
+mod locality;
 mod networks;
 mod objects;
 mod options;
 mod own_node;
-mod surroundings;
 mod takeover;
 
 use std::pin::pin;
@@ -106,7 +106,7 @@ async fn serve(
         health_ports::serve(balancer.health_checks(), locality.subscribe(), health, events),
     );
     tasks.spawn(RULES, report(balancer.status(), readiness, options.tune_conntrack));
-    tasks.spawn("the Node", surroundings::follow(options, facts.subscribe(), service_ranges, locality, balancer));
+    tasks.spawn("the Node", locality::follow(options, facts.subscribe(), service_ranges, locality, balancer));
     Err(tasks.failure().await)
 }
 

@@ -129,7 +129,7 @@ async fn start(
         roster.clone(),
         tunnels,
         claims.clone(),
-        feed.nodes.clone(),
+        feed.tunnel_nodes.clone(),
         registration.clone(),
     );
     tasks.spawn("Tunnels", controller::run(cluster.clone(), keeper.clone()));

@@ -78,7 +78,7 @@ impl JoinResult {
 pub struct Joined;
 
 /// The inputs of one join attempt. The credentials are read again for each attempt.
-pub struct Caller {
+pub struct JoinAttempt {
     credentials: Credentials,
     network: String,
     declared: Declared,
@@ -89,7 +89,7 @@ pub struct Caller {
     underlay: Underlay,
 }
 
-impl Caller {
+impl JoinAttempt {
     pub fn new(
         config: &Config,
         state: &State,

@@ -10,12 +10,12 @@ use tokio::{
 
 use super::{
     dns::Resolver,
-    packets::{Commands, InFlight, Inquiry, Survey},
+    packets::{Commands, EngineStatus, InFlight, StatusQuery},
 };
 use crate::{platform::ports::Unfinished, protocol::control::MemberState};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-const SURVEY_PATIENCE: Duration = Duration::from_secs(1);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 /// No packet must arrive for this long. Other members learn of the drain when we do, but may be slower to act on it.
 const QUIET: Duration = Duration::from_millis(500);
 /// This limits the wait for other members to stop sending: the manager may be down, and our own traffic may never
@@ -50,7 +50,7 @@ impl Drain {
         let (mut heard, mut has_told) = ((self.received_packets.get(), started), false);
         let (mut idle_polls, mut last_open, mut has_awaited) = (0, started, false);
         loop {
-            let (addresses, offered) = self.standing();
+            let (addresses, offered) = self.endpoint_state();
             if offered == Some(true) || heard.0 != self.received_packets.get() {
                 heard = (self.received_packets.get(), Instant::now());
             }
@@ -82,11 +82,11 @@ impl Drain {
     /// forwarded traffic. Most connections appear in both.
     async fn unfinished(&self, addresses: &[IpAddr]) -> Unfinished {
         let Unfinished { open, closing } = (self.unfinished)(addresses);
-        // The survey's answer also proves that each packet thread has run since the last poll.
-        let inquiry = Inquiry { peer: None, sends_pings: false, since: std::time::Instant::now() };
-        let survey = timeout(SURVEY_PATIENCE, self.packets.survey(inquiry)).await;
-        let Survey { in_flight: InFlight { inbound, outbound, brief }, holds_packets, .. } =
-            survey.map_or(Survey { holds_packets: true, ..Survey::default() }, Option::unwrap_or_default);
+        // The answer also proves that each packet thread has run since the last poll.
+        let query = StatusQuery { peer: None, sends_pings: false, since: std::time::Instant::now() };
+        let engine_status = timeout(STATUS_TIMEOUT, self.packets.engine_status(query)).await;
+        let EngineStatus { in_flight: InFlight { inbound, outbound, brief }, holds_packets, .. } = engine_status
+            .map_or(EngineStatus { holds_packets: true, ..EngineStatus::default() }, Option::unwrap_or_default);
         Unfinished {
             open: open.max(inbound + if self.is_proxy { outbound } else { 0 }),
             closing: closing + brief + usize::from(holds_packets),
@@ -95,7 +95,7 @@ impl Drain {
 
     /// Returns our addresses, and whether any service still lists us as ready. The latter is `None` if we are neither
     /// an endpoint nor a router, or have no relay.
-    fn standing(&self) -> (Vec<IpAddr>, Option<bool>) {
+    fn endpoint_state(&self) -> (Vec<IpAddr>, Option<bool>) {
         let zone = self.resolver.zone();
         let services = zone.services.iter().filter(|_| zone.connected);
         let offered =

@@ -19,11 +19,11 @@ const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(
 pub struct Embedded {
     pub config: Config,
     pub purpose: Purpose,
-    pub standing: watch::Sender<MemberState>,
+    pub member_state: watch::Sender<MemberState>,
     pub metrics: Metrics,
     pub readiness: Readiness,
     /// The problem that keeps the member from working fully, if there is one.
-    pub trouble: watch::Sender<Option<MemberFailure>>,
+    pub failure: watch::Sender<Option<MemberFailure>>,
 }
 
 #[derive(Clone)]
@@ -35,14 +35,14 @@ pub struct MemberFailure {
 
 impl Embedded {
     pub fn new(config: Config, purpose: Purpose, metrics: &Metrics) -> Self {
-        let (standing, trouble) = Default::default();
+        let (member_state, failure) = Default::default();
         Self {
             config,
             purpose,
-            standing,
+            member_state,
             metrics: metrics.clone(),
             readiness: Readiness::waiting_for(super::member::TOPIC),
-            trouble,
+            failure,
         }
     }
 
@@ -53,7 +53,7 @@ impl Embedded {
         let attempts = async {
             while let Err(error) = self.attempt(leave.clone()).await {
                 log_once.raise(&format!("{error:#}"));
-                self.trouble.send_replace(Some(MemberFailure { is_overlap: false, message: format!("{error:#}") }));
+                self.failure.send_replace(Some(MemberFailure { is_overlap: false, message: format!("{error:#}") }));
                 let mut leave = leave.clone();
                 if unless(async { drop(leave.wait_for(Option::is_some).await) }, backoff.wait()).await.is_none() {
                     return;
@@ -65,13 +65,18 @@ impl Embedded {
 
     async fn attempt(&self, leave: watch::Receiver<Option<Leave>>) -> anyhow::Result<()> {
         let (metrics, config) = (self.metrics.labelled("network", &self.config.network), self.config.clone());
-        let membership =
-            Membership::start(config, self.purpose.clone(), self.standing.clone(), &metrics, self.readiness.clone())
-                .await?;
+        let membership = Membership::start(
+            config,
+            self.purpose.clone(),
+            self.member_state.clone(),
+            &metrics,
+            self.readiness.clone(),
+        )
+        .await?;
         let mut overlap = membership.overlap.clone();
         let report = async {
             while overlap.changed().await.is_ok() {
-                self.trouble.send_replace(
+                self.failure.send_replace(
                     overlap.borrow_and_update().clone().map(|message| MemberFailure { is_overlap: true, message }),
                 );
             }

@@ -29,7 +29,7 @@ pub use self::{
     tun_mode::TunMode,
 };
 use self::{
-    device::{Attachment, Place},
+    device::{Assignment, Attachment},
     faults::Faults,
     reconciler::{AttachRequest, DesiredState},
 };
@@ -90,7 +90,7 @@ impl Host {
             return Ok(None);
         }
         let (asker, answer) = oneshot::channel();
-        self.attach.send((Place { ranges, index, relays: relays.to_vec() }, asker)).await.ok();
+        self.attach.send((Assignment { ranges, index, relays: relays.to_vec() }, asker)).await.ok();
         let outcome = answer.await.context("the agent is shutting down")??;
         self.complete = outcome.shortfall.is_none().then_some((ranges, index));
         Ok(outcome.shortfall.filter(|_| outcome.overlaps))

@@ -56,7 +56,7 @@ pub struct Checker {
     pub resolver: Resolver,
     pub closed: watch::Sender<Vec<ClosedPort>>,
     /// This is marked as modified whenever `closed` changes, which makes the member send its state again.
-    pub standing: watch::Sender<MemberState>,
+    pub member_state: watch::Sender<MemberState>,
 }
 
 /// One round's results: each target, with the reason if it is closed.
@@ -78,7 +78,7 @@ impl Checker {
                 tracing::warn!("{}", port.explain());
             }
             if closed != before {
-                self.standing.send_modify(|_| {});
+                self.member_state.send_modify(|_| {});
             }
             sleep(pause).await;
         }

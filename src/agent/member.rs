@@ -47,7 +47,7 @@ pub struct LocalMember {
     pub resolver: Resolver,
     pub underlay: Underlay,
     pub services: Feed,
-    pub standing: watch::Receiver<MemberState>,
+    pub member_state: watch::Receiver<MemberState>,
     pub questions: mpsc::Receiver<Question>,
     pub readiness: Readiness,
     pub connected: IntGauge,
@@ -55,11 +55,11 @@ pub struct LocalMember {
     pub is_node: bool,
     pub closed_ports: watch::Receiver<Vec<ClosedPort>>,
     pub prober: Prober,
-    pub memory: Memory,
+    pub control: ControlState,
 }
 
 #[derive(Default)]
-pub struct Memory {
+pub struct ControlState {
     /// The peers whose changes we have subscribed to at the relay in use.
     peers: HashSet<Index>,
     /// The rules received so far for the peer that the relay announces next.
@@ -107,14 +107,14 @@ impl LocalMember {
     /// Subscribes to all known peers at this relay. The new lookups also reveal any peer that was removed meanwhile.
     pub fn follow_at(&mut self, link: &RelayConnection) {
         self.services.abandon_snapshot();
-        (self.memory.rules, self.memory.next_routers) = Default::default();
-        self.memory.peers.iter().for_each(|&index| link.send(ToRelay::Lookup { index }));
+        (self.control.rules, self.control.next_routers) = Default::default();
+        self.control.peers.iter().for_each(|&index| link.send(ToRelay::Lookup { index }));
     }
 
     /// Forgets all peers and services. The addresses and routes stay, so that traffic for the network cannot leak to
     /// the default route.
     pub async fn drop_network(&mut self) {
-        for index in std::mem::take(&mut self.memory.peers) {
+        for index in std::mem::take(&mut self.control.peers) {
             self.packets.commands.send(Command::PeerDenied(index)).await;
         }
         self.services.clear();
@@ -131,7 +131,7 @@ impl LocalMember {
             }
             ToAgent::Reset => {
                 self.services.begin_snapshot();
-                self.memory.next_routers = Some(Routers::default());
+                self.control.next_routers = Some(Routers::default());
             }
             ToAgent::Synced => self.end_snapshot().await,
             ToAgent::Service { name, service } => self.services.set_service(&name, Some(service))?,
@@ -141,24 +141,24 @@ impl LocalMember {
             ToAgent::Router { index, router } => self.set_router(index, Some(router)).await?,
             ToAgent::RouterGone { index } => self.set_router(index, None).await?,
             ToAgent::Rules(Access { inbound, outbound }) => {
-                self.memory.rules.inbound.extend(inbound);
-                self.memory.rules.outbound.extend(outbound);
+                self.control.rules.inbound.extend(inbound);
+                self.control.rules.outbound.extend(outbound);
                 anyhow::ensure!(
-                    self.memory.rules.len() <= MAX_RULES,
+                    self.control.rules.len() <= MAX_RULES,
                     "it sends more than {MAX_RULES} rules for one peer"
                 );
             }
             ToAgent::Peer { index, key, name, rules } => {
-                let access = std::mem::take(&mut self.memory.rules);
+                let access = std::mem::take(&mut self.control.rules);
                 // A peer that we have unsubscribed from is ignored, since we would not hear of its removal. So is one
                 // whose rules were cut short by a switch of relays: it has been looked up again.
-                if self.memory.peers.contains(&index) && rules.is_none_or(|count| count == access.len()) {
+                if self.control.peers.contains(&index) && rules.is_none_or(|count| count == access.len()) {
                     let introduction = Introduction { key, name, access: rules.map(|_| access) };
                     self.packets.commands.send(Command::Peer { index, introduction }).await;
                 }
             }
             ToAgent::PeerGone { index, denied } => {
-                self.memory.peers.remove(&index);
+                self.control.peers.remove(&index);
                 // Services drop this endpoint only once a manager knows that it is gone, and the leading manager may be
                 // lost too. So we stop using it now.
                 self.set_silent(index, true);
@@ -168,7 +168,7 @@ impl LocalMember {
                     .await;
             }
             ToAgent::Resolved { id, addresses, name } => {
-                _ = self.memory.open_questions.remove(&id).map(|asker| asker.send(Answer { addresses, name }));
+                _ = self.control.open_questions.remove(&id).map(|asker| asker.send(Answer { addresses, name }));
             }
             _ => {}
         }
@@ -182,44 +182,44 @@ impl LocalMember {
     fn remember_network(&mut self, dns: Settings) {
         let Some(ranges) = self.resolver.zone().ranges.filter(|_| self.config.is_sole_dns_server()) else { return };
         if let Err(error) = self.state.set_last_network(&LastNetwork { ranges, dns }) {
-            self.memory.log_once.raise(&format!("cannot store the DNS settings ({error}): make --state-dir writable"));
+            self.control.log_once.raise(&format!("cannot store the DNS settings ({error}): make --state-dir writable"));
         }
     }
 
     async fn end_snapshot(&mut self) {
         self.services.end_snapshot();
-        if let Some(routers) = self.memory.next_routers.take() {
-            self.memory.routers = routers;
+        if let Some(routers) = self.control.next_routers.take() {
+            self.control.routers = routers;
             self.follow_routers(false).await;
         }
-        if !std::mem::replace(&mut self.memory.is_synced, true) {
+        if !std::mem::replace(&mut self.control.is_synced, true) {
             self.resolver.rules_programmed().await;
         }
     }
 
     async fn set_router(&mut self, index: Index, router: Option<Router>) -> anyhow::Result<()> {
-        if let Some(snapshot) = &mut self.memory.next_routers {
+        if let Some(snapshot) = &mut self.control.next_routers {
             return snapshot.set(index, router);
         }
-        self.memory.routers.set(index, router)?;
+        self.control.routers.set(index, router)?;
         self.follow_routers(false).await;
         Ok(())
     }
 
     async fn follow_routers(&mut self, has_just_attached: bool) {
-        let (wishes, Memory { routers, exit, log_once, .. }) = (self.config.routing.clone(), &mut self.memory);
+        let (options, ControlState { routers, exit, log_once, .. }) = (self.config.routing.clone(), &mut self.control);
         let (ranges, domain, families) = {
             let zone = self.resolver.zone();
             (zone.ranges, zone.domain.clone(), zone.families)
         };
-        let Some(ranges) = ranges.filter(|_| wishes.uses_routers()) else { return };
-        let (mut offers, mut problems) = (routers.subnets(&wishes, ranges), Vec::new());
-        match wishes.exit_node.map(|wanted| exit.offers(routers, &wanted, &domain)) {
+        let Some(ranges) = ranges.filter(|_| options.uses_routers()) else { return };
+        let (mut offers, mut problems) = (routers.subnets(&options, ranges), Vec::new());
+        match options.exit_node.map(|wanted| exit.offers(routers, &wanted, &domain)) {
             Some(Ok(defaults)) => offers.extend(defaults),
             Some(Err(problem)) => problems.push(problem.to_string()),
             None => {}
         }
-        for range in routers.too_wide().filter(|_| wishes.subnets) {
+        for range in routers.too_wide().filter(|_| options.subnets) {
             log_once.raise(&format!("the route {range} is not used: so wide a public range needs an exit node"));
         }
         let offered: BTreeSet<_> = offers.iter().map(|offer| offer.range).collect();
@@ -236,7 +236,7 @@ impl LocalMember {
         let refused = zone.routes.lost().take(MAX_NAMED_SUBNETS);
         problems.extend(refused.map(|subnet| format!("the subnet {subnet} is refused until a router offers it again")));
         // Right after attaching, the list of routers has not arrived yet, so these problems are not logged.
-        problems.iter().filter(|_| !has_just_attached).for_each(|problem| self.memory.log_once.raise(problem));
+        problems.iter().filter(|_| !has_just_attached).for_each(|problem| self.control.log_once.raise(problem));
         zone.route_problems = problems;
     }
 
@@ -245,9 +245,9 @@ impl LocalMember {
             let published = self.resolver.zone().services.as_ref().map(Services::published).unwrap_or_default();
             let (open, withdrawn) = (
                 published.values().flatten().copied().collect(),
-                services::withdrawn(&self.memory.published, &published),
+                services::withdrawn(&self.control.published, &published),
             );
-            self.memory.published = published;
+            self.control.published = published;
             self.packets.commands.send(Command::Published { open, withdrawn }).await;
         }
     }
@@ -255,14 +255,14 @@ impl LocalMember {
     pub async fn on_request(&mut self, request: Request) -> Option<ToRelay> {
         match request {
             Request::Lookup(index) => {
-                self.memory.peers.insert(index);
+                self.control.peers.insert(index);
                 Some(ToRelay::Lookup { index })
             }
             Request::Forget(index) => {
                 // The packet loop may have been given this peer again since it asked to forget it. It must not keep a
                 // peer whose removal we would no longer hear of.
                 self.packets.commands.send(Command::PeerGone(index)).await;
-                self.memory.peers.remove(&index);
+                self.control.peers.remove(&index);
                 Some(ToRelay::Forget { index })
             }
             Request::Silent(index) | Request::Answers(index) => {
@@ -287,7 +287,7 @@ impl LocalMember {
     }
 
     pub fn on_question(&mut self, question: Question) -> Option<ToRelay> {
-        let Memory { open_questions, next_question, .. } = &mut self.memory;
+        let ControlState { open_questions, next_question, .. } = &mut self.control;
         if question.answer.is_closed() || open_questions.len() >= MAX_OPEN_QUESTIONS {
             return None;
         }
@@ -296,19 +296,21 @@ impl LocalMember {
         Some(ToRelay::Resolve { id: *next_question, name: question.name })
     }
 
-    pub async fn do_chores(&mut self, links: &mut [RelayConnection]) {
-        self.memory.open_questions.retain(|_, asker| !asker.is_closed());
+    pub async fn run_periodic_work(&mut self, links: &mut [RelayConnection]) {
+        self.control.open_questions.retain(|_, asker| !asker.is_closed());
         let ranges = self.resolver.zone().ranges;
         let silent: HashSet<_> = self.services.silent().filter_map(|address| ranges?.owner_of(address)).collect();
         for index in silent {
             self.packets.commands.send(Command::Recheck(index)).await;
         }
         if let Some(Err(error)) = self.underlay.known().map(|known| self.state.set_relay_addresses(&known)) {
-            self.memory.log_once.raise(&format!("cannot store relays' addresses ({error}): make --state-dir writable"));
+            self.control
+                .log_once
+                .raise(&format!("cannot store relays' addresses ({error}): make --state-dir writable"));
         }
         let addresses = interfaces::addresses();
-        let has_lost_one = self.memory.local_addresses.iter().any(|old| !addresses.contains(old));
-        self.memory.local_addresses = addresses;
+        let has_lost_one = self.control.local_addresses.iter().any(|old| !addresses.contains(old));
+        self.control.local_addresses = addresses;
         for link in &mut *links {
             link.join_result
                 .presented
@@ -325,28 +327,28 @@ impl LocalMember {
     /// Gives the packet loop the candidates for direct paths: our addresses as the relays see them, and the host's own.
     pub async fn offer_addresses(&mut self, links: &[RelayConnection]) {
         let observed = links.iter().filter_map(|link| link.join_result.observed);
-        let local = self.memory.local_addresses.iter().map(|address| SocketAddr::new(*address, self.packets.port));
+        let local = self.control.local_addresses.iter().map(|address| SocketAddr::new(*address, self.packets.port));
         let mut seen = HashSet::new();
         let usable = observed.chain(local).filter(|address| packets::is_worth_trying(address) && seen.insert(*address));
         let candidates: Vec<_> = usable.take(MAX_CANDIDATES).collect();
         if self.config.allows_direct_paths
-            && self.memory.candidates.replace(candidates.clone()).as_ref() != Some(&candidates)
+            && self.control.candidates.replace(candidates.clone()).as_ref() != Some(&candidates)
         {
             self.packets.commands.send(Command::Candidates(candidates)).await;
         }
     }
 
     pub fn wait_for_relay(&mut self, why: &str) {
-        (self.memory.is_synced, self.memory.is_ready) = (false, false);
+        (self.control.is_synced, self.control.is_ready) = (false, false);
         self.readiness.wait(TOPIC, why);
     }
 
     pub fn report(&mut self, in_use: Option<&RelayConnection>) {
         self.resolver.zone().connected = in_use.is_some();
-        let ready = in_use.filter(|link| link.is_up && self.memory.is_synced);
+        let ready = in_use.filter(|link| link.is_up && self.control.is_synced);
         self.connected.set(ready.is_some().into());
         if let Some(link) = ready.filter(|_| self.host.has_applied_routes())
-            && !std::mem::replace(&mut self.memory.is_ready, true)
+            && !std::mem::replace(&mut self.control.is_ready, true)
         {
             self.readiness.done(TOPIC);
             let zone = self.resolver.zone();

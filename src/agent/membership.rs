@@ -60,11 +60,11 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// Starts the member's tasks, and returns before it has joined. Each update of `standing` is sent to the relays.
+    /// Starts the member's tasks, and returns before it has joined. Each update of `member_state` is sent to the relays.
     pub async fn start(
         config: Config,
         purpose: Purpose,
-        standing: watch::Sender<MemberState>,
+        member_state: watch::Sender<MemberState>,
         metrics: &Metrics,
         readiness: Readiness,
     ) -> anyhow::Result<Self> {
@@ -80,12 +80,12 @@ impl Membership {
         let underlay = Underlay::start(&config, &resolver, &state).await;
         let (host, packets) = mode.start(&config, &purpose, &state.key, &resolver, metrics, &mut tasks).await?;
         if let Some((check, interval)) = config.health_check.clone() {
-            standing.send_modify(|state| state.ready = false);
-            tasks.spawn("the health check", check.run(interval, standing.clone()));
+            member_state.send_modify(|state| state.ready = false);
+            tasks.spawn("the health check", check.run(interval, member_state.clone()));
         }
         let (reconciler, overlap) = (host.reconciler(), watch::Sender::new(None));
         let drain = Drain {
-            state: standing.clone(),
+            state: member_state.clone(),
             resolver: resolver.clone(),
             unfinished: host.unfinished(),
             packets: packets.commands.clone(),
@@ -98,17 +98,17 @@ impl Membership {
             if let Purpose::Node { service_proxy, .. } = &purpose { Some(service_proxy.clone()) } else { None };
         let (closed, closed_ports) = watch::channel(Vec::new());
         if !matches!(purpose, Purpose::Node { .. }) {
-            let (servers, resolver, standing) = (host.servers(), resolver.clone(), standing.clone());
-            tasks.spawn("the check of target ports", Checker { servers, resolver, closed, standing }.run());
+            let (servers, resolver, member_state) = (host.servers(), resolver.clone(), member_state.clone());
+            tasks.spawn("the check of target ports", Checker { servers, resolver, closed, member_state }.run());
         }
         let member = LocalMember {
             prober: Prober::new(resolver.clone(), host.connector()),
             closed_ports,
             connected: metrics.gauge("agent_connected", "1 while the agent is a member and its packets get through."),
             services: Feed::new(resolver.clone(), balancer.clone(), node_proxy),
-            standing: standing.subscribe(),
+            member_state: member_state.subscribe(),
             overlap: overlap.clone(),
-            memory: Default::default(),
+            control: Default::default(),
             is_node: matches!(purpose, Purpose::Node { .. }),
             config,
             state,
@@ -146,7 +146,7 @@ impl Membership {
 /// Fills the zone with what is known before the first join.
 fn prepare_zone(zone: &mut Zone, config: &Config, state: &State, here: Locality) {
     (zone.here, zone.routes) = (here, RouteMap::new(config.routing.clone()));
-    if config.is_sole_dns_server() || zone.routes.wishes.cluster.is_some() {
+    if config.is_sole_dns_server() || zone.routes.options.cluster.is_some() {
         zone.host_domains = resolver::search_domains();
     }
     if let Some(last) = state.last_network().filter(|_| config.is_sole_dns_server()) {

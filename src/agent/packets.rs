@@ -39,7 +39,7 @@ pub use self::{
     drop_reason::DropReason,
     engine::{
         Introduction,
-        survey::{Inquiry, Sighting, Survey},
+        status::{EngineStatus, PeerStatus, StatusQuery},
     },
     firewall::{LocalPolicy, Published},
     flows::InFlight,
@@ -102,7 +102,7 @@ pub enum Command {
     },
     /// Sets the ranges that the host reaches without a gateway.
     OnLink(Vec<IpNet>),
-    Survey(Inquiry, oneshot::Sender<Survey>),
+    QueryStatus(StatusQuery, oneshot::Sender<EngineStatus>),
 }
 
 pub struct Settings {
@@ -126,9 +126,9 @@ pub struct Commands(Arc<[(mpsc::Sender<Command>, Waker)]>);
 impl Commands {
     /// Sends the command to each packet thread that needs it.
     pub async fn send(&self, command: Command) {
-        for (place, thread) in self.0.iter().enumerate().rev() {
+        for (position, thread) in self.0.iter().enumerate().rev() {
             let copy = match &command {
-                _ if place == self.first_for(&command) => return deliver(thread, command).await,
+                _ if position == self.first_for(&command) => return deliver(thread, command).await,
                 &Command::Address { ranges, index } => Command::Address { ranges, index },
                 Command::Candidates(candidates) => Command::Candidates(candidates.clone()),
                 Command::Published { open, withdrawn } => {
@@ -142,12 +142,12 @@ impl Commands {
     }
 
     /// Queries the packet threads and merges their answers. Returns `None` once the threads have ended.
-    pub async fn survey(&self, inquiry: Inquiry) -> Option<Survey> {
-        let mut whole = Survey::default();
-        for (place, thread) in self.0.iter().enumerate() {
-            if inquiry.peer.is_none_or(|peer| shards::owner_of(peer, self.0.len()) == place) {
+    pub async fn engine_status(&self, query: StatusQuery) -> Option<EngineStatus> {
+        let mut whole = EngineStatus::default();
+        for (position, thread) in self.0.iter().enumerate() {
+            if query.peer.is_none_or(|peer| shards::owner_of(peer, self.0.len()) == position) {
                 let (asker, part) = oneshot::channel();
-                deliver(thread, Command::Survey(inquiry, asker)).await;
+                deliver(thread, Command::QueryStatus(query, asker)).await;
                 whole.extend(part.await.ok()?);
             }
         }
@@ -195,7 +195,7 @@ pub fn start<I: Inputs + ?Sized + 'static, D: Device>(
         let (sender, inbox) = mpsc::channel(MAX_QUEUED_COMMANDS);
         let prober = commands.is_empty().then(|| worker::Prober::new(udp.clone(), relaying.clone()));
         commands.push((sender, waker.clone()));
-        let (engine, counters, outbox, news) =
+        let (engine, counters, outbox, relaying_updates) =
             (Engine::new(key.clone(), local_policy.clone()), counters.clone(), outbox.clone(), relaying.subscribe());
         tasks.spawn_thread("packets", move || {
             let device = open(inputs)?;
@@ -208,7 +208,7 @@ pub fn start<I: Inputs + ?Sized + 'static, D: Device>(
                 outbox,
                 shards,
                 prober,
-                news,
+                relaying_updates,
                 relaying,
                 engine,
                 output,

@@ -2,7 +2,7 @@
 
 mod choice;
 mod dialer;
-mod tenure;
+mod key_ownership;
 
 use std::{
     sync::Arc,
@@ -17,12 +17,12 @@ use tokio::{
 };
 
 use self::{
-    choice::{CONNECTIONS, Standing},
+    choice::{CONNECTIONS, ConnectionState},
     dialer::{Dialer, Target},
-    tenure::Tenure,
+    key_ownership::KeyOwnership,
 };
 use super::{
-    dial::{Caller, Connection},
+    dial::{Connection, JoinAttempt},
     inspect::{self, Inquiries},
     member::LocalMember,
     packets::{Command, LinkId},
@@ -50,7 +50,7 @@ const MAX_QUEUED_EVENTS: usize = 256;
 pub struct Relays {
     member: LocalMember,
     dialer: Dialer,
-    tenure: Tenure,
+    key_ownership: KeyOwnership,
     links: Vec<RelayConnection>,
     /// The connection in use, and whether data goes over its WebSocket.
     in_use: Option<(LinkId, bool)>,
@@ -85,7 +85,7 @@ impl Relays {
                 member.underlay.clone(),
             ),
             member,
-            tenure: Tenure::new(u32::from_ne_bytes(random_bytes()), SystemTime::now()),
+            key_ownership: KeyOwnership::new(u32::from_ne_bytes(random_bytes()), SystemTime::now()),
             links: Vec::new(),
             in_use: None,
             generation: 0,
@@ -116,7 +116,7 @@ impl Relays {
                     member.on_request(request).await.into_iter().for_each(|message| self.tell(message));
                 }
                 Some(question) = member.questions.recv() => member.on_question(question).into_iter().for_each(|m| self.tell(m)),
-                Ok(()) = member.standing.changed() => {
+                Ok(()) = member.member_state.changed() => {
                     self.state_generation = next_generation(self.state_generation);
                     self.links.iter().for_each(|link| link.send(self.state()));
                 }
@@ -126,7 +126,7 @@ impl Relays {
                 Some(asker) = inquiries.recv() => drop(asker.send(inspect::describe(&self.links, self.in_use))),
                 () = self.suspicion.notified() => {}
                 () = member.host.routes_applied() => {}
-                _ = chores.tick() => member.do_chores(&mut self.links).await,
+                _ = chores.tick() => member.run_periodic_work(&mut self.links).await,
                 Some(()) = OptionFuture::from(due.map(sleep_until)) => {}
             }
         }
@@ -143,13 +143,13 @@ impl Relays {
         let is_leaving = |link: &RelayConnection| link.is_draining || is_surplus(link) || to_redial == Some(link.id);
         let leaving: Vec<_> = self.links.iter().map(is_leaving).collect();
 
-        let standing = |(link, is_leaving): (&RelayConnection, &bool)| Standing {
+        let state_of = |(link, is_leaving): (&RelayConnection, &bool)| ConnectionState {
             udp: link.udp,
             is_suspect: link.is_suspect(),
             is_leaving: *is_leaving,
             is_in_use: self.uses(link.id),
         };
-        if let Some(best) = choice::best(self.links.iter().zip(&leaving).map(standing)) {
+        if let Some(best) = choice::best(self.links.iter().zip(&leaving).map(state_of)) {
             self.take_into_use(best).await;
         }
         let (now, in_use, mut done) = (Instant::now(), self.in_use.map(|(id, _)| id), Vec::new());
@@ -164,9 +164,10 @@ impl Relays {
         }
 
         let LocalMember { config, state, underlay, .. } = &self.member;
-        let instance = self.tenure.review(!self.links.is_empty(), SystemTime::now());
-        let next_dial =
-            self.dialer.steer(&self.links, || Caller::new(config, state, instance, &self.joined, underlay.clone()));
+        let instance = self.key_ownership.review(!self.links.is_empty(), SystemTime::now());
+        let next_dial = self
+            .dialer
+            .steer(&self.links, || JoinAttempt::new(config, state, instance, &self.joined, underlay.clone()));
         self.connections.set(self.links.len() as i64);
         self.member.report(self.links.iter().find(|link| in_use == Some(link.id)));
         self.links.iter().for_each(|link| link.set_carrier(self.in_use == Some((link.id, true))));
@@ -240,7 +241,7 @@ impl Relays {
         if self.links.is_empty() {
             self.member.attach(join_result).await?;
         }
-        self.tenure.admitted(join_result.welcome.held_since, SystemTime::now());
+        self.key_ownership.admitted(join_result.welcome.held_since, SystemTime::now());
         self.last_id += 1;
         let (id, commands) = (self.last_id, self.member.packets.commands.clone());
         let (key, addresses) = (join_result.binding_key.clone(), join_result.udp_addresses.clone());
@@ -320,13 +321,13 @@ impl Relays {
 
     /// Applies an update of the trusted CAs, and closes connections whose certificates are revoked. That includes the
     /// one that brought the update, since a holder of the old key could otherwise repeat the update and stay connected.
-    async fn on_trust(&mut self, news: &News<'_>) {
+    async fn on_trust(&mut self, event: &News<'_>) {
         let (state, open) = (&mut self.member.state, self.links.iter().map(|link| &link.basis));
-        let trust = match state.trust().after(news, open, chrono::Utc::now().timestamp()) {
+        let trust = match state.trust().after(event, open, chrono::Utc::now().timestamp()) {
             Ok(trust) => trust,
             Err(problem) => return self.log_once.raise(&format!("a relay's news of the CA is ignored: {problem}")),
         };
-        if let Err(error) = state.set_trust(trust, news.ca_file) {
+        if let Err(error) = state.set_trust(trust, event.ca_file) {
             self.log_once.raise(&format!("cannot store which relays to trust ({error}): make --state-dir writable"));
         }
         let revoked = self.links.iter().filter(|link| state.trust().revokes(&link.basis));
@@ -346,7 +347,7 @@ impl Relays {
         let text = format!("{problem:#}");
         self.log_once.raise(&text);
         let reason = problem.downcast_ref::<Refusal>().map(|refusal| refusal.reason);
-        if reason.is_some_and(|reason| self.tenure.refused(reason, u32::from_ne_bytes(random_bytes()))) {
+        if reason.is_some_and(|reason| self.key_ownership.refused(reason, u32::from_ne_bytes(random_bytes()))) {
             while let Some(id) = self.links.last().map(|link| link.id) {
                 self.close(id).await;
             }
@@ -367,7 +368,7 @@ impl Relays {
     }
 
     fn state(&self) -> ToRelay {
-        let (state, diagnosis) = (*self.member.standing.borrow(), self.member.diagnosis());
+        let (state, diagnosis) = (*self.member.member_state.borrow(), self.member.diagnosis());
         ToRelay::State { state, generation: self.state_generation as i64, diagnosis }
     }
 

@@ -53,12 +53,12 @@ impl Routers {
     }
 
     /// Returns the offers that `--accept-routes` accepts.
-    pub fn subnets(&self, wishes: &RouteOptions, ranges: Ranges) -> Vec<Offer> {
+    pub fn subnets(&self, options: &RouteOptions, ranges: Ranges) -> Vec<Offer> {
         let is_foreign = |range: IpNet| {
-            !wishes.own.iter().any(|own| !is_default(*own) && own.contains(&range))
+            !options.own.iter().any(|own| !is_default(*own) && own.contains(&range))
                 && !ranges.reserved().into_iter().any(|reserved| overlaps(reserved, range))
         };
-        self.offers().filter(|offer| wishes.subnets && !is_too_wide(offer.range) && is_foreign(offer.range)).collect()
+        self.offers().filter(|offer| options.subnets && !is_too_wide(offer.range) && is_foreign(offer.range)).collect()
     }
 
     /// Returns the public ranges that are rejected as too wide. A few of them together would make their router an exit

@@ -20,7 +20,7 @@ mod listeners;
 mod local_server;
 mod metrics;
 mod names;
-mod place;
+mod own_addresses;
 mod socks;
 mod stack;
 mod stream;
@@ -39,7 +39,7 @@ use self::{
     inbound_ports::InboundPorts,
     listeners::Listeners,
     metrics::ConnectionMetrics,
-    place::Place,
+    own_addresses::OwnAddresses,
     stack::{Arrivals, Stack},
 };
 use super::{
@@ -95,16 +95,17 @@ impl UserspaceMode {
             tasks.spawn("the host's routes", task);
         }
         let dns = member.dns_addr.map(|address| Server::start_at(address, resolver)).transpose()?;
-        let tally = ConnectionMetrics::new(metrics, settings.counters.drops.clone());
+        let connection_metrics = ConnectionMetrics::new(metrics, settings.counters.drops.clone());
         let inbound_ports = match purpose {
             Purpose::Gateway(pools) => InboundPorts::Gateway(pools.clone()),
             _ => InboundPorts::Exposed(config.exposed),
         };
-        let ((stack, arrivals), in_transit) = (Stack::new(inbound_ports.clone(), tally.clone()), InTransit::default());
+        let ((stack, arrivals), in_transit) =
+            (Stack::new(inbound_ports.clone(), connection_metrics.clone()), InTransit::default());
         let dialer = Arc::new(Dialer {
             stack: stack.clone(),
             resolver: resolver.clone(),
-            tally,
+            connection_metrics,
             inbound_ports,
             in_transit: in_transit.clone(),
             suspects: Default::default(),
@@ -139,8 +140,8 @@ fn start_runtime(
 impl Host {
     /// Gives the stack the member's addresses. Connections survive if the addresses are the same as before.
     pub fn attach(&self, ranges: Ranges, index: Index) {
-        let place = Place { ranges, index };
-        self.stack.move_to(place);
+        let own_addresses = OwnAddresses { ranges, index };
+        self.stack.set_addresses(own_addresses);
         self.resolver.zone().families = Families { ipv4: ranges.ipv4_of(index).is_some(), ipv6: true };
     }
 

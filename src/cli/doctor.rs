@@ -75,7 +75,7 @@ pub async fn run(session: &Session) -> anyhow::Result<bool> {
                 relays::TOPIC.failed(format!("cannot be checked: {error}"), "mend the CRDs and permissions first"),
             ),
         }
-        checks.extend(expiry::check(cluster, &namespace, &snapshot.unwrap_or_default().nodes).await);
+        checks.extend(expiry::check(cluster, &namespace, &snapshot.unwrap_or_default().tunnel_nodes).await);
         checks
     };
     let (permissions, of_objects) = tokio::join!(permissions::check(cluster, &namespace), of_objects);

@@ -118,7 +118,7 @@ impl MemberSummary {
     }
 
     /// Returns the node's name, if the member is a Kubernetes node.
-    pub fn node(&self) -> Option<&str> {
+    pub fn tunnel_node(&self) -> Option<&str> {
         self.tunnels[0].spec.node_name.as_deref().filter(|_| self.is_node())
     }
 

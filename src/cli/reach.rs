@@ -122,7 +122,8 @@ impl<'a> Verdict<'a> {
         to: &Destination,
     ) -> anyhow::Result<()> {
         let network = snapshot.network(&from.network)?;
-        self.notes.extend(from.node().map(|node| format!("it goes through the node {node}, which is {}", from.name)));
+        self.notes
+            .extend(from.tunnel_node().map(|node| format!("it goes through the node {node}, which is {}", from.name)));
         let service = |name: &str| snapshot.services_of(&from.network).find(|service| service.name_any() == name);
         let policy_set = PolicySet::new(snapshot.policies_of(&from.network), service);
         let profile = |member: &MemberSummary| -> Profile {

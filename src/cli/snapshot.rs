@@ -47,7 +47,7 @@ pub struct Snapshot {
     pub networks: Vec<VPCNetwork>,
     pub services: Vec<VPCService>,
     pub policies: Vec<VPCPolicy>,
-    pub nodes: Vec<TunnelNode>,
+    pub tunnel_nodes: Vec<TunnelNode>,
     pub relays: Vec<Relay>,
     pub members: Vec<MemberSummary>,
     /// This is `None` if the user may not list Proxies.
@@ -62,7 +62,7 @@ struct Lists {
     networks: List<VPCNetwork>,
     services: List<VPCService>,
     policies: List<VPCPolicy>,
-    nodes: List<TunnelNode>,
+    tunnel_nodes: List<TunnelNode>,
     relays: List<Relay>,
     tunnels: List<Tunnel>,
     proxies: Option<List<Proxy>>,
@@ -78,7 +78,7 @@ impl Snapshot {
             Ok(cluster.everywhere().list_those(&wanted).await?.into_iter().map(Arc::new).collect())
         }
         let all = ListParams::default;
-        let (networks, services, policies, nodes, relays, tunnels, proxies, pods) = tokio::try_join!(
+        let (networks, services, policies, tunnel_nodes, relays, tunnels, proxies, pods) = tokio::try_join!(
             list(cluster, all()),
             list(cluster, all()),
             list(cluster, all()),
@@ -88,7 +88,7 @@ impl Snapshot {
             async { Ok(list(cluster, all()).await.ok()) },
             async { Ok(list(cluster, all().labels(labels::NETWORK)).await.ok()) },
         )?;
-        Ok(Lists { networks, services, policies, nodes, relays, tunnels, proxies, pods }.into())
+        Ok(Lists { networks, services, policies, tunnel_nodes, relays, tunnels, proxies, pods }.into())
     }
 
     /// Reads a snapshot, and checks the Leases to learn whether its conditions are up to date.
@@ -153,7 +153,7 @@ impl Snapshot {
         let mut watches =
             Watches { cluster, tasks: Tasks::default(), changed: Arc::default(), subscriptions: Vec::new() };
         let (networks, services, policies) = (watches.all().await, watches.all().await, watches.all().await);
-        let (nodes, relays, tunnels) = (watches.all().await, watches.all().await, watches.all().await);
+        let (tunnel_nodes, relays, tunnels) = (watches.all().await, watches.all().await, watches.all().await);
         let pods = match cluster.everywhere::<Pod>().try_listing().await {
             Ok(()) => Some(watches.start(cluster.across(), Some(labels::NETWORK)).await),
             Err(_) => None,
@@ -176,7 +176,7 @@ impl Snapshot {
                 networks: networks.all(),
                 services: services.all(),
                 policies: policies.all(),
-                nodes: nodes.all(),
+                tunnel_nodes: tunnel_nodes.all(),
                 relays: relays.all(),
                 tunnels: tunnels.all(),
                 proxies: proxies.as_ref().map(|proxies| proxies.all()),
@@ -238,7 +238,7 @@ impl From<Lists> for Snapshot {
             networks: readable(&lists.networks, &mut unreadable),
             services: readable(&lists.services, &mut unreadable),
             policies: readable(&lists.policies, &mut unreadable),
-            nodes: readable(&lists.nodes, &mut unreadable),
+            tunnel_nodes: readable(&lists.tunnel_nodes, &mut unreadable),
             relays: readable(&lists.relays, &mut unreadable),
             members: members(readable(&lists.tunnels, &mut unreadable), pods.as_ref()),
             proxies: lists.proxies.map(|proxies| readable(&proxies, &mut unreadable)),

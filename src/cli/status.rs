@@ -37,7 +37,7 @@ struct Status {
     /// Whether a manager keeps the conditions below current.
     manager: Health,
     networks: Vec<Entry<NetworkDetails>>,
-    tunnel_nodes_without_network: Vec<Entry<NodeDetails>>,
+    tunnel_nodes_without_network: Vec<Entry<TunnelNodeDetails>>,
     /// This is `None` if the user may not list Proxies.
     proxies_without_network: Option<Vec<Entry<ProxyDetails>>>,
     relays: Vec<Entry<RelayDetails>>,
@@ -63,7 +63,7 @@ struct NetworkDetails {
     members: Vec<Entry<MemberDetails>>,
     policies: Vec<Entry<()>>,
     proxies: Vec<Entry<ProxyDetails>>,
-    tunnel_nodes: Vec<Entry<NodeDetails>>,
+    tunnel_nodes: Vec<Entry<TunnelNodeDetails>>,
 }
 
 #[derive(Serialize)]
@@ -95,7 +95,7 @@ struct ProxyDetails {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct NodeDetails {
+struct TunnelNodeDetails {
     connected_agents: usize,
     expires_at: Option<String>,
 }
@@ -137,7 +137,7 @@ fn status(snapshot: &Snapshot, only: Option<&str>) -> Status {
     let named = (snapshot.networks.iter().filter_map(|network| network.metadata.name.as_deref()))
         .chain(snapshot.services.iter().map(VPCService::network))
         .chain(snapshot.policies.iter().map(|policy| policy.network()))
-        .chain(snapshot.nodes.iter().filter_map(TunnelNode::network))
+        .chain(snapshot.tunnel_nodes.iter().filter_map(TunnelNode::network))
         .chain(snapshot.proxies.iter().flatten().filter_map(Proxy::network))
         .chain(snapshot.members.iter().map(|member| member.network.as_str()));
     let names: BTreeSet<_> = only.map_or_else(|| named.collect(), |name| [name].into());
@@ -167,7 +167,7 @@ fn status(snapshot: &Snapshot, only: Option<&str>) -> Status {
         manager,
         proxies_without_network: snapshot.proxies.is_some().then(unattached),
         networks: names.iter().map(|name| network(snapshot, name)).collect(),
-        tunnel_nodes_without_network: if only.is_none() { nodes(snapshot, None) } else { Vec::new() },
+        tunnel_nodes_without_network: if only.is_none() { tunnel_nodes(snapshot, None) } else { Vec::new() },
         relays: snapshot.relays.iter().filter(serves).map(relay).collect(),
         unreadable: snapshot.unreadable.clone(),
     }
@@ -192,7 +192,7 @@ fn network(snapshot: &Snapshot, name: &str) -> Entry<NetworkDetails> {
             .map(|policy| Entry { name: policy.name_any(), health: snapshot.health_of(policy), details: () })
             .collect(),
         proxies: proxies(snapshot, Some(name)),
-        tunnel_nodes: nodes(snapshot, Some(name)),
+        tunnel_nodes: tunnel_nodes(snapshot, Some(name)),
     };
     Entry { name: name.to_owned(), health, details }
 }
@@ -214,7 +214,7 @@ fn member(member: &MemberSummary) -> Entry<MemberDetails> {
         labels: member.own_labels(),
         routes: member.routes.clone(),
         relays: member.relays().into_iter().map(str::to_owned).collect(),
-        node: member.node().map(str::to_owned),
+        node: member.tunnel_node().map(str::to_owned),
     };
     Entry { name: member.name.clone(), health: Health::unless(member.problems.clone()), details }
 }
@@ -231,15 +231,15 @@ fn proxies(snapshot: &Snapshot, network: Option<&str>) -> Vec<Entry<ProxyDetails
     snapshot.proxies.iter().flatten().filter(|proxy| proxy.network() == network).map(entry).collect()
 }
 
-fn nodes(snapshot: &Snapshot, network: Option<&str>) -> Vec<Entry<NodeDetails>> {
+fn tunnel_nodes(snapshot: &Snapshot, network: Option<&str>) -> Vec<Entry<TunnelNodeDetails>> {
     let entry = |node: &TunnelNode| {
         let name = node.name_any();
         let connected_agents =
             snapshot.members.iter().filter(|member| member.issuer(TUNNEL_NODE) == Some(&name)).count();
         let expires_at = node.spec.expires_at.as_ref().map(|time| time.0.to_string());
-        Entry { name, health: snapshot.health_of(node), details: NodeDetails { connected_agents, expires_at } }
+        Entry { name, health: snapshot.health_of(node), details: TunnelNodeDetails { connected_agents, expires_at } }
     };
-    snapshot.nodes.iter().filter(|node| node.network() == network).map(entry).collect()
+    snapshot.tunnel_nodes.iter().filter(|node| node.network() == network).map(entry).collect()
 }
 
 impl Report for Status {
@@ -250,7 +250,10 @@ impl Report for Status {
         let unreadable = self.unreadable.iter().map(|object| Line::marked(Mark::Bad, object));
         let others = [
             self.networks.is_empty().then(|| Line::new("no VPCNetwork exists")),
-            Line::section("TunnelNodes without a network", self.tunnel_nodes_without_network.iter().map(node_line)),
+            Line::section(
+                "TunnelNodes without a network",
+                self.tunnel_nodes_without_network.iter().map(tunnel_node_line),
+            ),
             match &self.proxies_without_network {
                 Some(proxies) => Line::section("Proxies without a network", proxies.iter().map(proxy_line)),
                 None => Some(Line::marked(Mark::Doubtful, "Proxies are not shown, since they cannot be listed")),
@@ -280,7 +283,7 @@ fn network_line(Entry { name, health, details }: &Entry<NetworkDetails>) -> Line
         Line::section("members", members),
         Line::section("policies", details.policies.iter().map(|policy| policy.health.line(&[&policy.name]))),
         Line::section("Proxies", details.proxies.iter().map(proxy_line)),
-        Line::section("TunnelNodes", details.tunnel_nodes.iter().map(node_line)),
+        Line::section("TunnelNodes", details.tunnel_nodes.iter().map(tunnel_node_line)),
     ];
     let closed = if details.closed { "denies by default" } else { "" };
     health.line(&[&format!("network {name}"), &list(&details.ranges), closed]).with(sections.into_iter().flatten())
@@ -290,7 +293,7 @@ fn proxy_line(Entry { name, health, details }: &Entry<ProxyDetails>) -> Line {
     health.line(&[name, &list(&details.addresses), &titled("ports", &details.ports), &count(details.replicas, "Envoy")])
 }
 
-fn node_line(Entry { name, health, details }: &Entry<NodeDetails>) -> Line {
+fn tunnel_node_line(Entry { name, health, details }: &Entry<TunnelNodeDetails>) -> Line {
     health.line(&[name, &count(details.connected_agents, "agent"), &titled("until", details.expires_at.as_slice())])
 }
 

@@ -23,7 +23,7 @@ const AFFINITY: &str = "vpc.apoxy.dev/session-affinity";
 
 /// The port on which gateways accept a service's connections, and whether they use session affinity.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Front {
+pub struct GatewayPort {
     pub protocol: String,
     pub port: u16,
     pub has_affinity: bool,
@@ -33,16 +33,16 @@ pub async fn watch(cluster: &Cluster, namespace: &str, tasks: &mut Tasks) -> Arc
     slices::watch_those_of(MANAGER, cluster, namespace, tasks).await
 }
 
-pub fn labels_for(service: &str, network: &str, front: &Front) -> Labels {
+pub fn labels_for(service: &str, network: &str, front: &GatewayPort) -> Labels {
     let affinity = if front.has_affinity { "ClientIP" } else { "None" };
     let own =
         [(MANAGED_BY, MANAGER), (PORT, &front.port.to_string()), (PROTOCOL, &front.protocol), (AFFINITY, affinity)];
     slices::labels_for(service, network).into_iter().chain(labels::from_pairs(own)).collect()
 }
 
-pub fn front_of(slice: &EndpointSlice) -> Option<Front> {
+pub fn front_of(slice: &EndpointSlice) -> Option<GatewayPort> {
     let label = |key| slice.labels().get(key);
-    Some(Front {
+    Some(GatewayPort {
         protocol: label(PROTOCOL)?.clone(),
         port: label(PORT)?.parse().ok()?,
         has_affinity: label(AFFINITY)? == "ClientIP",

@@ -42,7 +42,7 @@ pub const TLS_KEY: &str = "tls.key";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Owner {
     Network,
-    Node,
+    TunnelNode,
     Proxy,
 }
 
@@ -52,7 +52,7 @@ impl Owner {
     }
 
     pub fn of(secret_name: &str) -> Option<(Self, &str)> {
-        [Self::Network, Self::Node, Self::Proxy]
+        [Self::Network, Self::TunnelNode, Self::Proxy]
             .into_iter()
             .find_map(|kind| Some((kind, secret_name.strip_prefix(kind.prefix())?)))
     }
@@ -60,7 +60,7 @@ impl Owner {
     fn prefix(self) -> &'static str {
         match self {
             Self::Network => "vpc-network-",
-            Self::Node => "vpc-node-",
+            Self::TunnelNode => "vpc-node-",
             Self::Proxy => "vpc-proxy-",
         }
     }

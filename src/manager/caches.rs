@@ -39,7 +39,7 @@ pub struct Caches {
     pub policies: Arc<Cache<VPCPolicy>>,
     pub relays: Arc<Cache<Relay>>,
     pub tunnels: Arc<Cache<Tunnel>>,
-    pub nodes: Arc<Cache<TunnelNode>>,
+    pub tunnel_nodes: Arc<Cache<TunnelNode>>,
     pub proxies: Arc<Cache<Proxy>>,
     /// The Leases in the manager's namespace, including those of the managers that have Envoys connected.
     pub managers: Arc<Cache<Lease>>,
@@ -76,7 +76,7 @@ impl Caches {
             services: cluster.all().watch().indexed(service_keys).start(cluster, tasks).await,
             policies: cluster.all().watch().indexed(policy_keys).start(cluster, tasks).await,
             relays: cluster.all().watch().start(cluster, tasks).await,
-            nodes: cluster.all().watch().indexed(node_keys).start(cluster, tasks).await,
+            tunnel_nodes: cluster.all().watch().indexed(node_keys).start(cluster, tasks).await,
             proxies: cluster.all().watch().indexed(proxy_keys).start(cluster, tasks).await,
             managers: cluster.within(namespace).watch().start(cluster, tasks).await,
             leases: cluster.within(options.lease_namespace()).watch().start(cluster, tasks).await,

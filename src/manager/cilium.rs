@@ -15,7 +15,7 @@ use crate::{
     k8s::{
         Cluster,
         cache::Cache,
-        chore,
+        cache_task,
         objects::{Readable, Result, key_of},
     },
     runtime::tasks::Tasks,
@@ -41,26 +41,26 @@ impl Cilium {
         self.obstacle("pods cannot reach the published Service, but for those with hostNetwork")
     }
 
-    /// Keeps the `ReachableFromPods` condition up to date on the DaemonSet in `nodes`, if that exists.
-    pub async fn report_on(self, nodes: Arc<Cache<DaemonSet>>) -> anyhow::Result<()> {
+    /// Keeps the `ReachableFromPods` condition up to date on the DaemonSet in `daemon_sets`, if that exists.
+    pub async fn report_on(self, daemon_sets: Arc<Cache<DaemonSet>>) -> anyhow::Result<()> {
         let changed = Arc::new(Notify::new());
-        let _subscriptions = [self.0.notify(&changed), nodes.notify(&changed)];
-        chore::on_each_change(&changed, Duration::from_millis(200), || self.report(&nodes)).await
+        let _subscriptions = [self.0.notify(&changed), daemon_sets.notify(&changed)];
+        cache_task::on_each_change(&changed, Duration::from_millis(200), || self.report(&daemon_sets)).await
     }
 
-    async fn report(&self, nodes: &Cache<DaemonSet>) -> Result<()> {
+    async fn report(&self, daemon_sets: &Cache<DaemonSet>) -> Result<()> {
         let wanted = self.obstacle(
             "pods cannot reach the Services that vpc-node serves or publishes, but for those with hostNetwork",
         );
-        for stored in nodes.all() {
-            let status = stored.readable().and_then(|nodes| nodes.status.as_ref());
+        for stored in daemon_sets.all() {
+            let status = stored.readable().and_then(|daemon_sets| daemon_sets.status.as_ref());
             let mut conditions = status.into_iter().flat_map(|status| status.conditions.iter().flatten());
             let found = conditions.find(|one| one.type_ == REACHABLE_FROM_PODS).and_then(|one| one.message.as_ref());
             if found != wanted.as_ref().map(|wanted| &wanted.message) {
                 let stamped =
                     |wanted| json!(Condition { last_transition_time: Some(condition::timestamp()), ..wanted });
                 let removal = || json!({"type": REACHABLE_FROM_PODS, "$patch": "delete"});
-                nodes.set_condition(stored.meta(), wanted.clone().map_or_else(removal, stamped)).await?;
+                daemon_sets.set_condition(stored.meta(), wanted.clone().map_or_else(removal, stamped)).await?;
             }
         }
         Ok(())

@@ -14,7 +14,7 @@ use crate::{
     k8s::{
         Cluster,
         cache::Cache,
-        chore,
+        cache_task,
         discovery::{self, KUBERNETES_CONTROLLERS, MANAGED_BY, SERVICE_NAME},
         objects::{Only, Readable, Result, named},
     },
@@ -43,7 +43,7 @@ impl Discovery {
         let changed = Arc::new(Notify::new());
         let _subscriptions =
             [self.services.notify(&changed), self.endpoints.notify(&changed), self.slices.notify(&changed)];
-        chore::on_each_change(&changed, Duration::ZERO, || self.ensure()).await
+        cache_task::on_each_change(&changed, Duration::ZERO, || self.ensure()).await
     }
 
     async fn ensure(&self) -> Result<()> {

@@ -30,7 +30,7 @@ pub fn export(metrics: &Metrics, caches: Caches) {
         count_states(&objects, &caches.services);
         count_states(&objects, &caches.policies);
         count_states(&objects, &caches.relays);
-        count_states(&objects, &caches.nodes);
+        count_states(&objects, &caches.tunnel_nodes);
         count_states(&objects, &caches.proxies);
         count_addresses(&addresses, &caches);
         let stored = [
@@ -85,10 +85,10 @@ fn count_addresses(gauges: &IntGaugeVec, caches: &Caches) {
 fn first_token_expiry(caches: &Caches) -> Option<i64> {
     let jwks = authority::keyring(&caches.secrets)?.jwks().ok()?;
     let secrets = caches
-        .nodes
+        .tunnel_nodes
         .all()
         .into_iter()
-        .filter_map(|node| caches.secrets.get(&Owner::Node.secret_name(&node.name_any())));
+        .filter_map(|node| caches.secrets.get(&Owner::TunnelNode.secret_name(&node.name_any())));
     secrets
         .map(|secret| token_in(&secret).and_then(|token| jwks.verify(&token, 0).ok()).map_or(0, |claims| claims.exp))
         .min()

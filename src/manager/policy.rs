@@ -17,7 +17,7 @@ use crate::{
     },
     k8s::{
         cache::{Cache, Subscription},
-        chore,
+        cache_task,
         index::Key,
         objects::{ApiError, Kind, Readable, Result},
     },
@@ -49,7 +49,7 @@ pub async fn keep(context: Arc<Context>) -> anyhow::Result<()> {
         dirty.follow(&caches.policies, |policy| Some(policy.network().to_owned())),
         dirty.follow(&caches.networks, |network| Some(network.name_any())),
         dirty.follow(&caches.services, |service| Some(service.network().to_owned())),
-        dirty.follow(&caches.nodes, |node| node.network().map(str::to_owned)),
+        dirty.follow(&caches.tunnel_nodes, |node| node.network().map(str::to_owned)),
         dirty.follow(&caches.tunnels, |tunnel| tunnel.network().map(str::to_owned)),
     ];
     let settle_all = || async {
@@ -62,7 +62,7 @@ pub async fn keep(context: Arc<Context>) -> anyhow::Result<()> {
         }
         outcome
     };
-    chore::on_each_change(&dirty.changed, PAUSE, settle_all).await
+    cache_task::on_each_change(&dirty.changed, PAUSE, settle_all).await
 }
 
 async fn settle(context: &Context, name: &str) -> Result<()> {
@@ -71,9 +71,9 @@ async fn settle(context: &Context, name: &str) -> Result<()> {
         return Ok(());
     }
     let (network, services, tunnels) = (caches.networks.get(name), caches.services.by(&key), caches.tunnels.by(&key));
-    let nodes = caches.nodes.by(&key);
+    let tunnel_nodes = caches.tunnel_nodes.by(&key);
     let facts = Facts {
-        nodes: nodes.iter().filter_map(|node| node.readable()).collect(),
+        tunnel_nodes: tunnel_nodes.iter().filter_map(|node| node.readable()).collect(),
         network: network.as_ref().and_then(|network| network.readable()),
         services: services.iter().filter_map(|service| service.readable()).collect(),
         tunnels: tunnels.iter().filter_map(|tunnel| tunnel.readable()).collect(),

@@ -16,7 +16,7 @@ use crate::{
         tunnel::Tunnel,
     },
     k8s::{
-        chore,
+        cache_task,
         index::Key,
         objects::{Readable, Result},
     },
@@ -54,7 +54,7 @@ pub async fn keep(caches: Caches) -> anyhow::Result<()> {
         }
         Ok(())
     };
-    chore::on_each_change(&changed, PAUSE, pass).await
+    cache_task::on_each_change(&changed, PAUSE, pass).await
 }
 
 /// Claims free IPv4 addresses for a network's waiting members, starting with the one that has waited longest.

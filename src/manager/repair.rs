@@ -14,7 +14,7 @@ use crate::{
     k8s::{
         backends,
         cache::Cache,
-        chore, claims,
+        cache_task, claims,
         index::Change,
         objects::{Kind, Only, Readable, Result, Stored, key_of},
         slices,
@@ -89,7 +89,7 @@ async fn keep<K: Kind, F: Future<Output = Result<()>>>(
         outcome
     };
     // The pause limits the write rate if another controller or a webhook keeps repeating its edit.
-    chore::on_each_change(&changed, Duration::from_millis(200), pass).await
+    cache_task::on_each_change(&changed, Duration::from_millis(200), pass).await
 }
 
 /// Returns whether the manager created the slice. The slice must have a name of the generated form, and still name

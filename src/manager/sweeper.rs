@@ -107,7 +107,7 @@ pub fn is_abandoned(caches: &Caches, claim: &AddressClaim) -> bool {
                 || caches.services.get(&holder.name).is_none_or(|service| service.readable().is_some_and(has_other_use))
         }
         // While the TunnelNode exists, its own controller frees these claims.
-        AGENT_HOLDER => holder.owner(AGENT_HOLDER).is_none_or(|node| caches.nodes.get(node).is_none()),
+        AGENT_HOLDER => holder.owner(AGENT_HOLDER).is_none_or(|node| caches.tunnel_nodes.get(node).is_none()),
         REPLICA_HOLDER => {
             let is_unlisted = |proxy: &Proxy| {
                 proxy.replicas().iter().all(|replica| Some(replica.name.as_str()) != holder.entry_name())
@@ -146,14 +146,15 @@ fn is_enrolment(caches: &Caches, claim: &AddressClaim) -> bool {
             && node.spec.max_agents.is_none_or(|max| (caches.claims.enrolled_before(id, holder) as i64) < max.into())
     };
     let secrets = caches.secrets.by(&Key::Credential(id.clone()));
-    let mut nodes = secrets.iter().filter_map(|secret| caches.nodes.get(Owner::of(&secret.name_any())?.1));
-    nodes.any(|node| node.readable().is_none_or(has_place))
+    let mut tunnel_nodes =
+        secrets.iter().filter_map(|secret| caches.tunnel_nodes.get(Owner::of(&secret.name_any())?.1));
+    tunnel_nodes.any(|node| node.readable().is_none_or(has_place))
 }
 
 fn has_no_owner(caches: &Caches, secret: &str) -> bool {
     match Owner::of(secret) {
         Some((Owner::Network, name)) => caches.networks.get(name).is_none(),
-        Some((Owner::Node, name)) => caches.nodes.get(name).is_none(),
+        Some((Owner::TunnelNode, name)) => caches.tunnel_nodes.get(name).is_none(),
         Some((Owner::Proxy, name)) => caches.proxies.get(name).is_none(),
         None => false,
     }

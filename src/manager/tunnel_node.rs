@@ -37,28 +37,28 @@ use crate::{
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 
-pub struct NodeReconciler {
+pub struct TunnelNodeReconciler {
     context: Arc<Context>,
     timers: Mutex<HashMap<String, Timers>>,
 }
 
-impl Reconciler for NodeReconciler {
+impl Reconciler for TunnelNodeReconciler {
     type Primary = TunnelNode;
     const NAME: &str = "tunnelnode";
 
     fn subscribe(self: &Arc<Self>, queue: &Queue<TunnelNode>) -> Vec<Subscription> {
         let caches = &self.context.caches;
         vec![
-            self.map(&caches.nodes, queue, |this, change, queue| {
+            self.map(&caches.tunnel_nodes, queue, |this, change, queue| {
                 if change.new.as_ref().map(|new| new.uid()) != change.old.as_ref().map(|old| old.uid()) {
                     this.timers.lock().remove(change.name());
                 }
                 queue.push(change.name());
             }),
             self.map(&caches.secrets, queue, |this, change, queue| match Owner::of(change.name()) {
-                Some((Owner::Node, name)) => queue.push(name),
+                Some((Owner::TunnelNode, name)) => queue.push(name),
                 _ if [secrets::AUTHORITY, secrets::SIGNING_KEYS].contains(&change.name()) => {
-                    queue.push_all(this.context.caches.nodes.all())
+                    queue.push_all(this.context.caches.tunnel_nodes.all())
                 }
                 _ => {}
             }),
@@ -66,9 +66,9 @@ impl Reconciler for NodeReconciler {
                 change.sides().filter_map(node_of).for_each(|name| queue.push(name))
             }),
             self.map(&caches.networks, queue, |this, change, queue| {
-                queue.push_all(this.context.caches.nodes.by(&Key::Network(change.name().to_owned())));
+                queue.push_all(this.context.caches.tunnel_nodes.by(&Key::Network(change.name().to_owned())));
             }),
-            self.map(&caches.relays, queue, |this, _, queue| queue.push_all(this.context.caches.nodes.all())),
+            self.map(&caches.relays, queue, |this, _, queue| queue.push_all(this.context.caches.tunnel_nodes.all())),
             self.map(&caches.claims, queue, |_, change, queue| {
                 if change.alters(|claim| Some((claim.spec.credential.clone(), claim.spec.revoked))) {
                     let ids = change.sides().filter_map(|claim| claim.readable()?.spec.credential.as_deref());
@@ -85,7 +85,7 @@ impl Reconciler for NodeReconciler {
 
     async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
         let Context { caches, options, events, clock, .. } = &*self.context;
-        let credential = Credential::of(&self.context, Owner::Node, &caches.nodes, name);
+        let credential = Credential::of(&self.context, Owner::TunnelNode, &caches.tunnel_nodes, name);
         let Some(stored) = credential.live_owner(FINALIZER, AGENT_HOLDER).await? else { return Ok(Next::AwaitChange) };
         let Some(node) = events.readable(&stored).await else { return Ok(Next::AwaitChange) };
 
@@ -117,7 +117,7 @@ impl Reconciler for NodeReconciler {
             plan::plan(node, facts, self.timers.lock().entry(name.to_owned()).or_default(), &condition::timestamp());
         (plan.status.tokens_valid_from, plan.status.enrolments) = (issued.valid_from, issued.enrolments);
         if plan.collect {
-            caches.nodes.delete(stored.meta(), Only::ThisVersion).await?;
+            caches.tunnel_nodes.delete(stored.meta(), Only::ThisVersion).await?;
             events.normal(&stored, "Collected", "it has been disconnected for spec.ttlAfterDisconnect").await;
             return Ok(Next::AwaitChange);
         }
@@ -139,7 +139,7 @@ impl Reconciler for NodeReconciler {
     }
 }
 
-impl NodeReconciler {
+impl TunnelNodeReconciler {
     pub fn new(context: Arc<Context>) -> Arc<Self> {
         Arc::new(Self { context, timers: Mutex::default() })
     }
@@ -185,7 +185,7 @@ impl NodeReconciler {
     ) -> anyhow::Result<()> {
         let Context { caches, events, .. } = &*self.context;
         if node.status.as_ref() != Some(&status) {
-            caches.nodes.replace_status(node.meta(), &status).await?;
+            caches.tunnel_nodes.replace_status(node.meta(), &status).await?;
             events.readiness(stored, node.conditions(), &status.conditions).await;
         }
         let is_gone = |name: &str| status.agents.iter().all(|agent| agent.name != name);

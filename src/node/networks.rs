@@ -100,7 +100,7 @@ pub async fn keep(
     mut leave: watch::Receiver<Option<Leave>>,
 ) {
     let networks = Vec::from_iter(members.iter().map(|member| member.network.clone()));
-    let troubles = metrics.gauges(
+    let failures = metrics.gauges(
         "node_network_trouble",
         "1 while a network overlaps another range, or cannot be set up.",
         &["network"],
@@ -118,16 +118,16 @@ pub async fn keep(
         let purpose = Purpose::Node { locality: locality.clone(), service_proxy: service_proxy.clone() };
         let member = Embedded::new(config, purpose, &metrics);
         // The node accepts no inbound connections, so it reports unready in case a service's selector matches it.
-        member.standing.send_modify(|state| state.ready = false);
-        let (mut trouble, gauge) = (member.trouble.subscribe(), troubles.with_label_values(&[network]));
+        member.member_state.send_modify(|state| state.ready = false);
+        let (mut failure, gauge) = (member.failure.subscribe(), failures.with_label_values(&[network]));
         let report = async {
             let (mut log_once, node) =
                 (LogOnce::default(), DeserializeGuard(Ok(Node { metadata: named(&node), ..Node::default() })));
-            while trouble.changed().await.is_ok() {
-                let trouble = trouble.borrow_and_update().clone();
-                gauge.set(trouble.is_some().into());
+            while failure.changed().await.is_ok() {
+                let failure = failure.borrow_and_update().clone();
+                gauge.set(failure.is_some().into());
                 if let Some(MemberFailure { is_overlap, message }) =
-                    trouble.filter(|trouble| log_once.is_new(&trouble.message))
+                    failure.filter(|failure| log_once.is_new(&failure.message))
                 {
                     let reason = if is_overlap { "NetworkOverlap" } else { "NetworkUnusable" };
                     events.warning(&node, reason, &format!("VPCNetwork {network}: {message}")).await;

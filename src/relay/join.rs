@@ -4,7 +4,7 @@ pub mod addresses;
 pub mod admission;
 pub mod connection;
 pub mod disclosure;
-pub mod front;
+pub mod handshake;
 pub mod identity;
 pub mod listener;
 pub mod pods;

@@ -8,7 +8,7 @@ mod fleet;
 mod forward;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod meters;
+mod metrics;
 mod peers;
 mod transport;
 
@@ -36,7 +36,7 @@ pub use self::forward::{Splice, Upstream, caller_in, was_proxied};
 use self::{
     document::{Document, Networks},
     fleet::Fleet,
-    meters::Meters,
+    metrics::ProxyMetrics,
 };
 use super::Shared;
 use crate::{
@@ -76,7 +76,7 @@ pub struct Peering {
     fleet: Arc<Mutex<Fleet>>,
     proxied: Arc<Semaphore>,
     turns: Mutex<HashMap<String, Weak<Semaphore>>>,
-    meters: Meters,
+    meters: ProxyMetrics,
     _networks: Subscription,
 }
 
@@ -88,7 +88,7 @@ impl Peering {
         let peering = Arc::new(Self {
             shared: shared.clone(),
             served: served.subscribe(),
-            meters: Meters::new(metrics, cluster, proxied.clone()),
+            meters: ProxyMetrics::new(metrics, cluster, proxied.clone()),
             _networks: follow_networks(shared, served, unserved.clone(), fleet.clone()),
             unserved,
             turns: Mutex::default(),

@@ -8,7 +8,7 @@ pub struct InProgress<K>(Arc<Mutex<HashMap<K, usize>>>);
 
 /// Counts as one operation in progress until it is dropped.
 pub struct InProgressGuard<K: Eq + Hash> {
-    tally: InProgress<K>,
+    counts: InProgress<K>,
     key: K,
 }
 
@@ -31,14 +31,14 @@ impl<K: Clone + Eq + Hash> InProgress<K> {
         let count = counts.get(&key).copied().unwrap_or(0);
         (count < limit).then(|| {
             counts.insert(key.clone(), count + 1);
-            InProgressGuard { tally: self.clone(), key }
+            InProgressGuard { counts: self.clone(), key }
         })
     }
 }
 
 impl<K: Eq + Hash> Drop for InProgressGuard<K> {
     fn drop(&mut self) {
-        let mut counts = self.tally.0.lock();
+        let mut counts = self.counts.0.lock();
         match counts.get_mut(&self.key) {
             Some(count @ 2..) => *count -= 1,
             _ => drop(counts.remove(&self.key)),
@@ -52,10 +52,10 @@ mod tests {
 
     #[test]
     fn each_key_has_its_own_limit_and_nothing_stays_behind() {
-        let tally = InProgress::default();
-        let tickets = [tally.take("a", 2), tally.take("a", 2), tally.take("a", 2), tally.take("b", 2)];
+        let counts = InProgress::default();
+        let tickets = [counts.take("a", 2), counts.take("a", 2), counts.take("a", 2), counts.take("b", 2)];
         assert_eq!(tickets.each_ref().map(Option::is_some), [true, true, false, true]);
         drop(tickets);
-        assert!(tally.0.lock().is_empty());
+        assert!(counts.0.lock().is_empty());
     }
 }

@@ -357,7 +357,7 @@ mod tests {
         zone.host_domains = ["svc.cluster.local", "cluster.local", "ec2.internal"].map(String::from).into();
         let names = ["db.shop.svc.cluster.local", "ip-10-0-0-1.ec2.internal", "example.com.ec2.internal"];
         assert_eq!(names.map(|name| asked(&zone, name) == "host"), [true, true, false]);
-        zone.routes.wishes.exit_node = Some("edge".into());
+        zone.routes.options.exit_node = Some("edge".into());
         zone.routes.set_offered(["0.0.0.0/0".parse().unwrap()].into());
         assert_eq!(asked(&zone, "example.com"), "198.19.0.9 192.0.0.53");
         zone.families.ipv4 = false;

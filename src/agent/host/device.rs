@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// The ranges and index that a relay has assigned to this member, and that relay's own addresses.
-pub struct Place {
+pub struct Assignment {
     pub ranges: Ranges,
     pub index: Index,
     pub relays: Vec<IpAddr>,
@@ -64,7 +64,7 @@ pub struct Device {
 }
 
 impl Device {
-    pub async fn plan(&self, Place { ranges, index, relays }: &Place) -> anyhow::Result<Plan> {
+    pub async fn plan(&self, Assignment { ranges, index, relays }: &Assignment) -> anyhow::Result<Plan> {
         let mut topology = Topology::read(&self.netlink).await?;
         topology.overlays.retain(|(_, device)| *device != self.link.index);
         let attachment = |range, address, dns| Attachment { range, address, dns: self.serves_dns.then_some(dns) };

@@ -1,13 +1,13 @@
 //! Opens iptables for the traffic that a router forwards, and reports which firewall is at fault if packets are still
 //! dropped.
 
-mod passage;
+mod drop_detector;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 
-use self::passage::Passage;
+use self::drop_detector::DropDetector;
 use super::NO_FILTER;
 use crate::{
     agent::Config,
@@ -46,12 +46,12 @@ struct Opening {
     /// The table of packet counters, which exists only if this member routes the family.
     counting: Option<(ManagedTable, Table)>,
     /// These track new connections, their replies, and the DNS queries of an exit node's clients, in that order.
-    passages: [Passage; 3],
-    last_look: Option<Look>,
+    passages: [DropDetector; 3],
+    last_look: Option<LastCheck>,
 }
 
 /// The last comparison of iptables with the rules that it must have.
-struct Look {
+struct LastCheck {
     time: Instant,
     /// The generation of the host's nftables ruleset at that time.
     generation: u32,
@@ -117,7 +117,7 @@ async fn open(family: Family, network: &str, matches: &[Vec<String>; 2]) -> anyh
 impl Opening {
     async fn reconcile(&mut self, network: &str, device: &str) -> anyhow::Result<()> {
         let Some((managed, table)) = &mut self.counting else {
-            if self.last_look.replace(Look { time: Instant::now(), generation: 0, failure: None }).is_none() {
+            if self.last_look.replace(LastCheck { time: Instant::now(), generation: 0, failure: None }).is_none() {
                 close(self.family, network).await.ok();
             }
             return Ok(());
@@ -139,18 +139,18 @@ impl Opening {
         for [before, after] in [ROUTED, QUERIES] {
             counts.extend(table.counters(before)?.into_iter().zip(table.counters(after)?));
         }
-        self.passages.iter_mut().zip(counts).for_each(|(passage, counts)| passage.observe(counts, now));
+        self.passages.iter_mut().zip(counts).for_each(|(drop_detector, counts)| drop_detector.observe(counts, now));
         let generation = table.generation()?;
-        let is_stale = |look: &Look| {
+        let is_stale = |look: &LastCheck| {
             let may_differ = || look.failure.is_some() || iptables::is_legacy_in_use(self.family);
             look.generation != generation || now - look.time >= LEGACY_INTERVAL && may_differ()
         };
         if self.last_look.as_ref().is_none_or(is_stale) {
             let failure = open(self.family, network, &self.matches).await.err().map(|error| format!("{error:#}"));
-            self.last_look = Some(Look { time: now, generation, failure });
+            self.last_look = Some(LastCheck { time: now, generation, failure });
         }
         let family = self.family.name();
-        match self.passages.each_ref().map(|passage| passage.is_blocked(now)) {
+        match self.passages.each_ref().map(|drop_detector| drop_detector.is_blocked(now)) {
             [false, false, false] => Ok(()),
             [false, false, true] => {
                 let cure = self.cure(device, "INPUT", nftables::input_chains(self.family).unwrap_or_default());

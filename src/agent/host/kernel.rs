@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use super::{
     Attachment, NO_FILTER, NO_ROUTING,
     cleanup::{FORWARDING_TABLE, live_table, release_forwarding, remove_routes, routes_table},
-    device::{Device, Outcome, Place},
+    device::{Assignment, Device, Outcome},
     dns::Redirects,
     filter::Filter,
     node_device, pods,
@@ -118,10 +118,10 @@ impl Kernel {
     ) -> anyhow::Result<Self> {
         let (netlink, network) = (Netlink::open()?, &config.network);
         let attached = if node.is_some() { node_device::attachments(&link, &netlink).await? } else { Vec::new() };
-        let (wishes, left) = (&config.routing, Table::of(network, netlink.clone()).entries().await?);
-        if wishes.uses_routers() {
+        let (options, left) = (&config.routing, Table::of(network, netlink.clone()).entries().await?);
+        if options.uses_routers() {
             ensure!(!is_in_use(&left), "another agent of network {network} routes for this host: stop it first");
-            let subnets = left.iter().filter(|(_, target)| wishes.subnets && *target == Target::Subnet);
+            let subnets = left.iter().filter(|(_, target)| options.subnets && *target == Target::Subnet);
             resolver.zone().routes.remember(subnets.map(|(range, _)| *range));
         } else if !is_in_use(&left) {
             remove_routes(network, &netlink).await?;
@@ -130,7 +130,7 @@ impl Kernel {
         for family in interfaces::families() {
             // An earlier agent may have been a router, and left forwarding on.
             let mut forwarding = Forwarding::new(family);
-            if forwarding.is_on_for_agents() && !wishes.own.iter().any(|route| family.has(route.addr())) {
+            if forwarding.is_on_for_agents() && !options.own.iter().any(|route| family.has(route.addr())) {
                 release_forwarding(family, &mut forwarding, &Topology::read(&netlink).await?, &link.name).ok();
             }
         }
@@ -141,7 +141,7 @@ impl Kernel {
             node: node
                 .is_some()
                 .then(|| ManagedTable::new(family, &node_device::table_of(&link.name), Lifetime::Persistent)),
-            forwarding: wishes
+            forwarding: options
                 .own
                 .iter()
                 .any(|route| family.has(route.addr()))
@@ -171,15 +171,15 @@ impl Kernel {
             node,
         };
         // The second pass finds the connections that were opened while the first rules were being written.
-        for _ in 0..1 + usize::from(wishes.uses_routers()) {
-            kernel.ports = if wishes.uses_routers() { sockets::ports() } else { Ports::default() };
+        for _ in 0..1 + usize::from(options.uses_routers()) {
+            kernel.ports = if options.uses_routers() { sockets::ports() } else { Ports::default() };
             kernel.reconcile().await?;
         }
         Ok(kernel)
     }
 
-    pub async fn attach(&mut self, place: &Place) -> anyhow::Result<Outcome> {
-        let plan = self.device.plan(place).await?;
+    pub async fn attach(&mut self, assignment: &Assignment) -> anyhow::Result<Outcome> {
+        let plan = self.device.plan(assignment).await?;
         self.device.detach_all_but(&plan.wanted).await;
         // The filter must guard an address before the host gets it.
         self.guarded.clone_from(&plan.wanted);
@@ -212,7 +212,7 @@ impl Kernel {
                 release_forwarding(tables.family, forwarding, &self.topology, &link.name)?;
             }
         }
-        if self.resolver.zone().routes.wishes.uses_routers() {
+        if self.resolver.zone().routes.options.uses_routers() {
             remove_routes(&self.network, netlink).await?;
         }
         netlink.remove_unreachable(|_, owner| owner == *metric && self.node.is_none()).await.map(drop)
@@ -226,8 +226,8 @@ impl Kernel {
     /// Deletes stale flows if our filter has been rewritten. A masquerading router does so after any change of the
     /// ruleset, since flows may miss our NAT rules while a firewall reloads.
     pub fn delete_stale_flows(&mut self) {
-        let (wishes, started) = (self.resolver.zone().routes.wishes.clone(), Instant::now());
-        let (masqueraded, sweep) = (if self.masquerades { &wishes.own[..] } else { &[] }, &mut self.sweep);
+        let (options, started) = (self.resolver.zone().routes.options.clone(), Instant::now());
+        let (masqueraded, sweep) = (if self.masquerades { &options.own[..] } else { &[] }, &mut self.sweep);
         let generation = masqueraded.first().and_then(|_| sweep.any_table.generation().ok());
         if !sweep.is_rewritten && generation == sweep.generation
             || started < sweep.not_before
@@ -235,7 +235,7 @@ impl Kernel {
         {
             return;
         }
-        let (redirects, has_exit) = (sweep.is_rewritten.then_some(&self.redirects), wishes.exit_node.is_some());
+        let (redirects, has_exit) = (sweep.is_rewritten.then_some(&self.redirects), options.exit_node.is_some());
         let is_closed = &|address| UdpSocket::bind(address).is_ok();
         for own in self.device.attached.iter().copied() {
             let all = Translations { own, masqueraded, is_node: self.node.is_some(), redirects, has_exit, is_closed };
@@ -251,8 +251,8 @@ impl Kernel {
     }
 
     fn follows_topology(&self) -> bool {
-        let wishes = &self.resolver.zone().routes.wishes;
-        wishes.uses_routers() || !wishes.own.is_empty() || self.node.is_some()
+        let options = &self.resolver.zone().routes.options;
+        options.uses_routers() || !options.own.is_empty() || self.node.is_some()
     }
 
     /// Rewrites the filter. A failure invalidates the stored inputs, so that the write is retried.
@@ -289,7 +289,7 @@ impl Kernel {
         let map = self.route_map();
         let filtered = self.write_filter(&map);
         let (usable, mut outcome) = self.device.repair().await;
-        if map.wishes.uses_routers() {
+        if map.options.uses_routers() {
             forwarding::validate_sources_by_mark();
             outcome = outcome.and(self.write_routes(&map, &usable).await.context(NO_ROUTING));
             routes::log_changes(&std::mem::replace(&mut self.offered, map.offered().clone()), map.offered());
@@ -300,7 +300,8 @@ impl Kernel {
     }
 
     fn write_filter(&mut self, map: &RouteMap) -> std::io::Result<()> {
-        let (resolvers, wishes) = (table::outside_resolvers(&self.inputs.resolvers, map, &self.topology), &map.wishes);
+        let (resolvers, options) =
+            (table::outside_resolvers(&self.inputs.resolvers, map, &self.topology), &map.options);
         // Other programs' routing rules come before ours, so the filter must also respect the routes in their tables.
         let mut with_all_tables = map.clone();
         with_all_tables.set_host_routes(&self.topology.routes);
@@ -310,7 +311,7 @@ impl Kernel {
             let dns_server = self.redirects.servers.iter().copied().find(|server| family.has(server.ip()));
             let filter = Filter { family, device: &self.device.link.name, attachment, topology: &self.topology };
             let mut live = Definition::default();
-            if wishes.uses_routers() {
+            if options.uses_routers() {
                 filter.guard_routes(&with_all_tables, &self.ports, &mut live);
                 tables.routes.ensure(live.clone())?;
             }
@@ -326,7 +327,7 @@ impl Kernel {
             }
             if map.has_exit() {
                 filter.redirect_dns(dns_server, &resolvers, &mut live);
-            } else if wishes.is_exit_node() {
+            } else if options.is_exit_node() {
                 filter.serve_dns(dns_server, &mut live);
             }
             filter.intercept_dns(&self.redirects.intercepted, &mut live);

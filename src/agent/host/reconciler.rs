@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{
-    device::{Outcome, Place},
+    device::{Assignment, Outcome},
     dns::HostDns,
     faults::{self, Faults},
     firewall::Firewall,
@@ -28,7 +28,7 @@ use crate::{
 /// /etc/resolv.conf.
 const CHECK_INTERVAL: Duration = Duration::from_millis(400);
 
-pub type AttachRequest = (Place, oneshot::Sender<anyhow::Result<Outcome>>);
+pub type AttachRequest = (Assignment, oneshot::Sender<anyhow::Result<Outcome>>);
 
 /// The channels to the control loop. The routes and the DNS settings themselves are in the resolver's zone.
 pub struct DesiredState {
@@ -69,8 +69,8 @@ impl Reconciler {
         Ok((Self(Arc::new(Parts { kernel: Mutex::new(kernel), dns, firewall, resolver, faults })), on_link))
     }
 
-    pub fn run(self, wishes: DesiredState) -> anyhow::Result<impl Future<Output = anyhow::Result<()>>> {
-        let DesiredState { attach_requests, routes, applied, dns } = wishes;
+    pub fn run(self, desired: DesiredState) -> anyhow::Result<impl Future<Output = anyhow::Result<()>>> {
+        let DesiredState { attach_requests, routes, applied, dns } = desired;
         let monitor = Monitor::open().context("cannot watch the host's routes")?;
         Ok(async move {
             let (announce, kernel_changes) = watch::channel(());
@@ -107,8 +107,8 @@ impl Parts {
         let mut has_failed = false;
         loop {
             let has_changed = tokio::select! {
-                Some((place, asker)) = attach_requests.recv() => {
-                    asker.send(self.kernel.lock().await.attach(&place).await).ok();
+                Some((assignment, asker)) = attach_requests.recv() => {
+                    asker.send(self.kernel.lock().await.attach(&assignment).await).ok();
                     true
                 }
                 Ok(()) = routes.changed() => true,

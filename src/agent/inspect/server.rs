@@ -24,7 +24,7 @@ use crate::{
     agent::{
         dns::{Resolver, zone::Found},
         member::{self, LocalMember},
-        packets::{Commands, Inquiry, LinkId, Sighting, Survey},
+        packets::{Commands, EngineStatus, LinkId, PeerStatus, StatusQuery},
         relay_connection::RelayConnection,
     },
     command_line::output::millis,
@@ -59,7 +59,7 @@ struct Server {
     commands: Commands,
     resolver: Resolver,
     readiness: Readiness,
-    standing: watch::Receiver<MemberState>,
+    member_state: watch::Receiver<MemberState>,
     overlap: watch::Receiver<Option<String>>,
     closed_ports: watch::Receiver<Vec<ClosedPort>>,
     is_node: bool,
@@ -76,7 +76,7 @@ pub fn serve(member: &LocalMember, tasks: &mut Tasks) -> anyhow::Result<Inquirie
         commands: member.packets.commands.clone(),
         resolver: member.resolver.clone(),
         readiness: member.readiness.clone(),
-        standing: member.standing.clone(),
+        member_state: member.member_state.clone(),
         overlap: member.overlap.subscribe(),
         closed_ports: member.closed_ports.clone(),
         is_node: member.is_node,
@@ -131,12 +131,14 @@ impl Server {
     }
 
     async fn status(&self) -> anyhow::Result<Status> {
-        let (survey, (asker, relays)) = (self.measure(None).await?, oneshot::channel());
+        let (engine_status, (asker, relays)) = (self.measure(None).await?, oneshot::channel());
         self.inquiries.send(asker).await.ok();
         let (mut peers, mut routes) = (Vec::new(), Vec::new());
-        if let Some((ranges, _)) = survey.address {
-            peers.extend(survey.peers.iter().map(|peer| describe_peer(peer, ranges, survey.uses_websocket)));
-            routes.extend(survey.routes.into_iter().map(|(range, router, name)| Route {
+        if let Some((ranges, _)) = engine_status.address {
+            peers.extend(
+                engine_status.peers.iter().map(|peer| describe_peer(peer, ranges, engine_status.uses_websocket)),
+            );
+            routes.extend(engine_status.routes.into_iter().map(|(range, router, name)| Route {
                 range,
                 via: if name.is_empty() { ranges.ipv6_of(router).to_string() } else { name },
             }));
@@ -144,15 +146,16 @@ impl Server {
         peers.sort_by(|a, b| a.name.cmp(&b.name));
         routes.sort();
         let relays = relays.await.context("the agent is shutting down")?;
-        let (zone, standing, mut problems) = (self.resolver.zone(), *self.standing.borrow(), self.readiness.waits());
+        let (zone, member_state, mut problems) =
+            (self.resolver.zone(), *self.member_state.borrow(), self.readiness.waits());
         let (connected, ready) = (!self.readiness.is_waiting_for(member::TOPIC), problems.is_empty());
         problems.extend(self.overlap.borrow().clone());
         problems.extend(zone.route_problems.iter().cloned());
         problems.extend(self.closed_ports.borrow().iter().map(ClosedPort::explain));
         problems.extend(
-            (!standing.ready && !self.is_node).then(|| "not ready, so it gets no service's connections".to_owned()),
+            (!member_state.ready && !self.is_node).then(|| "not ready, so it gets no service's connections".to_owned()),
         );
-        problems.extend(standing.terminating.then(|| "shutting down".to_owned()));
+        problems.extend(member_state.terminating.then(|| "shutting down".to_owned()));
         Ok(Status {
             network: self.network.clone(),
             name: self.name.clone(),
@@ -163,37 +166,37 @@ impl Server {
             problems,
             relays,
             peers,
-            peer_count: survey.peer_count,
+            peer_count: engine_status.peer_count,
             routes,
             advertised_routes: self.routes.clone(),
         })
     }
 
     async fn ping(&self, name: &str) -> anyhow::Result<Pong> {
-        let look = Inquiry { peer: Some(Index::NONE), sends_pings: false, since: Instant::now() };
+        let look = StatusQuery { peer: Some(Index::NONE), sends_pings: false, since: Instant::now() };
         let (ranges, own) =
-            self.survey(look).await?.address.context("the agent has not joined: see `vpc-dataplane status`")?;
+            self.engine_status(look).await?.address.context("the agent has not joined: see `vpc-dataplane status`")?;
         let address = self.resolve(name).await?;
         let index =
             ranges.owner_of(address).with_context(|| format!("{address} is no member's address: use ping(8)"))?;
         ensure!(index != own, "{name} is this member: name another");
 
-        let mut survey = self.survey(Inquiry { peer: Some(index), ..look }).await?;
-        while !survey.peers.iter().any(|peer| peer.has_session) {
+        let mut engine_status = self.engine_status(StatusQuery { peer: Some(index), ..look }).await?;
+        while !engine_status.peers.iter().any(|peer| peer.has_session) {
             if look.since.elapsed() >= SESSION_TIMEOUT {
-                return Ok(Pong::NoReply(match survey.peers.first() {
+                return Ok(Pong::NoReply(match engine_status.peers.first() {
                     Some(_) => format!("{name} does not answer the handshake"),
                     None => format!(
                         "no relay introduces {name}: it is not connected, or no VPCPolicy joins it to this member"
                     ),
                 }));
             }
-            survey = self.survey(Inquiry { peer: Some(index), sends_pings: true, ..look }).await?;
+            engine_status = self.engine_status(StatusQuery { peer: Some(index), sends_pings: true, ..look }).await?;
             sleep(SESSION_RETRY).await;
         }
-        let survey = self.measure(Some(index)).await?;
-        Ok(match survey.peers.iter().find(|peer| peer.round_trip.is_some()) {
-            Some(peer) => Pong::Reply(describe_peer(peer, ranges, survey.uses_websocket)),
+        let engine_status = self.measure(Some(index)).await?;
+        Ok(match engine_status.peers.iter().find(|peer| peer.round_trip.is_some()) {
+            Some(peer) => Pong::Reply(describe_peer(peer, ranges, engine_status.uses_websocket)),
             None => Pong::NoReply(format!("no answer from {name} within {PONG_TIMEOUT:?}")),
         })
     }
@@ -230,24 +233,24 @@ impl Server {
     }
 
     /// Pings the peer, or all peers, once. It returns when all have answered or the timeout has passed.
-    async fn measure(&self, peer: Option<Index>) -> anyhow::Result<Survey> {
-        let inquiry = Inquiry { peer, sends_pings: true, since: Instant::now() };
-        let mut survey = self.survey(inquiry).await?;
-        while survey.peers.iter().any(|peer| peer.has_session && peer.round_trip.is_none())
-            && inquiry.since.elapsed() < PONG_TIMEOUT
+    async fn measure(&self, peer: Option<Index>) -> anyhow::Result<EngineStatus> {
+        let query = StatusQuery { peer, sends_pings: true, since: Instant::now() };
+        let mut engine_status = self.engine_status(query).await?;
+        while engine_status.peers.iter().any(|peer| peer.has_session && peer.round_trip.is_none())
+            && query.since.elapsed() < PONG_TIMEOUT
         {
             sleep(POLL_INTERVAL).await;
-            survey = self.survey(Inquiry { sends_pings: false, ..inquiry }).await?;
+            engine_status = self.engine_status(StatusQuery { sends_pings: false, ..query }).await?;
         }
-        Ok(survey)
+        Ok(engine_status)
     }
 
-    async fn survey(&self, inquiry: Inquiry) -> anyhow::Result<Survey> {
-        self.commands.survey(inquiry).await.context("the agent is shutting down")
+    async fn engine_status(&self, query: StatusQuery) -> anyhow::Result<EngineStatus> {
+        self.commands.engine_status(query).await.context("the agent is shutting down")
     }
 }
 
-fn describe_peer(peer: &Sighting, ranges: Ranges, uses_websocket: bool) -> Peer {
+fn describe_peer(peer: &PeerStatus, ranges: Ranges, uses_websocket: bool) -> Peer {
     Peer {
         name: peer.name.clone(),
         addresses: ranges.prefixes_of(peer.index).map(|prefix| prefix.network()).collect(),

@@ -1,6 +1,6 @@
 //! Turns inner packets into encrypted datagrams and back. It does no I/O, and allocates nothing for a known peer.
 
-pub mod survey;
+pub mod status;
 #[cfg(test)]
 mod tests;
 

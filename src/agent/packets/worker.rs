@@ -48,7 +48,7 @@ pub struct Worker {
     pub shards: Shards,
     /// Only the first thread has a prober.
     pub prober: Option<Prober>,
-    pub news: watch::Receiver<Relaying>,
+    pub relaying_updates: watch::Receiver<Relaying>,
     pub relaying: Relaying,
     pub engine: Engine,
     pub output: Output,
@@ -59,12 +59,12 @@ pub struct Worker {
 pub struct Prober {
     uplinks: Uplinks,
     udp: watch::Sender<Vec<(LinkId, Udp)>>,
-    news: watch::Sender<Relaying>,
+    relaying_updates: watch::Sender<Relaying>,
 }
 
 impl Prober {
-    pub fn new(udp: watch::Sender<Vec<(LinkId, Udp)>>, news: watch::Sender<Relaying>) -> Self {
-        Self { uplinks: Uplinks::default(), udp, news }
+    pub fn new(udp: watch::Sender<Vec<(LinkId, Udp)>>, relaying_updates: watch::Sender<Relaying>) -> Self {
+        Self { uplinks: Uplinks::default(), udp, relaying_updates }
     }
 }
 
@@ -87,7 +87,7 @@ impl Worker {
             let now = Instant::now();
             let was_busy = self.is_busy(now);
             if ready.waker {
-                self.take_mail(&mut device, now);
+                self.drain_queues(&mut device, now);
             }
             if ready.socket {
                 self.read_socket(&mut device, &mut datagrams, now)?;
@@ -119,12 +119,12 @@ impl Worker {
     }
 
     /// Handles only the commands and handoffs that are already queued, so that a busy sender cannot starve other work.
-    fn take_mail(&mut self, device: &mut impl Device, now: Instant) {
+    fn drain_queues(&mut self, device: &mut impl Device, now: Instant) {
         self.waker.clear();
         self.follow_relays(now);
         for _ in 0..self.inbox.len() {
             let Ok(command) = self.inbox.try_recv() else { break };
-            self.obey(command, device, now);
+            self.handle_command(command, device, now);
         }
         for _ in 0..self.shards.handoffs.len() {
             let Ok(handoff) = self.shards.handoffs.try_recv() else { break };
@@ -132,7 +132,7 @@ impl Worker {
         }
     }
 
-    fn obey(&mut self, command: Command, device: &mut impl Device, now: Instant) {
+    fn handle_command(&mut self, command: Command, device: &mut impl Device, now: Instant) {
         match command {
             Command::Address { ranges, index } => {
                 self.engine.set_address(ranges, index);
@@ -158,10 +158,10 @@ impl Worker {
             Command::Routers(offers) => self.engine.set_routers(&offers),
             Command::Published { open, withdrawn } => self.engine.publish(open, &withdrawn, &mut self.output),
             Command::OnLink(ranges) => self.engine.set_on_link(ranges, &mut self.output),
-            // The survey reads the clock again, since `now` may be from before the inquiry began.
-            Command::Survey(inquiry, asker) => {
+            // The clock is read again, since `now` may be from before the query was made.
+            Command::QueryStatus(query, asker) => {
                 let uses_websocket = self.relaying.uses_websocket();
-                asker.send(self.engine.survey(inquiry, uses_websocket, Instant::now(), &mut self.output)).ok();
+                asker.send(self.engine.engine_status(query, uses_websocket, Instant::now(), &mut self.output)).ok();
             }
         }
     }
@@ -181,20 +181,20 @@ impl Worker {
     }
 
     fn change_uplinks(&mut self, now: Instant, change: impl FnOnce(&mut Uplinks)) {
-        let Some(Prober { uplinks, news, .. }) = &mut self.prober else { return };
+        let Some(Prober { uplinks, relaying_updates, .. }) = &mut self.prober else { return };
         change(uplinks);
-        news.send_replace(uplinks.relaying());
+        relaying_updates.send_replace(uplinks.relaying());
         self.shards.wake_all();
         self.follow_relays(now);
     }
 
     fn follow_relays(&mut self, now: Instant) {
-        if !self.news.has_changed().unwrap_or(false) {
+        if !self.relaying_updates.has_changed().unwrap_or(false) {
             return;
         }
         // The queued datagrams carry the old session ID, so they are sent before the switch.
         self.flush_datagrams();
-        let old = std::mem::replace(&mut self.relaying, self.news.borrow_and_update().clone());
+        let old = std::mem::replace(&mut self.relaying, self.relaying_updates.borrow_and_update().clone());
         self.output.session = self.relaying.session.unwrap_or(0);
         if old.session != self.relaying.session {
             self.engine.is_cut_off = self.relaying.session.is_none();

@@ -30,7 +30,7 @@ pub fn rank(candidates: &mut [Candidate], member: u64) {
     });
 }
 
-pub struct Standing {
+pub struct ConnectionState {
     pub udp: Udp,
     /// Whether the relay is slow to answer on its WebSocket.
     pub is_suspect: bool,
@@ -41,8 +41,8 @@ pub struct Standing {
 
 /// Returns the index in `links` of the connection to use. Working UDP ranks first, since a relay that does not answer
 /// over UDP may be dead.
-pub fn best(links: impl Iterator<Item = Standing>) -> Option<usize> {
-    let merit = |Standing { udp, is_suspect, is_leaving, is_in_use }: &Standing| {
+pub fn best(links: impl Iterator<Item = ConnectionState>) -> Option<usize> {
+    let merit = |ConnectionState { udp, is_suspect, is_leaving, is_in_use }: &ConnectionState| {
         let health = [Health::Works, Health::Fails, Health::Unknown].iter().position(|health| *health == udp.health);
         let round_trip = udp.round_trip.filter(|_| udp.health == Health::Works).unwrap_or_default();
         let is_cut_off = *is_suspect && udp.health != Health::Works;
@@ -84,13 +84,13 @@ mod tests {
     #[test]
     fn the_relay_in_use_stays_unless_it_fails_leaves_or_is_much_farther() {
         let keeps = |used: (Health, u64, bool), other: (Health, u64, bool)| {
-            let standing = |(health, millis, is_leaving), is_in_use| Standing {
+            let state = |(health, millis, is_leaving), is_in_use| ConnectionState {
                 udp: Udp { health, round_trip: Some(Duration::from_millis(millis)), moves: 0 },
                 is_suspect: false,
                 is_leaving,
                 is_in_use,
             };
-            best([standing(other, false), standing(used, true)].into_iter()) == Some(1)
+            best([state(other, false), state(used, true)].into_iter()) == Some(1)
         };
         assert!(keeps((Works, 20, false), (Works, 10, false)) && !keeps((Works, 50, false), (Works, 10, false)));
         assert!(!keeps((Fails, 1, false), (Works, 90, true)) && keeps((Fails, 90, false), (Fails, 1, false)));

@@ -11,7 +11,7 @@ use tokio::{
 use super::choice::{self, CONNECTIONS, Candidate};
 use crate::{
     agent::{
-        dial::{self, Caller, Connection},
+        dial::{self, Connection, JoinAttempt},
         learned::Learned,
         packets::LinkId,
         relay_connection::RelayConnection,
@@ -53,7 +53,7 @@ struct Attempt {
     left_shared: Option<Instant>,
 }
 
-pub enum News {
+pub enum DialEvent {
     Dialled(Target, anyhow::Result<Box<Connection>>),
     Surveyed(HashMap<String, Duration>),
 }
@@ -70,7 +70,7 @@ pub struct Dialer {
     distances: HashMap<String, Duration>,
     next_survey: Instant,
     attempts: HashMap<Target, Attempt>,
-    work: JoinSet<News>,
+    work: JoinSet<DialEvent>,
 }
 
 impl Dialer {
@@ -132,10 +132,10 @@ impl Dialer {
 
     /// Waits for the next dial or latency survey to end, and returns the outcome of a dial. It is cancel-safe.
     pub async fn next(&mut self) -> Option<(Target, anyhow::Result<Box<Connection>>)> {
-        let Some(news) = self.work.join_next().await else { return std::future::pending().await };
-        match news.ok()? {
-            News::Surveyed(distances) => self.distances = distances,
-            News::Dialled(target, outcome) => {
+        let Some(event) = self.work.join_next().await else { return std::future::pending().await };
+        match event.ok()? {
+            DialEvent::Surveyed(distances) => self.distances = distances,
+            DialEvent::Dialled(target, outcome) => {
                 let attempt = self.attempt(&target);
                 (attempt.under_way_since, attempt.has_failed) = (None, outcome.is_err());
                 attempt.left_shared.take_if(|_| outcome.is_ok());
@@ -169,7 +169,11 @@ impl Dialer {
 
     /// Starts the dials that are due. Returns when to call it again, or `None` if only an event can make another one
     /// due.
-    pub fn steer(&mut self, links: &[RelayConnection], caller: impl Fn() -> anyhow::Result<Caller>) -> Option<Instant> {
+    pub fn steer(
+        &mut self,
+        links: &[RelayConnection],
+        caller: impl Fn() -> anyhow::Result<JoinAttempt>,
+    ) -> Option<Instant> {
         self.survey();
         let ranking = self.ranking(links);
         let is_served = ranking.iter().any(|candidate| candidate.is_connected);
@@ -212,7 +216,7 @@ impl Dialer {
         moments.into_iter().filter(|moment| *moment > now).min()
     }
 
-    fn dial(&mut self, target: Target, caller: anyhow::Result<Caller>) {
+    fn dial(&mut self, target: Target, caller: anyhow::Result<JoinAttempt>) {
         let (name, addresses) = match &target {
             Target::Given(address) => (None, vec![address.clone()]),
             Target::Listed(name) => {
@@ -230,7 +234,7 @@ impl Dialer {
         let dialled = target.clone();
         let task = self.work.spawn(async move {
             let joined = async { caller?.join(name.as_deref(), &addresses).await.map(Box::new) };
-            News::Dialled(dialled, joined.await)
+            DialEvent::Dialled(dialled, joined.await)
         });
         self.attempt(&target).task = Some(task);
     }
@@ -251,7 +255,7 @@ impl Dialer {
                 let measure = async |relay: RelayInfo| {
                     Some((relay.name.clone(), dial::distance(addresses_of(&relay), &underlay).await?))
                 };
-                News::Surveyed(join_all(listed.into_iter().map(measure)).await.into_iter().flatten().collect())
+                DialEvent::Surveyed(join_all(listed.into_iter().map(measure)).await.into_iter().flatten().collect())
             });
         }
     }

@@ -42,7 +42,7 @@ pub enum Decision {
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RouteMap {
-    pub wishes: RouteOptions,
+    pub options: RouteOptions,
     /// The ranges that have a router, default routes included.
     offered: BTreeSet<IpNet>,
     /// Every subnet that has been accepted, whether or not it still has a router.
@@ -53,12 +53,12 @@ pub struct RouteMap {
 }
 
 impl RouteMap {
-    pub fn new(wishes: RouteOptions) -> Self {
-        Self { wishes, ..Self::default() }
+    pub fn new(options: RouteOptions) -> Self {
+        Self { options, ..Self::default() }
     }
 
     pub fn has_exit(&self) -> bool {
-        self.wishes.exit_node.is_some()
+        self.options.exit_node.is_some()
     }
 
     pub fn offered(&self) -> &BTreeSet<IpNet> {
@@ -108,8 +108,8 @@ impl RouteMap {
         if self.has_exit() && EXIT_RESOLVERS.iter().any(|resolver| range == IpNet::from(*resolver)) {
             return through_exit;
         }
-        let cluster = self.wishes.cluster.as_deref();
-        if within(&NEVER_ROUTED) || within(&self.wishes.own) || wider().any(|wide| self.links.contains(&wide)) {
+        let cluster = self.options.cluster.as_deref();
+        if within(&NEVER_ROUTED) || within(&self.options.own) || wider().any(|wide| self.links.contains(&wide)) {
             return Decision::Host;
         }
         let host_route = wider().find_map(|wide| self.host_routes.get_key_value(&wide));
@@ -179,7 +179,7 @@ impl RouteMap {
 
     fn boundaries(&self) -> impl Iterator<Item = IpNet> {
         let fixed = [Family::V4, Family::V6].map(Family::everything).into_iter().chain(PRIVATE).chain(NEVER_ROUTED);
-        let given = self.wishes.own.iter().chain(self.wishes.cluster.iter().flatten());
+        let given = self.options.own.iter().chain(self.options.cluster.iter().flatten());
         let learned = self.subnets.iter().chain(self.host_routes.keys());
         fixed.chain(EXIT_RESOLVERS.map(IpNet::from)).chain(given.chain(learned).copied())
     }
@@ -262,7 +262,7 @@ mod tests {
     #[test]
     fn a_pod_keeps_its_cluster() {
         let mut map = map(true, &["0.0.0.0/0", "10.1.0.0/16"], &[("11.244.0.0/16", Configured)]);
-        map.wishes.cluster = Some(vec!["34.118.224.0/20".parse().unwrap()]);
+        map.options.cluster = Some(vec!["34.118.224.0/20".parse().unwrap()]);
         expect(&map, &[("10.96.0.1", Host), ("11.244.3.1", Host), ("34.118.224.10", Host)]);
         expect(&map, &[("10.1.0.1", Tunnel), ("34.118.0.1", Tunnel)]);
     }

@@ -72,7 +72,7 @@ impl End {
 
 /// Relays datagrams until the flow is idle or an end fails, after which the next datagram starts a new flow. Returns
 /// whether an end refused the flow.
-pub async fn relay(mut a: End, mut b: End, tally: &ConnectionMetrics) -> bool {
+pub async fn relay(mut a: End, mut b: End, connection_metrics: &ConnectionMetrics) -> bool {
     let mut pass_one = async || {
         let (payload, to) = tokio::select! {
             payload = a.receive() => (payload?, &mut b),
@@ -80,7 +80,7 @@ pub async fn relay(mut a: End, mut b: End, tally: &ConnectionMetrics) -> bool {
         };
         match to.send(&payload).await {
             // A datagram from IPv6 may not fit IPv4, whose largest payload is 20 bytes smaller.
-            Err(error) if is_too_large(&error) => tally.drops.count(DropReason::TooLarge, 1),
+            Err(error) if is_too_large(&error) => connection_metrics.drops.count(DropReason::TooLarge, 1),
             sent => sent?,
         }
         io::Result::Ok(())
@@ -97,7 +97,7 @@ pub async fn relay(mut a: End, mut b: End, tally: &ConnectionMetrics) -> bool {
 /// Serves a forwarded port, with a flow for each client.
 pub async fn forward(socket: Arc<UdpSocket>, target: Arc<Target>) {
     let (mut clients, mut flows) = (HashMap::<SocketAddr, Arc<Inbox>>::new(), JoinSet::new());
-    let (mut buffer, tally) = (vec![0; 1 << 16], &target.dialer.tally);
+    let (mut buffer, connection_metrics) = (vec![0; 1 << 16], &target.dialer.connection_metrics);
     loop {
         let received = tokio::select! {
             biased;
@@ -115,7 +115,7 @@ pub async fn forward(socket: Arc<UdpSocket>, target: Arc<Target>) {
             continue;
         }
         if clients.len() >= MAX_FLOWS && !clients.contains_key(&address) {
-            tally.failed(Direction::Outbound, Cause::Limit);
+            connection_metrics.failed(Direction::Outbound, Cause::Limit);
             continue;
         }
         let inbox = clients.entry(address).or_insert_with(|| {
@@ -123,14 +123,18 @@ pub async fn forward(socket: Arc<UdpSocket>, target: Arc<Target>) {
             let client = End::Client { socket: socket.clone(), address, inbox: inbox.clone(), target: target.clone() };
             flows.spawn(async move {
                 if let Some(((server, chosen), _open)) = target.report(target.dialer.open_flow(&target.to).await) {
-                    unless(target.dialer.backend_gone(chosen), relay(client, server, &target.dialer.tally)).await;
+                    unless(
+                        target.dialer.backend_gone(chosen),
+                        relay(client, server, &target.dialer.connection_metrics),
+                    )
+                    .await;
                 }
                 address
             });
             inbox
         });
         if !inbox.push(&buffer[..length]) {
-            tally.drops.count(DropReason::QueueFull, 1);
+            connection_metrics.drops.count(DropReason::QueueFull, 1);
         }
     }
 }

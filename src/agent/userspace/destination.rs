@@ -10,7 +10,7 @@ use super::{
     flags::Protocol,
     metrics::{Cause, Direction, Failure},
     names,
-    place::{NextHop, Place},
+    own_addresses::{NextHop, OwnAddresses},
 };
 use crate::{
     agent::{
@@ -65,35 +65,36 @@ impl Destination {
     pub async fn candidates(
         &self,
         protocol: Protocol,
-        place: Option<Place>,
+        own_addresses: Option<OwnAddresses>,
         resolver: &Resolver,
     ) -> Result<Vec<Candidate>, Failure> {
         let (addresses, port) = match self {
             Self::Address(address) => (vec![address.ip()], address.port()),
-            Self::Name(name, port) if name == "localhost" && place.is_none() => {
+            Self::Name(name, port) if name == "localhost" && own_addresses.is_none() => {
                 (vec![Ipv4Addr::LOCALHOST.into()], *port)
             }
             Self::Name(name, port) => (resolve(name, resolver).await?, *port),
         };
-        let picked = place.and_then(|place| pick(&addresses, port, protocol, place, &mut resolver.zone()));
-        let chosen =
-            picked.map_or_else(|| choose(addresses, port, place), |picked| picked.map(|candidate| vec![candidate]));
-        through_routers(chosen?, place, &resolver.zone().routes)
+        let picked = own_addresses
+            .and_then(|own_addresses| pick(&addresses, port, protocol, own_addresses, &mut resolver.zone()));
+        let chosen = picked
+            .map_or_else(|| choose(addresses, port, own_addresses), |picked| picked.map(|candidate| vec![candidate]));
+        through_routers(chosen?, own_addresses, &resolver.zone().routes)
     }
 }
 
 fn through_routers(
     mut candidates: Vec<Candidate>,
-    place: Option<Place>,
+    own_addresses: Option<OwnAddresses>,
     routes: &RouteMap,
 ) -> Result<Vec<Candidate>, Failure> {
-    let Some(place) = place else { return Ok(candidates) };
+    let Some(own_addresses) = own_addresses else { return Ok(candidates) };
     candidates.retain_mut(|Candidate { address, next_hop, .. }| match routes.decide(address.ip()) {
         _ if *next_hop != NextHop::Direct => true,
         Decision::Host => true,
         Decision::Tunnel => {
             *next_hop = NextHop::Overlay;
-            place.address_like(address.ip()).is_some()
+            own_addresses.address_like(address.ip()).is_some()
         }
         Decision::Refuse => false,
     });
@@ -107,7 +108,7 @@ fn pick(
     addresses: &[IpAddr],
     port: u16,
     protocol: Protocol,
-    place: Place,
+    own_addresses: OwnAddresses,
     zone: &mut Zone,
 ) -> Option<Result<Candidate, Failure>> {
     let Zone { services: Some(services), here, .. } = zone else { return None };
@@ -118,7 +119,7 @@ fn pick(
         let address = services.pick((*vip, port).into(), protocol, here)?;
         Some(Candidate {
             address,
-            next_hop: place.next_hop_to(address.ip()).filter(|next_hop| *next_hop != NextHop::Direct)?,
+            next_hop: own_addresses.next_hop_to(address.ip()).filter(|next_hop| *next_hop != NextHop::Direct)?,
             vip: Some(*vip),
         })
     });
@@ -149,20 +150,21 @@ impl Candidate {
 }
 
 /// Orders the addresses. Members are shuffled, each with its IPv4 address first, and others keep the resolver's order.
-fn choose(addresses: Vec<IpAddr>, port: u16, place: Option<Place>) -> Result<Vec<Candidate>, Failure> {
+fn choose(addresses: Vec<IpAddr>, port: u16, own_addresses: Option<OwnAddresses>) -> Result<Vec<Candidate>, Failure> {
     let candidate = |address: IpAddr| {
         // Until the first join, only loopback is known to be outside the network.
-        let next_hop =
-            place.map_or(address.is_loopback().then_some(NextHop::Direct), |place| place.next_hop_to(address))?;
+        let next_hop = own_addresses.map_or(address.is_loopback().then_some(NextHop::Direct), |own_addresses| {
+            own_addresses.next_hop_to(address)
+        })?;
         Some(Candidate { address: (address, port).into(), next_hop, vip: None })
     };
     let mut candidates: Vec<_> = addresses.iter().map(IpAddr::to_canonical).filter_map(candidate).collect();
     let order = RandomState::new();
     candidates.sort_by_cached_key(|Candidate { address, .. }| {
-        Some((order.hash_one(place?.ranges.owner_of(address.ip())?), address.is_ipv6()))
+        Some((order.hash_one(own_addresses?.ranges.owner_of(address.ip())?), address.is_ipv6()))
     });
     candidates.truncate(MAX_CANDIDATES);
-    match place {
+    match own_addresses {
         _ if !candidates.is_empty() => Ok(candidates),
         Some(_) => {
             Err(Direction::Outbound.failed(Cause::Unreachable, "no member of this network can be reached there"))
@@ -211,10 +213,12 @@ pub fn not_joined() -> Failure {
 mod tests {
     use std::collections::HashSet;
 
-    use super::{super::place::tests::place, *};
+    use super::*;
+    use crate::agent::userspace::own_addresses::tests::own_addresses;
 
-    fn chosen(addresses: &[&str], place: Option<Place>) -> Vec<Candidate> {
-        choose(addresses.iter().map(|address| address.parse().unwrap()).collect(), 80, place).unwrap_or_default()
+    fn chosen(addresses: &[&str], own_addresses: Option<OwnAddresses>) -> Vec<Candidate> {
+        choose(addresses.iter().map(|address| address.parse().unwrap()).collect(), 80, own_addresses)
+            .unwrap_or_default()
     }
 
     #[test]
@@ -228,15 +232,15 @@ mod tests {
 
     #[test]
     fn a_mapped_address_is_routed_as_ipv4_and_before_the_first_join_only_loopback_is() {
-        assert_eq!(chosen(&["::ffff:198.19.0.3"], Some(place(2)))[0].next_hop, NextHop::Overlay);
+        assert_eq!(chosen(&["::ffff:198.19.0.3"], Some(own_addresses(2)))[0].next_hop, NextHop::Overlay);
         assert_eq!(chosen(&["198.19.0.3", "192.0.2.1"], None), []);
         assert_eq!(chosen(&["127.0.0.1"], None)[0].next_hop, NextHop::Direct);
     }
 
     #[test]
     fn every_member_gets_to_be_first_and_the_hosts_order_is_kept() {
-        let first = |_| chosen(&["198.19.0.2", "198.19.0.3", "198.19.0.4"], Some(place(2)))[0].address;
+        let first = |_| chosen(&["198.19.0.2", "198.19.0.3", "198.19.0.4"], Some(own_addresses(2)))[0].address;
         assert_eq!((0..200).map(first).collect::<HashSet<_>>().len(), 3);
-        assert!(chosen(&["2001:db8::1", "192.0.2.1"], Some(place(2)))[0].address.is_ipv6());
+        assert!(chosen(&["2001:db8::1", "192.0.2.1"], Some(own_addresses(2)))[0].address.is_ipv6());
     }
 }

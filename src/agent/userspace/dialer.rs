@@ -16,7 +16,7 @@ use super::{
     inbound_ports::InboundPorts,
     local_server::{self, LocalFlow, Reach},
     metrics::{Cause, ConnectionMetrics, Direction, Failure, Open},
-    place::NextHop,
+    own_addresses::NextHop,
     stack::Stack,
     stream::Stream,
 };
@@ -34,7 +34,7 @@ const STAGGER: Duration = Duration::from_millis(250);
 pub struct Dialer {
     pub stack: Stack,
     pub resolver: Resolver,
-    pub tally: ConnectionMetrics,
+    pub connection_metrics: ConnectionMetrics,
     pub inbound_ports: InboundPorts,
     pub in_transit: InTransit,
     pub suspects: Suspects,
@@ -43,7 +43,7 @@ pub struct Dialer {
 impl Dialer {
     pub async fn connect(&self, to: &Destination) -> Result<Stream, Failure> {
         let _dial = self.in_transit.dial();
-        let candidates = || to.candidates(Protocol::Tcp, self.stack.place(), &self.resolver);
+        let candidates = || to.candidates(Protocol::Tcp, self.stack.own_addresses(), &self.resolver);
         let connected = async {
             for _ in 0..MAX_REPICKS {
                 let candidates = candidates().await?;
@@ -63,7 +63,7 @@ impl Dialer {
         let _dial = self.in_transit.dial();
         let opened = async {
             let mut failure = not_joined();
-            for candidate in to.candidates(Protocol::Udp, self.stack.place(), &self.resolver).await? {
+            for candidate in to.candidates(Protocol::Udp, self.stack.own_addresses(), &self.resolver).await? {
                 match self.flow_to(candidate).await {
                     Ok(end) => return Ok(((end, candidate), candidate.direction())),
                     Err(error) => failure = explain(candidate, &error),
@@ -81,8 +81,8 @@ impl Dialer {
     }
 
     fn count<T>(&self, to: &Destination, result: Result<(T, Direction), Failure>) -> Result<(T, Open), Failure> {
-        result.map(|(opened, direction)| (opened, self.tally.opened(direction))).map_err(|failure| {
-            self.tally.failed(failure.direction, failure.cause);
+        result.map(|(opened, direction)| (opened, self.connection_metrics.opened(direction))).map_err(|failure| {
+            self.connection_metrics.failed(failure.direction, failure.cause);
             let detail = format!("cannot reach {to}: {failure}");
             tracing::debug!("{detail}");
             Failure { detail, ..failure }

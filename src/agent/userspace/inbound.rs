@@ -15,7 +15,7 @@ use super::{
     flags::Protocol,
     inbound_ports::{InboundPorts, Pools},
     metrics::{Cause, Direction},
-    place::NextHop,
+    own_addresses::NextHop,
     stack::{Arrival, Arrivals, Flow, PendingSyn},
     stream::{Stream, splice},
 };
@@ -29,7 +29,7 @@ pub async fn serve(mut arrivals: Arrivals, dialer: Arc<Dialer>) {
                 Arrival::Tcp(syn) => carry_stream(syn, &dialer).await,
                 Arrival::Udp(flow) => carry_flow(flow, &dialer).await,
             };
-            carried.unwrap_or_else(|cause| dialer.tally.failed(Direction::Inbound, cause));
+            carried.unwrap_or_else(|cause| dialer.connection_metrics.failed(Direction::Inbound, cause));
         });
     }
 }
@@ -53,23 +53,24 @@ async fn carry_stream(syn: PendingSyn, dialer: &Dialer) -> Result<(), Cause> {
         pools.clone().wait_for(|pools| !pools.contains_key(&inbound_port)).await.ok();
     };
     let member = Stream::overlay(in_time(syn.accept()).await?);
-    unless(withdrawn, splice(member.holding(dialer.tally.opened(Direction::Inbound)), server)).await;
+    unless(withdrawn, splice(member.holding(dialer.connection_metrics.opened(Direction::Inbound)), server)).await;
     Ok(())
 }
 
 async fn carry_flow(flow: Flow, dialer: &Dialer) -> Result<(), Cause> {
-    let (port, tally) = (flow.port(), &dialer.tally);
+    let (port, connection_metrics) = (flow.port(), &dialer.connection_metrics);
     match dialer.inbound_ports.clone() {
         InboundPorts::Exposed(_) => {
-            let (server, _open) = (in_time(dialer.flow_to_exposed(port)).await?, tally.opened(Direction::Inbound));
-            datagrams::relay(End::Overlay(flow), server, tally).await;
+            let (server, _open) =
+                (in_time(dialer.flow_to_exposed(port)).await?, connection_metrics.opened(Direction::Inbound));
+            datagrams::relay(End::Overlay(flow), server, connection_metrics).await;
         }
         InboundPorts::Gateway(mut pools) => {
             let backend =
                 *backends(&pools.borrow(), Protocol::Udp, port, flow.client()).first().ok_or(Cause::Unreachable)?;
-            let (server, _open) = (in_time(End::direct(backend)).await?, tally.opened(Direction::Inbound));
+            let (server, _open) = (in_time(End::direct(backend)).await?, connection_metrics.opened(Direction::Inbound));
             let is_gone = |pools: &Pools| pools.get(&(Protocol::Udp, port)).is_none_or(|pool| !pool.serves(backend));
-            let relay = datagrams::relay(End::Overlay(flow), server, tally);
+            let relay = datagrams::relay(End::Overlay(flow), server, connection_metrics);
             if unless(async { drop(pools.wait_for(is_gone).await) }, relay).await == Some(true) {
                 dialer.suspects.lock().insert(backend);
             }

@@ -153,21 +153,21 @@ async fn accept<S, F>(listener: TcpListener, shared: Arc<S>, serve: fn(TcpStream
 where
     F: Future<Output = Option<()>> + Send + 'static,
 {
-    let places = Arc::new(Semaphore::new(MAX_CLIENTS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         match listener.accept().await {
-            Ok((client, _)) => _ = tokio::spawn(serve(client, place, shared.clone())),
+            Ok((client, _)) => _ = tokio::spawn(serve(client, permit, shared.clone())),
             Err(_) => sleep(AFTER_ERROR).await,
         }
     }
 }
 
-async fn proxy(client: TcpStream, place: OwnedSemaphorePermit, proxy: Arc<Proxy>) -> Option<()> {
+async fn proxy(client: TcpStream, permit: OwnedSemaphorePermit, proxy: Arc<Proxy>) -> Option<()> {
     let (admission, mut first) = (proxy.clients.admit_stream(&client), [0]);
     // A refused client gets a short timeout, since it counts against `MAX_CLIENTS` while it is told the reason.
     let patience = if admission.is_ok() { HANDSHAKE_TIMEOUT } else { REFUSAL_TIMEOUT };
     timeout(patience, client.peek(&mut first)).await.ok()?.ok().filter(|length| *length > 0)?;
-    let client = Stream::host(client).holding(place);
+    let client = Stream::host(client).holding(permit);
     match (first, admission) {
         ([socks::VERSION], Ok(())) => socks::serve(client, &proxy.dialer).await.ok()?,
         ([socks::VERSION], Err(_)) => timeout(patience, socks::refuse(client)).await.ok()?.ok()?,
@@ -177,10 +177,10 @@ async fn proxy(client: TcpStream, place: OwnedSemaphorePermit, proxy: Arc<Proxy>
     Some(())
 }
 
-async fn forward(client: TcpStream, place: OwnedSemaphorePermit, target: Arc<Target>) -> Option<()> {
+async fn forward(client: TcpStream, permit: OwnedSemaphorePermit, target: Arc<Target>) -> Option<()> {
     let admission = target.clients.admit_stream(&client);
     // The client is wrapped first, so that an early return resets its connection.
-    let client = Stream::host(client).holding(place);
+    let client = Stream::host(client).holding(permit);
     admission.ok()?;
     splice(client, target.report(target.dialer.connect(&target.to).await)?).await;
     Some(())

@@ -43,7 +43,7 @@ use super::{
     flags::Protocol,
     inbound_ports::InboundPorts,
     metrics::{Cause, ConnectionMetrics, Direction},
-    place::Place,
+    own_addresses::OwnAddresses,
 };
 use crate::{
     agent::packets::DropReason,
@@ -59,7 +59,7 @@ const EPHEMERAL_PORTS: RangeInclusive<u16> = 32_768..=60_999;
 pub struct Stack(Arc<Mutex<State>>);
 
 struct State {
-    place: Option<Place>,
+    own_addresses: Option<OwnAddresses>,
     inbound_ports: InboundPorts,
     link: StackInterface,
     connections: Connections,
@@ -72,14 +72,14 @@ struct State {
     notices: mpsc::UnboundedSender<Notice>,
     /// This wakes the packet loop while it waits.
     sleeper: Option<Waker>,
-    tally: ConnectionMetrics,
+    connection_metrics: ConnectionMetrics,
 }
 
 impl Stack {
-    pub fn new(inbound_ports: InboundPorts, tally: ConnectionMetrics) -> (Self, Arrivals) {
+    pub fn new(inbound_ports: InboundPorts, connection_metrics: ConnectionMetrics) -> (Self, Arrivals) {
         let (notices, noticed) = mpsc::unbounded_channel();
         let stack = Self(Arc::new(Mutex::new(State {
-            place: None,
+            own_addresses: None,
             inbound_ports,
             link: StackInterface::new(),
             connections: Connections::default(),
@@ -89,13 +89,13 @@ impl Stack {
             fragment_id: fastrand::u32(..),
             notices,
             sleeper: None,
-            tally,
+            connection_metrics,
         })));
         (stack.clone(), Arrivals::new(stack, noticed))
     }
 
-    pub fn place(&self) -> Option<Place> {
-        self.0.lock().place
+    pub fn own_addresses(&self) -> Option<OwnAddresses> {
+        self.0.lock().own_addresses
     }
 
     pub fn unfinished(&self) -> Unfinished {
@@ -103,10 +103,10 @@ impl Stack {
     }
 
     /// Sets the member's addresses. Connections and flows that use a removed address fail.
-    pub fn move_to(&self, place: Place) {
+    pub fn set_addresses(&self, own_addresses: OwnAddresses) {
         self.change(|state| {
-            if state.place.replace(place) != Some(place) {
-                state.link.move_to(place);
+            if state.own_addresses.replace(own_addresses) != Some(own_addresses) {
+                state.link.set_addresses(own_addresses);
                 state.connections.stir_all();
             }
         });
@@ -184,7 +184,8 @@ impl State {
     }
 
     fn is_ours(&self, ends: Ends) -> bool {
-        self.place.and_then(|place| place.address_like(ends.local.ip())) == Some(ends.local.ip())
+        self.own_addresses.and_then(|own_addresses| own_addresses.address_like(ends.local.ip()))
+            == Some(ends.local.ip())
     }
 
     fn flow(&self, ends: Ends) -> Option<&Arc<Inbox>> {
@@ -192,7 +193,7 @@ impl State {
     }
 
     fn free_ends(&self, remote: SocketAddr, is_taken: impl Fn(Ends) -> bool) -> io::Result<Ends> {
-        let address = self.place.and_then(|place| place.address_like(remote.ip()));
+        let address = self.own_addresses.and_then(|own_addresses| own_addresses.address_like(remote.ip()));
         let address = address.ok_or(io::ErrorKind::NetworkUnreachable)?;
         // The tables hold at most a seventh of the ports, so a few random draws are enough.
         let draws = (0..64).map(|_| Ends { local: (address, fastrand::u16(EPHEMERAL_PORTS)).into(), remote });
@@ -226,12 +227,12 @@ impl State {
             Packet::PortUnreachable(ends) => self.outbound_flows.get(&ends).into_iter().for_each(|inbox| inbox.close()),
             Packet::Ping => self.link.answer(bytes),
             Packet::Fragment => self.receive_fragment(bytes),
-            _ => self.tally.drops.count(DropReason::DeviceRefused, 1),
+            _ => self.connection_metrics.drops.count(DropReason::DeviceRefused, 1),
         }
     }
 
     fn receive_fragment(&mut self, bytes: &[u8]) {
-        let dropped = |count| self.tally.drops.count(DropReason::Fragment, count);
+        let dropped = |count| self.connection_metrics.drops.count(DropReason::Fragment, count);
         let Some((key, datagram)) = self.reassembly.add(bytes, self.link.now, dropped) else { return };
         match Packet::udp(key.source, key.destination, &datagram) {
             Packet::Udp { ends, payload } if self.is_ours(ends) => {
@@ -240,7 +241,7 @@ impl State {
                     self.link.answer(&Datagram::new(Ends { local: ends.remote, remote: ends.local }, &[]).to_vec());
                 }
             }
-            _ => self.tally.drops.count(DropReason::DeviceRefused, 1),
+            _ => self.connection_metrics.drops.count(DropReason::DeviceRefused, 1),
         }
     }
 
@@ -253,14 +254,16 @@ impl State {
             self.notices.send(Notice::Udp(ends, inbox)).ok();
         }
         self.flow(ends)
-            .inspect(|inbox| self.tally.drops.count(DropReason::QueueFull, usize::from(!inbox.push(payload))))
+            .inspect(|inbox| {
+                self.connection_metrics.drops.count(DropReason::QueueFull, usize::from(!inbox.push(payload)))
+            })
             .is_some()
     }
 
     fn admits(&self, protocol: Protocol, ends: Ends, has_room: bool) -> bool {
         let is_exposed = self.inbound_ports.has(protocol, ends.local.port());
         if !is_exposed || !has_room {
-            self.tally.failed(Direction::Inbound, if is_exposed { Cause::Limit } else { Cause::Refused });
+            self.connection_metrics.failed(Direction::Inbound, if is_exposed { Cause::Limit } else { Cause::Refused });
         }
         is_exposed && has_room
     }

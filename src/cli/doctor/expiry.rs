@@ -30,7 +30,7 @@ const CERTIFICATES: [(&str, &str, bool); 4] = [
     (WEBHOOK_CERTIFICATE, TLS_CERT, false),
 ];
 
-pub async fn check(cluster: &Cluster, namespace: &str, nodes: &[TunnelNode]) -> Vec<Check> {
+pub async fn check(cluster: &Cluster, namespace: &str, tunnel_nodes: &[TunnelNode]) -> Vec<Check> {
     let (now, managed) =
         (Timestamp::now().as_second(), ListParams::default().labels(&format!("{}={}", MANAGED.0, MANAGED.1)));
     let mut checks = match cluster.within::<Secret>(namespace).list_those(&managed).await {
@@ -39,7 +39,7 @@ pub async fn check(cluster: &Cluster, namespace: &str, nodes: &[TunnelNode]) -> 
         }
         Err(error) => vec![TOPIC.unchecked("certificates and tokens", &error)],
     };
-    checks.extend(nodes.iter().filter_map(|node| of_node(node, now)));
+    checks.extend(tunnel_nodes.iter().filter_map(|node| of_node(node, now)));
     checks
 }
 
@@ -65,7 +65,7 @@ fn of_certificates(secrets: &[Stored<Secret>], now: i64) -> impl Iterator<Item =
 
 fn of_token(secret: &Stored<Secret>, now: i64) -> Option<Check> {
     let name = secret.name_any();
-    let (Owner::Node, node) = Owner::of(&name)? else { return None };
+    let (Owner::TunnelNode, node) = Owner::of(&name)? else { return None };
     let end = jwt::expiry_of(&Token::parse(secrets::text(secret, TOKEN)?)?).filter(|end| *end <= now)?;
     Some(
         TOPIC.failed(

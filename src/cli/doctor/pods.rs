@@ -173,7 +173,7 @@ fn of_members(
     pods.retain(|pod| {
         let node = pod.spec.as_ref().and_then(|spec| spec.node_name.as_deref());
         let is_it = |member: &MemberSummary| {
-            member.is_pod(namespace, &pod.name_any()) || node.is_some() && member.node() == node
+            member.is_pod(namespace, &pod.name_any()) || node.is_some() && member.tunnel_node() == node
         };
         is_ready(pod) && !working.iter().any(|member| is_it(member))
     });

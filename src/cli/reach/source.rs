@@ -96,7 +96,7 @@ impl OrdinaryPod {
         }
         let Some(node) = &self.node else { return Err(Problem::new("NotScheduled", "the pod has no node yet")) };
         let network = service.network();
-        let members = snapshot.members_of(network).filter(|member| member.node() == Some(node));
+        let members = snapshot.members_of(network).filter(|member| member.tunnel_node() == Some(node));
         // Any member can declare a node's name, so a healthy member that joined with a ServiceAccount is preferred.
         members.max_by_key(|member| (member.problems.is_empty(), member.issuer(SERVICE_ACCOUNT).is_some())).ok_or_else(
             || {

@@ -51,7 +51,7 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         let (parsed, trusted) = (ParsedCertificate::try_from(own)?, self.trusted());
         if trusted.iter().any(|one| one[..] == own[..]) {
-            check_terms(own, now)?;
+            check_validity(own, now)?;
         } else {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(trusted);
@@ -84,7 +84,7 @@ impl ServerCertVerifier for Verifier {
 }
 
 /// Checks the validity period and the extended key usage, as chain verification would have done.
-fn check_terms(certificate: &[u8], now: UnixTime) -> Result<(), CertificateError> {
+fn check_validity(certificate: &[u8], now: UnixTime) -> Result<(), CertificateError> {
     let (_, certificate) = x509_parser::parse_x509_certificate(certificate).or(Err(CertificateError::BadEncoding))?;
     let usage = certificate.extended_key_usage().or(Err(CertificateError::BadEncoding))?;
     match now.as_secs() as i64 {

@@ -22,7 +22,7 @@ use crate::{
 /// The policy's network and the objects that belong to it.
 pub struct Facts<'a> {
     pub network: Option<&'a VPCNetwork>,
-    pub nodes: Vec<&'a TunnelNode>,
+    pub tunnel_nodes: Vec<&'a TunnelNode>,
     pub services: Vec<&'a VPCService>,
     pub tunnels: Vec<&'a Tunnel>,
 }
@@ -106,7 +106,7 @@ fn untrusted(policy: &VPCPolicy, facts: &Facts) -> Option<Problem> {
     let of_targets = policy.spec.to.iter().filter_map(|target| target.selector.as_ref());
     let selectors = policy.spec.from.iter().map(|source| &source.selector).chain(of_targets).chain(of_services);
     let mut keys = selectors.filter(|selector| !is_pinned(selector)).flat_map(policy::keys_of);
-    keys.find_map(|key| who_chooses(key, network, &facts.nodes))
+    keys.find_map(|key| who_chooses(key, network, &facts.tunnel_nodes))
 }
 
 /// Returns whether the selector identifies members by their keys, so that other labels do not matter.
@@ -116,14 +116,14 @@ fn is_pinned(selector: &Selector) -> bool {
 }
 
 /// Returns a problem if the holders of some credential can give the label `key` any value.
-fn who_chooses(key: &str, network: &VPCNetwork, nodes: &[&TunnelNode]) -> Option<Problem> {
+fn who_chooses(key: &str, network: &VPCNetwork, tunnel_nodes: &[&TunnelNode]) -> Option<Problem> {
     let (name, token) = (network.name_any(), network.spec.network_token.enabled.then(|| network.token_grant()));
     let accounts = network.spec.service_accounts.iter().map(|account| {
         let account_name = account.name.as_deref().unwrap_or("*");
         (format!("ServiceAccount {}/{account_name}", account.namespace), &account.grant)
     });
     let mut others =
-        nodes.iter().map(|node| (format!("TunnelNode {}", node.name_any()), &node.spec.grant)).chain(accounts);
+        tunnel_nodes.iter().map(|node| (format!("TunnelNode {}", node.name_any()), &node.spec.grant)).chain(accounts);
     match key {
         labels::NETWORK | labels::ROLE => None,
         // Policies ignore the name of a member that joined with the network's token.
@@ -168,7 +168,7 @@ mod tests {
             json!({"networkRef": {"name": "red"}, "from": [{"selector": {"matchLabels": from}}], "to": [to]}),
         );
         let facts =
-            Facts { network: network.as_ref(), nodes: vec![], services: vec![&service], tunnels: vec![&tunnel] };
+            Facts { network: network.as_ref(), tunnel_nodes: vec![], services: vec![&service], tunnels: vec![&tunnel] };
         let conditions = conditions(&VPCPolicy::new("p", from_value(spec).unwrap()), &facts);
         conditions.into_iter().filter(|condition| !condition.holds()).map(|condition| condition.reason).collect()
     }

@@ -22,7 +22,7 @@ use crate::{
         service::{Endpoint, Port, VPCService},
     },
     k8s::{
-        backends::{self, Front},
+        backends::{self, GatewayPort},
         index::Key,
         objects::{Readable, Stored},
         slices,
@@ -132,7 +132,7 @@ fn backend_slices(service: &VPCService, resolution: &Resolution, gateway_port: u
     if groups.is_empty() {
         groups.push(Group { family: Family::V4, ports: None, endpoints: BTreeMap::new() });
     }
-    let front = Front { protocol: protocol.clone(), port: gateway_port, has_affinity: service.has_affinity() };
+    let front = GatewayPort { protocol: protocol.clone(), port: gateway_port, has_affinity: service.has_affinity() };
     let labels = backends::labels_for(&service.name_any(), service.network(), &front);
     Wanted { namespace: None, labels, owner: service.controller_owner_ref(&()), groups }
 }

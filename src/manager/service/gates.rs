@@ -17,7 +17,7 @@ use super::bridged;
 use crate::{
     api::{bridge::READINESS_GATE, condition, service::VPCService},
     k8s::{
-        backends, chore,
+        backends, cache_task,
         index::Key,
         objects::{Readable, Result, key_of},
     },
@@ -42,7 +42,7 @@ pub async fn keep(caches: Caches, bridge: Arc<Bridge>) -> anyhow::Result<()> {
         caches.tunnels.notify(&changed),
     ];
     let _endpoints = bridge.endpoints.as_ref().map(|endpoints| endpoints.notify(&changed));
-    chore::on_each_change(&changed, PAUSE, || settle_all(&caches, &bridge)).await
+    cache_task::on_each_change(&changed, PAUSE, || settle_all(&caches, &bridge)).await
 }
 
 async fn settle_all(caches: &Caches, bridge: &Bridge) -> Result<()> {

@@ -127,13 +127,13 @@ impl ServiceReconciler {
             change.sides().filter(|tunnel| labels::is_gateway(tunnel.labels())).filter_map(Readable::readable)
         {
             // Gateways acknowledge every backend change, so a mere acknowledgement queues only the waiting services.
-            let standing = |tunnel: &Tunnel| {
+            let summary = |tunnel: &Tunnel| {
                 tunnel
                     .status
                     .clone()
                     .map(|status| (status.addresses, status.ready, status.terminating, status.closed_ports))
             };
-            if change.alters(standing) {
+            if change.alters(summary) {
                 self.queue_by(Key::Bridged(gateway.network().unwrap_or_default().to_owned()), queue);
             } else {
                 self.await_gateways.lock().iter().for_each(|service| queue.push(service));

@@ -55,11 +55,11 @@ pub fn claim_for(admission: &Admission, Claimed { index, named_since }: Claimed)
 }
 
 /// Refuses a key that is revoked, or that is not among the first `max_agents` keys to enrol with its TunnelNode.
-pub fn check_place(claims: &Claims, admission: &Admission, max_agents: Option<usize>) -> Result<(), Refusal> {
+pub fn check_enrolment(claims: &Claims, admission: &Admission, max_agents: Option<usize>) -> Result<(), Refusal> {
     if claims.is_revoked(&holder(admission)) {
         return Err(revocation::key_revoked());
     }
-    let (Some(max), Some(node)) = (max_agents, admission.node()) else { return Ok(()) };
+    let (Some(max), Some(node)) = (max_agents, admission.tunnel_node()) else { return Ok(()) };
     if claims.enrolled_before(&admission.token_id, &holder(admission)) < max {
         return Ok(());
     }
@@ -85,12 +85,12 @@ impl Addresses {
     }
 
     pub async fn index_for(&self, admission: &Admission, max_agents: Option<usize>) -> Result<Claimed, Refusal> {
-        check_place(&self.claims, admission, max_agents)?;
-        let is_enrolled = admission.node().is_some()
+        check_enrolment(&self.claims, admission, max_agents)?;
+        let is_enrolled = admission.tunnel_node().is_some()
             && self.credentials_of(&admission.network, admission.key).contains(&admission.token_id);
         // Without this check, a key that has just lost its enrolment could enrol again with its old token.
         let is_token_outdated = |counted| self.claims.has_lost_enrolment(&admission.token_id, counted);
-        let has_barred = || admission.node().is_some() && self.claims.has_barred_enrolment(&admission.token_id);
+        let has_barred = || admission.tunnel_node().is_some() && self.claims.has_barred_enrolment(&admission.token_id);
         if !is_enrolled && (admission.enrolments.as_ref().is_some_and(is_token_outdated) || has_barred()) {
             let cure = "copy the new one from the TunnelNode's Secret, once vpc-manager has written it";
             return Err(
@@ -107,7 +107,7 @@ impl Addresses {
             }
         };
         // The limit is checked again, because another key may have enrolled at the same moment.
-        check_place(&self.claims, admission, max_agents)
+        check_enrolment(&self.claims, admission, max_agents)
             .map(|()| Claimed { index, named_since: self.named_since(admission) })
     }
 

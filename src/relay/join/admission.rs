@@ -132,7 +132,7 @@ impl Admission {
     }
 
     /// Returns the name of the TunnelNode that admitted the member, if any.
-    pub fn node(&self) -> Option<&str> {
+    pub fn tunnel_node(&self) -> Option<&str> {
         if let Issuer::Node(node) = &self.issuer { Some(node) } else { None }
     }
 }

@@ -191,8 +191,9 @@ fn authenticate(
     let enrolled = shared.addresses.credentials_of(network, join.public_key);
     let (roster, now) = (shared.roster.lock(), Utc::now().timestamp());
     let token = join.credential.token.as_ref();
-    let node =
-        (join.credential.kind == TUNNEL_NODE).then(|| roster.nodes.identify(token, &enrolled, now)).transpose()?;
+    let node = (join.credential.kind == TUNNEL_NODE)
+        .then(|| roster.tunnel_nodes.identify(token, &enrolled, now))
+        .transpose()?;
     // The network is looked up after the token check, so that the timing does not reveal whether the network exists.
     let config = roster.config(network)?;
     let bearer = node.map(Bearer::Node).or(pod.map(Bearer::Pod)).unwrap_or(Bearer::Unchecked);

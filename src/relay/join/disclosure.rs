@@ -38,11 +38,11 @@ pub fn refusal_of_stranger(
 /// Returns whether any network or TunnelNode still lacks its status. The answer does not depend on the requested
 /// network, and so reveals nothing about it.
 fn awaits_manager(shared: &Shared) -> bool {
-    let (networks, nodes) = (shared.feed.networks.all(), shared.feed.nodes.all());
+    let (networks, tunnel_nodes) = (shared.feed.networks.all(), shared.feed.tunnel_nodes.all());
     let mut networks = networks.iter().filter_map(|stored| stored.readable());
-    let mut nodes = nodes.iter().filter_map(|stored| stored.readable());
+    let mut tunnel_nodes = tunnel_nodes.iter().filter_map(|stored| stored.readable());
     networks.any(|network| network.status.as_ref().is_none_or(|status| status.conditions.is_empty()))
-        || nodes.any(|node| node.status.as_ref().is_none_or(|status| status.conditions.is_empty()))
+        || tunnel_nodes.any(|node| node.status.as_ref().is_none_or(|status| status.conditions.is_empty()))
 }
 
 fn check_credential(
@@ -64,17 +64,17 @@ fn check_credential(
         NETWORK_TOKEN => {
             let id = token.map(Token::id).unwrap_or_default();
             // The roster's config keeps the token's ID even if the network has lost its status.
-            let is_in_terms =
+            let is_in_roster =
                 shared.roster.lock().config(network).is_ok_and(|config| is(config.token_id.as_ref(), &id));
             let cure = "check --network and that the network exists, and copy the key token, decoded, from its Secret";
             let message = format!("the token is not the current one of network {network}: {cure}");
-            let is_current = is_in_terms || object.is_some_and(|object| has_token(object, &id));
+            let is_current = is_in_roster || object.is_some_and(|object| has_token(object, &id));
             (!is_current).then(|| Reason::BadCredential.because(message))
         }
         TUNNEL_NODE => {
             let enrolled = key.map(|key| shared.addresses.credentials_of(network, key)).unwrap_or_default();
             let (roster, now) = (shared.roster.lock(), Utc::now().timestamp());
-            roster.nodes.identify(token, &enrolled, now).and_then(|node| check_node(node, network, now)).err()
+            roster.tunnel_nodes.identify(token, &enrolled, now).and_then(|node| check_node(node, network, now)).err()
         }
         _ => Some(Reason::MissingCapability.because("this relay does not know that kind of credential: upgrade it")),
     }

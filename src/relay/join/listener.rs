@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 
-use super::front;
+use super::handshake;
 use crate::{
     platform::process,
     relay::{Shared, peer_proxy::Peering},
@@ -25,7 +25,7 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>, peering: Arc<Peer
         match accepted {
             Ok((stream, remote)) if connections.len() < MAX_CONNECTIONS + handshakes.count() => {
                 let pending = Arc::new(handshakes.begin(remote.ip()));
-                connections.spawn(front::serve(shared.clone(), peering.clone(), stream, remote, pending));
+                connections.spawn(handshake::serve(shared.clone(), peering.clone(), stream, remote, pending));
             }
             Ok(_) => shared.joins.with_label_values(&["Overloaded"]).inc(),
             Err(error) => {

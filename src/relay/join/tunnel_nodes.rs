@@ -108,7 +108,7 @@ impl TunnelNodes {
 
     /// Checks that an admission's TunnelNode still exists, has not expired, and is for the same network.
     pub fn review(&self, admission: &Admission, now: i64) -> Result<(), Refusal> {
-        let Some(name) = admission.node() else { return Ok(()) };
+        let Some(name) = admission.tunnel_node() else { return Ok(()) };
         let refuse = |reason: Reason, why: &str| Err(reason.because(format!("TunnelNode {name} {why}")));
         let Some(node) = self.get(&admission.token_id) else {
             return refuse(Reason::Revoked, "is deleted or unreadable, or its Secret was deleted: get a new token");

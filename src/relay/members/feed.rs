@@ -47,7 +47,7 @@ pub struct Feed {
     /// The last valid certificate and trust bundle. They stay in use if the Secret is deleted.
     pub identity: watch::Receiver<Option<Identity>>,
     pub networks: Arc<Cache<VPCNetwork>>,
-    pub nodes: Arc<Cache<TunnelNode>>,
+    pub tunnel_nodes: Arc<Cache<TunnelNode>>,
     pub roster: Arc<Mutex<Roster>>,
     pub relays: Arc<Cache<Relay>>,
     pub services: Arc<Cache<VPCService>>,
@@ -75,11 +75,11 @@ impl Feed {
             services.trimmed(|service| service.status.iter_mut().for_each(|status| status.endpoints = Vec::new()));
         let services = services.start(cluster, tasks).await;
         let access = Access::start(cluster, &networks, &services, roster, metrics, tasks).await;
-        let nodes = cluster
+        let tunnel_nodes = cluster
             .all::<TunnelNode>()
             .watch()
             .trimmed(|node| node.status.iter_mut().for_each(|status| status.agents = Vec::new()));
-        let nodes = nodes.start(cluster, tasks).await;
+        let tunnel_nodes = tunnel_nodes.start(cluster, tasks).await;
         tasks.spawn("expiry", expire(roster.clone()));
         let claims = claims::watch(cluster, tasks).await;
         let slices = slices::watch(cluster, &options.namespace, tasks).await;
@@ -98,7 +98,7 @@ impl Feed {
             identity: identity.subscribe(),
             _subscriptions: [
                 follow_networks(&networks, options, roster.clone()),
-                follow_nodes(&nodes, roster.clone()),
+                follow_tunnel_nodes(&tunnel_nodes, roster.clone()),
                 follow_claims(&claims, roster.clone()),
                 follow_relays(&relays, roster.clone()),
                 follow_services(&services, roster.clone()),
@@ -107,7 +107,7 @@ impl Feed {
             ],
             roster: roster.clone(),
             networks,
-            nodes,
+            tunnel_nodes,
             relays,
             services,
             slices,
@@ -135,10 +135,10 @@ fn follow_networks(networks: &Cache<VPCNetwork>, options: &Options, roster: Arc<
     })
 }
 
-fn follow_nodes(nodes: &Cache<TunnelNode>, roster: Arc<Mutex<Roster>>) -> Subscription {
-    nodes.subscribe(move |change| {
+fn follow_tunnel_nodes(tunnel_nodes: &Cache<TunnelNode>, roster: Arc<Mutex<Roster>>) -> Subscription {
+    tunnel_nodes.subscribe(move |change| {
         let mut roster = roster.lock();
-        if roster.nodes.set(change.name(), change.new.as_deref()) && change.old.is_some() {
+        if roster.tunnel_nodes.set(change.name(), change.new.as_deref()) && change.old.is_some() {
             roster.review_nodes(Utc::now().timestamp());
         }
     })
@@ -152,7 +152,7 @@ async fn expire(roster: Arc<Mutex<Roster>>) -> anyhow::Result<()> {
         tokio::time::sleep(EXPIRY_INTERVAL).await;
         let (mut roster, now) = (roster.lock(), Utc::now().timestamp());
         roster.expire(Instant::now());
-        if roster.nodes.any_expires_within(std::mem::replace(&mut checked, now), now) {
+        if roster.tunnel_nodes.any_expires_within(std::mem::replace(&mut checked, now), now) {
             roster.review_nodes(now);
         }
     }
@@ -202,7 +202,7 @@ fn follow_certificate(
     secrets.subscribe(move |change| {
         let Some(secret) = &change.new else { return };
         if let Some(jwks) = secrets::json(secret, JWKS) {
-            roster.lock().nodes.jwks = jwks;
+            roster.lock().tunnel_nodes.jwks = jwks;
         }
         let bundle = secrets::text(secret, CA_CERT).unwrap_or_default();
         match RelayConfig::new(&secrets::pair(secret, TLS_CERT, TLS_KEY), &bundle) {

@@ -41,7 +41,9 @@ pub fn follow_claims(claims: &Arc<Claims>, roster: Arc<Mutex<Roster>>) -> Subscr
             return;
         }
         match spec.credential.as_deref() {
-            Some(id) if roster.lock().nodes.get(id).is_some() => roster.lock().revoke_holder(spec, enrolment_deleted()),
+            Some(id) if roster.lock().tunnel_nodes.get(id).is_some() => {
+                roster.lock().revoke_holder(spec, enrolment_deleted())
+            }
             // Only connected pods' tokens are reviewed, so for a disconnected pod this is the first sign that it is
             // gone.
             Some(id) if id.starts_with("pod:") => roster.lock().note_revoked_holder(spec),
@@ -66,11 +68,11 @@ fn has_ended(feed: &Feed, roster: &Roster, network: &str, credential: &str) -> b
         let is_replaced = roster.config(network).is_ok_and(|config| config.token_id.as_deref() != Some(credential));
         return credential.starts_with("sha256:") && is_replaced;
     };
-    match roster.nodes.named(node) {
+    match roster.tunnel_nodes.named(node) {
         Some(config) => {
             config.credential_id != credential || config.network_at(Utc::now().timestamp()) != Some(network)
         }
         // A restored TunnelNode has no config until the manager writes its status, so only its deletion counts here.
-        None => feed.nodes.get(node).is_none_or(|node| node.meta().deletion_timestamp.is_some()),
+        None => feed.tunnel_nodes.get(node).is_none_or(|node| node.meta().deletion_timestamp.is_some()),
     }
 }

@@ -63,7 +63,7 @@ pub struct Roster {
     pub backlog: Arc<Backlog>,
     announcers: Vec<Weak<Announcer>>,
     switch: Arc<SharedSwitch>,
-    pub nodes: TunnelNodes,
+    pub tunnel_nodes: TunnelNodes,
 }
 
 struct ServedNetwork {
@@ -91,7 +91,7 @@ impl Roster {
             contenders: HashMap::new(),
             announcers: Vec::new(),
             switch,
-            nodes: TunnelNodes::default(),
+            tunnel_nodes: TunnelNodes::default(),
         }
     }
 
@@ -144,7 +144,7 @@ impl Roster {
             let verdict = match &config {
                 Some(Ok(config)) => member
                     .review(config)
-                    .and_then(|()| self.nodes.review_grant(&member.admission, config.allows_egress)),
+                    .and_then(|()| self.tunnel_nodes.review_grant(&member.admission, config.allows_egress)),
                 Some(Err(refusal)) => Err(refusal.clone()),
                 None => Err(admission::unknown_network(name)),
             };
@@ -167,8 +167,8 @@ impl Roster {
 
     /// Checks that an admission is still valid under its TunnelNode's current settings.
     pub fn review(&self, admission: &Admission, now: i64) -> Result<(), Refusal> {
-        self.nodes.review(admission, now)?;
-        self.nodes.review_grant(admission, self.config(&admission.network)?.allows_egress)
+        self.tunnel_nodes.review(admission, now)?;
+        self.tunnel_nodes.review_grant(admission, self.config(&admission.network)?.allows_egress)
     }
 
     /// Expels the members that their TunnelNodes no longer admit.
@@ -392,8 +392,8 @@ impl Roster {
     /// Applies `change` to the directory, and then updates the switch and notifies the affected members. `new_name` is
     /// a name that the change may give to the member.
     fn amend(&mut self, member_id: MemberId, new_name: Option<String>, change: impl FnOnce(&mut Directory)) {
-        let standing = |location: &Location| (location.key, location.member_info.clone());
-        let before = self.directory.current(member_id).map(standing);
+        let summary = |location: &Location| (location.key, location.member_info.clone());
+        let before = self.directory.current(member_id).map(summary);
         // A router is listed under a `.member` name only while it holds that name, so changes of holder are announced.
         let names =
             self.directory.names(member_id).cloned().chain(new_name).filter(|name| name.ends_with(MEMBER_SUBDOMAIN));
@@ -407,7 +407,7 @@ impl Roster {
             routers.filter(|_| old != new).for_each(|index| self.announce_router((member_id.0, index)));
         }
         let ranked = self.directory.ranked(member_id);
-        let after = ranked.first().copied().map(standing);
+        let after = ranked.first().copied().map(summary);
         let [key_before, key] = [&before, &after].map(|side| side.as_ref().map(|(key, _)| *key));
         let same = ranked.iter().filter(|location| Some(location.key) == key);
         let elsewhere = same.map_while(|location| Some((location.link?, location.session))).collect();

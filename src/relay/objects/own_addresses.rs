@@ -32,21 +32,22 @@ pub async fn follow(
     readiness: &Readiness,
     tasks: &mut Tasks,
 ) -> watch::Receiver<OwnAddresses> {
-    let (mut services, mut nodes) = (None, None);
+    let (mut services, mut tunnel_nodes) = (None, None);
     if let Some(name) = &options.advertise_service {
         services = Some(cluster.within::<Service>(&options.namespace).watch().named(name).start(cluster, tasks).await);
     }
     if let Some(name) = &options.advertise_node {
-        nodes = Some(cluster.all::<Node>().watch().named(name).start(cluster, tasks).await);
+        tunnel_nodes = Some(cluster.all::<Node>().watch().named(name).start(cluster, tasks).await);
     }
     let changed = Arc::new(Notify::new());
-    let subscriptions = (services.as_ref().map(|c| c.notify(&changed)), nodes.as_ref().map(|c| c.notify(&changed)));
+    let subscriptions =
+        (services.as_ref().map(|c| c.notify(&changed)), tunnel_nodes.as_ref().map(|c| c.notify(&changed)));
 
     let (options, readiness, mut log_once) = (options.clone(), readiness.clone(), LogOnce::default());
     let sender = watch::Sender::new(OwnAddresses::default());
     let receiver = sender.subscribe();
     let mut update = move || {
-        let learned = learn(&options, only(services.as_deref()).as_ref(), only(nodes.as_deref()).as_ref());
+        let learned = learn(&options, only(services.as_deref()).as_ref(), only(tunnel_nodes.as_deref()).as_ref());
         let given = options.advertise.iter().chain(learned.iter().flatten());
         let external: Vec<_> = given.take(MAX_ADDRESSES).cloned().collect();
         let shared = options.shared_port.map(|port| on_same_hosts(&external, port)).unwrap_or_default();

@@ -28,7 +28,7 @@ use crate::{
     protocol::control::{Diagnosis, MemberState, Reason},
     relay::{
         join::{
-            addresses::{Claimed, check_place, claim_for},
+            addresses::{Claimed, check_enrolment, claim_for},
             admission::{Admission, Issuer, Pod},
         },
         members::{mailbox::Topic, member::MemberConnection, revocation::enrolment_deleted, roster::Roster},
@@ -47,7 +47,7 @@ pub struct TunnelKeeper {
     roster: Arc<Mutex<Roster>>,
     tunnels: Arc<Cache<Tunnel>>,
     claims: Arc<Claims>,
-    nodes: Arc<Cache<TunnelNode>>,
+    tunnel_nodes: Arc<Cache<TunnelNode>>,
     registration: Arc<Registration>,
     queue: OnceLock<Queue<Tunnel>>,
 }
@@ -64,13 +64,13 @@ impl Reconciler for TunnelKeeper {
                 queue.push(change.name());
                 change.new.iter().for_each(|tunnel| this.roster.lock().take_labels(change.name(), tunnel.labels()));
             }),
-            self.map(&self.nodes, queue, |this, change, queue| {
+            self.map(&self.tunnel_nodes, queue, |this, change, queue| {
                 let max_agents = |node: &Option<Arc<Stored<TunnelNode>>>| node.as_ref()?.readable()?.spec.max_agents;
                 if max_agents(&change.old) != max_agents(&change.new) {
                     this.roster
                         .lock()
                         .everyone()
-                        .filter(|member| member.admission.node() == Some(change.name()))
+                        .filter(|member| member.admission.tunnel_node() == Some(change.name()))
                         .for_each(|member| queue.push(&member.tunnel));
                 }
             }),
@@ -80,7 +80,7 @@ impl Reconciler for TunnelKeeper {
                     (&change.old, change.new.as_ref().and_then(|new| new.readable()?.spec.credential.as_ref()))
                 {
                     let roster = this.roster.lock();
-                    if roster.nodes.get(id).is_some_and(|node| node.max_agents.is_some()) {
+                    if roster.tunnel_nodes.get(id).is_some_and(|node| node.max_agents.is_some()) {
                         roster
                             .everyone()
                             .filter(|member| member.admission.token_id == *id)
@@ -124,10 +124,18 @@ impl TunnelKeeper {
         roster: Arc<Mutex<Roster>>,
         tunnels: Arc<Cache<Tunnel>>,
         claims: Arc<Claims>,
-        nodes: Arc<Cache<TunnelNode>>,
+        tunnel_nodes: Arc<Cache<TunnelNode>>,
         registration: Arc<Registration>,
     ) -> Arc<Self> {
-        Arc::new(Self { relay: relay.to_owned(), roster, tunnels, claims, nodes, registration, queue: OnceLock::new() })
+        Arc::new(Self {
+            relay: relay.to_owned(),
+            roster,
+            tunnels,
+            claims,
+            tunnel_nodes,
+            registration,
+            queue: OnceLock::new(),
+        })
     }
 
     pub fn refresh(&self, tunnel: &str) {
@@ -148,7 +156,7 @@ impl TunnelKeeper {
     /// it is how an administrator ends it.
     async fn ensure_claim(&self, member: &MemberConnection) -> objects::Result<bool> {
         let wanted = claim_for(&member.admission, Claimed { index: member.index, named_since: member.named_since });
-        let (is_enrolled, ranges) = (member.admission.node().is_some(), member.admission.ranges);
+        let (is_enrolled, ranges) = (member.admission.tunnel_node().is_some(), member.admission.ranges);
         if ranges.ipv4_of(member.index).is_none()
             && self.claims.dual_stack_index_of(&wanted.spec.holder, ranges).is_some()
         {
@@ -169,17 +177,18 @@ impl TunnelKeeper {
         };
         let held = self.claims.get(&wanted.name_any()).is_some_and(|claim| is_current(&claim))
             || if is_enrolled { self.claims.renew(&wanted).await? } else { self.claims.acquire(&wanted).await? };
-        let max_agents = self.roster.lock().nodes.get(&member.admission.token_id).and_then(|node| node.max_agents);
+        let max_agents =
+            self.roster.lock().tunnel_nodes.get(&member.admission.token_id).and_then(|node| node.max_agents);
         let lost = || match is_enrolled && self.claims.held_by(&wanted.spec.holder).is_empty() {
             true => Err(enrolment_deleted()),
             false => Err(Reason::AddressChanged.because("its address has passed to another member")),
         };
-        let verdict = if held { check_place(&self.claims, &member.admission, max_agents) } else { lost() };
+        let verdict = if held { check_enrolment(&self.claims, &member.admission, max_agents) } else { lost() };
         Ok(verdict.map_err(|refusal| self.roster.lock().expel(member, refusal)).is_ok())
     }
 
     fn is_enrolment(&self, credential: Option<&str>) -> bool {
-        credential.is_some_and(|id| self.roster.lock().nodes.get(id).is_some())
+        credential.is_some_and(|id| self.roster.lock().tunnel_nodes.get(id).is_some())
     }
 
     async fn ensure_tunnel(&self, member: &MemberConnection) -> objects::Result<()> {

@@ -34,7 +34,7 @@ pub async fn of(shared: &Shared, headers: &HeaderMap, pending: &Pending) -> Resu
         return Ok(by_token);
     }
     let now = Utc::now().timestamp();
-    if let Ok(node) = shared.roster.lock().nodes.identify(Some(&token), &[], now) {
+    if let Ok(node) = shared.roster.lock().tunnel_nodes.identify(Some(&token), &[], now) {
         return node.network_at(now).map(|network| [network.to_owned()].into()).ok_or_else(refusal);
     }
     // A token that is not a JWT with an expiry cannot be a pod's, so it is not worth a TokenReview.

@@ -25,7 +25,7 @@ use super::{
     Peering, coverage,
     document::{Target, VERSION},
     fleet::Route,
-    meters, status, transport,
+    metrics, status, transport,
 };
 use crate::{
     protocol::control::{RELAY_HEADER, SILENCE_LIMIT},
@@ -104,11 +104,11 @@ impl Peering {
     ) -> (Response, Option<Upstream>) {
         const UNAVAILABLE: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
         let Some(peer) = peer else {
-            self.meters.failed(meters::NO_ADDRESS, &target);
+            self.meters.failed(metrics::NO_ADDRESS, &target);
             return (status(UNAVAILABLE, "no relay that serves this has an address: see `kubectl get relays`"), None);
         };
         let Ok(place) = self.proxied.clone().try_acquire_owned() else {
-            self.meters.failed(meters::LIMIT, &target);
+            self.meters.failed(metrics::LIMIT, &target);
             return (status(UNAVAILABLE, "this relay passes on all the connections that it can: try again"), None);
         };
         let exchange = async {
@@ -122,7 +122,7 @@ impl Peering {
             Err(error) => {
                 // Anyone can trigger this line, so it is not logged by default.
                 tracing::debug!(peer, %caller, "cannot pass a request on: {error}");
-                self.meters.failed(meters::TRANSPORT, &target);
+                self.meters.failed(metrics::TRANSPORT, &target);
                 ((UNAVAILABLE, "the relay that serves this cannot be reached: try again\n").into_response(), None)
             }
         };

@@ -65,9 +65,9 @@ impl Listeners {
                 on_port(0, Audience::Host).context("cannot serve DNS; pass --dns-addr")
             })?,
         });
-        let wishes = resolver.zone().routes.wishes.clone();
-        let audience = wishes.is_exit_node().then_some(Audience::ExitClients);
-        let audience = audience.or(wishes.exit_node.map(|_| Audience::Redirected));
+        let options = resolver.zone().routes.options.clone();
+        let audience = options.is_exit_node().then_some(Audience::ExitClients);
+        let audience = audience.or(options.exit_node.map(|_| Audience::Redirected));
         self.redirected = audience.map(|audience| on_port(0, audience)).transpose().context("cannot serve DNS")?;
         // Without NET_BIND_SERVICE this fails, and other networks' agents cannot resolve this network's names.
         self.for_agents = on_port(AGENTS_PORT, Audience::Agents).ok();

@@ -72,8 +72,8 @@ pub fn split(packet: &[u8], id: u32) -> Vec<Vec<u8>> {
             fragment.fill_checksum();
             return fragment.into_inner();
         }
-        let (next, place) = ([IpProtocol::Udp.into(), 0], (offset as u16 | u16::from(has_more)).to_be_bytes());
-        let mut fragment = Ipv6Packet::new_unchecked([header, &next, &place, &id.to_be_bytes(), part].concat());
+        let (next, position) = ([IpProtocol::Udp.into(), 0], (offset as u16 | u16::from(has_more)).to_be_bytes());
+        let mut fragment = Ipv6Packet::new_unchecked([header, &next, &position, &id.to_be_bytes(), part].concat());
         fragment.set_next_header(IpProtocol::Ipv6Frag);
         fragment.set_payload_len((IPV6_FRAGMENT_HEADER + part.len()) as u16);
         fragment.into_inner()
@@ -108,26 +108,26 @@ impl Reassembly {
             return None;
         };
         let key = fragment.key;
-        let place = self.0.iter().position(|known| known.key == key).unwrap_or_else(|| {
+        let position = self.0.iter().position(|known| known.key == key).unwrap_or_else(|| {
             dropped(self.make_room(key.source));
             self.0.push_back(Incomplete { key, since: now, parts: BTreeMap::new(), length: None });
             self.0.len() - 1
         });
-        if !self.0[place].take(&fragment) {
-            dropped(1 + self.0.remove(place)?.parts.len());
+        if !self.0[position].take(&fragment) {
+            dropped(1 + self.0.remove(position)?.parts.len());
             return None;
         }
-        let Incomplete { parts, length, .. } = &self.0[place];
+        let Incomplete { parts, length, .. } = &self.0[position];
         length.filter(|length| parts.values().map(Vec::len).sum::<usize>() == *length)?;
-        Some((key, Vec::from_iter(self.0.remove(place)?.parts.into_values()).concat()))
+        Some((key, Vec::from_iter(self.0.remove(position)?.parts.into_values()).concat()))
     }
 
     /// Evicts a datagram if a limit is reached, and returns how many fragments it had.
     fn make_room(&mut self, source: IpAddr) -> usize {
-        let own: Vec<_> = (0..self.0.len()).filter(|place| self.0[*place].key.source == source).collect();
+        let own: Vec<_> = (0..self.0.len()).filter(|position| self.0[*position].key.source == source).collect();
         let is_full = own.len() >= MAX_INCOMPLETE_PER_SOURCE || self.0.len() >= MAX_INCOMPLETE;
         let oldest = is_full.then(|| own.first().copied().unwrap_or(0));
-        oldest.and_then(|place| self.0.remove(place)).map_or(0, |oldest| oldest.parts.len())
+        oldest.and_then(|position| self.0.remove(position)).map_or(0, |oldest| oldest.parts.len())
     }
 }
 
@@ -159,7 +159,7 @@ mod tests {
     };
 
     fn packet(local: &str, remote: &str, size: usize) -> Vec<u8> {
-        let payload = Vec::from_iter((0..size).map(|place| place as u8));
+        let payload = Vec::from_iter((0..size).map(|position| position as u8));
         Datagram::new(Ends { local: local.parse().unwrap(), remote: remote.parse().unwrap() }, &payload).to_vec()
     }
 
@@ -186,7 +186,7 @@ mod tests {
             reassembly.add(fragment, Instant::from_secs(second), |count| dropped += count).is_some()
         };
         let [repeated, late, patient] = [1, 2, 3].map(|id| of(2, id));
-        assert!(![0, 0, 1].into_iter().any(|place| completes(&repeated[place], 0)));
+        assert!(![0, 0, 1].into_iter().any(|position| completes(&repeated[position], 0)));
         assert!(!completes(&late[0], 0) && !completes(&late[1], 5) && !completes(&patient[0], 10));
         assert!(!(0..1000).any(|id| completes(&of(3, id)[0], 10)));
         assert!(completes(&patient[1], 10));

@@ -182,10 +182,10 @@ impl Flow {
                 state.fragment_id = state.fragment_id.wrapping_add(1);
                 state.link.outbox.push_all(&fragments::split(&datagram.to_vec(), state.fragment_id))
             } else {
-                state.tally.drops.count(DropReason::TooLarge, 1);
+                state.connection_metrics.drops.count(DropReason::TooLarge, 1);
                 return Ok(());
             };
-            state.tally.drops.count(DropReason::QueueFull, usize::from(!is_queued));
+            state.connection_metrics.drops.count(DropReason::QueueFull, usize::from(!is_queued));
             Ok(())
         })
     }

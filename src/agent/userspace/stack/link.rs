@@ -9,7 +9,7 @@ use smoltcp::{
     wire::{HardwareAddress, IpCidr},
 };
 
-use crate::{agent::userspace::place::Place, auth::random_bytes, protocol::datagram::MTU};
+use crate::{agent::userspace::own_addresses::OwnAddresses, auth::random_bytes, protocol::datagram::MTU};
 
 const MAX_QUEUED_PACKETS: usize = 2048;
 
@@ -37,7 +37,7 @@ impl StackInterface {
         Self { interface, started: Some(std::time::Instant::now()), now: Instant::ZERO, outbox }
     }
 
-    pub fn move_to(&mut self, Place { ranges, index }: Place) {
+    pub fn set_addresses(&mut self, OwnAddresses { ranges, index }: OwnAddresses) {
         let ipv4 = ranges.ipv4_of(index).map(|address| IpCidr::new(address.into(), ranges.ipv4.prefix_len()));
         let ipv6 = IpCidr::new(ranges.ipv6_of(index).into(), ranges.prefix.net().prefix_len());
         self.interface.update_ip_addrs(|addresses| {

@@ -5,11 +5,11 @@ use std::{pin::pin, task::Waker};
 use futures::FutureExt;
 use tokio::io::ReadBuf;
 
-use super::{
-    super::{local_server::Reach, place::tests::place},
-    *,
+use super::{super::local_server::Reach, *};
+use crate::{
+    agent::{packets::Counters, userspace::own_addresses::tests::own_addresses},
+    runtime::metrics::Metrics,
 };
-use crate::{agent::packets::Counters, runtime::metrics::Metrics};
 
 const ROUND_TRIP: Duration = Duration::from_millis(10);
 
@@ -33,7 +33,7 @@ impl Pair {
                 InboundPorts::Exposed([((Protocol::Tcp, 80), Reach::Loopback)].into()),
                 ConnectionMetrics::new(&metrics, Counters::new(&metrics).drops),
             );
-            stack.move_to(place(at));
+            stack.set_addresses(own_addresses(at));
             stack.0.lock().link.stop_clock();
             (stack, arrivals)
         });
@@ -184,7 +184,7 @@ fn an_idle_connection_lasts_until_its_peer_is_silent_or_its_address_is_gone() {
     let mut pair = Pair::new();
     let [client, _server] = pair.connect().unwrap();
     for (at, is_gone) in [(2, false), (4, true)] {
-        pair.stacks[0].move_to(place(at));
+        pair.stacks[0].set_addresses(own_addresses(at));
         pair.round_trip();
         assert_eq!(is_reset(&client), is_gone);
     }

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use super::{PARALLEL_WRITES, PAUSE, gate_condition};
 use crate::{
     k8s::{
-        Cluster, chore,
+        Cluster, cache_task,
         digest::Update,
         objects::{ApiError, Result, named},
     },
@@ -41,7 +41,7 @@ pub async fn keep(cluster: Cluster) -> anyhow::Result<()> {
     let open_all = || open_all(&cluster, waiting.lock().values().cloned().collect());
     tokio::select! {
         ended = cluster.everywhere().watch().digest(cluster.clone().without_readiness(), reduce, deliver) => ended,
-        ended = chore::on_each_change(&changed, PAUSE, open_all) => ended,
+        ended = cache_task::on_each_change(&changed, PAUSE, open_all) => ended,
     }
 }
 

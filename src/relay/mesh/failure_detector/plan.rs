@@ -35,12 +35,12 @@ pub enum Step {
 
 #[derive(Default)]
 pub struct Detector {
-    sightings: HashMap<String, Sighting>,
+    sightings: HashMap<String, Observation>,
     last_round: Option<Instant>,
     last_trouble: Option<Instant>,
 }
 
-struct Sighting {
+struct Observation {
     state: (Option<MicroTime>, Option<Suspicion>),
     changed: Instant,
     reached: Instant,
@@ -72,7 +72,7 @@ impl Detector {
                 _ => None,
             };
             steps.extend(step.map(|step| (lease, step)));
-            self.sightings.insert(lease.name_any(), Sighting { state, changed, reached });
+            self.sightings.insert(lease.name_any(), Observation { state, changed, reached });
         }
         steps
     }

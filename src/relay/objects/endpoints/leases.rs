@@ -51,10 +51,10 @@ pub struct Ages {
     /// frozen.
     longest_step: Duration,
     looked: Option<Instant>,
-    sightings: HashMap<String, Sighting>,
+    sightings: HashMap<String, Observation>,
 }
 
-struct Sighting {
+struct Observation {
     spec: LeaseSpec,
     age: Duration,
     /// Whether a renewal has been seen. A Lease that was already there at startup may have been dead for a long time.
@@ -83,8 +83,8 @@ impl Ages {
         let mut before = std::mem::take(&mut self.sightings);
         for lease in leases {
             let sighting = match before.remove(&lease.name_any()) {
-                Some(seen) if seen.spec == lease.spec => Sighting { age: seen.age + step, ..seen },
-                seen => Sighting { spec: lease.spec.clone(), age: Duration::ZERO, is_proven: seen.is_some() },
+                Some(seen) if seen.spec == lease.spec => Observation { age: seen.age + step, ..seen },
+                seen => Observation { spec: lease.spec.clone(), age: Duration::ZERO, is_proven: seen.is_some() },
             };
             self.sightings.insert(lease.name_any(), sighting);
         }

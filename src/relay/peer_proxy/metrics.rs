@@ -18,7 +18,7 @@ pub const LIMIT: &str = "limit_reached";
 const MAX_TARGETS: usize = 1000;
 const OTHER: &str = "_other";
 
-pub struct Meters {
+pub struct ProxyMetrics {
     rerouted: IntCounterVec,
     errors: IntCounterVec,
     targets: Mutex<HashSet<Target>>,
@@ -26,7 +26,7 @@ pub struct Meters {
     pub unfetched: IntCounter,
 }
 
-impl Meters {
+impl ProxyMetrics {
     pub fn new(metrics: &Metrics, cluster: &Cluster, proxied: Arc<Semaphore>) -> Self {
         let help = "Requests sent to other relays. Fetches of their documents have no version or network.";
         let rerouted = metrics.counters("rerouted_request_total", help, &["code", "version", "network"]);

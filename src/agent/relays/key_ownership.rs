@@ -7,13 +7,13 @@ use crate::protocol::control::{Instance, Reason};
 /// After this long without a relay, the claim lapses, and a process that has taken the key meanwhile keeps it.
 const LAPSE: Duration = Duration::from_secs(60);
 
-pub struct Tenure {
+pub struct KeyOwnership {
     instance: Instance,
     /// This uses the wall clock, which keeps running while the host sleeps.
     last_connected: SystemTime,
 }
 
-impl Tenure {
+impl KeyOwnership {
     pub fn new(id: u32, now: SystemTime) -> Self {
         Self { instance: Instance { id, held_since: None, is_patient: false }, last_connected: now }
     }
@@ -54,11 +54,11 @@ mod tests {
     #[test]
     fn a_claim_outlasts_a_short_outage_and_beats_a_snapshot_of_itself() {
         let at = |second| SystemTime::UNIX_EPOCH + Duration::from_secs(second);
-        let mut tenure = Tenure::new(9, at(0));
-        [7, 8].into_iter().for_each(|stamp| tenure.admitted(Some(stamp), at(0)));
-        let snapshot = tenure.review(true, at(50));
-        assert_eq!(tenure.review(false, at(109)).held_since, Some(7));
-        assert!(tenure.refused(Reason::Replaced, 10) && tenure.review(false, at(109)).precedes(snapshot));
-        assert_eq!(tenure.review(true, at(110)).held_since, None, "it has slept");
+        let mut key_ownership = KeyOwnership::new(9, at(0));
+        [7, 8].into_iter().for_each(|stamp| key_ownership.admitted(Some(stamp), at(0)));
+        let snapshot = key_ownership.review(true, at(50));
+        assert_eq!(key_ownership.review(false, at(109)).held_since, Some(7));
+        assert!(key_ownership.refused(Reason::Replaced, 10) && key_ownership.review(false, at(109)).precedes(snapshot));
+        assert_eq!(key_ownership.review(true, at(110)).held_since, None, "it has slept");
     }
 }

@@ -10,11 +10,11 @@ use super::{
 };
 use crate::types::address::{Index, Ranges};
 
-/// Each thread lists at most this many peers, because its packets wait while it makes a survey.
+/// Each thread lists at most this many peers, because its packets wait while it answers.
 const MAX_LISTED_PEERS: usize = 1000;
 
 #[derive(Clone, Copy)]
-pub struct Inquiry {
+pub struct StatusQuery {
     /// `None` selects all known peers.
     pub peer: Option<Index>,
     pub sends_pings: bool,
@@ -23,20 +23,20 @@ pub struct Inquiry {
 }
 
 #[derive(Default)]
-pub struct Survey {
+pub struct EngineStatus {
     pub address: Option<(Ranges, Index)>,
-    pub peers: Vec<Sighting>,
+    pub peers: Vec<PeerStatus>,
     pub peer_count: usize,
     /// Each entry holds a range, its router, and the router's name if it is a known peer.
     pub routes: Vec<(IpNet, Index, String)>,
     pub uses_websocket: bool,
     /// Some of the host's packets wait for a peer's key or for a handshake.
     pub holds_packets: bool,
-    /// This is counted only in a survey of all peers.
+    /// This is counted only in a query for all peers.
     pub in_flight: InFlight,
 }
 
-pub struct Sighting {
+pub struct PeerStatus {
     pub index: Index,
     pub name: String,
     pub send_path: SendPath,
@@ -44,7 +44,7 @@ pub struct Sighting {
     pub round_trip: Option<Duration>,
 }
 
-impl Survey {
+impl EngineStatus {
     pub fn extend(&mut self, part: Self) {
         self.address = self.address.or(part.address);
         self.peers.extend(part.peers);
@@ -57,16 +57,22 @@ impl Survey {
 }
 
 impl Engine {
-    pub fn survey(&mut self, inquiry: Inquiry, uses_websocket: bool, now: Instant, output: &mut Output) -> Survey {
-        let Some((ranges, _)) = self.address else { return Survey::default() };
-        let listed: Vec<_> = match inquiry.peer {
+    pub fn engine_status(
+        &mut self,
+        query: StatusQuery,
+        uses_websocket: bool,
+        now: Instant,
+        output: &mut Output,
+    ) -> EngineStatus {
+        let Some((ranges, _)) = self.address else { return EngineStatus::default() };
+        let listed: Vec<_> = match query.peer {
             Some(index) => vec![index],
             None => self.peers.keys().copied().take(MAX_LISTED_PEERS).collect(),
         };
-        for index in listed.iter().filter(|_| inquiry.sends_pings) {
+        for index in listed.iter().filter(|_| query.sends_pings) {
             match self.peers.get_mut(index) {
-                _ if inquiry.peer.is_some() => self.ping(*index, now, output),
-                // This ping leaves `last_used` alone, so that a survey does not keep an idle peer from expiring.
+                _ if query.peer.is_some() => self.ping(*index, now, output),
+                // This ping leaves `last_used` alone, so that a status query does not keep an idle peer from expiring.
                 Some(peer) if peer.has_session() => {
                     peer.tell(&mut vec![(peer.route.send_path().direct, peer.route.ping(now))], ranges, output);
                 }
@@ -75,15 +81,15 @@ impl Engine {
         }
         let name = |index| self.firewall.name_of(index).to_owned();
         let sighting = |index, peer: &Peer| {
-            let fresh = peer.route.echo.filter(|echo| echo.heard >= inquiry.since + echo.round_trip);
+            let fresh = peer.route.echo.filter(|echo| echo.heard >= query.since + echo.round_trip);
             let (send_path, round_trip) = (peer.route.send_path(), fresh.map(|echo| echo.round_trip));
-            Sighting { index, name: name(index), send_path, has_session: peer.has_session(), round_trip }
+            PeerStatus { index, name: name(index), send_path, has_session: peer.has_session(), round_trip }
         };
         let mut in_flight = InFlight::default();
-        for index in self.peers.keys().filter(|_| inquiry.peer.is_none()) {
+        for index in self.peers.keys().filter(|_| query.peer.is_none()) {
             in_flight += self.firewall.in_flight(*index, now);
         }
-        Survey {
+        EngineStatus {
             in_flight,
             address: self.address,
             peers: listed.into_iter().filter_map(|index| Some(sighting(index, self.peers.get(&index)?))).collect(),

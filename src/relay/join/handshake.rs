@@ -117,8 +117,8 @@ async fn open(
     } else {
         revocation = Box::pin(std::future::pending());
     }
-    let visit = Arc::new(RequestContext { peering, remote, has_certificate, pending, upgrade: Mutex::default() });
-    let asked = visit.clone();
+    let context = Arc::new(RequestContext { peering, remote, has_certificate, pending, upgrade: Mutex::default() });
+    let asked = context.clone();
     let service = service_fn(move |request| Box::pin(asked.clone().answer(request)));
     let http = http1::Builder::new().max_buf_size(MAX_HEAD_BYTES).serve_connection(TokioIo::new(stream), service);
     let served = tokio::select! {
@@ -133,7 +133,7 @@ async fn open(
     };
 
     let (mut stream, early) = (parts.io.into_inner(), parts.read_buf.to_vec());
-    let upgrade = visit.upgrade.lock().take();
+    let upgrade = context.upgrade.lock().take();
     let agent = match upgrade {
         Some(Upgrade::Agent { network, remote }) => Some((network, remote)),
         Some(Upgrade::Relay) => None,

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use crate::types::address::{Index, Ranges};
 
 #[derive(Clone, Copy, PartialEq)]
-pub struct Place {
+pub struct OwnAddresses {
     pub ranges: Ranges,
     pub index: Index,
 }
@@ -20,7 +20,7 @@ pub enum NextHop {
     Direct,
 }
 
-impl Place {
+impl OwnAddresses {
     /// Returns this member's address in the family of `other`.
     pub fn address_like(&self, other: IpAddr) -> Option<IpAddr> {
         match other {
@@ -46,18 +46,18 @@ pub mod tests {
     use super::*;
     use crate::types::address::tests::{index, ranges};
 
-    pub fn place(at: u32) -> Place {
-        Place { ranges: ranges("198.19.0.0/16"), index: index(at) }
+    pub fn own_addresses(at: u32) -> OwnAddresses {
+        OwnAddresses { ranges: ranges("198.19.0.0/16"), index: index(at) }
     }
 
     #[test]
     fn no_address_of_the_overlay_goes_to_the_hosts_network() {
-        let next_hop = |address: &str| place(2).next_hop_to(address.parse().unwrap());
+        let next_hop = |address: &str| own_addresses(2).next_hop_to(address.parse().unwrap());
         assert_eq!(["198.19.0.2", "198.19.0.3"].map(next_hop), [Some(NextHop::Hairpin), Some(NextHop::Overlay)]);
         assert_eq!(["198.20.0.2", "fd00::1"].map(next_hop), [Some(NextHop::Direct); 2]);
         assert_eq!(["198.19.0.1", "198.19.255.255", "fd61:706f:7879:77::2"].map(next_hop), [None; 3]);
         assert_eq!(
-            place(70_000).next_hop_to("198.19.0.3".parse().unwrap()),
+            own_addresses(70_000).next_hop_to("198.19.0.3".parse().unwrap()),
             None,
             "it has no IPv4 address to send from"
         );

@@ -8,14 +8,14 @@ const PATIENCE: Duration = Duration::from_millis(900);
 const MEMORY: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Passage {
+pub struct DropDetector {
     counts: (u64, u64),
     /// The times of the first and the last loss since a packet last passed.
     losses: Option<(Instant, Instant)>,
     last_pass: Option<Instant>,
 }
 
-impl Passage {
+impl DropDetector {
     pub fn observe(&mut self, (before, after): (u64, u64), now: Instant) {
         // The counters restart from zero when their table is rewritten.
         let known = Some(std::mem::replace(&mut self.counts, (before, after))).filter(|known| known.0 <= before);
@@ -43,13 +43,13 @@ mod tests {
 
     #[test]
     fn only_lasting_losses_with_no_packet_between_them_count() {
-        let (mut passage, start) = (Passage::default(), Instant::now());
+        let (mut drop_detector, start) = (DropDetector::default(), Instant::now());
         let steps =
             [(0, (1, 0)), (1, (2, 0)), (2, (3, 1)), (3, (4, 1)), (4, (5, 1)), (8, (6, 1)), (70, (6, 1)), (71, (1, 1))];
         let blocked = steps.map(|(second, counts)| {
             let now = start + Duration::from_secs(second);
-            passage.observe(counts, now);
-            passage.is_blocked(now)
+            drop_detector.observe(counts, now);
+            drop_detector.is_blocked(now)
         });
         assert_eq!(blocked, [false, true, false, false, false, true, false, false]);
     }
