@@ -1,37 +1,23 @@
-//! The code behind `vpc-manager`, `vpc-dataplane` and `kubectl-vpc`. The programs are the product: all that is public
-//! here is how to start them.
-//!
-//! Each module uses only the ones listed before it: `types`, `api`, `command_line`, `runtime`, `auth`, `k8s`, `protocol`,
-//! `policy`, `platform`, `service_proxy`, and then the roles and `cli`. Of those, `gateway` and `node` build on `agent`, and
-//! no other uses another.
+//! The command lines of `vpc-manager`, `vpc-dataplane` and `kubectl-vpc`. The programs are the product: all that is
+//! public here is how to start them. Their code is in the crates beside this file, which `Cargo.toml` lists in order.
 
-mod agent;
-mod api;
-mod auth;
-mod cli;
-mod command_line;
-#[cfg(any(test, fuzzing))]
-pub mod fuzz;
-#[cfg(any(test, fuzzing))]
-mod fuzz_target;
-mod gateway;
-mod k8s;
-mod manager;
-mod node;
-mod platform;
-mod policy;
-mod protocol;
-#[cfg(test)]
-mod reference;
-mod relay;
-mod runtime;
-mod service_proxy;
-mod transport;
-mod types;
+#[cfg(all(test, target_os = "linux"))]
+mod generated;
+#[cfg(all(test, target_os = "linux"))]
+mod layers;
+#[cfg(not(target_os = "linux"))]
+mod needs_linux;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+#[cfg(target_os = "linux")]
+use vpc_agent::clean_up;
+use vpc_command_line::{output, variables};
+use vpc_runtime::logging;
+
+#[cfg(not(target_os = "linux"))]
+use self::needs_linux::{self as vpc_gateway, self as vpc_manager, self as vpc_node, self as vpc_relay, clean_up};
 
 /// Keeps networks, services, relays, TunnelNodes and Proxies in order. It reaches Kubernetes through KUBECONFIG, or from its pod.
 #[derive(Parser)]
@@ -40,9 +26,9 @@ struct Manager {
     #[command(subcommand)]
     command: Option<ManagerCommand>,
     #[command(flatten)]
-    options: manager::Options,
+    options: vpc_manager::Options,
     #[command(flatten)]
-    logging: runtime::logging::Options,
+    logging: logging::Options,
 }
 
 #[derive(clap::Subcommand)]
@@ -58,54 +44,54 @@ struct Dataplane {
     #[command(subcommand)]
     role: Role,
     #[command(flatten)]
-    logging: runtime::logging::Options,
+    logging: logging::Options,
 }
 
 #[derive(clap::Subcommand)]
 enum Role {
     /// Admit members and forward their encrypted packets
-    Relay(relay::Options),
+    Relay(vpc_relay::Options),
     /// Join this host to a network
-    Agent(agent::Options),
+    Agent(vpc_agent::Options),
     /// Show the addresses, relays, peers and routes of the agent on this host; exits with 1 unless it is ready
-    Status(agent::inspect::StatusOptions),
+    Status(vpc_agent::inspect::StatusOptions),
     /// Measure the path from the agent on this host to another member; exits with 1 if nothing is answered
-    Ping(agent::inspect::PingOptions),
+    Ping(vpc_agent::inspect::PingOptions),
     /// Remove the routes and rules that a crashed agent has left to keep traffic from leaking
-    Cleanup(agent::CleanupOptions),
+    Cleanup(vpc_agent::CleanupOptions),
     /// Ask a running role whether it is ready, and print what it waits for
-    Ready(runtime::probe::Options),
+    Ready(vpc_runtime::probe::Options),
     /// Serve Kubernetes Services on this node, beside kube-proxy or in its place, and let its pods reach published ones
-    Node(node::Options),
+    Node(vpc_node::Options),
     /// Carry members' connections to the Kubernetes Services that VPCServices refer to
-    Gateway(gateway::Options),
+    Gateway(vpc_gateway::Options),
 }
 
 /// Runs `vpc-manager` with this process's arguments.
 pub fn manager_main() -> ExitCode {
-    let Manager { command, options, logging } = command_line::variables::parse();
+    let Manager { command, options, logging } = variables::parse();
     match command {
-        None => runtime::run(&logging, manager::run(options)),
-        Some(ManagerCommand::RemoveFinalizers) => runtime::run(&logging, manager::remove_finalizers()),
+        None => vpc_runtime::run(&logging, vpc_manager::run(options)),
+        Some(ManagerCommand::RemoveFinalizers) => vpc_runtime::run(&logging, vpc_manager::remove_finalizers()),
     }
 }
 
 /// Runs `vpc-dataplane` with this process's arguments.
 pub fn dataplane_main() -> ExitCode {
-    let Dataplane { role, logging } = command_line::variables::parse();
+    let Dataplane { role, logging } = variables::parse();
     match role {
-        Role::Relay(options) => runtime::run(&logging, relay::run(options)),
-        Role::Agent(options) => runtime::run(&logging, agent::run(options)),
-        Role::Status(options) => command_line::output::run(agent::inspect::status(options)),
-        Role::Ping(options) => command_line::output::run(agent::inspect::ping(options)),
-        Role::Cleanup(options) => runtime::run(&logging, agent::clean_up(&options.network)),
-        Role::Ready(options) => runtime::probe::run(&options),
-        Role::Node(options) => runtime::run(&logging, node::run(options)),
-        Role::Gateway(options) => runtime::run(&logging, gateway::run(options)),
+        Role::Relay(options) => vpc_runtime::run(&logging, vpc_relay::run(options)),
+        Role::Agent(options) => vpc_runtime::run(&logging, vpc_agent::run(options)),
+        Role::Status(options) => output::run(vpc_agent::inspect::status(options)),
+        Role::Ping(options) => output::run(vpc_agent::inspect::ping(options)),
+        Role::Cleanup(options) => vpc_runtime::run(&logging, clean_up(&options.network)),
+        Role::Ready(options) => vpc_runtime::probe::run(&options),
+        Role::Node(options) => vpc_runtime::run(&logging, vpc_node::run(options)),
+        Role::Gateway(options) => vpc_runtime::run(&logging, vpc_gateway::run(options)),
     }
 }
 
 /// Runs `kubectl-vpc` with this process's arguments.
 pub fn plugin_main() -> ExitCode {
-    cli::main()
+    vpc_cli::main()
 }

@@ -3,19 +3,17 @@
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, ensure};
+use vpc_command_line::{
+    flags::{ListenAddr, default_threads},
+    state_home,
+};
+use vpc_platform::process;
+use vpc_types::{
+    labels::{self, Labels},
+    names::{HostPort, label_from_hostname},
+};
 
 use super::{health::Check, routes::RouteOptions, userspace};
-use crate::{
-    command_line::{
-        flags::{ListenAddr, default_threads},
-        state_home,
-    },
-    platform::process,
-    types::{
-        labels::{self, Labels},
-        names::{HostPort, label_from_hostname},
-    },
-};
 
 const MAX_DEFAULT_THREADS: usize = 4;
 

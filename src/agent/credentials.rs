@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
 use rustls::ClientConfig;
+use vpc_auth::{tls, token::Token};
+use vpc_platform::text_file;
 
 use super::{
     config::CredentialFiles,
     pod::{self, Presented},
     state::State,
-};
-use crate::{
-    auth::{tls, token::Token},
-    platform::text_file,
 };
 
 pub struct Credentials {

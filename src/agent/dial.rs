@@ -10,6 +10,22 @@ use tokio::{
     sync::mpsc,
     time::{Instant, timeout},
 };
+use vpc_auth::{
+    jwt,
+    proof::{MacKey, PrivateKey, Transcript},
+    token::Token,
+};
+use vpc_protocol::control::{self, Credential, Instance, Join, PEER_REMOVAL, POLICY, ToAgent, ToRelay, Welcome};
+use vpc_runtime::{
+    in_progress::{InProgress, InProgressGuard},
+    retry::Backoff,
+};
+use vpc_transport::connect::{self, Failure, Receiver, Sender};
+use vpc_types::{
+    address::{Index, Ranges},
+    credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    names::HostPort,
+};
 
 use super::{
     config::{Config, Declared},
@@ -19,24 +35,6 @@ use super::{
     routes::RouteOptions,
     state::State,
     underlay::Underlay,
-};
-use crate::{
-    auth::{
-        jwt,
-        proof::{MacKey, PrivateKey, Transcript},
-        token::Token,
-    },
-    protocol::control::{self, Credential, Instance, Join, PEER_REMOVAL, POLICY, ToAgent, ToRelay, Welcome},
-    runtime::{
-        in_progress::{InProgress, InProgressGuard},
-        retry::Backoff,
-    },
-    transport::connect::{self, Failure, Receiver, Sender},
-    types::{
-        address::{Index, Ranges},
-        credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
-        names::HostPort,
-    },
 };
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);

@@ -25,6 +25,8 @@ use tokio::{
     sync::{mpsc, oneshot, watch},
     time::timeout,
 };
+use vpc_runtime::metrics::Metrics;
+use vpc_service_proxy::{Status, TableStatus};
 
 pub use self::{
     host::AGENTS_PORT,
@@ -35,10 +37,6 @@ use self::{
     message::Request,
     upstream::Upstreams,
     zone::{Found, Servers, Zone},
-};
-use crate::{
-    runtime::metrics::Metrics,
-    service_proxy::{Status, TableStatus},
 };
 
 const RELAY_TIMEOUT: Duration = Duration::from_secs(2);

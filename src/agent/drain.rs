@@ -7,12 +7,13 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
 };
+use vpc_platform::ports::Unfinished;
+use vpc_protocol::control::MemberState;
 
 use super::{
     dns::Resolver,
     packets::{Commands, EngineStatus, InFlight, StatusQuery},
 };
-use crate::{platform::ports::Unfinished, protocol::control::MemberState};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);

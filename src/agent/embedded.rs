@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tracing::Instrument;
+use vpc_protocol::control::MemberState;
+use vpc_runtime::{admin::Readiness, logging::LogOnce, metrics::Metrics, retry::Backoff, tasks::unless};
 
 use super::{
     Config,
     membership::{Leave, Membership, Purpose},
-};
-use crate::{
-    protocol::control::MemberState,
-    runtime::{admin::Readiness, logging::LogOnce, metrics::Metrics, retry::Backoff, tasks::unless},
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(16));

@@ -1,7 +1,8 @@
 //! Fuzz targets for the inputs that only an agent parses.
 
+use vpc_types::fuzz::{Target, texts};
+
 use super::{dns, health::Check, packets, pod, userspace};
-use crate::fuzz_target::{Target, texts};
 
 pub const TARGETS: &[&[Target]] = &[OWN, dns::fuzz::TARGETS, packets::fuzz::TARGETS, userspace::fuzz::TARGETS];
 
@@ -22,4 +23,9 @@ fn pod_labels(input: &[u8]) -> bool {
     let written: String = labels.iter().map(|(key, value)| format!("{key}=\"{value}\"\n")).collect();
     assert!(written.len() > 32 << 10 || pod::parse(&written).unwrap() == labels);
     true
+}
+
+#[test]
+fn every_parser_keeps_its_properties() {
+    vpc_types::fuzz::run_seeded(TARGETS.iter().copied().flatten());
 }

@@ -9,8 +9,9 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
-
-use crate::{protocol::control::MemberState, runtime::http_client, types::names::HostPort};
+use vpc_protocol::control::MemberState;
+use vpc_runtime::http_client;
+use vpc_types::names::HostPort;
 
 /// A single failed probe must not move traffic to other members.
 const FAILURES_TO_FALL: u32 = 2;

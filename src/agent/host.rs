@@ -21,6 +21,10 @@ use std::net::IpAddr;
 use anyhow::Context;
 use ipnet::IpNet;
 use tokio::sync::{mpsc, oneshot, watch};
+use vpc_platform::linux::{sockets, tun::TunInterface};
+use vpc_runtime::{admin::Readiness, tasks::Tasks};
+use vpc_service_proxy::Locality;
+use vpc_types::address::{Index, Ranges};
 
 pub use self::{
     cleanup::{clean_up, unblock_ranges},
@@ -34,12 +38,6 @@ use self::{
     reconciler::{AttachRequest, DesiredState},
 };
 use super::{Config, dns::Resolver, drain::CountUnfinished};
-use crate::{
-    platform::linux::{sockets, tun::TunInterface},
-    runtime::{admin::Readiness, tasks::Tasks},
-    service_proxy::Locality,
-    types::address::{Index, Ranges},
-};
 
 const NO_ROUTING: &str = "cannot set up routing: it takes NET_ADMIN, and a kernel with policy routing";
 const NO_FILTER: &str =

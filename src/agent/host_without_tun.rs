@@ -2,16 +2,15 @@
 
 use std::net::IpAddr;
 
+use vpc_runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks};
+use vpc_service_proxy::Balancer;
+use vpc_types::address::{Index, Ranges};
+
 use super::{
     Config, Purpose,
     dns::Resolver,
     drain::CountUnfinished,
     packets::{Packets, Settings},
-};
-use crate::{
-    runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks},
-    service_proxy::Balancer,
-    types::address::{Index, Ranges},
 };
 
 pub enum TunMode {}
@@ -29,7 +28,15 @@ impl TunMode {
         match *self {}
     }
 
-    pub async fn start(self, _: &Config, _: &Purpose, _: Settings, _: &Resolver, _: &Metrics, _: &mut Tasks) -> anyhow::Result<(Host, Packets)> {
+    pub async fn start(
+        self,
+        _: &Config,
+        _: &Purpose,
+        _: Settings,
+        _: &Resolver,
+        _: &Metrics,
+        _: &mut Tasks,
+    ) -> anyhow::Result<(Host, Packets)> {
         match self {}
     }
 }

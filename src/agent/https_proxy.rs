@@ -8,13 +8,11 @@ use hyper_util::{
     rt::TokioIo,
 };
 use tokio::net::TcpStream;
+use vpc_command_line::no_proxy;
+use vpc_runtime::http_client::{self, Reply};
+use vpc_types::names::HostPort;
 
 use super::underlay::Underlay;
-use crate::{
-    command_line::no_proxy,
-    runtime::http_client::{self, Reply},
-    types::names::HostPort,
-};
 
 /// Returns the proxy for this address, unless there is none or `NO_PROXY` exempts the address.
 pub fn for_address(relay: &HostPort) -> Option<Intercept> {

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-
-use crate::{protocol::control::RelayInfo, types::names::HostPort};
+use vpc_protocol::control::RelayInfo;
+use vpc_types::names::HostPort;
 
 /// Addresses are dialled 250 ms apart, so with this many the last dial starts before the first one times out.
 const MAX_ADDRESSES: usize = 32;

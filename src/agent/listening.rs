@@ -18,18 +18,16 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep},
 };
+use vpc_command_line::ports::Protocol;
+use vpc_platform::{
+    interfaces,
+    ports::{self, port_check},
+};
+use vpc_protocol::control::MemberState;
+use vpc_types::closed_port::{ClosedPort, LOOPBACK_ONLY, NO_ANSWER, NO_LISTENER, NOT_EXPOSED};
 
 use self::findings::{Findings, Target};
 use super::{Pools, dns::Resolver};
-use crate::{
-    command_line::ports::Protocol,
-    platform::{
-        interfaces,
-        ports::{self, port_check},
-    },
-    protocol::control::MemberState,
-    types::closed_port::{ClosedPort, LOOPBACK_ONLY, NO_ANSWER, NO_LISTENER, NOT_EXPOSED},
-};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 /// Rounds get longer with many backends, so that a gateway makes at most 100 checks a second for each network.

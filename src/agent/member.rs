@@ -7,6 +7,16 @@ use std::{
 
 use prometheus::IntGauge;
 use tokio::sync::{mpsc, oneshot, watch};
+use vpc_platform::interfaces;
+use vpc_protocol::{
+    access::{Access, MAX_RULES},
+    control::{Diagnosis, Families, MemberState, Settings, ToAgent, ToRelay},
+    peers::MAX_CANDIDATES,
+    services::Router,
+};
+use vpc_runtime::{admin::Readiness, logging::LogOnce};
+use vpc_service_proxy::Name;
+use vpc_types::{address::Index, closed_port::ClosedPort};
 
 use super::{
     Config,
@@ -20,18 +30,6 @@ use super::{
     services::{self, Services, feed::Feed},
     state::{LastNetwork, State},
     underlay::Underlay,
-};
-use crate::{
-    platform::interfaces,
-    protocol::{
-        access::{Access, MAX_RULES},
-        control::{Diagnosis, Families, MemberState, Settings, ToAgent, ToRelay},
-        peers::MAX_CANDIDATES,
-        services::Router,
-    },
-    runtime::{admin::Readiness, logging::LogOnce},
-    service_proxy::Name,
-    types::{address::Index, closed_port::ClosedPort},
 };
 
 pub const TOPIC: &str = "a relay";

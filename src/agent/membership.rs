@@ -2,6 +2,14 @@
 
 use futures::future::OptionFuture;
 use tokio::sync::watch;
+use vpc_platform::dns::resolver;
+use vpc_protocol::control::MemberState;
+use vpc_runtime::{
+    admin::Readiness,
+    metrics::Metrics,
+    tasks::{Tasks, unless},
+};
+use vpc_service_proxy::{Balancer, Locality};
 
 use super::{
     Config,
@@ -19,16 +27,6 @@ use super::{
     state::State,
     underlay::Underlay,
     userspace::Pools,
-};
-use crate::{
-    platform::dns::resolver,
-    protocol::control::MemberState,
-    runtime::{
-        admin::Readiness,
-        metrics::Metrics,
-        tasks::{Tasks, unless},
-    },
-    service_proxy::{Balancer, Locality},
 };
 
 /// Whose traffic the member carries.

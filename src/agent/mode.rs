@@ -3,6 +3,10 @@
 use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
+use vpc_auth::proof::PrivateKey;
+use vpc_runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks};
+use vpc_service_proxy::Balancer;
+use vpc_types::address::{Index, Ranges};
 
 use super::{
     Config, ModeConfig, Purpose,
@@ -13,12 +17,6 @@ use super::{
     packets::{self, Counters, LocalPolicy, Packets},
     routes,
     userspace::{self, Connector, UserspaceMode},
-};
-use crate::{
-    auth::proof::PrivateKey,
-    runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks},
-    service_proxy::Balancer,
-    types::address::{Index, Ranges},
 };
 
 /// The host resources that a mode needs. They are acquired first, so that a missing one is reported before anything is

@@ -4,6 +4,14 @@ use std::{net::IpAddr, path::PathBuf, time::Duration};
 
 use anyhow::ensure;
 use ipnet::IpNet;
+use vpc_command_line::flags::{ListenAddr, parse_duration, parse_interval, parse_threads};
+use vpc_platform::IS_LINUX;
+use vpc_protocol::control::MAX_ROUTES;
+use vpc_types::{
+    address::{is_default, parse_route},
+    labels,
+    names::{HostPort, parse_dns_label, parse_dns_name},
+};
 
 use super::{
     config::{Config, CredentialFiles, Declared, HostDnsMode, ModeConfig},
@@ -11,16 +19,6 @@ use super::{
     pod,
     routes::RouteOptions,
     userspace,
-};
-use crate::{
-    command_line::flags::{ListenAddr, parse_duration, parse_interval, parse_threads},
-    platform::IS_LINUX,
-    protocol::control::MAX_ROUTES,
-    types::{
-        address::{is_default, parse_route},
-        labels,
-        names::{HostPort, parse_dns_label, parse_dns_name},
-    },
 };
 
 #[derive(clap::Args, Debug)]

@@ -32,6 +32,16 @@ use anyhow::Context;
 use ipnet::IpNet;
 use prometheus::IntCounter;
 use tokio::sync::{mpsc, oneshot, watch};
+use vpc_auth::proof::PrivateKey;
+use vpc_command_line::flags::ListenAddr;
+use vpc_platform::{
+    packets::inputs::{Inputs, Waker},
+    socket_options,
+};
+use vpc_protocol::{binder::Binder, control::MAX_PEERS};
+use vpc_runtime::{metrics::Metrics, tasks::Tasks};
+use vpc_transport::{spool::Spool, udp_metrics};
+use vpc_types::address::{Index, Ranges};
 
 pub use self::{
     counters::{Counters, Drops},
@@ -49,18 +59,6 @@ pub use self::{
     uplinks::{LinkId, Udp},
 };
 use self::{engine::Engine, output::Output, shards::Shards, worker::Worker};
-use crate::{
-    auth::proof::PrivateKey,
-    command_line::flags::ListenAddr,
-    platform::{
-        packets::inputs::{Inputs, Waker},
-        socket_options,
-    },
-    protocol::{binder::Binder, control::MAX_PEERS},
-    runtime::{metrics::Metrics, tasks::Tasks},
-    transport::{spool::Spool, udp_metrics},
-    types::address::{Index, Ranges},
-};
 
 const MAX_QUEUED_COMMANDS: usize = 1024;
 

@@ -3,14 +3,12 @@
 use std::path::Path;
 
 use anyhow::{Context, ensure};
+use vpc_auth::{jwt, token::Token};
+use vpc_platform::text_file;
+use vpc_protocol::control::ToRelay;
+use vpc_types::labels::Labels;
 
 use super::config::CredentialFiles;
-use crate::{
-    auth::{jwt, token::Token},
-    platform::text_file,
-    protocol::control::ToRelay,
-    types::labels::Labels,
-};
 
 /// This limit leaves space for the rest of the join message.
 const MAX_LABEL_BYTES: usize = 32 * 1024;

@@ -13,13 +13,13 @@ use tokio::{
     sync::Semaphore,
     time::{Instant, timeout},
 };
+use vpc_types::probe::{BUSY, CONNECTED, MAX_PROBES, NOT_ROUTED, ProbeResult, REFUSED, TIMED_OUT, UNREACHABLE};
 
 use super::{
     dns::{Resolver, zone::Zone},
     routes::map::Decision,
     userspace::Connector,
 };
-use crate::types::probe::{BUSY, CONNECTED, MAX_PROBES, NOT_ROUTED, ProbeResult, REFUSED, TIMED_OUT, UNREACHABLE};
 
 /// This allows for a peer lookup, a WireGuard handshake with one retry, and the TCP handshake.
 const TIMEOUT: Duration = Duration::from_secs(4);
@@ -93,11 +93,10 @@ fn is_tunnelled(zone: &Zone, address: IpAddr) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use vpc_protocol::control::Families;
+    use vpc_types::address::testing::{index, ranges};
+
     use super::*;
-    use crate::{
-        protocol::control::Families,
-        types::address::tests::{index, ranges},
-    };
 
     #[test]
     fn only_addresses_that_this_host_sends_into_the_tunnel_are_probed() {

@@ -16,19 +16,17 @@ use tokio::{
     task::JoinSet,
     time::{Instant, MissedTickBehavior, interval, timeout},
 };
+use vpc_auth::trust::Basis;
+use vpc_protocol::control::{MAX_PEERS, PING_INTERVAL, ToAgent, ToRelay};
+use vpc_transport::{
+    channel::Incoming,
+    connect::{Receiver, Sender},
+    spool::Spool,
+};
 
 use crate::{
-    agent::{
-        dial::{Connection, JoinResult},
-        packets::{Command, Commands, LinkId, Udp},
-    },
-    auth::trust::Basis,
-    protocol::control::{MAX_PEERS, PING_INTERVAL, ToAgent, ToRelay},
-    transport::{
-        channel::Incoming,
-        connect::{Receiver, Sender},
-        spool::Spool,
-    },
+    dial::{Connection, JoinResult},
+    packets::{Command, Commands, LinkId, Udp},
 };
 
 /// How long a relay has to answer a liveness check before the connection is closed.

@@ -15,6 +15,14 @@ use tokio::{
     sync::{Notify, mpsc},
     time::{Instant, MissedTickBehavior, interval, sleep_until},
 };
+use vpc_auth::{random_bytes, trust::News};
+use vpc_protocol::{
+    binder::Binder,
+    control::{Reason, Refusal, ToAgent, ToRelay},
+    path_monitor::Health,
+};
+use vpc_runtime::{in_progress::InProgress, logging::LogOnce, metrics::Metrics};
+use vpc_types::address::{Index, Ranges};
 
 use self::{
     choice::{CONNECTIONS, ConnectionState},
@@ -27,16 +35,6 @@ use super::{
     member::LocalMember,
     packets::{Command, LinkId},
     relay_connection::{Event, RelayConnection},
-};
-use crate::{
-    auth::{random_bytes, trust::News},
-    protocol::{
-        binder::Binder,
-        control::{Reason, Refusal, ToAgent, ToRelay},
-        path_monitor::Health,
-    },
-    runtime::{in_progress::InProgress, logging::LogOnce, metrics::Metrics},
-    types::address::{Index, Ranges},
 };
 
 /// A connection that ends sooner than this counts as one more failure.

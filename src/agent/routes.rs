@@ -7,16 +7,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::ensure;
 use ipnet::IpNet;
+use vpc_protocol::{control::MAX_ROUTES, services::Router};
+use vpc_types::{
+    address::{Index, Ranges, is_default, overlaps},
+    scope::is_private,
+};
 
 pub use self::exit::ExitChoice;
 use super::packets::Offer;
-use crate::{
-    protocol::{control::MAX_ROUTES, services::Router},
-    types::{
-        address::{Index, Ranges, is_default, overlaps},
-        scope::is_private,
-    },
-};
 
 const MAX_ROUTERS: usize = 4096;
 
@@ -86,8 +84,9 @@ fn is_too_wide(range: IpNet) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use vpc_types::address::testing::{index, ranges};
+
     use super::*;
-    use crate::types::address::tests::{index, ranges};
 
     pub fn router(names: &[&str], routes: &[&str]) -> Option<Router> {
         let routes = routes.iter().map(|route| route.parse().unwrap()).collect();

@@ -10,12 +10,10 @@ use std::{
 };
 
 use anyhow::ensure;
+use vpc_command_line::ports;
+use vpc_service_proxy::{Endpoint, Family, Locality, Name, Picker, Port, Protocol, Service, Silent, Slice};
 
 use super::packets::Published;
-use crate::{
-    command_line::ports,
-    service_proxy::{self, Endpoint, Family, Locality, Name, Picker, Port, Protocol, Service, Silent, Slice},
-};
 
 /// This limit applies separately to services and to slices.
 const MAX_ENTRIES: usize = 100_000;
@@ -118,7 +116,8 @@ impl Services {
     pub fn pick(&mut self, to: SocketAddr, protocol: Protocol, here: &Locality) -> Option<SocketAddr> {
         let (name, family) = (self.by_vip.get(&to.ip())?, Family::of(to.ip()));
         let port = port_of(&self.entries.get(name)?.service, protocol, to.port())?;
-        let candidates = service_proxy::candidates(self.answering(name).iter().map(Cow::as_ref), port, family, here);
+        let candidates =
+            vpc_service_proxy::candidates(self.answering(name).iter().map(Cow::as_ref), port, family, here);
         let Entry { service, pickers, .. } = self.entries.get_mut(name)?;
         // This host is the only client, so the VIP can stand in for the client's address as the affinity key.
         let picker = pickers.entry((family, protocol, to.port())).or_default();
@@ -193,8 +192,9 @@ pub fn withdrawn(before: &HashMap<Name, Published>, now: &HashMap<Name, Publishe
 pub mod tests {
     use std::time::Duration;
 
+    use vpc_service_proxy::SlicePort;
+
     use super::*;
-    use crate::service_proxy::SlicePort;
 
     pub fn address(last: u8) -> IpAddr {
         [198, 19, 0, last].into()

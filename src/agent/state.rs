@@ -10,14 +10,12 @@ use std::{
 
 use anyhow::{Context, bail};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use vpc_auth::{proof::PrivateKey, trust::Trust};
+use vpc_platform::{files, text_file};
+use vpc_protocol::control::Settings;
+use vpc_types::address::Ranges;
 
 use super::learned::Learned;
-use crate::{
-    auth::{proof::PrivateKey, trust::Trust},
-    platform::{files, text_file},
-    protocol::control::Settings,
-    types::address::Ranges,
-};
 
 const KEY_FILE: &str = "private.key";
 const TRUST_FILE: &str = "trust.json";
@@ -146,8 +144,10 @@ fn write(dir: &Path, name: &str, text: &str) -> io::Result<()> {
 
 #[cfg(test)]
 mod tests {
+    use vpc_auth::certificates::Authorities;
+    use vpc_types::key::sha256_hex;
+
     use super::*;
-    use crate::{auth::certificates::tests::authorities, types::key::sha256_hex};
 
     #[test]
     fn the_key_is_private_lasts_and_serves_one_agent_at_a_time() {
@@ -179,8 +179,11 @@ mod tests {
     #[test]
     fn a_trust_file_with_only_a_bundle_opens_and_a_damaged_one_is_reported() {
         let dir = tempfile::tempdir().unwrap();
-        let [file, bundle] = [0, 1]
-            .map(|day| authorities(time::OffsetDateTime::now_utc() + time::Duration::days(day)).stored().certificate);
+        let [file, bundle] = [0, 1].map(|day| {
+            let (mut authorities, days) = (Authorities::default(), time::Duration::days);
+            authorities.rotate(time::OffsetDateTime::now_utc() + days(day), days(1000)).unwrap();
+            authorities.stored().certificate
+        });
         let stored = serde_json::json!({"caFileSha256": sha256_hex(file.as_bytes()), "bundle": bundle});
         fs::write(dir.path().join("trust.json"), stored.to_string()).unwrap();
         assert_eq!(State::open(dir.path()).unwrap().trust().anchors(&file).pem(), bundle);

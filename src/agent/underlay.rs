@@ -5,6 +5,8 @@ use std::{collections::BTreeSet, io, net::SocketAddr, pin::pin, sync::Arc, time:
 use futures::future::{Either, join_all, select};
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, time::timeout};
+use vpc_platform::marks::BYPASS_MARK;
+use vpc_transport::connect;
 
 use super::{
     Config,
@@ -12,7 +14,6 @@ use super::{
     https_proxy,
     state::{KnownAddresses, State},
 };
-use crate::{platform::marks::BYPASS_MARK, transport::connect};
 
 /// Once one of the two lookup methods has an answer, the other gets this much longer.
 const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(250);

@@ -27,6 +27,15 @@ mod stream;
 
 use std::sync::Arc;
 
+use vpc_platform::{
+    packets::inputs::{self, Inputs},
+    ports::Unfinished,
+    routes,
+};
+use vpc_protocol::control::Families;
+use vpc_runtime::{metrics::Metrics, tasks::Tasks};
+use vpc_types::address::{Index, Ranges};
+
 pub use self::{
     connector::Connector,
     flags::{Config, Flags},
@@ -47,16 +56,6 @@ use super::{
     dns::{Resolver, server::Server},
     drain::CountUnfinished,
     packets::{self, Packets},
-};
-use crate::{
-    platform::{
-        packets::inputs::{self, Inputs},
-        ports::Unfinished,
-        routes,
-    },
-    protocol::control::Families,
-    runtime::{metrics::Metrics, tasks::Tasks},
-    types::address::{Index, Ranges},
 };
 
 /// Bound listeners that serve nobody yet.

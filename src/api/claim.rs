@@ -3,9 +3,9 @@
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
+use vpc_types::{address::Index, labels};
 
 use super::common::rule;
-use crate::types::{address::Index, labels};
 
 pub const NETWORK_HOLDER: &str = "VPCNetwork";
 pub const MEMBER_HOLDER: &str = "Member";

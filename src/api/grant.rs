@@ -6,15 +6,15 @@ use anyhow::ensure;
 use ipnet::IpNet;
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
+use vpc_types::{
+    address::is_default,
+    labels::{self, Labels},
+    scope::is_public,
+};
 
 use super::{
     common::rule,
     selector::{is_key, is_value},
-};
-use crate::types::{
-    address::is_default,
-    labels::{self, Labels},
-    scope::is_public,
 };
 
 // An empty grant allows nothing.
@@ -90,8 +90,9 @@ impl Grant {
 
 #[cfg(test)]
 mod tests {
+    use vpc_types::labels::from_pairs;
+
     use super::*;
-    use crate::types::labels::from_pairs;
 
     #[test]
     fn a_member_gets_the_given_labels_and_may_declare_only_what_is_listed() {

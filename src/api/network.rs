@@ -6,13 +6,13 @@ use anyhow::Context;
 use ipnet::Ipv4Net;
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
+use vpc_types::address::{NetworkPrefix, Ranges};
 
 use super::{
     common::{DNS_LABEL_ADVICE, SecretRef, is_dns_label, name_is_dns_label, rule},
     condition::Condition,
     grant::Grant,
 };
-use crate::types::address::{NetworkPrefix, Ranges};
 
 /// What the network should be.
 #[derive(CustomResource, Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -65,6 +65,19 @@ pub struct VPCNetworkSpec {
     /// Egress through a member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub egress_gateway: Option<EgressGateway>,
+}
+
+impl Default for VPCNetworkSpec {
+    fn default() -> Self {
+        Self {
+            ipv4_cidr: default_ipv4_cidr(),
+            network_token: NetworkToken::default(),
+            service_accounts: Vec::new(),
+            dns: None,
+            default_action: None,
+            egress_gateway: None,
+        }
+    }
 }
 
 fn default_ipv4_cidr() -> String {

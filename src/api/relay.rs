@@ -2,13 +2,13 @@
 
 use kube::{CustomResource, KubeSchema, core::Rule};
 use serde::{Deserialize, Serialize};
+use vpc_types::labels::Labels;
 
 use super::{
     common::{name_is_dns_label, rule},
     condition::Condition,
     selector::Selector,
 };
-use crate::types::labels::Labels;
 
 /// How to reach the relay, and whom it serves. The relay writes this.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]

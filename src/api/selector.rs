@@ -5,9 +5,9 @@ use std::str::FromStr;
 use anyhow::{Context, bail, ensure};
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
+use vpc_types::labels::{Labels, check_key, check_value, contains};
 
 use super::common::rule;
-use crate::types::labels::{Labels, check_key, check_value, contains};
 
 /// Selects objects by their labels. Every term must match.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -145,8 +145,9 @@ fn parse_term(term: &str) -> Option<(&'static str, &str, Vec<&str>)> {
 
 #[cfg(test)]
 mod tests {
+    use vpc_types::labels::from_pairs;
+
     use super::*;
-    use crate::types::labels::from_pairs;
 
     #[test]
     fn every_form_of_term_selects_as_in_kubectl() {

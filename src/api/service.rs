@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
+use vpc_types::labels::{Labels, is_gateway};
 
 use super::{
     bridge::{Publish, ServiceRef, TargetRef},
@@ -11,7 +12,6 @@ use super::{
     condition::{self, Condition, Conditioned, PUBLISHED},
     selector::Selector,
 };
-use crate::types::labels::{Labels, is_gateway};
 
 /// This limit keeps the status small and quick to write. The EndpointSlices still list every member.
 pub const MAX_LISTED_ENDPOINTS: usize = 1000;

@@ -2,14 +2,14 @@
 
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use serde::{Deserialize, Serialize};
-
-use super::common::NameRef;
-use crate::types::{
+use vpc_types::{
     closed_port::ClosedPort,
     credential::NETWORK_TOKEN,
     labels::{self, Labels},
     probe::ProbeResult,
 };
+
+use super::common::NameRef;
 
 /// Who is connected, and where. The relay writes this.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]

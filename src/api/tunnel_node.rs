@@ -3,6 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
+use vpc_types::labels::Labels;
 
 use super::{
     common::{NameRef, is_duration, name_is_dns_label, names_a_network, rule},
@@ -10,7 +11,6 @@ use super::{
     grant::Grant,
     network::{Credentials, EgressGateway},
 };
-use crate::types::labels::Labels;
 
 pub const FINALIZER: &str = "apiserver.apoxy.dev/finalizer";
 pub const MAX_LISTED_AGENTS: usize = 1000;

@@ -8,9 +8,9 @@ use ring::{
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use vpc_types::key::sha256_hex;
 
 use super::token::Token;
-use crate::types::key::sha256_hex;
 
 const ALGORITHM: &str = "ES256";
 /// Verifiers cache the JWKS, so a new key is published up to this long before it starts signing.

@@ -3,12 +3,12 @@
 
 use anyhow::{Context, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use boringtun::x25519::{self, StaticSecret};
 use ring::{hkdf, hmac};
 use subtle::ConstantTimeEq;
+use vpc_types::key::{PublicKey, decode_key};
+use x25519_dalek::{self as x25519, StaticSecret};
 
 use super::random_bytes;
-use crate::types::key::{PublicKey, decode_key};
 
 pub const TAG_BYTES: usize = 16;
 

@@ -5,9 +5,9 @@ use std::fmt;
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use serde::{Deserialize, Serialize};
 use subtle::ConstantTimeEq;
+use vpc_types::key::sha256_hex;
 
 use super::random_bytes;
-use crate::types::key::sha256_hex;
 
 pub const MAX_TOKEN_BYTES: usize = 8192;
 

@@ -5,10 +5,10 @@
 //! relays' certificates, which revokes all earlier certificates without needing a record of them.
 
 use serde::{Deserialize, Serialize};
+use vpc_types::key::sha256_hex;
 use x509_parser::{parse_x509_certificate, pem::parse_x509_pem};
 
 use super::certificates;
-use crate::types::key::sha256_hex;
 
 /// Limits the list of revoked authorities. The oldest entries are dropped first.
 const MAX_REVOKED: usize = 1024;
@@ -194,7 +194,7 @@ mod tests {
     use time::{Duration, OffsetDateTime};
 
     use super::*;
-    use crate::auth::certificates::{Authorities, RELAY_NAME, tests::authorities};
+    use crate::certificates::{Authorities, RELAY_NAME, tests::authorities};
 
     fn day(number: i64) -> OffsetDateTime {
         OffsetDateTime::UNIX_EPOCH + Duration::days(20_000 + number)

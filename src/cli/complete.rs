@@ -7,17 +7,15 @@ use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;
 use kube::ResourceExt;
 use tokio::time::timeout;
+use vpc_api::{network::VPCNetwork, service::VPCService, tunnel_node::TunnelNode};
+use vpc_command_line::output;
+use vpc_k8s::objects::Kind;
+use vpc_types::names::is_dns_name;
 
 use super::{
     Plugin,
     session::{Options, Session},
     snapshot::Snapshot,
-};
-use crate::{
-    api::{network::VPCNetwork, service::VPCService, tunnel_node::TunnelNode},
-    command_line::output,
-    k8s::objects::Kind,
-    types::names::is_dns_name,
 };
 
 /// The lookup timeout is short because a user is waiting at the prompt.

@@ -10,19 +10,17 @@ use std::{
 use anyhow::{Context, ensure};
 use kube::ResourceExt;
 use tokio::process::Command;
+use vpc_command_line::{output, state_home};
+use vpc_k8s::random_suffix;
+use vpc_platform::{
+    IS_LINUX,
+    process::{self, Signals},
+};
+use vpc_runtime::tasks::unless;
 
 use super::{
     join::{Enrolment, EnrolmentOptions},
     session::Session,
-};
-use crate::{
-    command_line::{output, state_home},
-    k8s::random_suffix,
-    platform::{
-        IS_LINUX,
-        process::{self, Signals},
-    },
-    runtime::tasks::unless,
 };
 
 const AGENT: &str = "vpc-dataplane";

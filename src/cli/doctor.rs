@@ -9,15 +9,13 @@ mod relays;
 mod resources;
 
 use serde::Serialize;
+use vpc_command_line::output::{Line, Mark, Report, count};
+use vpc_k8s::objects::ApiError;
 
 use super::{
     liveness::{self, Leader, Proof},
     session::Session,
     snapshot::Snapshot,
-};
-use crate::{
-    command_line::output::{Line, Mark, Report, count},
-    k8s::objects::ApiError,
 };
 
 #[derive(Serialize)]

@@ -4,18 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 
 use kube::ResourceExt;
 use serde::Serialize;
+use vpc_api::{network::VPCNetwork, policy::VPCPolicy, selector::Selector};
+use vpc_command_line::output::{self, Line, Report, harmless, list};
+use vpc_types::names::parse_dns_label;
 
 use super::{
     member::{MemberSummary, pairs},
     problem::Health,
     session::Session,
     snapshot::Snapshot,
-};
-use crate::{
-    api::{network::VPCNetwork, policy::VPCPolicy, selector::Selector},
-    command_line::output::{self, Line, Report, harmless, list},
-    policy,
-    types::names::parse_dns_label,
 };
 
 #[derive(clap::Args)]
@@ -123,7 +120,7 @@ impl Graph {
         let id = self.add(Kind::Policy, Some(network), &policy.name_any(), String::new(), Health::of(policy).ready);
         let selected = |graph: &mut Self, selector: &Selector| -> Vec<_> {
             let members = snapshot.members_of(network);
-            let members = members.filter(|member| policy::selects(selector, &member.tunnels[0].policy_labels()));
+            let members = members.filter(|member| vpc_policy::selects(selector, &member.tunnels[0].policy_labels()));
             members.map(|member| graph.member(member)).collect()
         };
         for source in &policy.spec.from {

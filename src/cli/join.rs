@@ -13,35 +13,33 @@ use ipnet::IpNet;
 use k8s_openapi::{api::core::v1::Secret, apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use kube::ResourceExt;
 use serde::Serialize;
+use vpc_api::{
+    common::NameRef,
+    condition::{self, Conditioned, READY},
+    grant::Grant,
+    network::{EgressGateway, VPCNetwork},
+    relay::Relay,
+    tunnel_node::{TunnelNode, TunnelNodeSpec},
+};
+use vpc_auth::{jwt, token::Token};
+use vpc_command_line::{
+    flags::parse_lifetime,
+    output::{self, Line, Mark, Report, count},
+};
+use vpc_k8s::{
+    objects::{ApiError, Only, Readable},
+    random_suffix,
+    secrets::{self, CA_CERT, TOKEN},
+};
+use vpc_platform::files;
+use vpc_runtime::tasks::{termination, unless};
+use vpc_types::{
+    address::{is_default, parse_route},
+    labels::{self, Labels},
+    names::{HostPort, parse_dns_label},
+};
 
 use super::session::{Session, await_manager};
-use crate::{
-    api::{
-        common::NameRef,
-        condition::{self, Conditioned, READY},
-        grant::Grant,
-        network::{EgressGateway, VPCNetwork},
-        relay::Relay,
-        tunnel_node::{TunnelNode, TunnelNodeSpec},
-    },
-    auth::{jwt, token::Token},
-    command_line::{
-        flags::parse_lifetime,
-        output::{self, Line, Mark, Report, count},
-    },
-    k8s::{
-        objects::{ApiError, Only, Readable},
-        random_suffix,
-        secrets::{self, CA_CERT, TOKEN},
-    },
-    platform::files,
-    runtime::tasks::{termination, unless},
-    types::{
-        address::{is_default, parse_route},
-        labels::{self, Labels},
-        names::{HostPort, parse_dns_label},
-    },
-};
 
 /// A few relays are enough, because an agent learns about the others from whichever one it reaches.
 const MAX_LISTED_RELAYS: usize = 3;
@@ -304,7 +302,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::cli::snapshot::tests::object;
+    use crate::snapshot::tests::object;
 
     #[test]
     fn an_exit_node_gets_no_right_to_other_routes() {

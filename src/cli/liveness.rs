@@ -10,12 +10,10 @@ use k8s_openapi::{
 };
 use kube::ResourceExt;
 use tokio::time::{Instant, sleep};
+use vpc_api::lease::{RelayLease, relay_of};
+use vpc_k8s::{Cluster, objects::Result};
 
 use super::session::MANAGER;
-use crate::{
-    api::lease::{RelayLease, relay_of},
-    k8s::{Cluster, objects::Result},
-};
 
 /// This is three times the leader's renewal interval.
 const RENEWAL_PATIENCE: Duration = Duration::from_secs(6);

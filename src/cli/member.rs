@@ -9,18 +9,16 @@ use std::{
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use vpc_api::tunnel::Tunnel;
+use vpc_types::{
+    address::base_address,
+    closed_port::ClosedPort,
+    credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    labels::{self, Labels},
+    names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, shorten},
+};
 
 use super::problem::Problem;
-use crate::{
-    api::tunnel::Tunnel,
-    types::{
-        address::base_address,
-        closed_port::ClosedPort,
-        credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
-        labels::{self, Labels},
-        names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, shorten},
-    },
-};
 
 pub const RELAY_DOWN: &str = "RelayDown";
 
@@ -210,7 +208,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::cli::snapshot::tests::tunnel;
+    use crate::snapshot::tests::tunnel;
 
     #[test]
     fn a_members_tunnels_count_once_and_the_latest_with_addresses_speaks_for_it() {

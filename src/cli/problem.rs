@@ -2,11 +2,8 @@
 
 use kube::Resource;
 use serde::Serialize;
-
-use crate::{
-    api::condition::{self, Condition, Conditioned, FIELDS_IGNORED, NOT_LISTENING, READY},
-    command_line::output::{Line, Mark},
-};
+use vpc_api::condition::{self, Condition, Conditioned, FIELDS_IGNORED, NOT_LISTENING, READY};
+use vpc_command_line::output::{Line, Mark};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Problem {
@@ -70,9 +67,9 @@ impl Health {
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, from_value, json};
+    use vpc_api::network::VPCNetwork;
 
     use super::*;
-    use crate::api::network::VPCNetwork;
 
     #[test]
     fn each_bad_condition_shows_once_and_so_does_an_outdated_status() {

@@ -12,6 +12,13 @@ use std::{collections::BTreeSet, net::SocketAddr};
 use anyhow::ensure;
 use kube::ResourceExt;
 use serde::Serialize;
+use vpc_command_line::output::{Line, Mark, Report, list};
+use vpc_policy::{PolicySet, Profile};
+use vpc_protocol::access::TCP;
+use vpc_types::{
+    names::parse_dns_label,
+    probe::{CONNECTED, ProbeResult},
+};
 
 use self::{
     arrival::Arrival,
@@ -20,15 +27,6 @@ use self::{
     target::{Destination, Target},
 };
 use super::{liveness::Liveness, member::MemberSummary, problem::Problem, session::Session, snapshot::Snapshot};
-use crate::{
-    command_line::output::{Line, Mark, Report, list},
-    policy::{PolicySet, Profile},
-    protocol::access::TCP,
-    types::{
-        names::parse_dns_label,
-        probe::{CONNECTED, ProbeResult},
-    },
-};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -207,14 +205,12 @@ impl Report for Verdict<'_> {
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
+    use vpc_types::labels::{NETWORK, ROLE};
 
     use super::{source::OrdinaryPod, target::find_member, *};
     use crate::{
-        cli::{
-            member::members,
-            snapshot::tests::{object, tunnel},
-        },
-        types::labels::{NETWORK, ROLE},
+        member::members,
+        snapshot::tests::{object, tunnel},
     };
 
     fn closed_network() -> Snapshot {

@@ -8,20 +8,18 @@ use anyhow::{Context, ensure};
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Resource, ResourceExt, api::ListParams};
 use serde::Serialize;
+use vpc_api::{common::SecretRef, network::VPCNetwork, tunnel::Tunnel, tunnel_node::TunnelNode};
+use vpc_command_line::output::{Line, Mark, Report, count};
+use vpc_k8s::objects::Only;
+use vpc_types::{
+    credential::{NETWORK_TOKEN, TUNNEL_NODE},
+    labels,
+    names::parse_dns_label,
+};
 
 use super::{
     member::members,
     session::{Session, await_manager},
-};
-use crate::{
-    api::{common::SecretRef, network::VPCNetwork, tunnel::Tunnel, tunnel_node::TunnelNode},
-    command_line::output::{Line, Mark, Report, count},
-    k8s::objects::Only,
-    types::{
-        credential::{NETWORK_TOKEN, TUNNEL_NODE},
-        labels,
-        names::parse_dns_label,
-    },
 };
 
 #[derive(clap::Args)]

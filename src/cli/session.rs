@@ -6,14 +6,11 @@ use anyhow::{Context, anyhow};
 use k8s_openapi::api::{coordination::v1::Lease, core::v1::ServiceAccount};
 use kube::{Resource, ResourceExt, api::ListParams, core::ClusterResourceScope};
 use tokio::time::{Instant, sleep};
-
-use crate::{
-    api::network::VPCNetwork,
-    command_line::output::{self, Format, Report},
-    k8s::{Cluster, client::Access, objects::Kind},
-    runtime::{admin::Readiness, metrics::Metrics},
-    types::names::parse_dns_label,
-};
+use vpc_api::network::VPCNetwork;
+use vpc_command_line::output::{self, Format, Report};
+use vpc_k8s::{Cluster, client::Access, objects::Kind};
+use vpc_runtime::{admin::Readiness, metrics::Metrics};
+use vpc_types::names::parse_dns_label;
 
 /// The name of both the managers' ServiceAccount and their leader Lease.
 pub const MANAGER: &str = "vpc-manager";

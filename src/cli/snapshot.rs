@@ -9,31 +9,29 @@ use tokio::{
     sync::{Notify, watch},
     time::sleep,
 };
+use vpc_api::{
+    condition::{Condition, Conditioned, READY},
+    network::VPCNetwork,
+    policy::VPCPolicy,
+    proxy::Proxy,
+    relay::Relay,
+    service::VPCService,
+    tunnel::Tunnel,
+    tunnel_node::TunnelNode,
+};
+use vpc_k8s::{
+    Cluster,
+    cache::{Cache, Subscription},
+    objects::{Kind, Objects, Stored},
+};
+use vpc_runtime::tasks::Tasks;
+use vpc_types::labels;
 
 use super::{
     liveness::{self, Liveness, Proof},
     member::{MemberSummary, PodState, RELAY_DOWN, members},
     problem::{Health, Problem},
     session::{Session, not_found},
-};
-use crate::{
-    api::{
-        condition::{Condition, Conditioned, READY},
-        network::VPCNetwork,
-        policy::VPCPolicy,
-        proxy::Proxy,
-        relay::Relay,
-        service::VPCService,
-        tunnel::Tunnel,
-        tunnel_node::TunnelNode,
-    },
-    k8s::{
-        Cluster,
-        cache::{Cache, Subscription},
-        objects::{Kind, Objects, Stored},
-    },
-    runtime::tasks::Tasks,
-    types::labels,
 };
 
 /// Batches redraws, because one change causes several writes and a large cluster is costly to redraw.

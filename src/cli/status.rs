@@ -5,6 +5,9 @@ use std::{collections::BTreeSet, net::IpAddr};
 use ipnet::IpNet;
 use kube::ResourceExt;
 use serde::Serialize;
+use vpc_api::{proxy::Proxy, relay::Relay, service::VPCService, tunnel_node::TunnelNode};
+use vpc_command_line::output::{self, Line, Mark, Report, count, list};
+use vpc_types::{credential::TUNNEL_NODE, labels::Labels, names::parse_dns_label};
 
 use super::{
     liveness::Liveness,
@@ -12,11 +15,6 @@ use super::{
     problem::{Health, Problem},
     session::Session,
     snapshot::Snapshot,
-};
-use crate::{
-    api::{proxy::Proxy, relay::Relay, service::VPCService, tunnel_node::TunnelNode},
-    command_line::output::{self, Line, Mark, Report, count, list},
-    types::{credential::TUNNEL_NODE, labels::Labels, names::parse_dns_label},
 };
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";

@@ -1,10 +1,9 @@
 //! Splits a label selector into terms, and explains which of them a member fails. It does no I/O.
 
+use vpc_api::selector::{Requirement, Selector};
+use vpc_types::labels::Labels;
+
 use super::problem::Problem;
-use crate::{
-    api::selector::{Requirement, Selector},
-    types::labels::Labels,
-};
 
 /// One `matchLabels` entry or one expression of a selector.
 pub struct Term {

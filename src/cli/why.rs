@@ -4,6 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 
 use kube::ResourceExt;
 use serde::Serialize;
+use vpc_api::{
+    condition::{self, Condition, Conditioned, RECONCILED},
+    service::VPCService,
+};
+use vpc_command_line::output::{Line, Mark, Report, count, list};
 
 use super::{
     member::MemberSummary,
@@ -11,13 +16,6 @@ use super::{
     session::Session,
     snapshot::{Snapshot, find},
     terms::{Term, terms},
-};
-use crate::{
-    api::{
-        condition::{self, Condition, Conditioned, RECONCILED},
-        service::VPCService,
-    },
-    command_line::output::{Line, Mark, Report, count, list},
 };
 
 /// Limits each list in the text output. JSON and YAML output is complete.
@@ -177,14 +175,12 @@ fn section(noun: &str, lines: impl ExactSizeIterator<Item = Line>) -> Option<Lin
 #[cfg(test)]
 mod tests {
     use serde_json::json;
+    use vpc_types::labels::{NETWORK, ROLE};
 
     use super::*;
     use crate::{
-        cli::{
-            member::members,
-            snapshot::tests::{object, tunnel},
-        },
-        types::labels::{NETWORK, ROLE},
+        member::members,
+        snapshot::tests::{object, tunnel},
     };
 
     #[test]

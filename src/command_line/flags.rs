@@ -10,8 +10,7 @@ use std::{
 use anyhow::{Context, ensure};
 use jiff::SignedDuration;
 use socket2::{Domain, Socket, Type};
-
-use crate::platform::socket_options;
+use vpc_platform::socket_options;
 
 /// This limit keeps arithmetic on durations and instants from overflowing.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);

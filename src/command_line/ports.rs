@@ -3,9 +3,9 @@
 use std::{net::Ipv4Addr, str::FromStr};
 
 use anyhow::{Context, bail};
+use vpc_types::{names::HostPort, transport};
 
 use super::flags::ListenAddr;
-use crate::types::{names::HostPort, transport};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Protocol {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::platform::files;
+use vpc_platform::files;
 
 const FOLDER: &str = "vpc-operator";
 

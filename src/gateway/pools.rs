@@ -4,13 +4,10 @@ use std::{collections::HashMap, net::SocketAddr};
 
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
-
-use crate::{
-    agent::Pools,
-    command_line::ports::Protocol,
-    k8s::{backends, slices},
-    types::labels,
-};
+use vpc_agent::Pools;
+use vpc_command_line::ports::Protocol;
+use vpc_k8s::{backends, slices};
+use vpc_types::labels;
 
 pub fn from_slices(all: &[&EndpointSlice]) -> Pools {
     let (mut pools, mut owners, mut disputed) = (Pools::new(), HashMap::new(), Vec::new());

@@ -15,8 +15,9 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
-
-use crate::{agent::Pools, command_line::ports::Protocol, platform::ports::port_check};
+use vpc_agent::Pools;
+use vpc_command_line::ports::Protocol;
+use vpc_platform::ports::port_check;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// This timeout allows for one lost SYN.

@@ -6,15 +6,13 @@ use std::sync::Arc;
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::{Resource, ResourceExt};
 use serde_json::json;
+use vpc_runtime::tasks::Tasks;
+use vpc_types::{
+    key::seed_of,
+    labels::{self, Labels},
+};
 
 use super::{Cluster, cache::Cache, discovery::MANAGED_BY, slices};
-use crate::{
-    runtime::tasks::Tasks,
-    types::{
-        key::seed_of,
-        labels::{self, Labels},
-    },
-};
 
 pub const MANAGER: &str = "backends.vpc.apoxy.dev";
 const PORT: &str = "vpc.apoxy.dev/gateway-port";

@@ -19,13 +19,13 @@ use parking_lot::{Mutex, RwLock};
 use prometheus::{IntCounter, IntCounterVec, IntGaugeVec};
 use serde::Serialize;
 use tokio::sync::{Notify, watch};
+use vpc_runtime::{metrics::Metrics, tasks::Tasks};
 
 use super::{
     Cluster,
     index::{Change, Indexed, Key, KeysOf},
     objects::{Kind, Objects, Only, Result, Stored},
 };
-use crate::runtime::{metrics::Metrics, tasks::Tasks};
 
 /// How long a writer waits for its write to reach the cache. After that, version preconditions still keep it safe.
 const CATCH_UP: Duration = Duration::from_secs(2);

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use tokio::sync::Notify;
+use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
 use super::objects::{ApiError, Result};
-use crate::runtime::{logging::LogOnce, retry::Backoff};
 
 /// Runs `work` now and after each change, but no sooner than `pause` after the last run. A failure is retried.
 pub async fn on_each_change<F: Future<Output = Result<()>>>(

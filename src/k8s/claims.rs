@@ -7,23 +7,21 @@ use chrono::{SecondsFormat, Utc};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::{Resource, ResourceExt};
 use serde_json::json;
+use vpc_api::{
+    claim::{AddressClaim, Holder},
+    tunnel_node::Enrolments,
+};
+use vpc_runtime::tasks::Tasks;
+use vpc_types::{
+    address::{Index, Ranges},
+    labels::{self, Labels},
+};
 
 use super::{
     Cluster,
     cache::Cache,
     index::Key,
     objects::{ApiError, Readable, Result, Stored},
-};
-use crate::{
-    api::{
-        claim::{AddressClaim, Holder},
-        tunnel_node::Enrolments,
-    },
-    runtime::tasks::Tasks,
-    types::{
-        address::{Index, Ranges},
-        labels::{self, Labels},
-    },
 };
 
 /// Limits the races that one allocation may lose. Each loss means that another holder got an address, so it is harmless

@@ -19,6 +19,7 @@ use kube::{
 };
 use parking_lot::Mutex;
 use prometheus::{HistogramVec, IntCounterVec};
+use vpc_runtime::{logging::LogOnce, metrics::Metrics, retry::Backoff};
 
 use super::{
     Cluster,
@@ -26,7 +27,6 @@ use super::{
     index::Change,
     objects::{ApiError, Kind, Stored, name_of, named},
 };
-use crate::runtime::{logging::LogOnce, metrics::Metrics, retry::Backoff};
 
 const CONCURRENCY: u16 = 16;
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(10));

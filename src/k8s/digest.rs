@@ -3,13 +3,13 @@
 use std::{collections::HashMap, sync::Arc};
 
 use kube::{Resource, runtime::watcher::Event};
+use vpc_runtime::{admin::Readiness, logging::LogOnce};
 
 use super::{
     Cluster,
     cache::Watch,
     objects::{Kind, Stored, key_of},
 };
-use crate::runtime::{admin::Readiness, logging::LogOnce};
 
 /// An update from the watch. Objects are keyed by `namespace/name`.
 pub enum Update<T> {
@@ -74,12 +74,10 @@ mod tests {
     use axum::{Router, http::Uri};
     use k8s_openapi::api::core::v1::ConfigMap;
     use serde_json::json;
+    use vpc_runtime::{admin::Readiness, metrics::Metrics};
 
     use super::*;
-    use crate::{
-        k8s::{ControllerMetrics, WatchMetrics},
-        runtime::{admin::Readiness, metrics::Metrics},
-    };
+    use crate::{ControllerMetrics, WatchMetrics};
 
     /// Mocks the API server, because a real one validates its built-in kinds and would never serve a malformed object.
     async fn answer(uri: Uri) -> String {

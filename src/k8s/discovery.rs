@@ -11,8 +11,7 @@ use k8s_openapi::{
     apimachinery::pkg::util::intstr::IntOrString,
 };
 use kube::ResourceExt;
-
-use crate::types::transport::Family;
+use vpc_types::transport::Family;
 
 /// This label selects the service proxy that handles a Service and its slices.
 pub const PROXY_NAME: &str = "service.kubernetes.io/service-proxy-name";

@@ -7,14 +7,12 @@ use kube::{
     runtime::events::{Event, EventType, Recorder, Reporter},
 };
 use parking_lot::Mutex;
+use vpc_api::condition::{self, Condition, READY};
+use vpc_runtime::logging::LogOnce;
 
 use super::{
     Cluster,
     objects::{Kind, Stored},
-};
-use crate::{
-    api::condition::{self, Condition, READY},
-    runtime::logging::LogOnce,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(2);

@@ -6,9 +6,9 @@ use std::{
 };
 
 use kube::{Resource, ResourceExt};
+use vpc_api::claim::Holder;
 
 use super::objects::{Kind, Stored};
-use crate::api::claim::Holder;
 
 /// A secondary index key for looking up objects.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -142,9 +142,10 @@ impl<K: Kind> Indexed<K> {
 #[cfg(test)]
 pub mod tests {
     use serde_json::json;
+    use vpc_api::tunnel::Tunnel;
 
     use super::*;
-    use crate::{api::tunnel::Tunnel, k8s::objects::Readable};
+    use crate::objects::Readable;
 
     pub fn stored<K: Kind>(object: serde_json::Value) -> Arc<Stored<K>> {
         Arc::new(serde_json::from_value(object).unwrap())

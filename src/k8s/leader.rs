@@ -11,9 +11,9 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use tokio::time::{Instant, sleep, timeout, timeout_at};
+use vpc_runtime::logging::LogOnce;
 
 use super::objects::{ApiError, Objects, Result, named};
-use crate::runtime::logging::LogOnce;
 
 #[derive(Clone, Copy)]
 struct Timing {

@@ -14,13 +14,13 @@ use kube::{
 };
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout};
+use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
 use super::{
     Cluster, WATCH_SECONDS,
     cache::Watch,
     objects::{Kind, Stored},
 };
-use crate::runtime::{logging::LogOnce, retry::Backoff};
 
 const PAGE_SIZE: u32 = 500;
 const WATCH_TIME: Duration = Duration::from_secs(WATCH_SECONDS as u64);

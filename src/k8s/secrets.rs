@@ -5,15 +5,13 @@ use std::{collections::BTreeMap, sync::Arc};
 use k8s_openapi::{ByteString, api::core::v1::Secret};
 use kube::{Resource, ResourceExt, api::ObjectMeta, core::DeserializeGuard};
 use serde_json::json;
+use vpc_auth::certificates::Pair;
+use vpc_platform::text_file;
+use vpc_types::labels::{self, Labels};
 
 use super::{
     cache::Cache,
     objects::{Readable, Result, Stored, named},
-};
-use crate::{
-    auth::certificates::Pair,
-    platform::text_file,
-    types::labels::{self, Labels},
 };
 
 /// The name of every managed Secret starts with this prefix.

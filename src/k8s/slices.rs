@@ -4,6 +4,11 @@ use std::{net::IpAddr, sync::Arc};
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
+use vpc_runtime::tasks::Tasks;
+use vpc_types::{
+    labels::{self, Labels},
+    names::shorten,
+};
 
 use super::{
     Cluster,
@@ -11,13 +16,6 @@ use super::{
     discovery::MANAGED_BY,
     index::Key,
     objects::{Kind, Stored},
-};
-use crate::{
-    runtime::tasks::Tasks,
-    types::{
-        labels::{self, Labels},
-        names::shorten,
-    },
 };
 
 pub const MAX_ENDPOINTS: usize = 100;

@@ -16,23 +16,21 @@ use tokio::{
     sync::{Notify, watch},
     time::Instant,
 };
+use vpc_auth::{
+    certificates::{self, Authorities, Pair, RELAY_NAME, XDS_NAME},
+    jwt::Keyring,
+};
+use vpc_k8s::{
+    cache::{Cache, Subscription},
+    objects::ApiError,
+    secrets::{
+        self, AUTHORITY, CA_CERT, CA_KEY, JWKS, KEYRING, Owner, RELAY_CERTIFICATE, SIGNING_KEYS, TLS_CERT, TLS_KEY,
+        TRUST, WEBHOOK_CERTIFICATE, XDS_CERTIFICATE,
+    },
+};
+use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
 use super::{Context, Options};
-use crate::{
-    auth::{
-        certificates::{self, Authorities, Pair, RELAY_NAME, XDS_NAME},
-        jwt::Keyring,
-    },
-    k8s::{
-        cache::{Cache, Subscription},
-        objects::ApiError,
-        secrets::{
-            self, AUTHORITY, CA_CERT, CA_KEY, JWKS, KEYRING, Owner, RELAY_CERTIFICATE, SIGNING_KEYS, TLS_CERT, TLS_KEY,
-            TRUST, WEBHOOK_CERTIFICATE, XDS_CERTIFICATE,
-        },
-    },
-    runtime::{logging::LogOnce, retry::Backoff},
-};
 
 /// The key in the Secret `vpc-ca` that holds the current generation of the relays' certificates. Certificates of a
 /// lower generation are revoked.

@@ -13,6 +13,22 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
 use kube::{Resource, ResourceExt};
+use vpc_api::{
+    bridge::{ServiceRef, check_opt_in, keep_opt_in},
+    condition::Problem,
+    service::VPCService,
+};
+use vpc_k8s::{
+    Cluster, backends,
+    cache::Cache,
+    discovery::SERVICE_NAME,
+    index::Key,
+    objects::{ApiError, Kind, Readable, Stored},
+    secrets::MANAGED,
+    slices,
+};
+use vpc_runtime::{logging::LogOnce, retry::Backoff, tasks::Tasks};
+use vpc_types::labels;
 
 use self::{
     objects::{Node, Pod},
@@ -21,24 +37,6 @@ use self::{
 use super::{
     Options,
     options::{BackendSource, Bridging},
-};
-use crate::{
-    api::{
-        bridge::{ServiceRef, check_opt_in, keep_opt_in},
-        condition::Problem,
-        service::VPCService,
-    },
-    k8s::{
-        Cluster, backends,
-        cache::Cache,
-        discovery::SERVICE_NAME,
-        index::Key,
-        objects::{ApiError, Kind, Readable, Stored},
-        secrets::MANAGED,
-        slices,
-    },
-    runtime::{logging::LogOnce, retry::Backoff, tasks::Tasks},
-    types::labels,
 };
 
 pub const PUBLISHER: &str = "publisher.vpc.apoxy.dev";

@@ -10,24 +10,22 @@ use k8s_openapi::api::{
     discovery::v1::EndpointSlice,
 };
 use kube::ResourceExt;
+use vpc_api::{
+    claim::Holder, lease::RelayLease, network::VPCNetwork, policy::VPCPolicy, proxy::Proxy, relay::Relay,
+    service::VPCService, tunnel::Tunnel, tunnel_node::TunnelNode,
+};
+use vpc_k8s::{
+    Cluster,
+    cache::Cache,
+    claims::{self, Claims},
+    index::Key,
+    objects::{Readable, Stored},
+    secrets, slices,
+};
+use vpc_runtime::tasks::Tasks;
+use vpc_types::{credential::TUNNEL_NODE, labels, names::is_dns_name};
 
 use super::{Options, bridge::Bridge, cilium::Cilium, pods::Pods};
-use crate::{
-    api::{
-        claim::Holder, lease::RelayLease, network::VPCNetwork, policy::VPCPolicy, proxy::Proxy, relay::Relay,
-        service::VPCService, tunnel::Tunnel, tunnel_node::TunnelNode,
-    },
-    k8s::{
-        Cluster,
-        cache::Cache,
-        claims::{self, Claims},
-        index::Key,
-        objects::{Readable, Stored},
-        secrets, slices,
-    },
-    runtime::tasks::Tasks,
-    types::{credential::TUNNEL_NODE, labels, names::is_dns_name},
-};
 
 /// The index key for a Tunnel that names no relay. No Relay can have this name.
 const NO_RELAY: &str = "none.invalid";

@@ -9,17 +9,14 @@ use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::ConfigMap};
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 use tokio::sync::Notify;
-
-use crate::{
-    api::condition::{self, Condition, REACHABLE_FROM_PODS},
-    k8s::{
-        Cluster,
-        cache::Cache,
-        cache_task,
-        objects::{Readable, Result, key_of},
-    },
-    runtime::tasks::Tasks,
+use vpc_api::condition::{self, Condition, REACHABLE_FROM_PODS};
+use vpc_k8s::{
+    Cluster,
+    cache::Cache,
+    cache_task,
+    objects::{Readable, Result, key_of},
 };
+use vpc_runtime::tasks::Tasks;
 
 const CONFIGURATION: &str = "cilium-config";
 const LEGACY_ROUTING: &str = "enable-host-legacy-routing";

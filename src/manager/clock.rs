@@ -6,8 +6,7 @@ use std::{sync::Arc, time::Duration};
 use k8s_openapi::api::coordination::v1::Lease;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-
-use crate::k8s::objects::Objects;
+use vpc_k8s::objects::Objects;
 
 /// A successful probe advances the clock by at most the probe interval plus this much, however late it returns.
 const SLACK: Duration = Duration::from_millis(500);

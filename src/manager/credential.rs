@@ -9,17 +9,15 @@ use std::sync::Arc;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Resource, ResourceExt};
 use serde_json::json;
+use vpc_api::{common::SecretRef, network::Credentials};
+use vpc_auth::token::Token;
+use vpc_k8s::{
+    cache::Cache,
+    objects::{ApiError, Kind, Only, Result, Stored},
+    secrets::{self, CA_CERT, Owner, TOKEN},
+};
 
 use super::{Context, authority, system};
-use crate::{
-    api::{common::SecretRef, network::Credentials},
-    auth::token::Token,
-    k8s::{
-        cache::Cache,
-        objects::{ApiError, Kind, Only, Result, Stored},
-        secrets::{self, CA_CERT, Owner, TOKEN},
-    },
-};
 
 /// The annotation that binds a Secret to its owner. Its value is `<the Secret's UID>/<the owner's UID>`.
 const BOUND_TO: &str = "vpc.apoxy.dev/bound-to";

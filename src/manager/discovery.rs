@@ -9,18 +9,15 @@ use k8s_openapi::api::{
 };
 use kube::{Resource, ResourceExt};
 use tokio::sync::Notify;
-
-use crate::{
-    k8s::{
-        Cluster,
-        cache::Cache,
-        cache_task,
-        discovery::{self, KUBERNETES_CONTROLLERS, MANAGED_BY, SERVICE_NAME},
-        objects::{Only, Readable, Result, named},
-    },
-    runtime::tasks::Tasks,
-    types::{labels, transport::Family},
+use vpc_k8s::{
+    Cluster,
+    cache::Cache,
+    cache_task,
+    discovery::{self, KUBERNETES_CONTROLLERS, MANAGED_BY, SERVICE_NAME},
+    objects::{Only, Readable, Result, named},
 };
+use vpc_runtime::tasks::Tasks;
+use vpc_types::{labels, transport::Family};
 
 pub struct Discovery {
     name: String,

@@ -1,12 +1,12 @@
 //! Fuzz targets for the input that the manager receives from the webhook's callers and from Envoys.
 
 use serde_json::{Value, json};
+use vpc_types::fuzz::{Target, texts};
 
 use super::{
     injector::Template,
     xds::subscriptions::{backend_of, cluster_name},
 };
-use crate::fuzz_target::{Target, texts};
 
 const PODS: &[&str] = &[
     r#"{"spec":{"containers":[{"name":"a"}]}}"#,
@@ -47,4 +47,9 @@ fn inject(pod: &Value) -> bool {
     assert_eq!(once["spec"]["initContainers"][0]["name"], "vpc-agent");
     assert_eq!(template.inject(&once, "red", "pem", &[]).unwrap().0, once);
     true
+}
+
+#[test]
+fn every_parser_keeps_its_properties() {
+    vpc_types::fuzz::run_seeded(TARGETS);
 }

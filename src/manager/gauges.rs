@@ -2,18 +2,16 @@
 
 use kube::ResourceExt;
 use prometheus::IntGaugeVec;
+use vpc_api::condition::{self, Conditioned, NO_GATEWAY, NOT_LISTENING, NOT_ON_NETWORK, PARTLY_LISTENING, READY};
+use vpc_auth::certificates;
+use vpc_k8s::{
+    cache::Cache,
+    objects::{Kind, Readable},
+    secrets::{self, AUTHORITY, CA_CERT, Owner, RELAY_CERTIFICATE, TLS_CERT, WEBHOOK_CERTIFICATE, XDS_CERTIFICATE},
+};
+use vpc_runtime::metrics::Metrics;
 
 use super::{authority, caches::Caches, credential::token_in};
-use crate::{
-    api::condition::{self, Conditioned, NO_GATEWAY, NOT_LISTENING, NOT_ON_NETWORK, PARTLY_LISTENING, READY},
-    auth::certificates,
-    k8s::{
-        cache::Cache,
-        objects::{Kind, Readable},
-        secrets::{self, AUTHORITY, CA_CERT, Owner, RELAY_CERTIFICATE, TLS_CERT, WEBHOOK_CERTIFICATE, XDS_CERTIFICATE},
-    },
-    runtime::metrics::Metrics,
-};
 
 pub fn export(metrics: &Metrics, caches: Caches) {
     let objects = metrics.gauges("objects", "Objects, by their Ready condition.", &["kind", "state"]);

@@ -30,21 +30,19 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
+use vpc_api::network::Account;
+use vpc_auth::tls;
+use vpc_k8s::{
+    index::Key,
+    objects::Readable,
+    secrets::{self, TLS_CERT, TLS_KEY, WEBHOOK_CERTIFICATE},
+};
+use vpc_runtime::{logging::LogOnce, metrics::Metrics, tasks::Tasks};
+use vpc_transport::pending::{Handshakes, Pending};
+use vpc_types::labels;
 
 pub use self::sidecar::Template;
 use super::{Options, authority, caches::Caches};
-use crate::{
-    api::network::Account,
-    auth::tls,
-    k8s::{
-        index::Key,
-        objects::Readable,
-        secrets::{self, TLS_CERT, TLS_KEY, WEBHOOK_CERTIFICATE},
-    },
-    runtime::{logging::LogOnce, metrics::Metrics, tasks::Tasks},
-    transport::pending::{Handshakes, Pending},
-    types::labels,
-};
 
 /// The largest accepted request, which is somewhat above the API server's own limit on an object's size.
 const MAX_REQUEST_BYTES: usize = 4 << 20;

@@ -9,25 +9,23 @@ use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
+use vpc_api::{
+    condition::{self, Condition, Conditioned, READY},
+    lease::{self, RelayLease},
+    relay::{Relay, RelayStatus},
+    tunnel::Tunnel,
+};
+use vpc_k8s::{
+    cache::Subscription,
+    controller::{Next, Queue, Reconciler},
+    index::Key,
+    objects::{Only, Readable, Stored},
+};
 
 use self::plan::{Heartbeat, Limits, Record, Verdict};
 use super::{
     Context,
     caches::{holder_of, relays_of},
-};
-use crate::{
-    api::{
-        condition::{self, Condition, Conditioned, READY},
-        lease::{self, RelayLease},
-        relay::{Relay, RelayStatus},
-        tunnel::Tunnel,
-    },
-    k8s::{
-        cache::Subscription,
-        controller::{Next, Queue, Reconciler},
-        index::Key,
-        objects::{Only, Readable, Stored},
-    },
 };
 
 const PARALLEL_DELETES: usize = 16;

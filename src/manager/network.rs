@@ -5,29 +5,27 @@ mod plan;
 use std::sync::Arc;
 
 use kube::{Resource, ResourceExt};
+use vpc_api::{
+    claim::{AddressClaim, Holder, NETWORK_HOLDER},
+    condition::{self, Conditioned},
+    network::VPCNetwork,
+};
+use vpc_auth::token::Token;
+use vpc_k8s::{
+    cache::Subscription,
+    claims::is_held_by,
+    controller::{Next, Queue, Reconciler},
+    index::Key,
+    objects::{self, ApiError, Readable, Stored},
+    secrets::{self, Owner},
+};
+use vpc_types::address::{ID_LIMIT, NetworkPrefix, Ranges};
 
 use self::plan::{Facts, Problem};
 use super::{
     Context,
     credential::{self, Credential, token_in},
     sweeper,
-};
-use crate::{
-    api::{
-        claim::{AddressClaim, Holder, NETWORK_HOLDER},
-        condition::{self, Conditioned},
-        network::VPCNetwork,
-    },
-    auth::token::Token,
-    k8s::{
-        cache::Subscription,
-        claims::is_held_by,
-        controller::{Next, Queue, Reconciler},
-        index::Key,
-        objects::{self, ApiError, Readable, Stored},
-        secrets::{self, Owner},
-    },
-    types::address::{ID_LIMIT, NetworkPrefix, Ranges},
 };
 
 pub struct NetworkReconciler {

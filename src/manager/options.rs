@@ -4,15 +4,13 @@ use std::time::Duration;
 
 use anyhow::Context;
 use serde_json::Value;
+use vpc_command_line::flags::{ListenAddr, parse_duration, parse_interval, parse_lifetime};
+use vpc_types::{
+    address::Overlay,
+    names::{HostPort, parse_dns_label, parse_dns_name, parse_zone},
+};
 
 use super::injector::Template;
-use crate::{
-    command_line::flags::{ListenAddr, parse_duration, parse_interval, parse_lifetime},
-    types::{
-        address::Overlay,
-        names::{HostPort, parse_dns_label, parse_dns_name, parse_zone},
-    },
-};
 
 #[derive(clap::Args, Clone, Debug)]
 pub struct Options {

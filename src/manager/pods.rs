@@ -9,14 +9,11 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use tokio::sync::watch;
-
-use crate::{
-    api::tunnel::PodRef,
-    k8s::{Cluster, cache::Subscription, digest::Update},
-    protocol::control::MemberState,
-    runtime::tasks::Tasks,
-    types::labels,
-};
+use vpc_api::tunnel::PodRef;
+use vpc_k8s::{Cluster, cache::Subscription, digest::Update};
+use vpc_protocol::control::MemberState;
+use vpc_runtime::tasks::Tasks;
+use vpc_types::labels;
 
 type Listener = dyn Fn(&str) + Send + Sync;
 

@@ -7,21 +7,19 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use vpc_api::{
+    condition::{self, Conditioned},
+    policy::VPCPolicyStatus,
+};
+use vpc_k8s::{
+    cache::{Cache, Subscription},
+    cache_task,
+    index::Key,
+    objects::{ApiError, Kind, Readable, Result},
+};
 
 use self::plan::Facts;
 use super::Context;
-use crate::{
-    api::{
-        condition::{self, Conditioned},
-        policy::VPCPolicyStatus,
-    },
-    k8s::{
-        cache::{Cache, Subscription},
-        cache_task,
-        index::Key,
-        objects::{ApiError, Kind, Readable, Result},
-    },
-};
 
 /// The pause between passes. Any member can affect any policy of its network, so a burst of joins is handled in one
 /// pass.

@@ -9,14 +9,11 @@ use k8s_openapi::{
     jiff::Timestamp,
 };
 use kube::{Resource, ResourceExt};
-
-use crate::{
-    k8s::{
-        cache::Cache,
-        objects::{Objects, Only, Result, named},
-    },
-    types::{key::sha256_hex, labels},
+use vpc_k8s::{
+    cache::Cache,
+    objects::{Objects, Only, Result, named},
 };
+use vpc_types::{key::sha256_hex, labels};
 
 const PREFIX: &str = "vpc-manager-";
 const DIGITS: usize = 16;

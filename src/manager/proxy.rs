@@ -6,6 +6,19 @@ mod plan;
 use std::sync::Arc;
 
 use kube::Resource;
+use vpc_api::{
+    claim::{Holder, REPLICA_HOLDER},
+    condition::{self, Conditioned},
+    proxy::{FINALIZER, INTERNAL_ULA, Proxy, ProxyStatus, Replica},
+};
+use vpc_auth::token::Token;
+use vpc_k8s::{
+    cache::Subscription,
+    controller::{Next, Queue, Reconciler},
+    index::Key,
+    objects::{self, Readable, Stored},
+    secrets::{self, Owner},
+};
 
 use self::plan::Facts;
 use super::{
@@ -13,21 +26,6 @@ use super::{
     credential::{self, Credential, token_in},
     presence, system,
     tls_secrets::{POLL_INTERVAL, Unusable},
-};
-use crate::{
-    api::{
-        claim::{Holder, REPLICA_HOLDER},
-        condition::{self, Conditioned},
-        proxy::{FINALIZER, INTERNAL_ULA, Proxy, ProxyStatus, Replica},
-    },
-    auth::token::Token,
-    k8s::{
-        cache::Subscription,
-        controller::{Next, Queue, Reconciler},
-        index::Key,
-        objects::{self, Readable, Stored},
-        secrets::{self, Owner},
-    },
 };
 
 pub struct ProxyReconciler {

@@ -7,24 +7,22 @@ use std::{sync::Arc, time::Duration};
 
 use kube::ResourceExt;
 use tokio::sync::Notify;
+use vpc_api::{
+    claim::{AddressClaim, AddressClaimSpec, MEMBER_HOLDER},
+    network::VPCNetwork,
+    tunnel::Tunnel,
+};
+use vpc_k8s::{
+    cache_task,
+    index::Key,
+    objects::{Readable, Result},
+};
+use vpc_types::{
+    address::{Ranges, rotated},
+    key::seed_of,
+};
 
 use super::caches::Caches;
-use crate::{
-    api::{
-        claim::{AddressClaim, AddressClaimSpec, MEMBER_HOLDER},
-        network::VPCNetwork,
-        tunnel::Tunnel,
-    },
-    k8s::{
-        cache_task,
-        index::Key,
-        objects::{Readable, Result},
-    },
-    types::{
-        address::{Ranges, rotated},
-        key::seed_of,
-    },
-};
 
 /// The pause between passes, which are costly because each reads all claims.
 const PAUSE: Duration = Duration::from_secs(1);

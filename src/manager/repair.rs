@@ -7,20 +7,18 @@ use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
 use tokio::sync::Notify;
+use vpc_api::claim::AddressClaim;
+use vpc_k8s::{
+    backends,
+    cache::Cache,
+    cache_task, claims,
+    index::Change,
+    objects::{Kind, Only, Readable, Result, Stored, key_of},
+    slices,
+};
+use vpc_types::labels;
 
 use super::{Context, bridge};
-use crate::{
-    api::claim::AddressClaim,
-    k8s::{
-        backends,
-        cache::Cache,
-        cache_task, claims,
-        index::Change,
-        objects::{Kind, Only, Readable, Result, Stored, key_of},
-        slices,
-    },
-    types::labels,
-};
 
 /// An object as it is now, and as it was before the edits if the manager saw that.
 #[derive(Clone)]

@@ -21,6 +21,18 @@ use futures::future::join_all;
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
+use vpc_api::{
+    condition::{self, Conditioned, PUBLISHED},
+    service::{VPCService, VPCServiceStatus},
+};
+use vpc_k8s::{
+    cache::{Cache, Subscription},
+    controller::{Next, Queue, Reconciler},
+    index::Key,
+    objects::{self, ApiError, Only, Readable, Stored},
+    random_suffix,
+};
+use vpc_types::names::shorten;
 
 use self::{
     members::ServiceMember,
@@ -28,20 +40,6 @@ use self::{
     slicing::{Wanted, Write},
 };
 use super::{Context, caches::hostname_key, credential};
-use crate::{
-    api::{
-        condition::{self, Conditioned, PUBLISHED},
-        service::{VPCService, VPCServiceStatus},
-    },
-    k8s::{
-        cache::{Cache, Subscription},
-        controller::{Next, Queue, Reconciler},
-        index::Key,
-        objects::{self, ApiError, Only, Readable, Stored},
-        random_suffix,
-    },
-    types::names::shorten,
-};
 
 /// The interval at which an unsettled service is reconciled again: one whose pods may yet become ready, or whose
 /// published Service was refused. No watch reports, for example, that a quota has been raised.

@@ -9,24 +9,22 @@ use std::{
 
 use kube::{Resource, ResourceExt};
 use serde_json::json;
+use vpc_api::{
+    claim::{AGENT_HOLDER, AddressClaim, MEMBER_HOLDER, NETWORK_HOLDER, REPLICA_HOLDER, SERVICE_HOLDER},
+    proxy::Proxy,
+    service::VPCService,
+    tunnel_node::TunnelNode,
+};
+use vpc_k8s::{
+    cache::Cache,
+    index::Key,
+    objects::{ApiError, Kind, Only, Readable, Stored},
+    secrets::Owner,
+};
+use vpc_runtime::logging::LogOnce;
+use vpc_types::address::base_address;
 
 use super::{Context, caches::Caches, credential, presence};
-use crate::{
-    api::{
-        claim::{AGENT_HOLDER, AddressClaim, MEMBER_HOLDER, NETWORK_HOLDER, REPLICA_HOLDER, SERVICE_HOLDER},
-        proxy::Proxy,
-        service::VPCService,
-        tunnel_node::TunnelNode,
-    },
-    k8s::{
-        cache::Cache,
-        index::Key,
-        objects::{ApiError, Kind, Only, Readable, Stored},
-        secrets::Owner,
-    },
-    runtime::logging::LogOnce,
-    types::address::base_address,
-};
 
 /// A member that returns within this time gets its name back from a member that has used it meanwhile.
 const NAME_GRACE: Duration = Duration::from_secs(60);

@@ -8,18 +8,15 @@ use std::{
 use anyhow::Context;
 use ipnet::Ipv4Net;
 use kube::{Resource, ResourceExt};
-
-use crate::{
-    api::claim::{AddressClaim, Holder},
-    k8s::{
-        claims::{Claims, is_held_by},
-        index::Key,
-        objects::{Only, Readable, Result},
-    },
-    types::{
-        address::{ID_LIMIT, Index, Overlay, Ranges, rotated},
-        key::seed_of,
-    },
+use vpc_api::claim::{AddressClaim, Holder};
+use vpc_k8s::{
+    claims::{Claims, is_held_by},
+    index::Key,
+    objects::{Only, Readable, Result},
+};
+use vpc_types::{
+    address::{ID_LIMIT, Index, Overlay, Ranges, rotated},
+    key::seed_of,
 };
 
 /// Returns the agents' address ranges. Each index below 65,536 stands for a /96 in the overlay's first /80, and for an

@@ -7,17 +7,14 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Resource;
 use parking_lot::Mutex;
 use tokio::time::Instant;
-
-use crate::{
-    api::{bridge::check_opt_in, proxy::TlsSecret},
-    auth::{certificates::Pair, tls},
-    k8s::{
-        Cluster,
-        objects::{ApiError, Result, Stored},
-        secrets::{self, TLS_CERT, TLS_KEY},
-    },
-    types::names::is_dns_name,
+use vpc_api::{bridge::check_opt_in, proxy::TlsSecret};
+use vpc_auth::{certificates::Pair, tls};
+use vpc_k8s::{
+    Cluster,
+    objects::{ApiError, Result, Stored},
+    secrets::{self, TLS_CERT, TLS_KEY},
 };
+use vpc_types::names::is_dns_name;
 
 pub const POLL_INTERVAL: Duration = Duration::from_secs(5);
 const FORGET_AFTER: Duration = Duration::from_secs(600);

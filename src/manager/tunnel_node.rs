@@ -9,6 +9,19 @@ use chrono::Utc;
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
+use vpc_api::{
+    claim::{AGENT_HOLDER, Holder},
+    condition::{self, Conditioned},
+    tunnel_node::{Agent, FINALIZER, TunnelNode, TunnelNodeStatus, node_of_credential},
+};
+use vpc_k8s::{
+    cache::Subscription,
+    controller::{Next, Queue, Reconciler},
+    index::Key,
+    objects::{Only, Readable, Stored},
+    secrets::{self, Owner},
+};
+use vpc_types::labels::Labels;
 
 use self::plan::{Facts, Timers};
 use super::{
@@ -16,21 +29,6 @@ use super::{
     caches::node_of,
     credential::{self, Credential},
     system,
-};
-use crate::{
-    api::{
-        claim::{AGENT_HOLDER, Holder},
-        condition::{self, Conditioned},
-        tunnel_node::{Agent, FINALIZER, TunnelNode, TunnelNodeStatus, node_of_credential},
-    },
-    k8s::{
-        cache::Subscription,
-        controller::{Next, Queue, Reconciler},
-        index::Key,
-        objects::{Only, Readable, Stored},
-        secrets::{self, Owner},
-    },
-    types::labels::Labels,
 };
 
 /// Deadlines on the wall clock are checked at least this often, because that clock can jump.

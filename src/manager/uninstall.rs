@@ -5,15 +5,12 @@ use std::time::Duration;
 use anyhow::Context;
 use k8s_openapi::ClusterResourceScope;
 use kube::{Resource, ResourceExt};
-
-use crate::{
-    api::{proxy, tunnel_node},
-    k8s::{
-        Cluster,
-        objects::{ApiError, Kind},
-    },
-    runtime::{admin::Readiness, logging::LogOnce, metrics::Metrics, retry::Backoff, tasks::Tasks},
+use vpc_api::{proxy, tunnel_node};
+use vpc_k8s::{
+    Cluster,
+    objects::{ApiError, Kind},
 };
+use vpc_runtime::{admin::Readiness, logging::LogOnce, metrics::Metrics, retry::Backoff, tasks::Tasks};
 
 /// The overall timeout, which is below the five minutes that Helm waits for a hook.
 const PATIENCE: Duration = Duration::from_secs(120);

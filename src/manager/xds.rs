@@ -39,19 +39,17 @@ use tokio::{
     task::JoinSet,
 };
 use tonic::{Request, Response, Status, Streaming};
+use vpc_auth::{tls, token::Token};
+use vpc_k8s::secrets::{self, TLS_CERT, TLS_KEY, XDS_CERTIFICATE};
+use vpc_runtime::{
+    logging::LogOnce,
+    metrics::Metrics,
+    tasks::{Tasks, unless},
+};
+use vpc_transport::pending::{Handshakes, Pending};
 
 use self::{health::HealthSession, replicas::Replicas, session::Session};
 use super::{Options, caches::Caches, tls_secrets::TlsSecrets};
-use crate::{
-    auth::{tls, token::Token},
-    k8s::secrets::{self, TLS_CERT, TLS_KEY, XDS_CERTIFICATE},
-    runtime::{
-        logging::LogOnce,
-        metrics::Metrics,
-        tasks::{Tasks, unless},
-    },
-    transport::pending::{Handshakes, Pending},
-};
 
 /// The Envoy `node.id` in the bootstrap file, which all replicas of a Proxy share. A replica that keeps this ID is
 /// named after its IP address.

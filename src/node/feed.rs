@@ -5,15 +5,13 @@ use std::{collections::BTreeMap, sync::Arc, time::SystemTime};
 use ipnet::IpNet;
 use k8s_openapi::api::networking::v1::ServiceCIDR;
 use tokio::sync::watch;
+use vpc_k8s::{Cluster, digest::Update, discovery::PROXY_NAME};
+use vpc_runtime::tasks::Tasks;
+use vpc_service_proxy::{Balancer, Catalog, Name, Slice};
 
 use super::{
     objects::{EndpointSlice, HEADLESS, OUR_NAME, Service},
     options::Services,
-};
-use crate::{
-    k8s::{Cluster, digest::Update, discovery::PROXY_NAME},
-    runtime::tasks::Tasks,
-    service_proxy::{Balancer, Catalog, Name, Slice},
 };
 
 /// The cluster IP ranges, keyed by the name of their ServiceCIDR.

@@ -1,10 +1,11 @@
 //! Fuzz targets for the input that only the node role parses.
 
-use super::{conntrack, networks, options};
-use crate::{
-    fuzz_target::{Target, texts},
-    types::names::is_dns_name,
+use vpc_types::{
+    fuzz::{Target, texts},
+    names::is_dns_name,
 };
+
+use super::{conntrack, networks, options};
 
 const EXAMPLES: &[&str] = &["Node-A.example", "https://[::1]:6443", "10.244.1.1/16", "cali*", "vpc-system/vpc-relay"];
 
@@ -32,4 +33,9 @@ fn flag(input: &[u8]) -> bool {
         networks::parse_service(text).inspect(|(space, name)| assert_eq!(format!("{space}/{name}"), text)).is_ok(),
     ]
     .contains(&true)
+}
+
+#[test]
+fn every_parser_keeps_its_properties() {
+    vpc_types::fuzz::run_seeded(TARGETS);
 }

@@ -12,12 +12,10 @@ use chrono::{DateTime, SecondsFormat, Utc};
 use prometheus::IntCounterVec;
 use serde_json::{Map, Value, json};
 use tokio::sync::watch;
+use vpc_runtime::metrics::Metrics;
+use vpc_service_proxy::{Status, TableStatus};
 
 use super::own_node::Known;
-use crate::{
-    runtime::metrics::Metrics,
-    service_proxy::{Status, TableStatus},
-};
 
 /// The proxy is unhealthy once a change has waited this long to be programmed.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -94,8 +92,9 @@ fn report(status: &Status, is_eligible: Option<bool>, now: Instant, clock: Syste
 
 #[cfg(test)]
 mod tests {
+    use vpc_service_proxy::Family;
+
     use super::*;
-    use crate::service_proxy::Family;
 
     #[test]
     fn a_family_is_unhealthy_once_a_change_has_waited_a_minute() {

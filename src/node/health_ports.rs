@@ -15,14 +15,12 @@ use k8s_openapi::api::core::v1::Service;
 use kube::{api::ObjectMeta, core::DeserializeGuard};
 use serde_json::json;
 use tokio::{net::TcpListener, sync::watch, task::JoinSet, time::timeout};
+use vpc_command_line::flags::ListenAddr;
+use vpc_k8s::events::Events;
+use vpc_runtime::{logging::LogOnce, tasks::Tasks};
+use vpc_service_proxy::{Family, HealthChecks, Locality, Name};
 
 use super::health::{Health, json_response};
-use crate::{
-    command_line::flags::ListenAddr,
-    k8s::events::Events,
-    runtime::{logging::LogOnce, tasks::Tasks},
-    service_proxy::{Family, HealthChecks, Locality, Name},
-};
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);

@@ -5,15 +5,13 @@ use std::{net::IpAddr, time::Duration};
 use anyhow::{Context, ensure};
 use ipnet::IpNet;
 use tokio::{sync::watch, time::timeout};
+use vpc_platform::linux::interfaces;
+use vpc_service_proxy::{Balancer, Locality, PodSources};
 
 use super::{
     Options,
     feed::ServiceRanges,
     own_node::{Facts, Known},
-};
-use crate::{
-    platform::linux::interfaces,
-    service_proxy::{Balancer, Locality, PodSources},
 };
 
 const WAIT_FOR_ADDRESSES: Duration = Duration::from_secs(30);

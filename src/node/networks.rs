@@ -10,20 +10,17 @@ use tokio::{
     sync::{Notify, watch},
     time::timeout,
 };
-
-use crate::{
-    agent::{self, Config, CredentialFiles, Declared, Embedded, Leave, MemberFailure, ModeConfig, Purpose},
-    k8s::{
-        Cluster,
-        events::Events,
-        objects::{Readable, named},
-    },
-    runtime::{logging::LogOnce, metrics::Metrics, tasks::Tasks},
-    service_proxy::{Balancer, Locality},
-    types::{
-        labels,
-        names::{HostPort, parse_dns_label},
-    },
+use vpc_agent::{Config, CredentialFiles, Declared, Embedded, Leave, MemberFailure, ModeConfig, Purpose};
+use vpc_k8s::{
+    Cluster,
+    events::Events,
+    objects::{Readable, named},
+};
+use vpc_runtime::{logging::LogOnce, metrics::Metrics, tasks::Tasks};
+use vpc_service_proxy::{Balancer, Locality};
+use vpc_types::{
+    labels,
+    names::{HostPort, parse_dns_label},
 };
 
 /// Joining waits this long for the Node. Rules written without it would admit no pod, and would replace the working
@@ -105,7 +102,7 @@ pub async fn keep(
         "1 while a network overlaps another range, or cannot be set up.",
         &["network"],
     );
-    if let Err(error) = agent::remove_node_devices(&networks).await {
+    if let Err(error) = vpc_agent::remove_node_devices(&networks).await {
         tracing::warn!("a network that this node has left is still set up: {error:#}");
     }
     let located = timeout(LOCALITY_PATIENCE, async { drop(locality.wait_for(|here| !here.node.is_empty()).await) });

@@ -9,12 +9,10 @@ use std::{
 use k8s_openapi::api::{core, discovery};
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Deserializer, Serialize};
+use vpc_k8s::discovery::{PROXY_NAME, SERVICE_NAME};
+use vpc_service_proxy::{Family, Protocol};
 
 use super::options::Services;
-use crate::{
-    k8s::discovery::{PROXY_NAME, SERVICE_NAME},
-    service_proxy::{self, Family, Protocol},
-};
 
 pub const OUR_NAME: &str = "vpc-operator";
 pub const HEADLESS: &str = "service.kubernetes.io/headless";
@@ -89,7 +87,7 @@ struct Endpoint {
 
 impl Service {
     /// Converts the Service. Returns `None` if it belongs to another proxy or needs no proxy.
-    pub fn reduce(self, services: Services) -> Option<service_proxy::Service> {
+    pub fn reduce(self, services: Services) -> Option<vpc_service_proxy::Service> {
         let is_ours = self.labels().get(PROXY_NAME).map_or(services == Services::All, |name| name == OUR_NAME);
         let spec = self.spec;
         let cluster_ips = addresses(if spec.cluster_ips.is_empty() { vec![spec.cluster_ip] } else { spec.cluster_ips });
@@ -99,7 +97,7 @@ impl Service {
         let port = |port: Port| {
             let (protocol, number, node_port) =
                 (port.protocol()?, port_number(port.port)?, port_number(port.node_port));
-            Some(service_proxy::Port { name: port.name.unwrap_or_default(), protocol, port: number, node_port })
+            Some(vpc_service_proxy::Port { name: port.name.unwrap_or_default(), protocol, port: number, node_port })
         };
         // Only addresses in VIP mode are handled here. Any other load balancer must receive the packets itself.
         let ingresses = self.status.load_balancer.ingress.into_iter().flatten();
@@ -107,7 +105,7 @@ impl Service {
         let timeout =
             spec.session_affinity_config.client_ip.and_then(|config| u32::try_from(config.timeout_seconds?).ok());
         let (ranges, external_local) = (spec.load_balancer_source_ranges, spec.external_traffic_policy == "Local");
-        Some(service_proxy::Service {
+        Some(vpc_service_proxy::Service {
             cluster_ips,
             ports: spec.ports.into_iter().filter_map(port).collect(),
             affinity: (spec.session_affinity == "ClientIP")
@@ -131,19 +129,19 @@ impl EndpointSlice {
     }
 
     /// Converts the slice. Returns `None` if a proxy should ignore it, as for a headless Service.
-    pub fn reduce(self) -> Option<service_proxy::Slice> {
+    pub fn reduce(self) -> Option<vpc_service_proxy::Slice> {
         let family = [Family::V4, Family::V6].into_iter().find(|family| family.name() == self.address_type)?;
         let name =
             self.labels().get(SERVICE_NAME).filter(|name| !name.is_empty() && !self.labels().contains_key(HEADLESS))?;
         let port = |port: Port| {
-            Some(service_proxy::SlicePort {
+            Some(vpc_service_proxy::SlicePort {
                 protocol: port.protocol()?,
                 port: port_number(port.port)?,
                 name: port.name?,
             })
         };
         let endpoints = self.endpoints.as_deref().unwrap_or_default().len();
-        let mut slice = service_proxy::Slice {
+        let mut slice = vpc_service_proxy::Slice {
             service: format!("{}/{name}", self.namespace()?).into(),
             ports: self.ports.into_iter().flatten().filter_map(port).collect(),
             endpoints: Vec::with_capacity(endpoints),
@@ -156,9 +154,9 @@ impl EndpointSlice {
 }
 
 impl Endpoint {
-    fn reduce(self) -> Option<service_proxy::Endpoint> {
+    fn reduce(self) -> Option<vpc_service_proxy::Endpoint> {
         let (conditions, hints) = (self.conditions.unwrap_or_default(), self.hints.unwrap_or_default());
-        Some(service_proxy::Endpoint {
+        Some(vpc_service_proxy::Endpoint {
             address: address(self.addresses?.first()?)?,
             ready: conditions.ready.unwrap_or(true),
             serving: conditions.serving.unwrap_or(true),
@@ -220,7 +218,7 @@ mod tests {
 
     use super::*;
 
-    fn service(services: Services, patch: Value) -> Option<service_proxy::Service> {
+    fn service(services: Services, patch: Value) -> Option<vpc_service_proxy::Service> {
         let mut object =
             json!({"metadata": {"name": "web"}, "spec": {"clusterIP": "10.96.0.9", "ports": [{"port": 80}]}});
         json_patch::merge(&mut object, &patch);
@@ -264,7 +262,12 @@ mod tests {
             service(Services::All, json!({"spec": spec, "status": {"loadBalancer": {"ingress": ingress}}})).unwrap();
         assert_eq!(
             read.ports,
-            [service_proxy::Port { name: String::new(), protocol: Protocol::Udp, port: 53, node_port: Some(30053) }]
+            [vpc_service_proxy::Port {
+                name: String::new(),
+                protocol: Protocol::Udp,
+                port: 53,
+                node_port: Some(30053)
+            }]
         );
         assert_eq!(read.external_ips, [ip("10.0.0.1"), ip("10.0.0.2")]);
         assert_eq!(read.load_balancer_ips, [ip("192.0.2.1"), ip("192.0.2.2")]);
@@ -295,7 +298,10 @@ mod tests {
         }));
         assert_eq!(object.trigger_time(), Some(SystemTime::UNIX_EPOCH + Duration::from_millis(1500)));
         let read = object.reduce().unwrap();
-        assert_eq!(read.ports, [service_proxy::SlicePort { name: String::new(), protocol: Protocol::Tcp, port: 8080 }]);
-        assert_eq!(read.endpoints, [service_proxy::Endpoint::ready(ip("10.0.0.1"))]);
+        assert_eq!(
+            read.ports,
+            [vpc_service_proxy::SlicePort { name: String::new(), protocol: Protocol::Tcp, port: 8080 }]
+        );
+        assert_eq!(read.endpoints, [vpc_service_proxy::Endpoint::ready(ip("10.0.0.1"))]);
     }
 }

@@ -5,11 +5,8 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use hyper::Uri;
 use ipnet::IpNet;
-
-use crate::{
-    command_line::flags::{ListenAddr, parse_duration},
-    types::names::is_dns_name,
-};
+use vpc_command_line::flags::{ListenAddr, parse_duration};
+use vpc_types::names::is_dns_name;
 
 /// The port on which cloud load balancers check a node's health.
 const HEALTH_PORT: u16 = 10256;

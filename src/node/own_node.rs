@@ -6,13 +6,11 @@ use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use tokio::sync::watch;
+use vpc_k8s::{Cluster, digest::Update};
+use vpc_runtime::tasks::Tasks;
+use vpc_service_proxy::Family;
 
 use super::objects::address;
-use crate::{
-    k8s::{Cluster, digest::Update},
-    runtime::tasks::Tasks,
-    service_proxy::Family,
-};
 
 const ZONE: &str = "topology.kubernetes.io/zone";
 const SCALING_DOWN: &str = "ToBeDeletedByClusterAutoscaler";

@@ -9,9 +9,10 @@ use tokio::{
     sync::watch,
     time::{Instant, sleep},
 };
+use vpc_command_line::flags::ListenAddr;
+use vpc_runtime::admin::Readiness;
 
 use super::own_node::Known;
-use crate::{command_line::flags::ListenAddr, runtime::admin::Readiness};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(300);

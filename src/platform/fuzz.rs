@@ -3,6 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use tun_rs::{VIRTIO_NET_HDR_LEN, checksum};
+use vpc_types::{
+    fuzz::{Target, from_parts, parts, texts},
+    transport::Family,
+};
 
 use super::{
     dns::resolv_conf,
@@ -15,14 +19,16 @@ use super::{
         udp::port_reader,
     },
     packets::coalesce::WriteBatch,
-};
-use crate::{
-    fuzz_target::{Target, from_parts, parts, texts},
-    types::transport::Family,
+    text_file,
 };
 
 pub const TARGETS: &[Target] = &[
     Target { name: "coalesce", check: coalesce, examples: joined_runs },
+    Target {
+        name: "text_file",
+        check: file,
+        examples: || vec![b"\xef\xbb\xbf a \r\n\nb".into(), b"\xff\xfea\0\n\0b\0".into()],
+    },
     Target { name: "netlink", check: netlink, examples: || vec![conntrack_reply()] },
     Target { name: "proc_net", check: proc_net, examples: || texts(SOCKET_TABLES) },
     Target {
@@ -158,4 +164,18 @@ fn resolv(input: &[u8]) -> bool {
         assert_eq!(resolv_conf::without_stub(&resolv_conf::with_stub(text)), resolv_conf::without_stub(text));
     }
     !servers.is_empty()
+}
+
+/// Checks that tidying is idempotent and does not depend on the encoding.
+fn file(input: &[u8]) -> bool {
+    let Some(text) = text_file::tidy(input) else { return false };
+    assert!(text.lines().all(|line| !line.is_empty() && line.trim() == line));
+    let utf16: Vec<_> = [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_be_bytes).collect();
+    assert_eq!([text_file::tidy(text.as_bytes()), text_file::tidy(&utf16)], [Some(text.clone()), Some(text)]);
+    true
+}
+
+#[test]
+fn every_parser_keeps_its_properties() {
+    vpc_types::fuzz::run_seeded(TARGETS);
 }

@@ -3,9 +3,9 @@
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use ipnet::IpNet;
+use vpc_types::transport::Family;
 
 pub use super::system::interfaces::ranges;
-use crate::types::transport::Family;
 
 /// Returns the addresses of the interfaces that are up, except agents' TUN devices.
 pub fn addresses() -> Vec<IpAddr> {

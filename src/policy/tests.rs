@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use fastrand::Rng;
 use serde_json::{Value, from_value, json};
+use vpc_types::{labels, scope::covers};
 
 use super::*;
-use crate::types::{labels, scope::covers};
 
 const PROTOCOLS: [&str; 4] = ["TCP", "UDP", "SCTP", "ICMP"];
 const RANGES: [&str; 7] =

@@ -4,8 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-
-use crate::types::scope::covers;
+use vpc_types::scope::covers;
 
 /// In a rule, this number stands for echo requests in both ICMP and ICMPv6.
 pub const ICMP: u8 = 1;
@@ -62,6 +61,10 @@ impl PortRange {
 }
 
 impl Access {
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     pub fn len(&self) -> usize {
         self.inbound.len() + self.outbound.len()
     }

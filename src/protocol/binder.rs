@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use vpc_auth::proof::MacKey;
+
 use super::{
     datagram::{BINDING_BYTES, Binding, Cookie, Type},
     path_monitor::{Health, PathMonitor},
 };
-use crate::auth::proof::MacKey;
 
 /// The send times of this many recent probes are kept, to measure round trip times.
 const REMEMBERED: usize = 16;

@@ -7,20 +7,18 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
+use vpc_auth::token::Token;
+use vpc_types::{
+    address::{Index, Ranges},
+    closed_port::ClosedPort,
+    key::PublicKey,
+    labels::Labels,
+    probe::ProbeResult,
+};
 
 use super::{
     access::Access,
     services::{Router, Service, Slice},
-};
-use crate::{
-    auth::token::Token,
-    types::{
-        address::{Index, Ranges},
-        closed_port::ClosedPort,
-        key::PublicKey,
-        labels::Labels,
-        probe::ProbeResult,
-    },
 };
 
 pub const MAX_MESSAGE_BYTES: usize = 64 * 1024;

@@ -1,9 +1,7 @@
 //! The header of every UDP datagram, and the messages that bind an agent's UDP address. It does no I/O.
 
-use crate::{
-    auth::proof::{MacKey, TAG_BYTES},
-    types::address::Index,
-};
+use vpc_auth::proof::{MacKey, TAG_BYTES};
+use vpc_types::address::Index;
 
 pub const HEADER_BYTES: usize = 16;
 /// These are the offsets of the header fields that identify a datagram's sender.
@@ -121,8 +119,9 @@ impl Binding {
 
 #[cfg(test)]
 mod tests {
+    use vpc_types::address::testing::index;
+
     use super::*;
-    use crate::types::address::tests::index;
 
     #[test]
     fn the_header_has_the_specified_layout() {

@@ -6,13 +6,13 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-
-use super::control::Instance;
-use crate::types::{
+use vpc_types::{
     address::Index,
     key::{PublicKey, seed_of},
     labels::Labels,
 };
+
+use super::control::Instance;
 
 pub const PATH: &str = "/v1/relays/connect";
 

@@ -6,12 +6,10 @@ use tokio::{
     sync::watch,
     time::{sleep, timeout},
 };
+use vpc_k8s::objects::Readable;
+use vpc_protocol::control::{Reason, Refusal};
 
 use super::{Shared, members::mailbox::Topic, objects::endpoints::Endpoints};
-use crate::{
-    k8s::objects::Readable,
-    protocol::control::{Reason, Refusal},
-};
 
 /// The drain waits this long for a Relay object's change to spread, so that members still move if the API is down.
 const ANNOUNCE_PATIENCE: Duration = Duration::from_secs(2);

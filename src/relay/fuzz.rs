@@ -1,18 +1,17 @@
 //! Fuzz targets for the input that anybody can send to a relay.
 
+use vpc_auth::proof::MacKey;
+use vpc_platform::packets::udp::Path;
+use vpc_protocol::{
+    datagram::{Binding, ECHO_BYTES, HEADER_BYTES, Header, Type},
+    link::NetworkTag,
+};
+use vpc_types::fuzz::{Target, from_parts, index, parts, texts};
+
 use super::{
     forward::switch::{Next, Source, Switch},
     join::pods,
     peer_proxy,
-};
-use crate::{
-    auth::proof::MacKey,
-    fuzz_target::{Target, from_parts, index, parts, texts},
-    platform::packets::udp::Path,
-    protocol::{
-        datagram::{Binding, ECHO_BYTES, HEADER_BYTES, Header, Type},
-        link::NetworkTag,
-    },
 };
 
 pub const TARGETS: &[Target] = &[
@@ -96,4 +95,9 @@ fn datagrams(input: &[u8]) -> bool {
         }
     }
     has_forwarded
+}
+
+#[test]
+fn every_parser_keeps_its_properties() {
+    vpc_types::fuzz::run_seeded(TARGETS);
 }

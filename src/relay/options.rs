@@ -5,12 +5,11 @@ use std::{
     time::Duration,
 };
 
+use vpc_api::selector::Selector;
+use vpc_command_line::flags::{self, ListenAddr, parse_duration, parse_interval};
+use vpc_types::names::{HostPort, parse_dns_label, parse_dns_name};
+
 use super::{objects::endpoints, peer_proxy};
-use crate::{
-    api::selector::Selector,
-    command_line::flags::{self, ListenAddr, parse_duration, parse_interval},
-    types::names::{HostPort, parse_dns_label, parse_dns_name},
-};
 
 /// A relay has at most this many addresses of each kind, as the Relay's schema requires.
 pub const MAX_ADDRESSES: usize = 16;

@@ -31,6 +31,13 @@ use tokio::{
     sync::{Semaphore, watch},
     time::timeout,
 };
+use vpc_api::network::VPCNetwork;
+use vpc_command_line::flags::parse_duration;
+use vpc_k8s::{Cluster, cache::Subscription, objects::Stored};
+use vpc_protocol::control::Reason;
+use vpc_runtime::{metrics::Metrics, tasks::Tasks};
+use vpc_transport::pending::Pending;
+use vpc_types::key::sha256_hex;
 
 pub use self::forward::{Splice, Upstream, caller_in, was_proxied};
 use self::{
@@ -39,15 +46,6 @@ use self::{
     metrics::ProxyMetrics,
 };
 use super::Shared;
-use crate::{
-    api::network::VPCNetwork,
-    command_line::flags::parse_duration,
-    k8s::{Cluster, cache::Subscription, objects::Stored},
-    protocol::control::Reason,
-    runtime::{metrics::Metrics, tasks::Tasks},
-    transport::pending::Pending,
-    types::key::sha256_hex,
-};
 
 /// The two discovery paths have no version, because callers use them to learn the versions.
 pub const MERGED_PATH: &str = "/discovery";

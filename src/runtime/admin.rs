@@ -9,9 +9,9 @@ use axum::{
     routing::get,
 };
 use parking_lot::Mutex;
+use vpc_command_line::flags::ListenAddr;
 
 use super::{metrics::Metrics, tasks::Tasks};
-use crate::command_line::flags::ListenAddr;
 
 /// The things that the process is still waiting for, by topic. The process is ready when there are none.
 #[derive(Clone)]

@@ -5,8 +5,7 @@ use axum::body::Body;
 use hyper::{Request, Response, body::Incoming, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, task::JoinSet};
-
-use crate::types::names::HostPort;
+use vpc_types::names::HostPort;
 
 const MAX_HEAD_BYTES: usize = 16 * 1024;
 

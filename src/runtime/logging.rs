@@ -9,6 +9,9 @@ use std::{
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
+/// Every crate of the workspace has a name that starts with this, and a log line's target starts with its crate's name.
+const CRATE_PREFIX: &str = "vpc_";
+
 #[derive(clap::Args, Debug)]
 #[group(id = "logging")]
 #[command(next_help_heading = "Logging")]
@@ -41,7 +44,7 @@ pub fn init(options: &Options) {
         Format::Json => lines.json().flatten_event(true).boxed(),
     };
     // Library logs are off at every level, because they print whole messages and objects, including secrets.
-    let only_ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), options.log_level);
+    let only_ours = Targets::new().with_target(CRATE_PREFIX, options.log_level);
     tracing_subscriber::registry().with(lines).with(only_ours).init();
 }
 

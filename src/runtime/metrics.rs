@@ -10,8 +10,7 @@ use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder,
     core::Collector, proto::MetricFamily,
 };
-
-use crate::platform::process_metrics;
+use vpc_platform::process_metrics;
 
 type Refresh = Box<dyn Fn() + Send>;
 

@@ -5,9 +5,10 @@ use std::{process::ExitCode, time::Duration};
 
 use axum::body::{Body, to_bytes};
 use tokio::time::{Instant, sleep, timeout};
+use vpc_command_line::flags::parse_duration;
+use vpc_types::names::HostPort;
 
 use super::http_client::{self, Reply};
-use crate::{command_line::flags::parse_duration, types::names::HostPort};
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(25);

@@ -3,8 +3,7 @@
 use anyhow::{Context, anyhow};
 use tokio::{sync::oneshot, task::JoinSet};
 use tracing::Instrument;
-
-use crate::platform::process::Signals;
+use vpc_platform::process::Signals;
 
 /// A set of tasks that are meant to run forever. Dropping the set stops them.
 #[derive(Default)]

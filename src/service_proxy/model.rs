@@ -110,7 +110,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    #[cfg(test)]
+    /// Returns a ready endpoint with no node and no hints.
     pub fn ready(address: IpAddr) -> Self {
         let (zone_hints, node_hints) = Default::default();
         Self { address, ready: true, serving: true, terminating: false, node: None, zone_hints, node_hints }

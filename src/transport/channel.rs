@@ -17,8 +17,7 @@ use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{Message, protocol::WebSocketConfig},
 };
-
-use crate::protocol::control::{MAX_MESSAGE_BYTES, SILENCE_LIMIT};
+use vpc_protocol::control::{MAX_MESSAGE_BYTES, SILENCE_LIMIT};
 
 pub fn config() -> WebSocketConfig {
     // The default buffers of 128 KiB each would dominate a relay's memory.
@@ -152,9 +151,9 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
 #[cfg(test)]
 mod tests {
     use tokio_tungstenite::tungstenite::protocol::Role;
+    use vpc_protocol::control::ToAgent;
 
     use super::*;
-    use crate::protocol::control::ToAgent;
 
     #[tokio::test(start_paused = true)]
     async fn silence_ends_a_connection_on_which_nothing_ever_arrived() {

@@ -14,14 +14,12 @@ use tokio_tungstenite::tungstenite::{
     client::IntoClientRequest,
     http::{HeaderValue, StatusCode},
 };
+use vpc_auth::{certificates::RELAY_NAME, token::Token};
+use vpc_platform::socket_options;
+use vpc_protocol::control::{KEY_HEADER, RELAY_HEADER};
+use vpc_types::key::PublicKey;
 
 use super::channel;
-use crate::{
-    auth::{certificates::RELAY_NAME, token::Token},
-    platform::socket_options,
-    protocol::control::{KEY_HEADER, RELAY_HEADER},
-    types::key::PublicKey,
-};
 
 /// The C library waits 5 s for each dead DNS server, and the first server may be an agent that is not running yet.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(16);

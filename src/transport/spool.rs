@@ -2,14 +2,11 @@
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
-
-use crate::{
-    protocol::{
-        datagram::{Header, MAX_DATAGRAM_BYTES},
-        frame::append,
-    },
-    types::address::Index,
+use vpc_protocol::{
+    datagram::{Header, MAX_DATAGRAM_BYTES},
+    frame::append,
 };
+use vpc_types::address::Index;
 
 /// When this many frames are queued, further datagrams are dropped, as in a router. A longer queue would only add
 /// delay.
@@ -72,12 +69,10 @@ impl Queue {
 #[cfg(test)]
 mod tests {
     use futures::FutureExt;
+    use vpc_protocol::{datagram::Type, frame::datagrams_in};
+    use vpc_types::address::testing::index;
 
     use super::*;
-    use crate::{
-        protocol::{datagram::Type, frame::datagrams_in},
-        types::address::tests::index,
-    };
 
     #[test]
     fn a_sender_that_fills_it_leaves_a_bounded_share_to_each_other() {

@@ -1,6 +1,7 @@
 //! Exports the figures of the UDP port that carries an agent's or a relay's datagrams.
 
-use crate::{platform::packets::udp::ReadStatistics, runtime::metrics::Metrics};
+use vpc_platform::packets::udp::ReadStatistics;
+use vpc_runtime::metrics::Metrics;
 
 pub fn export(read: ReadStatistics, metrics: &Metrics) {
     let threads = metrics.gauge("packet_threads", "Threads that move packets.");

@@ -234,8 +234,9 @@ fn is_usable(address: IpAddr) -> bool {
     !(special || address.is_unspecified() || address.is_loopback() || address.is_multicast())
 }
 
-#[cfg(test)]
-pub mod tests {
+/// Shorthands for the tests of all crates.
+#[cfg(any(test, feature = "testing"))]
+pub mod testing {
     use super::*;
 
     pub fn ranges(ipv4: &str) -> Ranges {
@@ -245,6 +246,11 @@ pub mod tests {
     pub fn index(value: u32) -> Index {
         value.try_into().unwrap()
     }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{testing::*, *};
 
     #[test]
     fn a_network_id_sits_in_bytes_six_to_eight() {

@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use hickory_proto::op::{Message, MessageType};
+use vpc_types::fuzz::Target;
 
 use super::message::{MAX_UDP_BYTES, Request, Transport};
-use crate::fuzz_target::Target;
 
 pub const TARGETS: &[Target] = &[Target { name: "dns", check: query, examples: queries }];
 

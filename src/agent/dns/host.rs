@@ -7,6 +7,7 @@ use std::{
 };
 
 use hickory_proto::op::{Message, ResponseCode};
+use vpc_platform::interfaces;
 
 use super::{
     Audience, Resolver,
@@ -14,7 +15,6 @@ use super::{
     upstream::{Path, Upstream},
     zone::Servers,
 };
-use crate::platform::interfaces;
 
 /// The port on each network's DNS address at which agents query each other. It is privileged, so that an ordinary
 /// program cannot listen there and answer for the whole host.

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use futures::future::join;
 use hickory_proto::{op::ResponseCode, rr::RecordType};
+use vpc_platform::dns::resolver;
 
 use super::{
     Resolver,
@@ -11,7 +12,6 @@ use super::{
     upstream::Upstream,
     zone::Servers,
 };
-use crate::platform::dns::resolver;
 
 impl Resolver {
     /// Resolves a relay's or a proxy's name at the host's servers. The queries bypass our DNS interception, and also

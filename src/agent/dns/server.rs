@@ -14,13 +14,15 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
+use vpc_command_line::flags::ListenAddr;
+use vpc_platform::socket_options;
+use vpc_types::scope::is_private;
 
 use super::{
     Audience, Resolver,
     message::{Request, Transport},
     upstream::{connect_past_interception, read_framed, write_framed},
 };
-use crate::{command_line::flags::ListenAddr, platform::socket_options, types::scope::is_private};
 
 const MAX_UDP_QUERIES: usize = 1024;
 const MAX_TCP_CONNECTIONS: usize = 128;

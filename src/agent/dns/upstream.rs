@@ -16,19 +16,17 @@ use tokio::{
     sync::Semaphore,
     time::timeout,
 };
+use vpc_auth::random_bytes;
+use vpc_platform::{
+    dns::resolver,
+    interfaces,
+    marks::{PASSED_ON_MARK, QUERY_MARK},
+    packets::udp,
+    socket_options,
+};
+use vpc_types::transport::Family;
 
 use super::message::{MAX_UDP_BYTES, Request, Transport};
-use crate::{
-    auth::random_bytes,
-    platform::{
-        dns::resolver,
-        interfaces,
-        marks::{PASSED_ON_MARK, QUERY_MARK},
-        packets::udp,
-        socket_options,
-    },
-    types::transport::Family,
-};
 
 /// A server gets this long before the next is asked. The last one gets as long as the C library would give it.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(2);

@@ -3,24 +3,22 @@
 use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
+use vpc_platform::marks::{BYPASS_MARK, PASSED_ON_MARK};
+use vpc_protocol::control::{Families, Settings};
+use vpc_service_proxy::Locality;
+use vpc_types::{
+    address::Ranges,
+    names::{MEMBER_SUBDOMAINS, is_dns_name},
+    scope::EXIT_RESOLVERS,
+};
 
 use super::{
     reverse,
     upstream::{Path, Upstream},
 };
 use crate::{
-    agent::{
-        routes::map::{Decision, RouteMap},
-        services::Services,
-    },
-    platform::marks::{BYPASS_MARK, PASSED_ON_MARK},
-    protocol::control::{Families, Settings},
-    service_proxy::Locality,
-    types::{
-        address::Ranges,
-        names::{MEMBER_SUBDOMAINS, is_dns_name},
-        scope::EXIT_RESOLVERS,
-    },
+    routes::map::{Decision, RouteMap},
+    services::Services,
 };
 
 pub struct Zone {
@@ -290,12 +288,11 @@ fn below<'a>(name: &'a str, domain: &str) -> Option<&'a str> {
 
 #[cfg(test)]
 mod tests {
+    use vpc_service_proxy::{Endpoint, Service};
+    use vpc_types::address::testing::ranges;
+
     use super::*;
-    use crate::{
-        agent::services::tests::with,
-        service_proxy::{Endpoint, Service},
-        types::address::tests::ranges,
-    };
+    use crate::services::tests::with;
 
     const ADDRESS: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(198, 19, 0, 2));
 

@@ -2,26 +2,23 @@
 
 use anyhow::{Context, ensure};
 use ipnet::IpNet;
+use vpc_platform::{
+    dns::resolv_conf,
+    linux::{
+        filter::nftables,
+        interfaces,
+        network::{
+            forwarding::{self, Forwarding},
+            netlink::Netlink,
+            routing::{self, Table},
+            topology::Topology,
+        },
+        sockets,
+    },
+};
+use vpc_types::transport::{Family, Protocol};
 
 use super::{NO_FILTER, NO_ROUTING, dns, filter::CONFINE, firewall, node_device::node_device, table::is_in_use};
-use crate::{
-    platform::{
-        dns::resolv_conf,
-        linux::{
-            filter::nftables,
-            interfaces,
-            network::{
-                forwarding::{self, Forwarding},
-                netlink::Netlink,
-                routing::{self, Table},
-                topology::Topology,
-            },
-            sockets,
-        },
-    },
-    service_proxy,
-    types::transport::{Family, Protocol},
-};
 
 /// All routers on a host share this table.
 pub(super) const FORWARDING_TABLE: &str = "vpc-forwarding";
@@ -69,7 +66,7 @@ fn remove_service_tables(host: &Topology) -> anyhow::Result<()> {
     for name in (0..MAX_DEVICES).map(|number| format!("vpc{number}")).filter(|name| !host.tunnels.contains(name)) {
         let mut families = interfaces::families();
         families.retain(|family| nftables::Table::new(*family, &name).is_active().unwrap_or(false));
-        service_proxy::remove_tables(&name, &families)?;
+        vpc_service_proxy::remove_tables(&name, &families)?;
     }
     Ok(())
 }

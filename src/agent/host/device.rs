@@ -7,22 +7,20 @@ use std::{
 
 use anyhow::{Context, bail};
 use ipnet::IpNet;
+use vpc_platform::{
+    dns::resolver,
+    linux::{
+        network::{
+            netlink::{self, Netlink},
+            topology::Topology,
+        },
+        tun::TunInterface,
+    },
+};
+use vpc_protocol::{control::Families, datagram::MTU};
+use vpc_types::address::{Index, Ranges};
 
 use super::overlap;
-use crate::{
-    platform::{
-        dns::resolver,
-        linux::{
-            network::{
-                netlink::{self, Netlink},
-                topology::Topology,
-            },
-            tun::TunInterface,
-        },
-    },
-    protocol::{control::Families, datagram::MTU},
-    types::address::{Index, Ranges},
-};
 
 /// The ranges and index that a relay has assigned to this member, and that relay's own addresses.
 pub struct Assignment {

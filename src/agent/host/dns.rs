@@ -12,6 +12,13 @@ use std::{net::SocketAddr, time::Duration};
 
 use anyhow::Context;
 use tokio::sync::Mutex;
+use vpc_platform::{
+    dns::{
+        resolv_conf::{STUB, Takeover},
+        resolver,
+    },
+    linux::{interfaces, resolved::Settings, tun::TunInterface},
+};
 
 pub use self::registration::remove_leftovers;
 use self::{
@@ -20,16 +27,7 @@ use self::{
     registration::{Registration, Resolved},
 };
 use super::kernel::Kernel;
-use crate::{
-    agent::{Config, config::HostDnsMode, dns::Resolver},
-    platform::{
-        dns::{
-            resolv_conf::{STUB, Takeover},
-            resolver,
-        },
-        linux::{interfaces, resolved::Settings, tun::TunInterface},
-    },
-};
+use crate::{Config, config::HostDnsMode, dns::Resolver};
 
 /// The DNS redirects that the packet filter must have.
 #[derive(Clone, Default, PartialEq)]

@@ -3,8 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
-
-use crate::runtime::{admin::Readiness, logging::LogOnce};
+use vpc_runtime::{admin::Readiness, logging::LogOnce};
 
 pub const KERNEL: &str = "the host's settings";
 pub const SERVICES: &str = "the services' rules";

@@ -2,26 +2,25 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use super::{Attachment, firewall};
-use crate::{
-    agent::routes::map::RouteMap,
-    platform::{
-        linux::{
-            filter::nftables::{
-                managed::Definition,
-                terms::{Data, Element, Field, Hook, Rule, Shape, Step, Type, Value, Verdict, drop_stray_resets},
-            },
-            network::{forwarding::Others, topology::Topology},
-            sockets::Ports,
-            tun,
+use vpc_platform::{
+    linux::{
+        filter::nftables::{
+            managed::Definition,
+            terms::{Data, Element, Field, Hook, Rule, Shape, Step, Type, Value, Verdict, drop_stray_resets},
         },
-        marks::{BYPASS_MARK, PASSED_ON_MARK, QUERY_MARK},
+        network::{forwarding::Others, topology::Topology},
+        sockets::Ports,
+        tun,
     },
-    types::{
-        scope::EXIT_RESOLVERS,
-        transport::{Family, Protocol},
-    },
+    marks::{BYPASS_MARK, PASSED_ON_MARK, QUERY_MARK},
 };
+use vpc_types::{
+    scope::EXIT_RESOLVERS,
+    transport::{Family, Protocol},
+};
+
+use super::{Attachment, firewall};
+use crate::routes::map::RouteMap;
 
 /// This priority runs after connection tracking, and before any address is translated.
 const BEFORE_DNAT: i32 = -150;

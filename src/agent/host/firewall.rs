@@ -6,24 +6,22 @@ mod drop_detector;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
+use vpc_platform::linux::{
+    filter::{
+        iptables::{self, CHAINS},
+        nftables::{
+            self, BaseChain, Table,
+            managed::{Definition, Lifetime, ManagedTable},
+            terms::{Hook, Step},
+        },
+    },
+    interfaces,
+};
+use vpc_types::{address::is_default, scope::EXIT_RESOLVERS, transport::Family};
 
 use self::drop_detector::DropDetector;
 use super::NO_FILTER;
-use crate::{
-    agent::Config,
-    platform::linux::{
-        filter::{
-            iptables::{self, CHAINS},
-            nftables::{
-                self, BaseChain, Table,
-                managed::{Definition, Lifetime, ManagedTable},
-                terms::{Hook, Step},
-            },
-        },
-        interfaces,
-    },
-    types::{address::is_default, scope::EXIT_RESOLVERS, transport::Family},
-};
+use crate::Config;
 
 /// All firewalls' chains run between the priorities `FIRST` and `LAST`.
 pub const FIRST: i32 = -10_000;
@@ -101,7 +99,7 @@ impl Firewall {
 
 /// Removes this network's rules, whichever process has added them.
 pub async fn close(family: Family, network: &str) -> anyhow::Result<()> {
-    if !iptables::is_in_use(family) || crate::platform::linux::program::find(iptables::program_for(family)).is_none() {
+    if !iptables::is_in_use(family) || vpc_platform::linux::program::find(iptables::program_for(family)).is_none() {
         return Ok(());
     }
     open(family, network, &Default::default()).await

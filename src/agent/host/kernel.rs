@@ -9,6 +9,30 @@ use std::{
 use anyhow::{Context, ensure};
 use ipnet::IpNet;
 use tokio::sync::watch;
+use vpc_platform::{
+    dns::resolver,
+    linux::{
+        filter::{
+            conntrack, netfilter,
+            nftables::{
+                self,
+                managed::{Definition, Lifetime, ManagedTable},
+            },
+        },
+        interfaces,
+        network::{
+            forwarding::{self, Forwarding, Others},
+            netlink::Netlink,
+            routing::{self, Table, Target},
+            topology::Topology,
+        },
+        sockets::{self, Ports},
+        tun::TunInterface,
+    },
+};
+use vpc_runtime::logging::LogOnce;
+use vpc_service_proxy::Locality;
+use vpc_types::{address::is_default, transport::Family};
 
 use super::{
     Attachment, NO_FILTER, NO_ROUTING,
@@ -21,35 +45,9 @@ use super::{
     table::{self, is_in_use},
 };
 use crate::{
-    agent::{
-        Config,
-        dns::Resolver,
-        routes::{self, map::RouteMap},
-    },
-    platform::{
-        dns::resolver,
-        linux::{
-            filter::{
-                conntrack, netfilter,
-                nftables::{
-                    self,
-                    managed::{Definition, Lifetime, ManagedTable},
-                },
-            },
-            interfaces,
-            network::{
-                forwarding::{self, Forwarding, Others},
-                netlink::Netlink,
-                routing::{self, Table, Target},
-                topology::Topology,
-            },
-            sockets::{self, Ports},
-            tun::TunInterface,
-        },
-    },
-    runtime::logging::LogOnce,
-    service_proxy::Locality,
-    types::{address::is_default, transport::Family},
+    Config,
+    dns::Resolver,
+    routes::{self, map::RouteMap},
 };
 
 /// After a sweep of the tracked flows, the next one waits this many times as long as the sweep took.

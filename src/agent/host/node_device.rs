@@ -5,14 +5,14 @@ use std::net::IpAddr;
 
 use anyhow::Context;
 use ipnet::IpNet;
-
-use super::{Attachment, NO_FILTER};
-use crate::platform::linux::{
+use vpc_platform::linux::{
     filter::nftables,
     interfaces,
     network::{netlink::Netlink, routing, topology::Topology},
     tun::TunInterface,
 };
+
+use super::{Attachment, NO_FILTER};
 
 /// The kernel numbers other agents' devices from 0, so their names never collide with a node's.
 const PREFIX: &str = "vpc9";

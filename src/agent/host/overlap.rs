@@ -3,15 +3,13 @@
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-
-use crate::{
-    agent::routes::map::is_own_link,
-    platform::{
-        linux::network::topology::Topology,
-        routes::{Origin, Route},
-    },
-    types::{address::overlaps, scope::is_private},
+use vpc_platform::{
+    linux::network::topology::Topology,
+    routes::{Origin, Route},
 };
+use vpc_types::{address::overlaps, scope::is_private};
+
+use crate::routes::map::is_own_link;
 
 /// Returns what conflicts with `range`, if anything does. A route that the LAN may have advertised does not count, or
 /// else the LAN could turn the overlay off and take its traffic.

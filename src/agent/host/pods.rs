@@ -2,14 +2,12 @@
 //!
 //! The rules match on the input interface, since any machine on the node's LAN can forge a source address.
 
-use crate::{
-    platform::linux::{
-        filter::nftables::terms::{Rule, Step, Verdict},
-        network::topology::{Interface, Topology},
-    },
-    service_proxy::{Locality, PodSources},
-    types::transport::Family,
+use vpc_platform::linux::{
+    filter::nftables::terms::{Rule, Step, Verdict},
+    network::topology::{Interface, Topology},
 };
+use vpc_service_proxy::{Locality, PodSources};
+use vpc_types::transport::Family;
 
 /// The kinds of interface with which CNI plugins connect pods.
 const POD_KINDS: [&str; 3] = ["veth", "bridge", "netkit"];
@@ -45,8 +43,9 @@ fn is_uplink(interface: &Interface, node: &Locality, host: &Topology) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use vpc_platform::routes::{Origin, Route};
+
     use super::*;
-    use crate::platform::routes::{Origin, Route};
 
     fn route(range: &str, origin: Origin) -> Route {
         Route::new(range.parse().unwrap(), origin, 2)

@@ -3,12 +3,10 @@
 use std::{net::IpAddr, time::Duration};
 
 use tokio::{io::AsyncWriteExt, net::TcpListener, task::JoinSet, time::sleep};
+use vpc_command_line::flags::ListenAddr;
+use vpc_protocol::presence::{PORT, greeting};
 
-use crate::{
-    agent::dns::Resolver,
-    command_line::flags::ListenAddr,
-    protocol::presence::{PORT, greeting},
-};
+use crate::dns::Resolver;
 
 const AFTER_ERROR: Duration = Duration::from_millis(100);
 

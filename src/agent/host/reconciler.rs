@@ -10,6 +10,8 @@ use tokio::{
     sync::{Mutex, mpsc, oneshot, watch},
     time::{Instant, sleep, sleep_until},
 };
+use vpc_platform::linux::{network::topology::Monitor, tun::TunInterface};
+use vpc_service_proxy::Locality;
 
 use super::{
     device::{Assignment, Outcome},
@@ -18,11 +20,7 @@ use super::{
     firewall::Firewall,
     kernel::Kernel,
 };
-use crate::{
-    agent::{Config, dns::Resolver},
-    platform::linux::{network::topology::Monitor, tun::TunInterface},
-    service_proxy::Locality,
-};
+use crate::{Config, dns::Resolver};
 
 /// The reconciler polls at this interval for changes that the kernel does not announce: nftables, sysctls and
 /// /etc/resolv.conf.

@@ -5,9 +5,10 @@
 use std::net::SocketAddr;
 
 use ipnet::IpNet;
+use vpc_platform::linux::filter::conntrack::Flow;
+use vpc_types::scope::EXIT_RESOLVERS;
 
 use super::{Attachment, dns::Redirects};
-use crate::{platform::linux::filter::conntrack::Flow, types::scope::EXIT_RESOLVERS};
 
 pub struct Translations<'a> {
     pub own: Attachment,

@@ -2,15 +2,14 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use super::Attachment;
-use crate::{
-    agent::routes::map::{Decision, RouteMap},
-    platform::linux::network::{
-        routing::{Entries, Target},
-        topology::Topology,
-    },
-    types::transport::Family,
+use vpc_platform::linux::network::{
+    routing::{Entries, Target},
+    topology::Topology,
 };
+use vpc_types::transport::Family;
+
+use super::Attachment;
+use crate::routes::map::{Decision, RouteMap};
 
 /// Each address needs a routing rule. Replies from addresses beyond this limit are refused.
 const MAX_HOST_ADDRESSES: usize = 256;

@@ -2,29 +2,28 @@
 
 use std::{io, time::Duration};
 
+use vpc_platform::{
+    linux::{
+        inputs::LinuxInputs,
+        tun::{ReadBatch, Tun},
+    },
+    packets::{
+        ReadError,
+        coalesce::WriteBatch,
+        inputs::{Inputs, Ready},
+        udp::ReceiveBatch,
+    },
+};
+use vpc_protocol::datagram::MTU;
+use vpc_runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks};
+use vpc_service_proxy::{Balancer, Family, Profile};
+
 use super::{Host, node_device::node_device};
 use crate::{
-    agent::{
-        Config, Purpose,
-        dns::Resolver,
-        packets::{self, Command, Device, Packets},
-        underlay,
-    },
-    platform::{
-        linux::{
-            inputs::LinuxInputs,
-            tun::{ReadBatch, Tun},
-        },
-        packets::{
-            ReadError,
-            coalesce::WriteBatch,
-            inputs::{Inputs, Ready},
-            udp::ReceiveBatch,
-        },
-    },
-    protocol::datagram::MTU,
-    runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks},
-    service_proxy::{self, Balancer, Family, Profile},
+    Config, Purpose,
+    dns::Resolver,
+    packets::{self, Command, Device, Packets},
+    underlay,
 };
 
 /// An open device that carries no packets yet.
@@ -56,7 +55,7 @@ impl TunMode {
 
     pub fn start_balancer(&self, metrics: &Metrics, tasks: &mut Tasks) -> anyhow::Result<Balancer> {
         let (table, families) = (self.tun.link.name.clone(), vec![Family::V4, Family::V6]);
-        Balancer::start(&service_proxy::Config { table, families, profile: Profile::Member }, metrics, tasks)
+        Balancer::start(&vpc_service_proxy::Config { table, families, profile: Profile::Member }, metrics, tasks)
     }
 
     pub async fn start(

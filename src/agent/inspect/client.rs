@@ -14,19 +14,17 @@ use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     time::{MissedTickBehavior, interval, timeout},
 };
+use vpc_command_line::{
+    flags::parse_interval,
+    output::{self, Format, list},
+    state_home,
+};
+use vpc_platform::local_socket;
+use vpc_types::names::parse_dns_label;
 
 use super::{
     Request, SOCKET,
     report::{Pong, Status},
-};
-use crate::{
-    command_line::{
-        flags::parse_interval,
-        output::{self, Format, list},
-        state_home,
-    },
-    platform::local_socket,
-    types::names::parse_dns_label,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(15);

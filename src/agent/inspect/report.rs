@@ -4,11 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-
-use crate::{
-    command_line::output::{Line, Mark, Report, list},
-    protocol::datagram::MAX_DATAGRAM_BYTES,
-};
+use vpc_command_line::output::{Line, Mark, Report, list};
+use vpc_protocol::datagram::MAX_DATAGRAM_BYTES;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -15,27 +15,25 @@ use tokio::{
     sync::{mpsc, oneshot, watch},
     time::{sleep, timeout},
 };
+use vpc_command_line::output::millis;
+use vpc_platform::local_socket::{Listener, Stream};
+use vpc_protocol::{control::MemberState, datagram::MTU, path_monitor::Health};
+use vpc_runtime::{admin::Readiness, tasks::Tasks};
+use vpc_types::{
+    address::{Index, Ranges},
+    closed_port::ClosedPort,
+    names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, parse_dns_name},
+};
 
 use super::{
     Request, SOCKET,
     report::{Path, Peer, Pong, Relay, Route, Status},
 };
 use crate::{
-    agent::{
-        dns::{Resolver, zone::Found},
-        member::{self, LocalMember},
-        packets::{Commands, EngineStatus, LinkId, PeerStatus, StatusQuery},
-        relay_connection::RelayConnection,
-    },
-    command_line::output::millis,
-    platform::local_socket::{Listener, Stream},
-    protocol::{control::MemberState, datagram::MTU, path_monitor::Health},
-    runtime::{admin::Readiness, tasks::Tasks},
-    types::{
-        address::{Index, Ranges},
-        closed_port::ClosedPort,
-        names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, parse_dns_name},
-    },
+    dns::{Resolver, zone::Found},
+    member::{self, LocalMember},
+    packets::{Commands, EngineStatus, LinkId, PeerStatus, StatusQuery},
+    relay_connection::RelayConnection,
 };
 
 const MAX_CLIENTS: usize = 8;

@@ -5,10 +5,8 @@ use std::{
     net::SocketAddr,
 };
 
-use crate::{
-    command_line::ports::Protocol,
-    types::closed_port::{ClosedPort, MAX_CLOSED_PORTS},
-};
+use vpc_command_line::ports::Protocol;
+use vpc_types::closed_port::{ClosedPort, MAX_CLOSED_PORTS};
 
 /// A server that is merely restarting is back in fewer rounds than this.
 const ROUNDS_TO_CLOSE: u8 = 3;

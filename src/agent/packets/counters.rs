@@ -1,9 +1,9 @@
 //! The packet loop's metrics.
 
 use prometheus::{IntCounter, IntCounterVec, IntGauge, local::LocalIntCounter};
+use vpc_runtime::metrics::Metrics;
 
 use super::{DropReason, flows::Direction};
-use crate::runtime::metrics::Metrics;
 
 #[derive(Clone)]
 pub struct Counters {

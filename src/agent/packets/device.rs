@@ -2,7 +2,7 @@
 
 use std::{io, time::Duration};
 
-use crate::platform::packets::{ReadError, coalesce::WriteBatch, inputs::Ready, udp::ReceiveBatch};
+use vpc_platform::packets::{ReadError, coalesce::WriteBatch, inputs::Ready, udp::ReceiveBatch};
 
 /// A device also holds its thread's `Inputs`, because one call must wait for both.
 pub trait Device {

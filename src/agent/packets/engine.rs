@@ -12,6 +12,18 @@ use std::{
 use boringtun::noise::{Packet, Tunn};
 use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
+use vpc_auth::proof::PrivateKey;
+use vpc_protocol::{
+    access::Access,
+    control::MAX_PEERS,
+    datagram::{Header, MTU, Type},
+    ip,
+    peers::{self, Message},
+};
+use vpc_types::{
+    address::{Index, Ranges},
+    key::PublicKey,
+};
 
 use super::{
     DropReason,
@@ -25,20 +37,6 @@ use super::{
     refusal,
     route::Outgoing,
     routers::{Offer, Routers},
-};
-use crate::{
-    auth::proof::PrivateKey,
-    protocol::{
-        access::Access,
-        control::MAX_PEERS,
-        datagram::{Header, MTU, Type},
-        ip,
-        peers::{self, Message},
-    },
-    types::{
-        address::{Index, Ranges},
-        key::PublicKey,
-    },
 };
 
 const IDLE_LIMIT: Duration = Duration::from_secs(300);

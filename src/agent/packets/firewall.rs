@@ -17,24 +17,22 @@ use std::{
 
 use foldhash::HashMap;
 use ipnet::IpNet;
+use vpc_protocol::{
+    access::{Access, Rule, TCP, UDP, protocol_name},
+    ip,
+};
+use vpc_runtime::logging::Throttle;
+use vpc_types::{
+    address::{Index, Ranges, is_default},
+    key::PublicKey,
+    scope::{EXIT_RESOLVERS, is_private, is_public},
+};
 
 use super::{
     DropReason,
     flows::{Direction, Flows, InFlight, Stop},
     inner::{self, Inner, Tuple},
     refusal,
-};
-use crate::{
-    protocol::{
-        access::{Access, Rule, TCP, UDP, protocol_name},
-        ip,
-    },
-    runtime::logging::Throttle,
-    types::{
-        address::{Index, Ranges, is_default},
-        key::PublicKey,
-        scope::{EXIT_RESOLVERS, is_private, is_public},
-    },
 };
 
 /// This limit is for all threads together. A flow takes about 150 bytes.

@@ -5,13 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use vpc_protocol::{
+    access::TCP,
+    ip::{ACK, FIN, RST, SYN, TcpHeader},
+};
+
 use super::{
     inner::{Body, Fragment, Inner, Tuple},
     refusal,
-};
-use crate::protocol::{
-    access::TCP,
-    ip::{ACK, FIN, RST, SYN, TcpHeader},
 };
 
 /// This exceeds the two hours after which TCP keepalives start.

@@ -6,6 +6,17 @@ use std::{
     time::Instant,
 };
 
+use vpc_auth::proof::PrivateKey;
+use vpc_protocol::{
+    access::{Access, ICMP, PortRange, Rule, TCP, UDP},
+    datagram::{HEADER_BYTES, Header, Type},
+    ip::{self, ACK, ICMPV6, SYN},
+};
+use vpc_types::{
+    fuzz::{Target, from_parts, index, parts, ranges},
+    key::PublicKey,
+};
+
 use super::{
     DropReason,
     engine::{Engine, Introduction},
@@ -15,16 +26,6 @@ use super::{
     output::Output,
     reassembly::{self, DatagramBuffer, Reassembly},
     refusal,
-};
-use crate::{
-    auth::proof::PrivateKey,
-    fuzz_target::{Target, from_parts, index, parts, ranges},
-    protocol::{
-        access::{Access, ICMP, PortRange, Rule, TCP, UDP},
-        datagram::{HEADER_BYTES, Header, Type},
-        ip::{self, ACK, ICMPV6, SYN},
-    },
-    types::key::PublicKey,
 };
 
 pub const TARGETS: &[Target] = &[

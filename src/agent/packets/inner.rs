@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use crate::protocol::{
+use vpc_protocol::{
     access::{ICMP, SCTP, TCP, UDP},
     ip::{ICMPV6, IpFragment, IpPacket, TcpHeader},
 };

@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
+use vpc_types::address::Index;
+
 use super::{
     DropReason,
     output::{Output, Request},
 };
-use crate::types::address::Index;
 
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_LOOKUPS: usize = 1024;

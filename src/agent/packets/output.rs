@@ -3,15 +3,13 @@
 use std::net::SocketAddr;
 
 use boringtun::noise::TunnResult;
+use vpc_platform::packets::{coalesce::WriteBatch, udp::SendBatch};
+use vpc_protocol::datagram::{HEADER_BYTES, Header, Type};
+use vpc_types::address::Index;
 
 use super::{
     reassembly::{self, DatagramBuffer},
     route::SendPath,
-};
-use crate::{
-    platform::packets::{coalesce::WriteBatch, udp::SendBatch},
-    protocol::datagram::{HEADER_BYTES, Header, Type},
-    types::address::Index,
 };
 
 #[derive(Debug, PartialEq)]

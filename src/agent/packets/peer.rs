@@ -6,6 +6,12 @@ use std::{
 };
 
 use boringtun::noise::{Tunn, TunnResult, errors::WireGuardError};
+use vpc_auth::{proof::PrivateKey, random_bytes};
+use vpc_protocol::datagram::{MAX_DATAGRAM_BYTES, MTU, WIREGUARD_BYTES};
+use vpc_types::{
+    address::{Index, Ranges},
+    key::PublicKey,
+};
 
 use super::{
     DropReason,
@@ -13,14 +19,6 @@ use super::{
     reassembly::Reassembly,
     route::{Outgoing, Route, SendPath},
     silence::{Silence, Step},
-};
-use crate::{
-    auth::{proof::PrivateKey, random_bytes},
-    protocol::datagram::{MAX_DATAGRAM_BYTES, MTU, WIREGUARD_BYTES},
-    types::{
-        address::{Index, Ranges},
-        key::PublicKey,
-    },
 };
 
 /// WireGuard's own 5 s would stall every connection whose first handshake is lost. This interval doubles up to 4 s,

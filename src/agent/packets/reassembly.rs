@@ -1,6 +1,6 @@
 //! Reassembles datagrams that the sender has split to fit the path MTU. It does no I/O.
 
-use crate::protocol::datagram::{MTU, WIREGUARD_BYTES};
+use vpc_protocol::datagram::{MTU, WIREGUARD_BYTES};
 
 pub type DatagramBuffer = [u8; MTU + WIREGUARD_BYTES];
 

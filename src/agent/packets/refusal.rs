@@ -6,12 +6,12 @@ use smoltcp::{
     phy::ChecksumCapabilities,
     wire::{IpRepr, checksum},
 };
-
-use super::inner::{Body, Inner, Tuple};
-use crate::protocol::{
+use vpc_protocol::{
     access::{ICMP, TCP},
     ip::{ACK, ICMPV6, RST},
 };
+
+use super::inner::{Body, Inner, Tuple};
 
 /// An ICMP error quotes enough for any transport header after a few extension headers.
 const QUOTED_BYTES: usize = 128;

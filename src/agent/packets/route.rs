@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::trial::{PROBE_CLASS, Trial};
-use crate::protocol::{
+use vpc_protocol::{
     path_monitor::{Health, PathMonitor},
     peers::{MAX_CANDIDATES, Message, SIZES},
 };
+
+use super::trial::{PROBE_CLASS, Trial};
 
 /// A direct path is probed often for this long after the last packet. After `LAPSE` it is given up.
 const BUSY: Duration = Duration::from_secs(1);

@@ -12,13 +12,13 @@ use std::{
 };
 
 use ipnet::IpNet;
-
-use super::silence::{PING_INTERVAL, SILENT_AFTER, SUSPECT_AFTER};
-use crate::types::{
+use vpc_types::{
     address::{Index, is_default},
     key::seed_of,
     scope::{covers, is_public},
 };
+
+use super::silence::{PING_INTERVAL, SILENT_AFTER, SUSPECT_AFTER};
 
 /// A standby must have been answering for this long, so that two routers which recover together cause no switch.
 const PROVEN_AFTER: Duration = Duration::from_millis(250);
@@ -202,8 +202,9 @@ impl Routers {
 
 #[cfg(test)]
 mod tests {
+    use vpc_types::address::testing::index;
+
     use super::*;
-    use crate::types::address::tests::index;
 
     const HOST: IpAddr = IpAddr::V4(std::net::Ipv4Addr::new(10, 1, 0, 1));
 

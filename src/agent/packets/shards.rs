@@ -6,8 +6,9 @@
 use std::net::SocketAddr;
 
 use tokio::sync::mpsc;
-
-use crate::{platform::packets::inputs::Waker, protocol::frame, types::address::Index};
+use vpc_platform::packets::inputs::Waker;
+use vpc_protocol::frame;
+use vpc_types::address::Index;
 
 /// Each thread queues at most this many handoffs, of up to 64 KiB each.
 const MAX_HANDOFFS: usize = 64;

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::protocol::peers::SIZES;
+use vpc_protocol::peers::SIZES;
 
 /// The probe has this size class, because it fits every path and few packets are near its size.
 pub const PROBE_CLASS: u8 = 2;

@@ -6,12 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
+use vpc_platform::packets::udp::{Path, Socket};
+use vpc_protocol::{binder::Binder, datagram::Header, path_monitor::Health};
+use vpc_transport::spool::Spool;
+
 use super::DropReason;
-use crate::{
-    platform::packets::udp::{Path, Socket},
-    protocol::{binder::Binder, datagram::Header, path_monitor::Health},
-    transport::spool::Spool,
-};
 
 /// Identifies one connection to a relay. It is unique for the life of the process.
 pub type LinkId = u64;

@@ -8,6 +8,16 @@ use std::{
 
 use anyhow::{Context, bail};
 use tokio::sync::{mpsc, watch};
+use vpc_platform::packets::{
+    Deleted, ReadError,
+    inputs::Waker,
+    udp::{Path, ReceiveBatch, Socket},
+};
+use vpc_protocol::{
+    datagram::{HEADER_BYTES, Header, MAX_DATAGRAM_BYTES, Type},
+    frame,
+};
+use vpc_types::address::Index;
 
 use super::{
     Command, Counters, Device, DropReason, LinkId, Request, Udp,
@@ -16,18 +26,6 @@ use super::{
     output::Output,
     shards::{Handoff, Origin, Shards},
     uplinks::{Relaying, Uplinks},
-};
-use crate::{
-    platform::packets::{
-        Deleted, ReadError,
-        inputs::Waker,
-        udp::{Path, ReceiveBatch, Socket},
-    },
-    protocol::{
-        datagram::{HEADER_BYTES, Header, MAX_DATAGRAM_BYTES, Type},
-        frame,
-    },
-    types::address::Index,
 };
 
 const TICK: Duration = Duration::from_millis(250);

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::{agent::packets::Udp, protocol::path_monitor::Health, types::key::seed_of};
+use vpc_protocol::path_monitor::Health;
+use vpc_types::key::seed_of;
+
+use crate::packets::Udp;
 
 pub const CONNECTIONS: usize = 2;
 

@@ -7,19 +7,17 @@ use tokio::{
     task::{AbortHandle, JoinSet},
     time::Instant,
 };
+use vpc_protocol::control::RelayInfo;
+use vpc_runtime::retry::Backoff;
+use vpc_types::names::HostPort;
 
 use super::choice::{self, CONNECTIONS, Candidate};
 use crate::{
-    agent::{
-        dial::{self, Connection, JoinAttempt},
-        learned::Learned,
-        packets::LinkId,
-        relay_connection::RelayConnection,
-        underlay::Underlay,
-    },
-    protocol::control::RelayInfo,
-    runtime::retry::Backoff,
-    types::names::HostPort,
+    dial::{self, Connection, JoinAttempt},
+    learned::Learned,
+    packets::LinkId,
+    relay_connection::RelayConnection,
+    underlay::Underlay,
 };
 
 const RETRY: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::protocol::control::{Instance, Reason};
+use vpc_protocol::control::{Instance, Reason};
 
 /// After this long without a relay, the claim lapses, and a process that has taken the key meanwhile keeps it.
 const LAPSE: Duration = Duration::from_secs(60);

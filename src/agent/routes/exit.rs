@@ -3,15 +3,13 @@
 use std::collections::BTreeSet;
 
 use anyhow::{bail, ensure};
+use vpc_protocol::services::Router;
+use vpc_types::{
+    address::{Index, is_default},
+    names::MEMBER_SUBDOMAIN,
+};
 
 use super::{Offer, Routers};
-use crate::{
-    protocol::services::Router,
-    types::{
-        address::{Index, is_default},
-        names::MEMBER_SUBDOMAIN,
-    },
-};
 
 /// Remembers which exit node the name first matched. Members choose the first label of their own names, so another
 /// member with the same label must not get the traffic when that exit node is lost.
@@ -61,8 +59,9 @@ impl ExitChoice {
 
 #[cfg(test)]
 mod tests {
+    use vpc_types::address::testing::index;
+
     use super::{super::tests::router, *};
-    use crate::types::address::tests::index;
 
     fn routers(all: &[&[&str]]) -> Routers {
         let mut routers = Routers::default();

@@ -8,16 +8,14 @@ use std::{
 };
 
 use ipnet::IpNet;
+use vpc_platform::routes::{Origin, Route};
+use vpc_types::{
+    address::is_default,
+    scope::{EXIT_RESOLVERS, PRIVATE, is_private},
+    transport::Family,
+};
 
 use super::RouteOptions;
-use crate::{
-    platform::routes::{Origin, Route},
-    types::{
-        address::is_default,
-        scope::{EXIT_RESOLVERS, PRIVATE, is_private},
-        transport::Family,
-    },
-};
 
 /// Subnets that have lost their routers count towards this limit, and are forgotten when it is exceeded.
 const MAX_SUBNETS: usize = 16_384;

@@ -6,12 +6,11 @@ use std::{
     time::Duration,
 };
 
+use vpc_protocol::services as wire;
+use vpc_service_proxy::{Balancer, Catalog, Endpoint, Name, Port, Protocol, Service, Silent, Slice, SlicePort};
+
 use super::Services;
-use crate::{
-    agent::dns::Resolver,
-    protocol::services as wire,
-    service_proxy::{Balancer, Catalog, Endpoint, Name, Port, Protocol, Service, Silent, Slice, SlicePort},
-};
+use crate::dns::Resolver;
 
 pub struct Feed {
     resolver: Resolver,

@@ -7,12 +7,9 @@ use std::{
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
-
-use crate::{
-    platform::ports::{SocketOwners, User},
-    runtime::logging::LogOnce,
-    types::transport::Protocol,
-};
+use vpc_platform::ports::{SocketOwners, User};
+use vpc_runtime::logging::LogOnce;
+use vpc_types::transport::Protocol;
 
 pub enum Clients {
     /// The listener serves anybody who can reach it.

@@ -7,7 +7,7 @@ use tokio::io::AsyncWriteExt;
 use super::{
     destination::Destination, dialer::Dialer, inbound_ports::InboundPorts, local_server::Reach, metrics::Cause,
 };
-use crate::agent::listening::Servers;
+use crate::listening::Servers;
 
 #[derive(Clone)]
 pub struct Connector(pub(super) Arc<Dialer>);

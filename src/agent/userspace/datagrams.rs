@@ -13,6 +13,8 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
+use vpc_platform::packets::udp::{is_too_large, receive_from};
+use vpc_runtime::tasks::unless;
 
 use super::{
     listeners::{AFTER_ERROR, Target},
@@ -20,11 +22,7 @@ use super::{
     metrics::{Cause, ConnectionMetrics, Direction},
     stack::{Flow, Inbox, MAX_FLOWS},
 };
-use crate::{
-    agent::packets::DropReason,
-    platform::packets::udp::{is_too_large, receive_from},
-    runtime::tasks::unless,
-};
+use crate::packets::DropReason;
 
 const IDLE_LIMIT: Duration = Duration::from_secs(60);
 

@@ -6,6 +6,8 @@ use std::{
     net::{IpAddr, Ipv4Addr, SocketAddr},
 };
 
+use vpc_types::names::HostPort;
+
 use super::{
     flags::Protocol,
     metrics::{Cause, Direction, Failure},
@@ -13,15 +15,11 @@ use super::{
     own_addresses::{NextHop, OwnAddresses},
 };
 use crate::{
-    agent::{
-        dns::{
-            Resolver,
-            zone::{Found, Zone},
-        },
-        routes::map::{Decision, RouteMap},
+    dns::{
+        Resolver,
+        zone::{Found, Zone},
     },
-    service_proxy,
-    types::names::HostPort,
+    routes::map::{Decision, RouteMap},
 };
 
 const MAX_CANDIDATES: usize = 16;
@@ -114,7 +112,8 @@ fn pick(
     let Zone { services: Some(services), here, .. } = zone else { return None };
     let mut vips: Vec<_> = addresses.iter().map(IpAddr::to_canonical).filter(|vip| services.is_vip(*vip)).collect();
     vips.sort();
-    let protocol = if protocol == Protocol::Tcp { service_proxy::Protocol::Tcp } else { service_proxy::Protocol::Udp };
+    let protocol =
+        if protocol == Protocol::Tcp { vpc_service_proxy::Protocol::Tcp } else { vpc_service_proxy::Protocol::Udp };
     let picked = vips.iter().find_map(|vip| {
         let address = services.pick((*vip, port).into(), protocol, here)?;
         Some(Candidate {
@@ -214,7 +213,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::agent::userspace::own_addresses::tests::own_addresses;
+    use crate::userspace::own_addresses::tests::own_addresses;
 
     fn chosen(addresses: &[&str], own_addresses: Option<OwnAddresses>) -> Vec<Candidate> {
         choose(addresses.iter().map(|address| address.parse().unwrap()).collect(), 80, own_addresses)

@@ -3,17 +3,15 @@
 use std::{future::poll_fn, io, time::Duration};
 
 use tokio::{runtime::Runtime, task::yield_now, time::sleep};
+use vpc_platform::packets::{
+    ReadError,
+    coalesce::WriteBatch,
+    inputs::{Inputs, Ready},
+    udp::ReceiveBatch,
+};
 
 use super::stack::{Outbox, Stack};
-use crate::{
-    agent::packets::Device,
-    platform::packets::{
-        ReadError,
-        coalesce::WriteBatch,
-        inputs::{Inputs, Ready},
-        udp::ReceiveBatch,
-    },
-};
+use crate::packets::Device;
 
 pub struct StackDevice {
     stack: Stack,

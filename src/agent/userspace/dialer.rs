@@ -7,6 +7,7 @@ use tokio::{
     net::TcpStream,
     time::{Instant, sleep, sleep_until},
 };
+use vpc_runtime::tasks::unless;
 
 use super::{
     datagrams::End,
@@ -20,10 +21,7 @@ use super::{
     stack::Stack,
     stream::Stream,
 };
-use crate::{
-    agent::{dns::Resolver, listening::Suspects},
-    runtime::tasks::unless,
-};
+use crate::{dns::Resolver, listening::Suspects};
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A connection to a VIP picks another member at most this many times, if its member goes away before answering.

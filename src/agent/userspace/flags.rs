@@ -3,13 +3,13 @@
 use std::{collections::HashMap, str::FromStr};
 
 use anyhow::ensure;
-
-use super::local_server::Reach;
-pub use crate::command_line::ports::{Forward, Protocol};
-use crate::command_line::{
+pub use vpc_command_line::ports::{Forward, Protocol};
+use vpc_command_line::{
     flags::ListenAddr,
     ports::{Exposure, on_loopback},
 };
+
+use super::local_server::Reach;
 
 const PROXY_PORT: u16 = 1080;
 

@@ -2,6 +2,7 @@
 
 use futures::FutureExt;
 use hyper::{Request, header};
+use vpc_types::fuzz::{Target, texts};
 
 use super::{
     destination::Destination,
@@ -11,7 +12,6 @@ use super::{
         packet::{Ack, Datagram, Ends, Packet, Segment},
     },
 };
-use crate::fuzz_target::{Target, texts};
 
 pub const TARGETS: &[Target] = &[
     Target { name: "userspace_packet", check: packet, examples: packets },

@@ -3,9 +3,9 @@
 use std::{collections::HashSet, net::SocketAddr, sync::Arc};
 
 use parking_lot::Mutex;
+use vpc_platform::ports::{self, Backlog};
 
 use super::flags::Protocol;
-use crate::platform::ports::{self, Backlog};
 
 #[derive(Clone, Default)]
 pub struct InTransit(Arc<Mutex<State>>);

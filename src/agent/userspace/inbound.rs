@@ -7,6 +7,7 @@ use std::{
 };
 
 use tokio::time::timeout;
+use vpc_runtime::tasks::unless;
 
 use super::{
     datagrams::{self, End},
@@ -19,7 +20,6 @@ use super::{
     stack::{Arrival, Arrivals, Flow, PendingSyn},
     stream::{Stream, splice},
 };
-use crate::runtime::tasks::unless;
 
 pub async fn serve(mut arrivals: Arrivals, dialer: Arc<Dialer>) {
     while let Some(arrival) = arrivals.next().await {

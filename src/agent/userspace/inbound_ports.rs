@@ -6,9 +6,9 @@ use std::{
 };
 
 use tokio::sync::watch;
+use vpc_types::key::seed_of;
 
 use super::flags::{Exposed, Protocol};
-use crate::types::key::seed_of;
 
 /// A connection tries at most this many backends, which is about as many as fit into the connect timeout.
 const MAX_ATTEMPTS: usize = 32;

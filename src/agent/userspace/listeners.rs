@@ -14,6 +14,8 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
 };
+use vpc_runtime::logging::LogOnce;
+use vpc_types::transport;
 
 use super::{
     clients::{Clients, Kind},
@@ -26,7 +28,6 @@ use super::{
     socks,
     stream::{Stream, splice},
 };
-use crate::{runtime::logging::LogOnce, types::transport};
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);

@@ -6,11 +6,8 @@ use std::{
 };
 
 use tokio::net::{TcpSocket, TcpStream, UdpSocket};
-
-use crate::{
-    platform::{interfaces, packets::udp::receive_from, ports, socket_options},
-    types::transport::{Family, Protocol},
-};
+use vpc_platform::{interfaces, packets::udp::receive_from, ports, socket_options};
+use vpc_types::transport::{Family, Protocol};
 
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 

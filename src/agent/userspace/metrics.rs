@@ -3,8 +3,9 @@
 use std::io;
 
 use prometheus::{IntCounterVec, IntGauge, IntGaugeVec};
+use vpc_runtime::metrics::Metrics;
 
-use crate::{agent::packets::Drops, runtime::metrics::Metrics};
+use crate::packets::Drops;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Direction {

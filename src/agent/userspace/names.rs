@@ -8,16 +8,14 @@ use std::{
 };
 
 use tokio::{net::lookup_host, time::timeout};
+use vpc_platform::{dns::resolver, hosts_file};
 
 use super::{
     destination::Destination,
     dialer::Dialer,
     metrics::{Cause, Direction, Failure},
 };
-use crate::{
-    agent::dns::{Exchange, Resolver, Transport, read_framed, write_framed, zone::Servers},
-    platform::{dns::resolver, hosts_file},
-};
+use crate::dns::{Exchange, Resolver, Transport, read_framed, write_framed, zone::Servers};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
 

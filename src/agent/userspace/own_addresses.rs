@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::types::address::{Index, Ranges};
+use vpc_types::address::{Index, Ranges};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct OwnAddresses {
@@ -43,8 +43,9 @@ impl OwnAddresses {
 
 #[cfg(test)]
 pub mod tests {
+    use vpc_types::address::testing::{index, ranges};
+
     use super::*;
-    use crate::types::address::tests::{index, ranges};
 
     pub fn own_addresses(at: u32) -> OwnAddresses {
         OwnAddresses { ranges: ranges("198.19.0.0/16"), index: index(at) }

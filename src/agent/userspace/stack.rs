@@ -26,6 +26,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
+use vpc_platform::{packets::coalesce::WriteBatch, ports::Unfinished};
 
 use self::{
     fragments::Reassembly,
@@ -45,10 +46,7 @@ use super::{
     metrics::{Cause, ConnectionMetrics, Direction},
     own_addresses::OwnAddresses,
 };
-use crate::{
-    agent::packets::DropReason,
-    platform::{packets::coalesce::WriteBatch, ports::Unfinished},
-};
+use crate::packets::DropReason;
 
 /// Each direction has its own limit, so that members cannot use up the flows that local programs need.
 pub const MAX_FLOWS: usize = 2048;

@@ -2,20 +2,18 @@
 
 use k8s_openapi::{api::core::v1::Secret, jiff::Timestamp};
 use kube::{ResourceExt, api::ListParams};
-
-use super::{Check, Topic};
-use crate::{
-    api::tunnel_node::TunnelNode,
-    auth::{certificates, jwt, token::Token},
-    k8s::{
-        Cluster,
-        objects::Stored,
-        secrets::{
-            self, AUTHORITY, CA_CERT, MANAGED, Owner, RELAY_CERTIFICATE, TLS_CERT, TOKEN, WEBHOOK_CERTIFICATE,
-            XDS_CERTIFICATE,
-        },
+use vpc_api::tunnel_node::TunnelNode;
+use vpc_auth::{certificates, jwt, token::Token};
+use vpc_k8s::{
+    Cluster,
+    objects::Stored,
+    secrets::{
+        self, AUTHORITY, CA_CERT, MANAGED, Owner, RELAY_CERTIFICATE, TLS_CERT, TOKEN, WEBHOOK_CERTIFICATE,
+        XDS_CERTIFICATE,
     },
 };
+
+use super::{Check, Topic};
 
 const TOPIC: Topic = Topic("expiry");
 /// The warning period, in seconds. With the usual lifetimes, the manager renews certificates long before it starts.

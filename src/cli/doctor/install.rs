@@ -4,12 +4,10 @@ use futures::future::join_all;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition as Definition;
 use kube::ResourceExt;
 use serde_json::{Value, json};
+use vpc_api::{definitions, network::VPCNetwork};
+use vpc_k8s::{Cluster, objects::ApiError};
 
 use super::{Check, Topic};
-use crate::{
-    api::{definitions, network::VPCNetwork},
-    k8s::{Cluster, objects::ApiError},
-};
 
 const TOPIC: Topic = Topic("CRDs");
 const CURE: &str = "install or upgrade the chart, or run `kubectl apply -f crds/` from this release";

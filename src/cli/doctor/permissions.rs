@@ -11,13 +11,11 @@ use k8s_openapi::api::{
     },
     core::v1::ServiceAccount,
 };
+use vpc_command_line::output::list;
+use vpc_k8s::{Cluster, objects::Result, secrets::RELAY_CERTIFICATE};
 
 use super::{Check, Topic};
-use crate::{
-    cli::session::MANAGER,
-    command_line::output::list,
-    k8s::{Cluster, objects::Result, secrets::RELAY_CERTIFICATE},
-};
+use crate::session::MANAGER;
 
 const TOPIC: Topic = Topic("permissions");
 const RELAY: &str = "vpc-relay";

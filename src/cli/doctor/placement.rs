@@ -4,13 +4,11 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::api::core::v1::{Node, NodeSelectorRequirement, NodeSelectorTerm, Pod, PodSpec, Taint, Toleration};
 use kube::ResourceExt;
+use vpc_api::selector::{Requirement, Selector};
+use vpc_command_line::output::{count, list};
+use vpc_types::labels::{self, Labels};
 
 use super::{Check, Topic};
-use crate::{
-    api::selector::{Requirement, Selector},
-    command_line::output::{count, list},
-    types::labels::{self, Labels},
-};
 
 /// Returns `None` if fewer than two replicas are scheduled.
 pub fn check(topic: Topic, role: &str, pods: &[&Pod], nodes: &[Node]) -> Option<Check> {
@@ -89,7 +87,7 @@ mod tests {
     use serde_json::{Value, from_value, json};
 
     use super::*;
-    use crate::cli::doctor::Outcome::{self, *};
+    use crate::doctor::Outcome::{self, *};
 
     /// Returns the outcome for pods on the `placed` nodes, when there is also a node `b` with `changes` applied.
     fn outcome(placed: &[&str], pod_spec: Value, changes: Value) -> Option<Outcome> {

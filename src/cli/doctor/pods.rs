@@ -7,20 +7,18 @@ use k8s_openapi::api::{
     core::v1::{Node, Pod},
 };
 use kube::{Resource, ResourceExt, api::ListParams, core::NamespaceResourceScope};
+use vpc_api::{
+    condition::{self, Condition, Conditioned, REACHABLE_FROM_PODS, RECONCILED},
+    service::VPCService,
+};
+use vpc_command_line::output::{count, list};
+use vpc_k8s::{
+    Cluster,
+    objects::{Kind, Result},
+};
 
 use super::{Check, Topic, placement};
-use crate::{
-    api::{
-        condition::{self, Condition, Conditioned, REACHABLE_FROM_PODS, RECONCILED},
-        service::VPCService,
-    },
-    cli::{member::MemberSummary, snapshot::Snapshot},
-    command_line::output::{count, list},
-    k8s::{
-        Cluster,
-        objects::{Kind, Result},
-    },
-};
+use crate::{member::MemberSummary, snapshot::Snapshot};
 
 const TOPIC: Topic = Topic("pods");
 const OURS: &str = "app.kubernetes.io/name=vpc-operator";

@@ -15,26 +15,24 @@ use tokio::{
     net::UdpSocket,
     time::{Instant, timeout},
 };
+use vpc_api::{
+    condition::{self, Conditioned, LINKED},
+    relay::Relay,
+};
+use vpc_auth::{random_bytes, tls};
+use vpc_command_line::output::{list, millis};
+use vpc_k8s::{
+    Cluster,
+    secrets::{self, CA_CERT, TRUST},
+};
+use vpc_protocol::datagram::{ECHO_BYTES, HEADER_BYTES, Header, Type};
+use vpc_transport::connect::{self, Failure};
+use vpc_types::address::Index;
 
 use super::{Check, Topic};
 use crate::{
-    api::{
-        condition::{self, Conditioned, LINKED},
-        relay::Relay,
-    },
-    auth::{random_bytes, tls},
-    cli::{
-        problem::{Health, Problem},
-        snapshot::Snapshot,
-    },
-    command_line::output::{list, millis},
-    k8s::{
-        Cluster,
-        secrets::{self, CA_CERT, TRUST},
-    },
-    protocol::datagram::{ECHO_BYTES, HEADER_BYTES, Header, Type},
-    transport::connect::{self, Failure},
-    types::address::Index,
+    problem::{Health, Problem},
+    snapshot::Snapshot,
 };
 
 pub const TOPIC: Topic = Topic("relays");

@@ -1,14 +1,14 @@
 //! Checks the status conditions of networks, services and Proxies. It does no I/O.
 
 use kube::ResourceExt;
+use vpc_api::condition::{
+    self, Conditioned, FIELDS_IGNORED, NO_GATEWAY, NOT_LISTENING, NOT_ON_NETWORK, PARTLY_LISTENING,
+};
+use vpc_command_line::output::count;
+use vpc_k8s::objects::Kind;
 
 use super::{Check, Outcome, Topic};
-use crate::{
-    api::condition::{self, Conditioned, FIELDS_IGNORED, NO_GATEWAY, NOT_LISTENING, NOT_ON_NETWORK, PARTLY_LISTENING},
-    cli::{liveness::Liveness, problem::Health, snapshot::Snapshot},
-    command_line::output::count,
-    k8s::objects::Kind,
-};
+use crate::{liveness::Liveness, problem::Health, snapshot::Snapshot};
 
 const TOPIC: Topic = Topic("resources");
 /// These reasons are only warnings, because they may be temporary or intended (as for a workload scaled to zero).

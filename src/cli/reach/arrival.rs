@@ -4,22 +4,20 @@ use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use kube::ResourceExt;
+use vpc_api::{
+    condition::{self, Conditioned, LISTENING, NOT_LISTENING},
+    network::VPCNetwork,
+    service::VPCService,
+};
+use vpc_command_line::output::{count, list};
+use vpc_protocol::access::{protocol_name, protocol_number};
+use vpc_types::{address::is_default, scope::covers};
 
 use super::target::{Destination, Target};
 use crate::{
-    api::{
-        condition::{self, Conditioned, LISTENING, NOT_LISTENING},
-        network::VPCNetwork,
-        service::VPCService,
-    },
-    cli::{
-        member::{MemberSummary, RELAY_DOWN},
-        problem::Problem,
-        snapshot::Snapshot,
-    },
-    command_line::output::{count, list},
-    protocol::access::{protocol_name, protocol_number},
-    types::{address::is_default, scope::covers},
+    member::{MemberSummary, RELAY_DOWN},
+    problem::Problem,
+    snapshot::Snapshot,
 };
 
 /// Limits the endpoints that are probed when a service is not reached through its virtual IPs.

@@ -4,18 +4,16 @@ use std::net::IpAddr;
 
 use kube::ResourceExt;
 use serde::Serialize;
-
-use crate::{
-    api::{
-        policy::{Source, VPCPolicy},
-        selector::Selector,
-    },
-    cli::{member::MemberSummary, problem::Problem, snapshot::Snapshot, terms::terms},
-    command_line::output::list,
-    policy::{self, PolicySet},
-    protocol::access::{ICMP, PortRange, Rule, protocol_name},
-    types::labels::AGENT_NAME,
+use vpc_api::{
+    policy::{Source, VPCPolicy},
+    selector::Selector,
 };
+use vpc_command_line::output::list;
+use vpc_policy::PolicySet;
+use vpc_protocol::access::{ICMP, PortRange, Rule, protocol_name};
+use vpc_types::labels::AGENT_NAME;
+
+use crate::{member::MemberSummary, problem::Problem, snapshot::Snapshot, terms::terms};
 
 /// These limits are needed because a network may have thousands of policies, and a service thousands of endpoints.
 const MAX_MISSES: usize = 8;
@@ -52,7 +50,7 @@ impl Attempt<'_> {
     fn miss(&self, snapshot: &Snapshot, policy: &VPCPolicy) -> Option<(usize, Problem)> {
         let is_source = |member: &MemberSummary| {
             let labels = member.tunnels[0].policy_labels();
-            policy.spec.from.iter().any(|source| policy::selects(&source.selector, &labels))
+            policy.spec.from.iter().any(|source| vpc_policy::selects(&source.selector, &labels))
         };
         // This copy of the policy allows every source, so only the target and the port are left to match.
         let mut opened = policy.clone();

@@ -8,13 +8,11 @@ use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
+use vpc_api::tunnel::Tunnel;
+use vpc_k8s::{Cluster, random_suffix};
+use vpc_types::probe::{self, ANNOTATION_PREFIX, BUSY, CONNECTED, NOT_ROUTED, ProbeResult, REFUSED, TIMED_OUT};
 
-use crate::{
-    api::tunnel::Tunnel,
-    cli::{member::MemberSummary, snapshot::Snapshot},
-    k8s::{Cluster, random_suffix},
-    types::probe::{self, ANNOTATION_PREFIX, BUSY, CONNECTED, NOT_ROUTED, ProbeResult, REFUSED, TIMED_OUT},
-};
+use crate::{member::MemberSummary, snapshot::Snapshot};
 
 /// This must exceed the agent's own timeout, which is 4 s for each of two addresses.
 const PATIENCE: Duration = Duration::from_secs(15);

@@ -3,21 +3,19 @@
 use anyhow::{Context, bail};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use vpc_api::{
+    condition::{self, Conditioned, PUBLISHED, REACHABLE_FROM_PODS},
+    service::VPCService,
+};
+use vpc_k8s::Cluster;
+use vpc_types::{
+    credential::SERVICE_ACCOUNT,
+    labels,
+    names::{POD_SUBDOMAIN, is_dns_label, is_dns_name},
+};
 
 use super::target::find_member;
-use crate::{
-    api::{
-        condition::{self, Conditioned, PUBLISHED, REACHABLE_FROM_PODS},
-        service::VPCService,
-    },
-    cli::{member::MemberSummary, problem::Problem, snapshot::Snapshot},
-    k8s::Cluster,
-    types::{
-        credential::SERVICE_ACCOUNT,
-        labels,
-        names::{POD_SUBDOMAIN, is_dns_label, is_dns_name},
-    },
-};
+use crate::{member::MemberSummary, problem::Problem, snapshot::Snapshot};
 
 pub enum Source<'a> {
     Member(&'a MemberSummary),

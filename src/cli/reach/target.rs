@@ -4,13 +4,11 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use anyhow::{Context, bail};
 use kube::ResourceExt;
+use vpc_api::service::VPCService;
+use vpc_command_line::output::list;
+use vpc_protocol::access::{ICMP, protocol_name, protocol_number};
 
-use crate::{
-    api::service::VPCService,
-    cli::{member::MemberSummary, snapshot::Snapshot},
-    command_line::output::list,
-    protocol::access::{ICMP, protocol_name, protocol_number},
-};
+use crate::{member::MemberSummary, snapshot::Snapshot};
 
 const DEFAULT_ZONE: &str = "vpc.internal";
 const MAX_SUGGESTIONS: usize = 8;

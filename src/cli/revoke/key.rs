@@ -7,22 +7,20 @@ use anyhow::{Context, bail};
 use kube::ResourceExt;
 use serde::Serialize;
 use serde_json::json;
+use vpc_api::{
+    claim::{AddressClaim, MEMBER_HOLDER},
+    common::SecretRef,
+    network::VPCNetwork,
+    tunnel::Tunnel,
+    tunnel_node::{TunnelNode, node_of_credential},
+};
+use vpc_command_line::output::{Line, Mark, Report, list};
+use vpc_k8s::objects::{Kind, Readable};
+use vpc_types::{labels, names::POD_SUBDOMAIN};
 
 use crate::{
-    api::{
-        claim::{AddressClaim, MEMBER_HOLDER},
-        common::SecretRef,
-        network::VPCNetwork,
-        tunnel::Tunnel,
-        tunnel_node::{TunnelNode, node_of_credential},
-    },
-    cli::{
-        member::{MemberSummary, members},
-        session::{Session, await_manager},
-    },
-    command_line::output::{Line, Mark, Report, list},
-    k8s::objects::{Kind, Readable},
-    types::{labels, names::POD_SUBDOMAIN},
+    member::{MemberSummary, members},
+    session::{Session, await_manager},
 };
 
 const MAX_CANDIDATES: usize = 8;
@@ -204,7 +202,7 @@ mod tests {
     use serde_json::from_value;
 
     use super::*;
-    use crate::cli::snapshot::tests::object;
+    use crate::snapshot::tests::object;
 
     #[test]
     fn a_word_means_one_key_or_is_refused_with_the_candidates() {

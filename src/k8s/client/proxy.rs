@@ -5,8 +5,7 @@ use std::{fmt, net::IpAddr};
 use anyhow::{Context, bail};
 use hyper::Uri;
 use percent_encoding::percent_decode_str;
-
-use crate::command_line::no_proxy::{self, split_port, unbracketed};
+use vpc_command_line::no_proxy::{self, split_port, unbracketed};
 
 /// An HTTP or SOCKS5 proxy. Its `Display` output omits the credential.
 pub struct Proxy {

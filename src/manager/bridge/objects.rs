@@ -5,8 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use k8s_openapi::api::core::v1 as core;
 use kube::{Resource, api::ObjectMeta};
 use serde::{Deserialize, Serialize};
-
-use crate::api::bridge::READINESS_GATE;
+use vpc_api::bridge::READINESS_GATE;
 
 #[derive(Clone, Debug, Deserialize, Serialize, Resource)]
 #[resource(inherit = core::Pod)]

@@ -13,16 +13,14 @@ use k8s_openapi::{
     apimachinery::pkg::util::intstr::IntOrString,
 };
 use kube::ResourceExt;
+use vpc_api::{
+    bridge::{ServiceRef, TargetRef},
+    condition::Problem,
+};
+use vpc_k8s::slices::standing_of;
+use vpc_types::{address::base_address, transport::Family};
 
 use super::objects::{Node, Pod, Readiness};
-use crate::{
-    api::{
-        bridge::{ServiceRef, TargetRef},
-        condition::Problem,
-    },
-    k8s::slices::standing_of,
-    types::{address::base_address, transport::Family},
-};
 
 const EXCLUDING_LABELS: [&str; 3] = [
     "node-role.kubernetes.io/master",

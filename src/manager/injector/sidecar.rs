@@ -2,22 +2,20 @@
 
 use anyhow::{Context, bail, ensure};
 use serde_json::{Value, json};
+use vpc_command_line::{
+    ports::{Exposure, Forward},
+    state_home,
+};
+use vpc_protocol::control::AUDIENCE;
+use vpc_types::{
+    address::parse_route,
+    labels,
+    names::{parse_dns_label, parse_dns_name},
+};
 
 use super::{
     pod::{annotation, containers, items, list},
     resources::{self, Setting},
-};
-use crate::{
-    command_line::{
-        ports::{Exposure, Forward},
-        state_home,
-    },
-    protocol::control::AUDIENCE,
-    types::{
-        address::parse_route,
-        labels,
-        names::{parse_dns_label, parse_dns_name},
-    },
 };
 
 const MODE: &str = "vpc.apoxy.dev/mode";

@@ -10,16 +10,14 @@ use k8s_openapi::{
 use kube::Resource;
 use serde_json::json;
 use tokio::sync::Notify;
-
-use crate::{
-    k8s::{
-        cache::Cache,
-        objects::{ApiError, Readable},
-        secrets::WEBHOOK_CERTIFICATE,
-    },
-    manager::authority,
-    runtime::{admin::Readiness, logging::LogOnce, retry::Backoff},
+use vpc_k8s::{
+    cache::Cache,
+    objects::{ApiError, Readable},
+    secrets::WEBHOOK_CERTIFICATE,
 };
+use vpc_runtime::{admin::Readiness, logging::LogOnce, retry::Backoff};
+
+use crate::authority;
 
 pub const CONFIGURATION: &str = "vpc-sidecar";
 pub const TOPIC: &str = "the webhook's certificate";

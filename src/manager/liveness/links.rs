@@ -1,6 +1,6 @@
 //! Computes a Relay's `Linked` condition. It does no I/O.
 
-use crate::api::{
+use vpc_api::{
     condition::{Condition, LINKED, RELAY_UNREACHABLE},
     relay::Relay,
 };

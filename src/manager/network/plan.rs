@@ -1,15 +1,12 @@
 //! Computes a VPCNetwork's status from what has been provisioned for it. It does no I/O.
 
 use kube::ResourceExt;
-
-use crate::{
-    api::{
-        condition::{self, Condition, IPV4_AVAILABLE, READY},
-        network::{Credentials, VPCNetwork, VPCNetworkStatus},
-    },
-    protocol::control::{PEER_REMOVAL, POLICY},
-    types::address::NetworkPrefix,
+use vpc_api::{
+    condition::{self, Condition, IPV4_AVAILABLE, READY},
+    network::{Credentials, VPCNetwork, VPCNetworkStatus},
 };
+use vpc_protocol::control::{PEER_REMOVAL, POLICY};
+use vpc_types::address::NetworkPrefix;
 
 pub struct Facts {
     pub prefix: Result<NetworkPrefix, Problem>,

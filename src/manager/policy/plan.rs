@@ -1,22 +1,18 @@
 //! Computes a VPCPolicy's conditions. It does no I/O.
 
 use kube::ResourceExt;
-
-use crate::{
-    api::{
-        condition::{Condition, LABELS_TRUSTED, MATCHED, Problem, READY, RESOLVED_REFS},
-        network::VPCNetwork,
-        policy::{Target, VPCPolicy},
-        selector::Selector,
-        service::VPCService,
-        tunnel::Tunnel,
-        tunnel_node::TunnelNode,
-    },
-    policy,
-    types::{
-        address::parse_route,
-        labels::{self, Labels},
-    },
+use vpc_api::{
+    condition::{Condition, LABELS_TRUSTED, MATCHED, Problem, READY, RESOLVED_REFS},
+    network::VPCNetwork,
+    policy::{Target, VPCPolicy},
+    selector::Selector,
+    service::VPCService,
+    tunnel::Tunnel,
+    tunnel_node::TunnelNode,
+};
+use vpc_types::{
+    address::parse_route,
+    labels::{self, Labels},
 };
 
 /// The policy's network and the objects that belong to it.
@@ -31,7 +27,7 @@ pub fn conditions(policy: &VPCPolicy, facts: &Facts) -> Vec<Condition> {
     let name = policy.network();
     let missing = facts.network.is_none().then(|| ("NetworkNotFound", format!("VPCNetwork {name} does not exist")));
     let invalid =
-        policy::check(&policy.spec).err().map(|error| ("InvalidPolicy", format!("it allows nothing: {error:#}")));
+        vpc_policy::check(&policy.spec).err().map(|error| ("InvalidPolicy", format!("it allows nothing: {error:#}")));
     let open = facts.network.filter(|network| !network.is_closed()).map(|_| {
         (
             "NetworkOpen",
@@ -64,7 +60,7 @@ fn unresolved(place: usize, target: &Target, network: &str, facts: &Facts) -> Op
         return Some(("ServiceNotFound", format!("to[{place}]: VPCNetwork {network} has no VPCService {name}")));
     };
     let ports = service.ports();
-    let is_unknown = |listed| !ports.iter().any(|port| policy::lists(listed, port));
+    let is_unknown = |listed| !ports.iter().any(|port| vpc_policy::lists(listed, port));
     let unknown = target.ports.iter().position(is_unknown).filter(|_| !ports.is_empty())?;
     Some((
         "PortNotFound",
@@ -77,7 +73,7 @@ fn unmatched(policy: &VPCPolicy, facts: &Facts) -> Option<Problem> {
     let selects = |selector: &Selector| {
         // This cheap filter avoids copying the labels of most Tunnels.
         let mut candidates = facts.tunnels.iter().filter(|tunnel| selector.matches(tunnel.labels()));
-        candidates.any(|tunnel| policy::selects(selector, &tunnel.policy_labels()))
+        candidates.any(|tunnel| vpc_policy::selects(selector, &tunnel.policy_labels()))
     };
     let routes = || {
         facts.tunnels.iter().filter_map(|tunnel| tunnel.status.as_ref()).flat_map(|status| &status.advertised_routes)
@@ -89,7 +85,7 @@ fn unmatched(policy: &VPCPolicy, facts: &Facts) -> Option<Problem> {
             service.spec.selector.as_ref().is_some_and(|selector| !selector.is_empty() && selects(selector))
         }
         (.., Some(cidr)) => parse_route(cidr).is_ok_and(|cidr| {
-            routes().filter_map(|route| route.parse().ok()).any(|route| policy::applies_to(cidr, route))
+            routes().filter_map(|route| route.parse().ok()).any(|route| vpc_policy::applies_to(cidr, route))
         }),
         _ => false,
     };
@@ -105,7 +101,7 @@ fn untrusted(policy: &VPCPolicy, facts: &Facts) -> Option<Problem> {
     let of_services = policy.spec.to.iter().filter_map(|target| service_of(target, facts)?.spec.selector.as_ref());
     let of_targets = policy.spec.to.iter().filter_map(|target| target.selector.as_ref());
     let selectors = policy.spec.from.iter().map(|source| &source.selector).chain(of_targets).chain(of_services);
-    let mut keys = selectors.filter(|selector| !is_pinned(selector)).flat_map(policy::keys_of);
+    let mut keys = selectors.filter(|selector| !is_pinned(selector)).flat_map(vpc_policy::keys_of);
     keys.find_map(|key| who_chooses(key, network, &facts.tunnel_nodes))
 }
 

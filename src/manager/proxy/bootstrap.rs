@@ -2,14 +2,12 @@
 
 use kube::ResourceExt;
 use serde_json::{Value, json};
+use vpc_api::proxy::{Proxy, Shutdown};
+use vpc_auth::{certificates::XDS_NAME, token::Token};
+use vpc_command_line::flags::parse_duration;
+use vpc_types::names::HostPort;
 
-use crate::{
-    api::proxy::{Proxy, Shutdown},
-    auth::{certificates::XDS_NAME, token::Token},
-    command_line::flags::parse_duration,
-    manager::xds::UNNAMED,
-    types::names::HostPort,
-};
+use crate::xds::UNNAMED;
 
 /// The allowed paths of Envoy's admin interface. `/config_dump` is omitted, because it would show the token to every
 /// local user.

@@ -1,13 +1,12 @@
 //! Computes a Proxy's status. It does no I/O.
 
-use crate::{
-    api::{
-        condition::{self, CONFIG_ACCEPTED, Condition, Conditioned, NOT_ON_NETWORK, ON_NETWORK, READY, RESOLVED_REFS},
-        network::Credentials,
-        proxy::{EXTERNAL_IP, INTERNAL_IP, Proxy, ProxyStatus, Replica},
-    },
-    manager::tls_secrets::Unusable,
+use vpc_api::{
+    condition::{self, CONFIG_ACCEPTED, Condition, Conditioned, NOT_ON_NETWORK, ON_NETWORK, READY, RESOLVED_REFS},
+    network::Credentials,
+    proxy::{EXTERNAL_IP, INTERNAL_IP, Proxy, ProxyStatus, Replica},
 };
+
+use crate::tls_secrets::Unusable;
 
 pub struct Facts {
     pub credentials: Option<Credentials>,

@@ -10,6 +10,18 @@ use k8s_openapi::api::{
     discovery::v1::{EndpointPort, EndpointSlice},
 };
 use kube::{Resource, ResourceExt};
+use vpc_api::{
+    bridge::ServiceRef,
+    service::{Endpoint, Port, VPCService},
+};
+use vpc_k8s::{
+    backends::{self, GatewayPort},
+    index::Key,
+    objects::{Readable, Stored},
+    slices,
+};
+use vpc_protocol::control::MemberState;
+use vpc_types::{credential::SERVICE_ACCOUNT, key::seed_of, transport::Family};
 
 use super::{
     members::{self, ServiceMember},
@@ -17,25 +29,11 @@ use super::{
     slicing::{self, Group, Wanted},
 };
 use crate::{
-    api::{
-        bridge::ServiceRef,
-        service::{Endpoint, Port, VPCService},
+    bridge::{
+        self, Bridge,
+        resolve::{Backend, Resolution},
     },
-    k8s::{
-        backends::{self, GatewayPort},
-        index::Key,
-        objects::{Readable, Stored},
-        slices,
-    },
-    manager::{
-        bridge::{
-            self, Bridge,
-            resolve::{Backend, Resolution},
-        },
-        caches::Caches,
-    },
-    protocol::control::MemberState,
-    types::{credential::SERVICE_ACCOUNT, key::seed_of, transport::Family},
+    caches::Caches,
 };
 
 const GATEWAY_PORTS: RangeInclusive<u16> = 1024..=u16::MAX;

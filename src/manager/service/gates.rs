@@ -12,20 +12,18 @@ use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::ResourceExt;
 use serde_json::{Value, json};
 use tokio::sync::Notify;
+use vpc_api::{bridge::READINESS_GATE, condition, service::VPCService};
+use vpc_k8s::{
+    backends, cache_task,
+    index::Key,
+    objects::{Readable, Result, key_of},
+};
+use vpc_types::labels;
 
 use super::bridged;
 use crate::{
-    api::{bridge::READINESS_GATE, condition, service::VPCService},
-    k8s::{
-        backends, cache_task,
-        index::Key,
-        objects::{Readable, Result, key_of},
-    },
-    manager::{
-        bridge::{Bridge, objects::Pod, resolve},
-        caches::Caches,
-    },
-    types::labels,
+    bridge::{Bridge, objects::Pod, resolve},
+    caches::Caches,
 };
 
 const PAUSE: Duration = Duration::from_millis(50);

@@ -1,10 +1,11 @@
 //! Computes a VPCService's `Listening` condition from its members' reports of closed ports. It does no I/O.
 
-use super::members::ServiceMember;
-use crate::api::{
+use vpc_api::{
     condition::{Condition, LISTENING, NOT_LISTENING, PARTLY_LISTENING},
     service::ResolvedPort,
 };
+
+use super::members::ServiceMember;
 
 /// Returns the condition, or `None` if the service has no ports or no ready endpoints. `backends` is the number of
 /// backends of a service with a `serviceRef`.
@@ -43,9 +44,11 @@ pub fn condition(ports: &[ResolvedPort], members: &[ServiceMember], backends: Op
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, from_value, json};
+    use vpc_api::tunnel::Tunnel;
+    use vpc_protocol::control::MemberState;
 
     use super::*;
-    use crate::{api::tunnel::Tunnel, manager::service::members::members, protocol::control::MemberState};
+    use crate::service::members::members;
 
     /// Returns the condition for a service with one member for each Tunnel status.
     fn judged(statuses: &[Value], backends: Option<usize>) -> Option<Condition> {

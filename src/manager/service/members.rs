@@ -4,18 +4,16 @@ use std::collections::{BTreeMap, HashMap, hash_map::Entry};
 
 use k8s_openapi::api::discovery::v1::{EndpointHints, EndpointPort, ForNode, ForZone};
 use kube::{Resource, ResourceExt};
+use vpc_api::{
+    common::NameRef,
+    service::{Endpoint, ResolvedPort, VPCService},
+    tunnel::{PodRef, Tunnel},
+};
+use vpc_k8s::slices;
+use vpc_protocol::control::MemberState;
+use vpc_types::{address::base_address, closed_port::ClosedPort, labels, names::is_dns_name, transport::Family};
 
 use super::slicing::{self, Group, Wanted};
-use crate::{
-    api::{
-        common::NameRef,
-        service::{Endpoint, ResolvedPort, VPCService},
-        tunnel::{PodRef, Tunnel},
-    },
-    k8s::slices,
-    protocol::control::MemberState,
-    types::{address::base_address, closed_port::ClosedPort, labels, names::is_dns_name, transport::Family},
-};
 
 pub type PodState<'a> = &'a (dyn Fn(&PodRef) -> MemberState + Sync);
 

@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use kube::ResourceExt;
-
-use super::{listening, members::ServiceMember};
-use crate::api::{
+use vpc_api::{
     condition::{self, Condition, FIELDS_IGNORED, NO_GATEWAY, Problem, READY, RECONCILED},
     service::{Endpoint, MAX_LISTED_ENDPOINTS, ResolvedPort, VPCService, VPCServiceStatus},
 };
+
+use super::{listening, members::ServiceMember};
 
 /// The delay between status writes, per listed endpoint. A write costs the API server about 0.06 ms per endpoint, so
 /// this limits one service to 3% of a core.
@@ -146,11 +146,12 @@ pub fn selector_problem(service: &VPCService) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use serde_json::{Value, from_value, json};
+    use vpc_api::tunnel::Tunnel;
+    use vpc_protocol::control::MemberState;
+    use vpc_types::labels;
 
     use super::*;
-    use crate::{
-        api::tunnel::Tunnel, manager::service::members::members, protocol::control::MemberState, types::labels,
-    };
+    use crate::service::members::members;
 
     fn service(name: &str, created: &str, status: Value) -> VPCService {
         let spec =

@@ -6,6 +6,20 @@ use k8s_openapi::{
 };
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde_json::json;
+use vpc_api::{
+    bridge::{Publish, check_opt_in},
+    condition::{Condition, PUBLISHED, Problem},
+    network::VPCNetwork,
+    service::{ResolvedPort, VPCService},
+};
+use vpc_k8s::{
+    discovery::{KUBERNETES_CONTROLLERS, MANAGED_BY, PROXY_NAME, SERVICE_NAME},
+    index::Key,
+    objects::{ApiError, Only, Readable, Result, key_of, named},
+    secrets::MANAGED,
+    slices,
+};
+use vpc_types::{address::overlaps, labels, names::shorten};
 
 use super::{
     members::{self, ServiceMember},
@@ -13,24 +27,8 @@ use super::{
     write_slices,
 };
 use crate::{
-    api::{
-        bridge::{Publish, check_opt_in},
-        condition::{Condition, PUBLISHED, Problem},
-        network::VPCNetwork,
-        service::{ResolvedPort, VPCService},
-    },
-    k8s::{
-        discovery::{KUBERNETES_CONTROLLERS, MANAGED_BY, PROXY_NAME, SERVICE_NAME},
-        index::Key,
-        objects::{ApiError, Only, Readable, Result, key_of, named},
-        secrets::MANAGED,
-        slices,
-    },
-    manager::{
-        bridge::{self, Bridge, PUBLISHER},
-        caches::Caches,
-    },
-    types::{address::overlaps, labels, names::shorten},
+    bridge::{self, Bridge, PUBLISHER},
+    caches::Caches,
 };
 
 pub const REFUSED: &str = "Refused";

@@ -7,16 +7,13 @@ use k8s_openapi::{
     apimachinery::pkg::apis::meta::v1::OwnerReference,
 };
 use kube::ResourceExt;
-
-use crate::{
-    k8s::{
-        discovery::{PROXY_NAME, SERVICE_NAME},
-        slices::{self, MAX_ENDPOINTS},
-    },
-    types::{
-        labels::{self, Labels},
-        transport::Family,
-    },
+use vpc_k8s::{
+    discovery::{PROXY_NAME, SERVICE_NAME},
+    slices::{self, MAX_ENDPOINTS},
+};
+use vpc_types::{
+    labels::{self, Labels},
+    transport::Family,
 };
 
 pub enum Write<'a> {
@@ -126,7 +123,7 @@ mod tests {
             match write {
                 Write::Create(slice) => {
                     slices.push(slice.clone());
-                    slices.last_mut().unwrap().metadata.name = Some(crate::k8s::random_suffix());
+                    slices.last_mut().unwrap().metadata.name = Some(vpc_k8s::random_suffix());
                 }
                 Write::Replace(slice) => {
                     *slices.iter_mut().find(|s| s.name_any() == slice.name_any()).unwrap() = slice.clone()

@@ -4,27 +4,25 @@ use std::sync::Arc;
 
 use k8s_openapi::api::discovery::v1::EndpointSlice;
 use kube::{Resource, ResourceExt};
+use vpc_api::{
+    claim::{AddressClaim, SERVICE_HOLDER},
+    network::VPCNetwork,
+    service::VPCService,
+    tunnel::Tunnel,
+};
+use vpc_k8s::{
+    cache::Subscription,
+    controller::{Queue, Reconciler},
+    index::{Change, Key},
+    objects::{Kind, Readable, Stored, key_of},
+    slices,
+};
+use vpc_types::labels;
 
 use super::ServiceReconciler;
 use crate::{
-    api::{
-        claim::{AddressClaim, SERVICE_HOLDER},
-        network::VPCNetwork,
-        service::VPCService,
-        tunnel::Tunnel,
-    },
-    k8s::{
-        cache::Subscription,
-        controller::{Queue, Reconciler},
-        index::{Change, Key},
-        objects::{Kind, Readable, Stored, key_of},
-        slices,
-    },
-    manager::{
-        bridge::{self, Bridge},
-        caches::hostname_key,
-    },
-    types::labels,
+    bridge::{self, Bridge},
+    caches::hostname_key,
 };
 
 impl ServiceReconciler {

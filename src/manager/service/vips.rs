@@ -6,20 +6,17 @@
 use std::net::IpAddr;
 
 use kube::ResourceExt;
-
-use crate::{
-    api::{
-        claim::{AddressClaim, Holder},
-        service::VPCService,
-    },
-    k8s::{
-        claims::{Claims, is_held_by},
-        objects::Result,
-    },
-    types::{
-        address::{Index, Ranges, rotated},
-        key::seed_of,
-    },
+use vpc_api::{
+    claim::{AddressClaim, Holder},
+    service::VPCService,
+};
+use vpc_k8s::{
+    claims::{Claims, is_held_by},
+    objects::Result,
+};
+use vpc_types::{
+    address::{Index, Ranges, rotated},
+    key::seed_of,
 };
 
 /// Returns the service's virtual IPs, or none if the network is full. It prefers the indexes in the status, then those

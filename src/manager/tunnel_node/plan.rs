@@ -6,17 +6,14 @@ use std::{
 };
 
 use kube::ResourceExt;
-
-use crate::{
-    api::{
-        condition::{self, CONNECTED, Condition, Conditioned, FIELDS_IGNORED, READY},
-        network::Credentials,
-        tunnel::Tunnel,
-        tunnel_node::{Agent, MAX_LISTED_AGENTS, TunnelNode, TunnelNodeStatus},
-    },
-    command_line::flags::parse_duration,
-    types::{address::base_address, labels},
+use vpc_api::{
+    condition::{self, CONNECTED, Condition, Conditioned, FIELDS_IGNORED, READY},
+    network::Credentials,
+    tunnel::Tunnel,
+    tunnel_node::{Agent, MAX_LISTED_AGENTS, TunnelNode, TunnelNodeStatus},
 };
+use vpc_command_line::flags::parse_duration;
+use vpc_types::{address::base_address, labels};
 
 const NEVER_CONNECTED: &str = "NeverConnected";
 

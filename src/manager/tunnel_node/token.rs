@@ -4,24 +4,22 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
+use vpc_api::{
+    claim::AddressClaim,
+    network::Credentials,
+    tunnel_node::{Enrolments, TunnelNode, credential_prefix},
+};
+use vpc_auth::{jwt::Claims, token::Token};
+use vpc_k8s::{
+    claims::Claims as AddressClaims,
+    index::Key,
+    objects::{ApiError, Readable, Result, Stored},
+    secrets::{self, CREDENTIAL_ID, SIGNING_KEYS},
+};
 
 use crate::{
-    api::{
-        claim::AddressClaim,
-        network::Credentials,
-        tunnel_node::{Enrolments, TunnelNode, credential_prefix},
-    },
-    auth::{jwt::Claims, token::Token},
-    k8s::{
-        claims::Claims as AddressClaims,
-        index::Key,
-        objects::{ApiError, Readable, Result, Stored},
-        secrets::{self, CREDENTIAL_ID, SIGNING_KEYS},
-    },
-    manager::{
-        Context, authority,
-        credential::{Credential, token_in},
-    },
+    Context, authority,
+    credential::{Credential, token_in},
 };
 
 /// The key in the Secret that holds the lowest `iat` with which a token can still enrol agents. It is stored there to

@@ -16,15 +16,13 @@ use envoy_types::pb::{
     google::protobuf,
 };
 use tonic::{Status, Streaming};
+use vpc_api::proxy::Replica;
+use vpc_auth::token::Token;
+use vpc_k8s::objects::Readable;
+use vpc_protocol::presence;
+use vpc_types::address::{Index, Ranges};
 
 use super::{Server, render::socket_address, session};
-use crate::{
-    api::proxy::Replica,
-    auth::token::Token,
-    k8s::objects::Readable,
-    protocol::presence,
-    types::address::{Index, Ranges},
-};
 
 /// The interval between health checks, and between Envoy's reports.
 const INTERVAL: protobuf::Duration = protobuf::Duration { seconds: 2, nanos: 0 };

@@ -26,9 +26,9 @@ use envoy_types::{
     util::pack_any,
 };
 use prost::Name;
+use vpc_api::proxy::{AccessLogs, Backend, Listener, Route, Tls};
 
 use super::subscriptions::{Kind, Resource, Response, cluster_name, port_name, secret_name};
-use crate::api::proxy::{AccessLogs, Backend, Listener, Route, Tls};
 
 /// Only failed connection attempts are retried, so no request can arrive twice.
 const CONNECT_ATTEMPTS: u32 = 4;

@@ -15,13 +15,11 @@ use tokio::{
     sync::Notify,
     time::{Instant, timeout},
 };
+use vpc_api::proxy::{INTERNAL_ULA, MAX_REPLICAS, ProxyStatus, Replica};
+use vpc_k8s::objects::{ApiError, Readable, Result};
+use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
-use crate::{
-    api::proxy::{INTERNAL_ULA, MAX_REPLICAS, ProxyStatus, Replica},
-    k8s::objects::{ApiError, Readable, Result},
-    manager::{caches::Caches, presence},
-    runtime::{logging::LogOnce, retry::Backoff},
-};
+use crate::{caches::Caches, presence};
 
 pub struct Replicas {
     manager: String,

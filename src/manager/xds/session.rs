@@ -20,22 +20,20 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 use tonic::{Status, Streaming};
+use vpc_api::proxy::{EXTERNAL_IP, INTERNAL_IP, MAX_REPLICAS, Proxy, Replica};
+use vpc_auth::token::Token;
+use vpc_k8s::{
+    index::Key,
+    objects::{Readable, Stored},
+    slices,
+};
 
 use super::{
     Server, UNNAMED, render,
     replicas::Registration,
     subscriptions::{Config, Members, Subscriptions},
 };
-use crate::{
-    api::proxy::{EXTERNAL_IP, INTERNAL_IP, MAX_REPLICAS, Proxy, Replica},
-    auth::token::Token,
-    k8s::{
-        index::Key,
-        objects::{Readable, Stored},
-        slices,
-    },
-    manager::{caches::Caches, tls_secrets::POLL_INTERVAL},
-};
+use crate::{caches::Caches, tls_secrets::POLL_INTERVAL};
 
 /// Any change to a Proxy, service or slice wakes every stream, so each stream waits this long to batch changes.
 const COALESCE: Duration = Duration::from_millis(50);

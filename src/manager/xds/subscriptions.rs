@@ -9,10 +9,8 @@ use std::{
     net::IpAddr,
 };
 
-use crate::{
-    api::proxy::{AccessLogs, Backend, Listener, Proxy, Route, TlsSecret},
-    auth::certificates::Pair,
-};
+use vpc_api::proxy::{AccessLogs, Backend, Listener, Proxy, Route, TlsSecret};
+use vpc_auth::certificates::Pair;
 
 /// The most clusters that a series of rejected updates may keep alive.
 const MAX_RETAINED: usize = 16_384;

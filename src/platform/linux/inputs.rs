@@ -17,7 +17,7 @@ use super::{
     tun::Tun,
     udp::{port_reader::PortReader, steering::Reader},
 };
-use crate::platform::packets::{
+use crate::packets::{
     inputs::{Inputs, Ready, Wake, Waker},
     udp::{ReadStatistics, ReceiveBatch, Socket},
 };

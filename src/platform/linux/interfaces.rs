@@ -8,9 +8,9 @@ use nix::{
     net::if_::{InterfaceFlags, if_nametoindex},
     sys::socket::SockaddrStorage,
 };
+use vpc_types::transport::Family;
 
 use super::tun;
-use crate::types::transport::Family;
 
 /// Returns the addresses of all interfaces, whether they are up or not.
 pub fn all_addresses() -> io::Result<Vec<IpAddr>> {

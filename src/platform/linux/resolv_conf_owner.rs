@@ -3,13 +3,11 @@
 use std::{fs, os::unix::fs::MetadataExt, path::Path, time::Duration};
 
 use anyhow::{Context, ensure};
+use vpc_types::transport::Family;
 
 use crate::{
-    platform::{
-        dns::resolv_conf::{PATH, STUB, rewrite, with_stub, without_stub},
-        linux::{interfaces, network::routing, program, resolved},
-    },
-    types::transport::Family,
+    dns::resolv_conf::{PATH, STUB, rewrite, with_stub, without_stub},
+    linux::{interfaces, network::routing, program, resolved},
 };
 
 /// The file counts as complete once it is this old, because a script may write it line by line.

@@ -2,7 +2,7 @@
 
 use std::{fs, net::SocketAddr, path::Path, time::SystemTime};
 
-use crate::platform::{
+use crate::{
     dns::resolver::{RESOLVED_STUB, RESOLVED_UPSTREAMS},
     linux::{program, tun::TunInterface},
 };

@@ -11,8 +11,7 @@ use nix::{
     libc,
     sys::socket::{self, AddressFamily, MsgFlags, SockFlag, SockProtocol, SockType},
 };
-
-use crate::types::transport::{Protocol, octets};
+use vpc_types::transport::{Protocol, octets};
 
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const NETLINK_HEADER: usize = 16;

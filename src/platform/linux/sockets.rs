@@ -8,10 +8,9 @@ use std::{
     ops::RangeInclusive,
 };
 
-use crate::{
-    platform::ports::{Backlog, Unfinished},
-    types::transport::Protocol,
-};
+use vpc_types::transport::Protocol;
+
+use crate::ports::{Backlog, Unfinished};
 
 const SYN_SENT: u8 = 2;
 const FIN_WAIT1: u8 = 4;
@@ -107,7 +106,7 @@ fn ephemeral_ports() -> RangeInclusive<u16> {
 
 /// Counts the unfinished connections on `addresses`. A server that is shutting down may have closed its listener, so
 /// any local port outside the ephemeral range also counts as inbound.
-pub(in crate::platform) fn count(table: &str, addresses: &[IpAddr], ephemeral: &RangeInclusive<u16>) -> Unfinished {
+pub(crate) fn count(table: &str, addresses: &[IpAddr], ephemeral: &RangeInclusive<u16>) -> Unfinished {
     let sockets = parse(table);
     let listeners = sockets.iter().filter(|socket| socket.state == LISTEN);
     let listening: Vec<_> = listeners.map(|socket| socket.local.port()).collect();
@@ -132,7 +131,7 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
     let (address, port) = text.split_once(':')?;
     let word = |word| u32::from_str_radix(str::from_utf8(word).ok()?, 16).ok().map(u32::to_ne_bytes);
     let octets = address.as_bytes().chunks(8).map(word).collect::<Option<Vec<_>>>()?.concat();
-    Some((crate::types::transport::address_from(&octets)?.to_canonical(), u16::from_str_radix(port, 16).ok()?).into())
+    Some((vpc_types::transport::address_from(&octets)?.to_canonical(), u16::from_str_radix(port, 16).ok()?).into())
 }
 
 impl Socket {

@@ -13,7 +13,7 @@ use nix::{
 };
 use tun_rs::{DeviceBuilder, SyncDevice, VIRTIO_NET_HDR_LEN};
 
-use crate::platform::packets::{ReadError, coalesce::WriteBatch};
+use crate::packets::{ReadError, coalesce::WriteBatch};
 
 const NODE: &str = "/dev/net/tun";
 const LARGEST_PACKET: usize = 65_535;

@@ -4,13 +4,12 @@
 
 use std::ops::Range;
 
-use crate::{
-    platform::system::checksum,
-    protocol::{
-        access::TCP,
-        ip::{ACK, IpPacket, PSH, TcpHeader},
-    },
+use vpc_protocol::{
+    access::TCP,
+    ip::{ACK, IpPacket, PSH, TcpHeader},
 };
+
+use crate::system::checksum;
 
 /// The size of `struct virtio_net_hdr`.
 const VIRTIO_NET_HDR_LEN: usize = 10;

@@ -52,7 +52,7 @@ pub struct Ready {
 
 /// Returns the fastest implementation that this system has.
 pub fn fastest(socket: UdpSocket, offload: bool) -> io::Result<Box<dyn Inputs>> {
-    crate::platform::system::fastest_inputs(socket, offload)
+    crate::system::fastest_inputs(socket, offload)
 }
 
 /// Returns the portable implementation. `socket` must be non-blocking.
@@ -130,7 +130,7 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
-    use crate::platform::packets::udp::Path;
+    use crate::packets::udp::Path;
 
     #[tokio::test]
     async fn each_implementation_is_ready_for_just_as_long_as_something_waits() {

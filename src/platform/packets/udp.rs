@@ -16,7 +16,7 @@ pub use quinn_udp::is_msg_size_err as is_too_large;
 use quinn_udp::{RecvMeta, Transmit, UdpSockRef, UdpSocketState};
 
 pub use self::single::receive_from;
-use crate::platform::socket_options;
+use crate::socket_options;
 
 /// GRO can deliver this many bytes at once.
 const RECEIVE_BYTES: usize = 1 << 16;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 
-use crate::platform::routes::{Origin, Route};
+use crate::routes::{Origin, Route};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 

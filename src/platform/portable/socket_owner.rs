@@ -8,9 +8,9 @@ use std::{
 
 use listeners::{Listener, SocketState};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, Uid, UpdateKind};
+use vpc_types::transport::Protocol;
 
 use super::sockets::{self, REUSED_FOR};
-use crate::types::transport::Protocol;
 
 /// A client is in one of these states until its server closes the connection.
 const CLIENT_STATES: [SocketState; 3] = [SocketState::Established, SocketState::FinWait1, SocketState::FinWait2];

@@ -9,8 +9,9 @@ use std::{
 
 use listeners::{Listener, SocketState};
 use parking_lot::Mutex;
+use vpc_types::transport::Protocol;
 
-use crate::{platform::ports::Backlog, types::transport::Protocol};
+use crate::ports::Backlog;
 
 /// Listing the sockets takes milliseconds, so a list serves for this long where a packet may ask for it.
 pub const REUSED_FOR: Duration = Duration::from_millis(250);

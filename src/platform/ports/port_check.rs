@@ -12,7 +12,7 @@ use tokio::{
     time::timeout,
 };
 
-use crate::platform::{packets::udp, socket_options};
+use crate::{packets::udp, socket_options};
 
 /// This allows for a SYN and its first retransmission.
 const TCP_TIMEOUT: Duration = Duration::from_millis(1800);

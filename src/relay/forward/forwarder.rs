@@ -4,16 +4,14 @@ use std::{ops::Range, sync::Arc};
 
 use anyhow::Context;
 use prometheus::{IntCounter, IntCounterVec};
+use vpc_platform::{
+    linux::udp::port_reader::PortReader,
+    packets::udp::{Path, ReceiveBatch, Socket},
+};
+use vpc_protocol::frame;
+use vpc_runtime::metrics::Metrics;
 
 use super::switch::{DropReason, Next, SharedSwitch, Source};
-use crate::{
-    platform::{
-        linux::udp::port_reader::PortReader,
-        packets::udp::{Path, ReceiveBatch, Socket},
-    },
-    protocol::frame,
-    runtime::metrics::Metrics,
-};
 
 pub struct Forwarder {
     /// This socket forwards the datagrams that arrive over a WebSocket.

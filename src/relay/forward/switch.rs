@@ -8,20 +8,18 @@ mod tests;
 use std::{collections::HashMap, net::SocketAddr, ops::Range, sync::Arc, time::Instant};
 
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
+use vpc_auth::{proof::MacKey, random_bytes};
+use vpc_platform::packets::udp::Path;
+use vpc_protocol::{
+    binder::Binder,
+    datagram::{Binding, Cookie, ECHO_BYTES, HEADER_BYTES, Header, Type},
+    link::NetworkTag,
+    path_monitor::Health,
+};
+use vpc_transport::spool::Spool;
+use vpc_types::address::Index;
 
 pub use self::drop_reason::DropReason;
-use crate::{
-    auth::{proof::MacKey, random_bytes},
-    platform::packets::udp::Path,
-    protocol::{
-        binder::Binder,
-        datagram::{Binding, Cookie, ECHO_BYTES, HEADER_BYTES, Header, Type},
-        link::NetworkTag,
-        path_monitor::Health,
-    },
-    transport::spool::Spool,
-    types::address::Index,
-};
 
 /// Identifies a link that this relay has opened to another relay.
 pub type LinkId = u64;

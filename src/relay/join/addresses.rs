@@ -4,20 +4,18 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
 use tokio::{sync::Semaphore, time::timeout};
+use vpc_api::claim::{AddressClaim, Holder};
+use vpc_k8s::{
+    claims::Claims,
+    index::Key,
+    objects::{Readable, Stored},
+};
+use vpc_protocol::control::{Reason, Refusal};
+use vpc_runtime::{in_progress::InProgress, logging::LogOnce};
+use vpc_types::{address::Index, key::PublicKey};
 
 use super::admission::{Admission, Issuer};
-use crate::{
-    api::claim::{AddressClaim, Holder},
-    k8s::{
-        claims::Claims,
-        index::Key,
-        objects::{Readable, Stored},
-    },
-    protocol::control::{Reason, Refusal},
-    relay::members::revocation,
-    runtime::{in_progress::InProgress, logging::LogOnce},
-    types::{address::Index, key::PublicKey},
-};
+use crate::members::revocation;
 
 /// This limit protects the API server when all members reconnect at once.
 const PARALLEL_CALLS: usize = 32;

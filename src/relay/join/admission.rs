@@ -5,30 +5,28 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 use ipnet::IpNet;
 use kube::ResourceExt;
+use vpc_api::{
+    condition::{self, CREDENTIAL_UNAVAILABLE, READY},
+    grant::Grant,
+    network::{Account, VPCNetwork},
+    selector::Selector,
+    tunnel_node::Enrolments,
+};
+use vpc_k8s::objects::{Readable, Stored};
+use vpc_protocol::{
+    control::{Instance, Join, MAX_ROUTES, PEER_REMOVAL, POLICY, Reason, Refusal, Settings},
+    link::NetworkTag,
+};
+use vpc_types::{
+    address::{Ranges, is_default},
+    credential::NETWORK_TOKEN,
+    key::PublicKey,
+    labels::{self, Labels},
+    names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, parse_dns_label, parse_dns_name, shorten},
+    scope::is_private,
+};
 
 use super::tunnel_nodes::TunnelNodeConfig;
-use crate::{
-    api::{
-        condition::{self, CREDENTIAL_UNAVAILABLE, READY},
-        grant::Grant,
-        network::{Account, VPCNetwork},
-        selector::Selector,
-        tunnel_node::Enrolments,
-    },
-    k8s::objects::{Readable, Stored},
-    protocol::{
-        control::{Instance, Join, MAX_ROUTES, PEER_REMOVAL, POLICY, Reason, Refusal, Settings},
-        link::NetworkTag,
-    },
-    types::{
-        address::{Ranges, is_default},
-        credential::NETWORK_TOKEN,
-        key::PublicKey,
-        labels::{self, Labels},
-        names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, parse_dns_label, parse_dns_name, shorten},
-        scope::is_private,
-    },
-};
 
 /// The capabilities that this relay supports. It does not serve a network that requires any other.
 pub const CAPABILITIES: [&str; 2] = [PEER_REMOVAL, POLICY];
@@ -362,9 +360,9 @@ fn check_declarations(join: &Join, ranges: Ranges) -> anyhow::Result<Vec<IpNet>>
 #[cfg(test)]
 pub mod tests {
     use serde_json::{Value, from_value, json};
+    use vpc_auth::token::Token;
 
     use super::*;
-    use crate::auth::token::Token;
 
     fn network(uid: &str, token_enabled: bool, ready: Option<&str>) -> Stored<VPCNetwork> {
         let id = Token::parse("secret".into()).unwrap().id();

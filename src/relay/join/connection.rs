@@ -16,30 +16,28 @@ use tokio::{
     time::{Instant, timeout, timeout_at},
 };
 use tokio_rustls::server::TlsStream;
+use vpc_auth::{
+    proof::{PrivateKey, Transcript},
+    token::Token,
+};
+use vpc_protocol::control::{Join, PING_INTERVAL, Reason, Refusal, ToAgent, ToRelay, Welcome};
+use vpc_transport::{
+    channel::{self, Incoming, Malformed},
+    pending::{Evicted, Pending, Stage},
+};
+use vpc_types::{
+    closed_port::{ClosedPort, MAX_CLOSED_PORTS},
+    credential::{SERVICE_ACCOUNT, TUNNEL_NODE},
+    names::is_dns_name,
+};
 
 use super::{
     admission::{self, Admission, Bearer, Issuer, Pod},
     disclosure,
 };
 use crate::{
-    auth::{
-        proof::{PrivateKey, Transcript},
-        token::Token,
-    },
-    protocol::control::{Join, PING_INTERVAL, Reason, Refusal, ToAgent, ToRelay, Welcome},
-    relay::{
-        Shared, drain,
-        members::{mailbox::Topic, member::MemberConnection, view::View},
-    },
-    transport::{
-        channel::{self, Incoming, Malformed},
-        pending::{Evicted, Pending, Stage},
-    },
-    types::{
-        closed_port::{ClosedPort, MAX_CLOSED_PORTS},
-        credential::{SERVICE_ACCOUNT, TUNNEL_NODE},
-        names::is_dns_name,
-    },
+    Shared, drain,
+    members::{mailbox::Topic, member::MemberConnection, view::View},
 };
 
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);

@@ -4,19 +4,17 @@
 
 use chrono::Utc;
 use subtle::ConstantTimeEq;
+use vpc_api::network::{Account, VPCNetwork};
+use vpc_auth::token::Token;
+use vpc_k8s::objects::Readable;
+use vpc_protocol::control::{Credential, Reason, Refusal};
+use vpc_types::{
+    credential::{NETWORK_TOKEN, TUNNEL_NODE},
+    key::PublicKey,
+};
 
 use super::{admission::Pod, tunnel_nodes::TunnelNodeConfig};
-use crate::{
-    api::network::{Account, VPCNetwork},
-    auth::token::Token,
-    k8s::objects::Readable,
-    protocol::control::{Credential, Reason, Refusal},
-    relay::Shared,
-    types::{
-        credential::{NETWORK_TOKEN, TUNNEL_NODE},
-        key::PublicKey,
-    },
-};
+use crate::Shared;
 
 /// Returns the refusal for a caller that has no credential for `network`, or `None` if it has one. The result does not
 /// depend on whether this relay serves the network. `pod` is the result of the TokenReview, if there was one.

@@ -24,23 +24,21 @@ use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{handshake::server::create_response_with_body, protocol::Role},
 };
+use vpc_protocol::{control, link};
+use vpc_transport::{
+    channel,
+    pending::{Evicted, Pending, Stage},
+};
+use vpc_types::names::is_dns_label;
 
 use super::{
     connection::{self, Receiver, Sender},
     identity,
 };
 use crate::{
-    protocol::{control, link},
-    relay::{
-        Shared,
-        mesh::announcer,
-        peer_proxy::{self, Peering, Splice, Upstream, status},
-    },
-    transport::{
-        channel,
-        pending::{Evicted, Pending, Stage},
-    },
-    types::names::is_dns_label,
+    Shared,
+    mesh::announcer,
+    peer_proxy::{self, Peering, Splice, Upstream, status},
 };
 
 /// A new connection has this long to present its credential.

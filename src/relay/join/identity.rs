@@ -5,8 +5,9 @@ use std::time::Duration;
 use anyhow::Context;
 use chrono::Utc;
 use futures::{FutureExt, future::BoxFuture};
+use vpc_auth::tls::RelayConfig;
 
-use crate::{auth::tls::RelayConfig, relay::Shared};
+use crate::Shared;
 
 /// A revoked connection stays open this long, because a proxied agent can learn of the new authority only through it.
 const TIME_TO_TELL_AGENTS: Duration = Duration::from_secs(2);

@@ -3,14 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
+use vpc_platform::process;
+use vpc_runtime::logging::LogOnce;
+use vpc_transport::pending::Handshakes;
 
 use super::handshake;
-use crate::{
-    platform::process,
-    relay::{Shared, peer_proxy::Peering},
-    runtime::logging::LogOnce,
-    transport::pending::Handshakes,
-};
+use crate::{Shared, peer_proxy::Peering};
 
 /// The limit on established connections. Pending handshakes do not count, so that strangers cannot exhaust it.
 pub const MAX_CONNECTIONS: usize = 50_000;

@@ -10,14 +10,12 @@ use tokio::{
     sync::Semaphore,
     time::{Instant, sleep, timeout},
 };
+use vpc_auth::{jwt, token::Token};
+use vpc_k8s::{Cluster, objects::Objects};
+use vpc_protocol::control::{AUDIENCE, Reason, Refusal};
+use vpc_runtime::{logging::LogOnce, metrics::Metrics};
 
 use super::admission::Pod;
-use crate::{
-    auth::{jwt, token::Token},
-    k8s::{Cluster, objects::Objects},
-    protocol::control::{AUDIENCE, Reason, Refusal},
-    runtime::{logging::LogOnce, metrics::Metrics},
-};
 
 /// Anybody can trigger a review, so this limit bounds the load that strangers can put on the API server.
 const PARALLEL_REVIEWS: usize = 16;
@@ -118,6 +116,6 @@ fn pod_in(status: TokenReviewStatus) -> Result<Pod, Refusal> {
 }
 
 /// Returns the namespace and the name of the ServiceAccount in a user name.
-pub(in crate::relay) fn account_of(user: &str) -> Option<(&str, &str)> {
+pub(crate) fn account_of(user: &str) -> Option<(&str, &str)> {
     user.strip_prefix("system:serviceaccount:")?.split_once(':')
 }

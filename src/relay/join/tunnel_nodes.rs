@@ -5,18 +5,16 @@ use std::collections::HashMap;
 use anyhow::ensure;
 use ipnet::IpNet;
 use kube::{Resource, ResourceExt};
+use vpc_api::{
+    grant::Grant,
+    tunnel_node::{Enrolments, TunnelNode, credential_prefix},
+};
+use vpc_auth::{jwt::Jwks, token::Token};
+use vpc_k8s::objects::{Readable, Stored};
+use vpc_protocol::control::{Reason, Refusal};
+use vpc_types::{address::is_default, labels::Labels};
 
 use super::admission::Admission;
-use crate::{
-    api::{
-        grant::Grant,
-        tunnel_node::{Enrolments, TunnelNode, credential_prefix},
-    },
-    auth::{jwt::Jwks, token::Token},
-    k8s::objects::{Readable, Stored},
-    protocol::control::{Reason, Refusal},
-    types::{address::is_default, labels::Labels},
-};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TunnelNodeConfig {

@@ -10,23 +10,21 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use prometheus::IntCounter;
 use tokio::sync::Notify;
+use vpc_api::{network::VPCNetwork, policy::VPCPolicy, service::VPCService};
+use vpc_k8s::{
+    Cluster,
+    cache::{Cache, Subscription},
+    index::Key,
+    objects::{Kind, Readable},
+};
+use vpc_policy::{PolicySet, Profile};
+use vpc_protocol::link::MemberAttributes;
+use vpc_runtime::{logging::Throttle, metrics::Metrics, tasks::Tasks};
+use vpc_types::labels;
 
 use super::{
     mailbox::{Change, Topic},
     roster::Roster,
-};
-use crate::{
-    api::{network::VPCNetwork, policy::VPCPolicy, service::VPCService},
-    k8s::{
-        Cluster,
-        cache::{Cache, Subscription},
-        index::Key,
-        objects::{Kind, Readable},
-    },
-    policy::{PolicySet, Profile},
-    protocol::link::MemberAttributes,
-    runtime::{logging::Throttle, metrics::Metrics, tasks::Tasks},
-    types::labels,
 };
 
 /// Members hear of policy changes once their network has been quiet for this long, or at the latest after

@@ -8,13 +8,11 @@ use std::{
 };
 
 use k8s_openapi::jiff::Timestamp;
+use vpc_protocol::{control::Instance, link::NetworkTag};
+use vpc_types::{address::Index, key::PublicKey, names::POD_SUBDOMAIN};
 
 use super::access::MemberInfo;
-use crate::{
-    protocol::{control::Instance, link::NetworkTag},
-    relay::forward::switch::LinkId,
-    types::{address::Index, key::PublicKey, names::POD_SUBDOMAIN},
-};
+use crate::forward::switch::LinkId;
 
 /// Names stay reserved for this long, which is more than an agent needs to give up on a silent relay and reconnect.
 const RESERVATION: Duration = Duration::from_secs(30);
@@ -190,8 +188,9 @@ impl Directory {
 
 #[cfg(test)]
 pub mod tests {
+    use vpc_types::address::testing::index;
+
     use super::*;
-    use crate::types::address::tests::index;
 
     pub fn location(link: Option<LinkId>, age: u64) -> Option<Location> {
         Some(Location {

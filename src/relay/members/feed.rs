@@ -10,6 +10,18 @@ use k8s_openapi::api::{core::v1::Secret, discovery::v1::EndpointSlice};
 use kube::Resource;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use vpc_api::{network::VPCNetwork, relay::Relay, service::VPCService, tunnel_node::TunnelNode};
+use vpc_auth::tls::RelayConfig;
+use vpc_k8s::{
+    Cluster,
+    cache::{Cache, Subscription},
+    claims::{self, Claims},
+    index::Key,
+    objects::Readable,
+    secrets::{self, CA_CERT, JWKS, RELAY_CERTIFICATE, TLS_CERT, TLS_KEY},
+    slices,
+};
+use vpc_runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks};
 
 use super::{
     access::Access,
@@ -18,21 +30,7 @@ use super::{
     revocation::follow_claims,
     roster::Roster,
 };
-use crate::{
-    api::{network::VPCNetwork, relay::Relay, service::VPCService, tunnel_node::TunnelNode},
-    auth::tls::RelayConfig,
-    k8s::{
-        Cluster,
-        cache::{Cache, Subscription},
-        claims::{self, Claims},
-        index::Key,
-        objects::Readable,
-        secrets::{self, CA_CERT, JWKS, RELAY_CERTIFICATE, TLS_CERT, TLS_KEY},
-        slices,
-    },
-    relay::{Options, join::admission},
-    runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks},
-};
+use crate::{Options, join::admission};
 
 const CERTIFICATE_TOPIC: &str = "the certificate";
 

@@ -4,19 +4,16 @@ use std::sync::Arc;
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointPort, EndpointSlice};
 use kube::ResourceExt;
-
-use crate::{
-    api::{
-        relay::Relay,
-        service::{ResolvedPort, VPCService},
-    },
-    k8s::{
-        objects::{Readable, Stored},
-        slices,
-    },
-    protocol::{control::RelayInfo, services as wire},
-    types::{key::seed_of, labels::Labels},
+use vpc_api::{
+    relay::Relay,
+    service::{ResolvedPort, VPCService},
 };
+use vpc_k8s::{
+    objects::{Readable, Stored},
+    slices,
+};
+use vpc_protocol::{control::RelayInfo, services as wire};
+use vpc_types::{key::seed_of, labels::Labels};
 
 /// The session affinity timeout, which is Kubernetes' default.
 const AFFINITY_SECONDS: u32 = 3 * 3600;

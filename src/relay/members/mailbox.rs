@@ -11,11 +11,8 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
-
-use crate::{
-    protocol::control::{MAX_PEERS, Reason, Refusal},
-    types::address::Index,
-};
+use vpc_protocol::control::{MAX_PEERS, Reason, Refusal};
+use vpc_types::address::Index;
 
 /// With more changes than this waiting, a snapshot replaces them.
 const MAX_CHANGES: usize = 1024;

@@ -9,17 +9,15 @@ use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use vpc_k8s::random_suffix;
+use vpc_protocol::control::{Diagnosis, Families, MemberState, Refusal};
+use vpc_transport::spool::Spool;
+use vpc_types::{address::Index, labels::Labels};
 
 use super::{directory::MemberId, mailbox::Mailbox, probes::Probes};
-use crate::{
-    k8s::random_suffix,
-    protocol::control::{Diagnosis, Families, MemberState, Refusal},
-    relay::join::{
-        addresses::Claimed,
-        admission::{self, Admission, Issuer, NetworkConfig},
-    },
-    transport::spool::Spool,
-    types::{address::Index, labels::Labels},
+use crate::join::{
+    addresses::Claimed,
+    admission::{self, Admission, Issuer, NetworkConfig},
 };
 
 /// One connection of an agent.

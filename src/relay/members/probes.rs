@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, net::SocketAddr};
 
-use crate::types::probe::{self, ANNOTATION_PREFIX, MAX_PROBES, ProbeResult};
+use vpc_types::probe::{self, ANNOTATION_PREFIX, MAX_PROBES, ProbeResult};
 
 #[derive(Default)]
 pub struct Probes(BTreeMap<String, Option<ProbeResult>>);

@@ -5,18 +5,16 @@ use std::sync::Arc;
 use chrono::Utc;
 use kube::Resource;
 use parking_lot::Mutex;
+use vpc_api::{
+    claim::{AddressClaim, AddressClaimSpec, MEMBER_HOLDER, claim_name},
+    tunnel_node::node_of_credential,
+};
+use vpc_k8s::{cache::Subscription, claims::Claims, objects::Readable};
+use vpc_protocol::control::{Reason, Refusal};
+use vpc_types::address::Index;
 
 use super::{feed::Feed, roster::Roster};
-use crate::{
-    api::{
-        claim::{AddressClaim, AddressClaimSpec, MEMBER_HOLDER, claim_name},
-        tunnel_node::node_of_credential,
-    },
-    k8s::{cache::Subscription, claims::Claims, objects::Readable},
-    protocol::control::{Reason, Refusal},
-    relay::join::admission::Admission,
-    types::address::Index,
-};
+use crate::join::admission::Admission;
 
 pub fn key_revoked() -> Refusal {
     Reason::Revoked.because("this key has been revoked: ask the network's administrator")

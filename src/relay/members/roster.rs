@@ -12,6 +12,18 @@ use std::{
 };
 
 use ipnet::IpNet;
+use vpc_api::claim::{AddressClaim, AddressClaimSpec};
+use vpc_auth::proof::MacKey;
+use vpc_protocol::{
+    control::{Families, MAX_PEERS, MemberState, Reason, Refusal},
+    link::{MemberAttributes, NetworkTag},
+};
+use vpc_types::{
+    address::Index,
+    key::PublicKey,
+    labels::{self, Labels},
+    names::MEMBER_SUBDOMAIN,
+};
 
 use super::{
     access::{Backlog, MemberInfo},
@@ -20,27 +32,13 @@ use super::{
     member::MemberConnection,
 };
 use crate::{
-    api::claim::{AddressClaim, AddressClaimSpec},
-    auth::proof::MacKey,
-    protocol::{
-        control::{Families, MAX_PEERS, MemberState, Reason, Refusal},
-        link::{MemberAttributes, NetworkTag},
+    forward::switch::{LinkId, SharedSwitch},
+    join::{
+        addresses::Claimed,
+        admission::{self, Admission, NetworkConfig},
+        tunnel_nodes::TunnelNodes,
     },
-    relay::{
-        forward::switch::{LinkId, SharedSwitch},
-        join::{
-            addresses::Claimed,
-            admission::{self, Admission, NetworkConfig},
-            tunnel_nodes::TunnelNodes,
-        },
-        mesh::announcer::Announcer,
-    },
-    types::{
-        address::Index,
-        key::PublicKey,
-        labels::{self, Labels},
-        names::MEMBER_SUBDOMAIN,
-    },
+    mesh::announcer::Announcer,
 };
 
 /// At most this many labels added to a Tunnel after admission count, so that an announcement fits in one message.

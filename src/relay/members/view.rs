@@ -10,6 +10,14 @@ use std::{
 
 use ipnet::IpNet;
 use kube::ResourceExt;
+use vpc_k8s::{index::Key, objects::Readable, slices};
+use vpc_policy::{PolicySet, Profile};
+use vpc_protocol::{
+    access::{Access, MAX_RULES, RULES_PER_MESSAGE, Rule, protocol_number},
+    control::ToAgent,
+    services::{Router, Service, Slice},
+};
+use vpc_types::{address::Index, names::MEMBER_SUBDOMAIN};
 
 use super::{
     directory::Location,
@@ -19,16 +27,6 @@ use super::{
     member::MemberConnection,
     revocation,
     roster::Roster,
-};
-use crate::{
-    k8s::{index::Key, objects::Readable, slices},
-    policy::{PolicySet, Profile},
-    protocol::{
-        access::{Access, MAX_RULES, RULES_PER_MESSAGE, Rule, protocol_number},
-        control::ToAgent,
-        services::{Router, Service, Slice},
-    },
-    types::{address::Index, names::MEMBER_SUBDOMAIN},
 };
 
 pub enum Item {

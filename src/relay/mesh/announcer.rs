@@ -12,16 +12,14 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use tokio::sync::Notify;
+use vpc_auth::{proof::MacKey, random_bytes};
+use vpc_protocol::{control::Instance, link::Announcement};
+use vpc_types::key::PublicKey;
 
 use crate::{
-    auth::{proof::MacKey, random_bytes},
-    protocol::{control::Instance, link::Announcement},
-    relay::{
-        Shared,
-        join::connection::{Receiver, Sender},
-        members::directory::{Location, MemberId},
-    },
-    types::key::PublicKey,
+    Shared,
+    join::connection::{Receiver, Sender},
+    members::directory::{Location, MemberId},
 };
 
 /// The announcements that one linked relay has not been sent yet. Changes to one member coalesce.

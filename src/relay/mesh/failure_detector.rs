@@ -14,15 +14,13 @@ use std::{
 
 use kube::Resource;
 use serde_json::json;
+use vpc_api::lease::{RelayLease, SUSPICION, Suspicion, lease_name};
+use vpc_k8s::objects::{ApiError, Readable, Result};
+use vpc_runtime::logging::LogOnce;
 
 use self::plan::{Detector, Step};
 use super::links::Links;
-use crate::{
-    api::lease::{RelayLease, SUSPICION, Suspicion, lease_name},
-    k8s::objects::{ApiError, Readable, Result},
-    relay::Shared,
-    runtime::logging::LogOnce,
-};
+use crate::Shared;
 
 const TICK: Duration = Duration::from_millis(250);
 /// While a suspicion is unconfirmed, the detector checks this often that the API server works.

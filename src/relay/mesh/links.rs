@@ -18,31 +18,29 @@ use tokio::{
     task::JoinSet,
     time::{MissedTickBehavior, interval, timeout},
 };
+use vpc_api::relay::Relay;
+use vpc_auth::proof::MacKey;
+use vpc_k8s::{cache::Cache, objects::Readable};
+use vpc_platform::packets::udp::{Path, Socket};
+use vpc_protocol::{
+    binder::Binder,
+    control::PING_INTERVAL,
+    link::{self, Announcement},
+    path_monitor::Health,
+};
+use vpc_runtime::{logging::LogOnce, metrics::Metrics, retry::Backoff};
+use vpc_transport::connect::{self, Receiver, Sender};
+use vpc_types::key::decode_key;
 
 use super::outages::{self, LinkState};
 use crate::{
-    api::relay::Relay,
-    auth::proof::MacKey,
-    k8s::{cache::Cache, objects::Readable},
-    platform::packets::udp::{Path, Socket},
-    protocol::{
-        binder::Binder,
-        control::PING_INTERVAL,
-        link::{self, Announcement},
-        path_monitor::Health,
+    Shared,
+    forward::switch::LinkId,
+    join::{identity, listener::MAX_CONNECTIONS},
+    members::{
+        access::MemberInfo,
+        directory::{Location, MemberId},
     },
-    relay::{
-        Shared,
-        forward::switch::LinkId,
-        join::{identity, listener::MAX_CONNECTIONS},
-        members::{
-            access::MemberInfo,
-            directory::{Location, MemberId},
-        },
-    },
-    runtime::{logging::LogOnce, metrics::Metrics, retry::Backoff},
-    transport::connect::{self, Receiver, Sender},
-    types::key::decode_key,
 };
 
 const MAX_LINKS: usize = 256;

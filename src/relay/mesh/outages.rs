@@ -3,8 +3,7 @@
 use std::{convert::Infallible, time::Duration};
 
 use tokio::{sync::watch, time::timeout};
-
-use crate::api::relay::Unreachable;
+use vpc_api::relay::Unreachable;
 
 /// An outage is listed only after this long, so that a restart or a few lost datagrams cause no API write.
 const DEBOUNCE: Duration = Duration::from_secs(5);

@@ -12,17 +12,15 @@ use tokio::{
     sync::{Mutex, Notify},
     time::timeout,
 };
+use vpc_k8s::{Cluster, objects::ApiError};
+use vpc_runtime::{logging::LogOnce, metrics::Metrics, retry::Backoff, tasks::Tasks};
 
 pub use self::options::Options;
 use self::{
     options::Mode,
     reconciler::{Presence, Reconciler},
 };
-use crate::{
-    k8s::{Cluster, objects::ApiError},
-    relay::Shared,
-    runtime::{logging::LogOnce, metrics::Metrics, retry::Backoff, tasks::Tasks},
-};
+use crate::Shared;
 
 const LONGEST_INTERVAL: Duration = Duration::from_secs(10);
 const FIRST_RETRY: Duration = Duration::from_millis(20);

@@ -4,17 +4,15 @@ use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
 
 use k8s_openapi::api::core::v1::{Node, Service};
 use tokio::sync::{Notify, watch};
-
-use crate::{
-    k8s::{
-        Cluster,
-        cache::Cache,
-        objects::{Kind, Readable},
-    },
-    relay::{Options, options::MAX_ADDRESSES},
-    runtime::{admin::Readiness, logging::LogOnce, tasks::Tasks},
-    types::names::HostPort,
+use vpc_k8s::{
+    Cluster,
+    cache::Cache,
+    objects::{Kind, Readable},
 };
+use vpc_runtime::{admin::Readiness, logging::LogOnce, tasks::Tasks};
+use vpc_types::names::HostPort;
+
+use crate::{Options, options::MAX_ADDRESSES};
 
 const TOPIC: &str = "an address";
 

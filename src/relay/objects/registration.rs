@@ -9,22 +9,20 @@ use tokio::{
     sync::{Notify, watch},
     time::{Instant, sleep, timeout},
 };
+use vpc_api::{
+    lease::{LeaseSpec, RelayLease, SUSPICION, lease_name},
+    relay::{Relay, RelaySpec},
+    selector::Selector,
+};
+use vpc_k8s::{
+    Cluster,
+    cache::Cache,
+    objects::{ApiError, Only, Readable, Result},
+};
+use vpc_runtime::{admin::Readiness, logging::LogOnce, retry::Backoff, tasks::Tasks};
 
 use super::own_addresses::OwnAddresses;
-use crate::{
-    api::{
-        lease::{LeaseSpec, RelayLease, SUSPICION, lease_name},
-        relay::{Relay, RelaySpec},
-        selector::Selector,
-    },
-    k8s::{
-        self, Cluster,
-        cache::Cache,
-        objects::{ApiError, Only, Readable, Result},
-    },
-    relay::{Options, mesh::outages::Outages},
-    runtime::{admin::Readiness, logging::LogOnce, retry::Backoff, tasks::Tasks},
-};
+use crate::{Options, mesh::outages::Outages};
 
 pub const TOPIC: &str = "registration";
 
@@ -70,7 +68,7 @@ impl Registration {
             own_addresses,
             draining,
             outages: Outages::default(),
-            identity: k8s::process_identity(),
+            identity: vpc_k8s::process_identity(),
             interval: options.lease_renew_interval,
             leases: cluster.within(namespace).watch().start(cluster, tasks).await,
             relays,

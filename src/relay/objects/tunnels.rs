@@ -10,33 +10,31 @@ use futures::{StreamExt, TryStreamExt, stream};
 use kube::{Resource, ResourceExt, core::DeserializeGuard};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
+use vpc_api::{
+    claim::AddressClaim,
+    common::NameRef,
+    tunnel::{Identity, PodRef, Tunnel, TunnelSpec, TunnelStatus},
+    tunnel_node::TunnelNode,
+};
+use vpc_k8s::{
+    cache::{Cache, Subscription},
+    claims::Claims,
+    controller::{Next, Queue, Reconciler},
+    objects::{self, ApiError, Only, Readable, Stored},
+};
+use vpc_protocol::control::{Diagnosis, MemberState, Reason};
+use vpc_types::{
+    credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    labels,
+};
 
 use super::registration::Registration;
 use crate::{
-    api::{
-        claim::AddressClaim,
-        common::NameRef,
-        tunnel::{Identity, PodRef, Tunnel, TunnelSpec, TunnelStatus},
-        tunnel_node::TunnelNode,
+    join::{
+        addresses::{Claimed, check_enrolment, claim_for},
+        admission::{Admission, Issuer, Pod},
     },
-    k8s::{
-        cache::{Cache, Subscription},
-        claims::Claims,
-        controller::{Next, Queue, Reconciler},
-        objects::{self, ApiError, Only, Readable, Stored},
-    },
-    protocol::control::{Diagnosis, MemberState, Reason},
-    relay::{
-        join::{
-            addresses::{Claimed, check_enrolment, claim_for},
-            admission::{Admission, Issuer, Pod},
-        },
-        members::{mailbox::Topic, member::MemberConnection, revocation::enrolment_deleted, roster::Roster},
-    },
-    types::{
-        credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
-        labels,
-    },
+    members::{mailbox::Topic, member::MemberConnection, revocation::enrolment_deleted, roster::Roster},
 };
 
 const RECHECK_WITHOUT_NAME: Duration = Duration::from_secs(2);

@@ -5,21 +5,19 @@ use std::collections::BTreeSet;
 use chrono::Utc;
 use hyper::{HeaderMap, header::AUTHORIZATION};
 use kube::ResourceExt;
+use vpc_api::network::{Account, VPCNetwork};
+use vpc_auth::{jwt, token::Token};
+use vpc_k8s::objects::Readable;
+use vpc_protocol::control::{Credential, KEY_HEADER, Reason, Refusal};
+use vpc_transport::pending::{Pending, Stage};
+use vpc_types::{
+    credential::{NETWORK_TOKEN, TUNNEL_NODE},
+    key::PublicKey,
+};
 
 use crate::{
-    api::network::{Account, VPCNetwork},
-    auth::{jwt, token::Token},
-    k8s::objects::Readable,
-    protocol::control::{Credential, KEY_HEADER, Reason, Refusal},
-    relay::{
-        Shared,
-        join::{admission::Pod, disclosure},
-    },
-    transport::pending::{Pending, Stage},
-    types::{
-        credential::{NETWORK_TOKEN, TUNNEL_NODE},
-        key::PublicKey,
-    },
+    Shared,
+    join::{admission::Pod, disclosure},
 };
 
 pub async fn of(shared: &Shared, headers: &HeaderMap, pending: &Pending) -> Result<BTreeSet<String>, Refusal> {

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-
-use crate::types::names::is_dns_label;
+use vpc_types::names::is_dns_label;
 
 /// The protocol version that this relay speaks.
 pub const VERSION: &str = "v1";

@@ -20,6 +20,8 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::server::TlsStream;
+use vpc_protocol::control::{RELAY_HEADER, SILENCE_LIMIT};
+use vpc_transport::pending::Pending;
 
 use super::{
     Peering, coverage,
@@ -27,11 +29,7 @@ use super::{
     fleet::Route,
     metrics, status, transport,
 };
-use crate::{
-    protocol::control::{RELAY_HEADER, SILENCE_LIMIT},
-    relay::join::identity::{self, Revocation},
-    transport::pending::Pending,
-};
+use crate::join::identity::{self, Revocation};
 
 const GUARD: &str = "x-kubernetes-peer-proxied";
 /// This header holds the address that a proxied request came from. It is trusted only from a relay.

@@ -4,12 +4,13 @@ use hyper::{
     HeaderMap,
     header::{AUTHORIZATION, HeaderValue},
 };
+use vpc_protocol::control;
+use vpc_types::{fuzz::texts, names::is_dns_label};
 
 use super::{
     coverage,
     document::{Document, Target, VERSION},
 };
-use crate::{fuzz_target::texts, protocol::control, types::names::is_dns_label};
 
 pub fn requests() -> Vec<Vec<u8>> {
     let document = r#"{"relay":"r","versions":[{"version":"v1","networks":{"red":"uid"}}]}"#;

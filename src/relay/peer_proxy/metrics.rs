@@ -6,9 +6,11 @@ use hyper::StatusCode;
 use parking_lot::Mutex;
 use prometheus::{IntCounter, IntCounterVec};
 use tokio::sync::Semaphore;
+use vpc_api::lease::RelayLease;
+use vpc_k8s::Cluster;
+use vpc_runtime::metrics::Metrics;
 
 use super::{MAX_PROXIED, document::Target};
-use crate::{api::lease::RelayLease, k8s::Cluster, runtime::metrics::Metrics};
 
 pub const NO_ADDRESS: &str = "endpoint_resolution";
 pub const TRANSPORT: &str = "proxy_transport";

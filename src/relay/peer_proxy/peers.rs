@@ -18,14 +18,12 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
+use vpc_api::lease::{self, LeaseSpec};
+use vpc_auth::certificates::RELAY_NAME;
+use vpc_k8s::objects::Readable;
+use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
 use super::{LONGEST_HOLD, OWN_PATH, Peering, document::Document, transport};
-use crate::{
-    api::lease::{self, LeaseSpec},
-    auth::certificates::RELAY_NAME,
-    k8s::objects::Readable,
-    runtime::{logging::LogOnce, retry::Backoff},
-};
 
 const MAX_PEERS: usize = 256;
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));

@@ -9,14 +9,12 @@ use hyper_util::rt::TokioIo;
 use rustls::ClientConfig;
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
+use vpc_auth::certificates::RELAY_NAME;
+use vpc_k8s::objects::Readable;
+use vpc_transport::connect;
 
 use super::Peering;
-use crate::{
-    auth::certificates::RELAY_NAME,
-    k8s::objects::Readable,
-    relay::join::identity::{self, Revocation},
-    transport::connect,
-};
+use crate::join::identity::{self, Revocation};
 
 /// This limit fits a document of 30,000 networks with the longest possible names.
 const MAX_BODY_BYTES: usize = 4 << 20;

@@ -3,8 +3,11 @@
 
 use std::collections::HashSet;
 
+use vpc_platform::linux::filter::conntrack::Flow;
+use vpc_types::transport::Frontend;
+
 use super::ruleset::{Delta, Ruleset};
-use crate::{platform::linux::filter::conntrack::Flow, service_proxy::Protocol, types::transport::Frontend};
+use crate::Protocol;
 
 /// The frontends that may have stale flows. They stay in the set until a cleanup has succeeded.
 pub struct Suspects {

@@ -11,15 +11,13 @@ use std::{
 };
 
 use ipnet::IpNet;
+use vpc_platform::linux::filter::nftables::terms::{
+    Data, Element, Field, Hook, Rule, Shape, Step, Type, Value, Verdict, drop_stray_resets,
+};
+use vpc_types::transport::Frontend;
 
 use super::plan::{Origin, Pool, Route};
-use crate::{
-    platform::linux::filter::nftables::terms::{
-        Data, Element, Field, Hook, Rule, Shape, Step, Type, Value, Verdict, drop_stray_resets,
-    },
-    service_proxy::{Family, Locality, PodSources, Profile, Protocol},
-    types::transport::Frontend,
-};
+use crate::{Family, Locality, PodSources, Profile, Protocol};
 
 const INTERNAL: &str = "cluster-ip-ports";
 const EXTERNAL: &str = "external-ports";

@@ -1,8 +1,9 @@
 //! Defines the service proxy's metrics, which are those of kube-proxy under our prefix.
 
 use prometheus::{Histogram, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
+use vpc_runtime::metrics::Metrics;
 
-use crate::{runtime::metrics::Metrics, service_proxy::Family};
+use crate::Family;
 
 const BY_FAMILY: &[&str] = &["ip_family"];
 

@@ -8,15 +8,13 @@ use std::{
 };
 
 use ipnet::IpNet;
+use vpc_types::transport::Frontend;
 
 use crate::{
-    service_proxy::{
-        Family, Locality, Name, Port, Protocol, Service,
-        catalog::ServiceState,
-        endpoints::{self, Backend, is_usable},
-        selection::{Policies, Selection, matching, select},
-    },
-    types::transport::Frontend,
+    Family, Locality, Name, Port, Protocol, Service,
+    catalog::ServiceState,
+    endpoints::{self, Backend, is_usable},
+    selection::{Policies, Selection, matching, select},
 };
 
 #[derive(Default)]

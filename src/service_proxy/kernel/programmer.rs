@@ -6,6 +6,12 @@ use std::{
 };
 
 use anyhow::anyhow;
+use vpc_platform::linux::filter::{
+    conntrack,
+    netfilter::{self, Socket},
+    nftables::{Contents, Table, edits::Edits, terms::Change},
+};
+use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
 use super::{
     flows::Suspects,
@@ -13,15 +19,7 @@ use super::{
     metrics::{TableMetrics, set_to_now},
     ruleset::{Delta, Ruleset},
 };
-use crate::{
-    platform::linux::filter::{
-        conntrack,
-        netfilter::{self, Socket},
-        nftables::{Contents, Table, edits::Edits, terms::Change},
-    },
-    runtime::{logging::LogOnce, retry::Backoff},
-    service_proxy::{Config, Family, HealthCheck, Name, Profile, Protocol, catalog::Changes},
-};
+use crate::{Config, Family, HealthCheck, Name, Profile, Protocol, catalog::Changes};
 
 /// The interval between checks for a flushed table. A check is one request, unless some table on the host has changed.
 const CHECK_EVERY: Duration = Duration::from_millis(500);

@@ -5,18 +5,17 @@ use std::{
     sync::Arc,
 };
 
+use vpc_platform::linux::filter::nftables::{
+    Contents,
+    terms::{Change, Element, Rule, Shape},
+};
+use vpc_types::transport::Frontend;
+
 use super::{
     layout::{self, Chain, List, SETS, Shared},
     plan::{Plan, Route, plan},
 };
-use crate::{
-    platform::linux::filter::nftables::{
-        Contents,
-        terms::{Change, Element, Rule, Shape},
-    },
-    service_proxy::{Family, HealthCheck, Locality, Name, Profile, catalog::Changes},
-    types::transport::Frontend,
-};
+use crate::{Family, HealthCheck, Locality, Name, Profile, catalog::Changes};
 
 pub struct Ruleset {
     pub family: Family,

@@ -10,18 +10,16 @@ use std::{
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::watch;
+use vpc_runtime::{metrics::Metrics, tasks::Tasks};
 
 use super::{
     metrics::{FeedMetrics, TableMetrics, set_to_now},
     programmer::Programmer,
 };
 use crate::{
-    runtime::{metrics::Metrics, tasks::Tasks},
-    service_proxy::{
-        Catalog, Config, Family, HealthCheck, Name,
-        catalog::Changes,
-        status::{Status, TableStatus},
-    },
+    Catalog, Config, Family, HealthCheck, Name,
+    catalog::Changes,
+    status::{Status, TableStatus},
 };
 
 pub type HealthChecks = BTreeMap<(Name, Family), HealthCheck>;

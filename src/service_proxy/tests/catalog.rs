@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::SystemTime};
 
 use super::{catalog, here, service, slice};
-use crate::service_proxy::{Catalog, Locality};
+use crate::{Catalog, Locality};
 
 /// Returns each changed service, with the number of its slices.
 fn take(catalog: &mut Catalog) -> Vec<String> {

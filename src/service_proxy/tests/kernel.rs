@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crate::{
-    platform::linux::filter::nftables::{
-        Contents,
-        terms::{Change, Data, Hook, Rule, Shape, Step, Value, Verdict},
-    },
-    service_proxy::kernel::ruleset::Transaction,
+use vpc_platform::linux::filter::nftables::{
+    Contents,
+    terms::{Change, Data, Hook, Rule, Shape, Step, Value, Verdict},
 };
+
+use crate::kernel::ruleset::Transaction;
 
 type Elements = BTreeMap<Vec<Value>, Option<Data>>;
 

@@ -5,7 +5,7 @@ use std::{collections::HashMap, net::IpAddr, time::Duration};
 use fastrand::Rng;
 
 use super::{catalog, here, ip, kernel::Kernel};
-use crate::service_proxy::{
+use crate::{
     Catalog, Endpoint, Family, HealthCheck, Locality, Name, PodSources, Port, Profile, Protocol, Service, Slice,
     SlicePort, kernel::ruleset::Ruleset,
 };

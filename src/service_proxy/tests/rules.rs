@@ -2,20 +2,19 @@
 
 use std::time::Duration;
 
+use vpc_platform::linux::filter::{
+    conntrack::Flow,
+    nftables::terms::{Change, Hook, Step, Value},
+};
+use vpc_types::transport::Frontend;
+
 use super::{catalog, ip, kernel::Kernel, service, slice};
 use crate::{
-    platform::linux::filter::{
-        conntrack::Flow,
-        nftables::terms::{Change, Hook, Step, Value},
+    Catalog, Family, Port, Profile, Service,
+    kernel::{
+        flows::Suspects,
+        ruleset::{Delta, Ruleset},
     },
-    service_proxy::{
-        Catalog, Family, Port, Profile, Service,
-        kernel::{
-            flows::Suspects,
-            ruleset::{Delta, Ruleset},
-        },
-    },
-    types::transport::Frontend,
 };
 
 const NODE: Profile = Profile::Node { masquerade_all: false };
@@ -131,7 +130,7 @@ fn a_flow_is_stale_only_if_it_goes_to_a_frontend_and_not_to_an_endpoint_that_ser
         ("192.0.2.99:30053", "192.0.2.99:30053"),
     ];
     let mut stale_after = |service: Option<&Service>, endpoints| {
-        let mut suspects = Suspects::of(crate::service_proxy::Protocol::Udp);
+        let mut suspects = Suspects::of(crate::Protocol::Udp);
         suspects.note(&rig.set("a", service.cloned(), endpoints));
         let flow = |(destination, backend): (&str, &str)| Flow {
             source: [192, 0, 2, 7].into(),

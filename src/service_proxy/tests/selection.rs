@@ -9,7 +9,7 @@ use std::{
 use serde_json::Value;
 
 use super::{here, ip, port, slice};
-use crate::service_proxy::{
+use crate::{
     Endpoint, Family, Locality, Picker, Protocol, Slice, candidates,
     endpoints::{self, Backend},
     selection::{Policies, select},

@@ -4,12 +4,10 @@
 use std::net::SocketAddr;
 
 use anyhow::Context;
+use vpc_command_line::flags::ListenAddr;
+use vpc_platform::interfaces;
 
-use crate::{
-    agent::dns::{Audience, Resolver, server::Server},
-    command_line::flags::ListenAddr,
-    platform::interfaces,
-};
+use crate::dns::{Audience, Resolver, server::Server};
 
 /// The C library uses three servers, and other resolvers use a few more.
 const MAX_SERVERS: usize = 8;

@@ -6,14 +6,12 @@ use std::{
 };
 
 use anyhow::Context;
+use vpc_command_line::flags::ListenAddr;
 
 use crate::{
-    agent::{
-        Config,
-        dns::{AGENTS_PORT, Audience, Resolver, server::Server},
-        host::{Attachment, presence::Presence},
-    },
-    command_line::flags::ListenAddr,
+    Config,
+    dns::{AGENTS_PORT, Audience, Resolver, server::Server},
+    host::{Attachment, presence::Presence},
 };
 
 pub struct Listeners {

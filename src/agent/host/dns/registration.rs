@@ -5,21 +5,20 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use crate::{
-    agent::dns::{Resolver, server::Server},
-    platform::{
-        dns::{resolv_conf::STUB, resolver},
-        interfaces,
-        linux::{
-            resolv_conf_owner::{self, Owner},
-            resolved::{self, Settings},
-            sockets,
-            tun::TunInterface,
-        },
+use vpc_platform::{
+    dns::{resolv_conf::STUB, resolver},
+    interfaces,
+    linux::{
+        resolv_conf_owner::{self, Owner},
+        resolved::{self, Settings},
+        sockets,
+        tun::TunInterface,
     },
-    runtime::{logging::LogOnce, retry::Backoff},
-    types::transport::Protocol,
 };
+use vpc_runtime::{logging::LogOnce, retry::Backoff};
+use vpc_types::transport::Protocol;
+
+use crate::dns::{Resolver, server::Server};
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 /// NetworkManager gets this long to write the file.

@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
+use vpc_types::address::{Index, Ranges};
 
 use super::{
     super::{InFlight, route::SendPath},
     Engine, Output, Peer,
 };
-use crate::types::address::{Index, Ranges};
 
 /// Each thread lists at most this many peers, because its packets wait while it answers.
 const MAX_LISTED_PEERS: usize = 1000;

@@ -1,12 +1,11 @@
 //! Tests of engines that exchange datagrams through a simulated relay.
 
+use vpc_protocol::datagram::HEADER_BYTES;
+use vpc_types::address::testing::{index, ranges};
+
 use super::{
     super::lookups::{MAX_HELD, TIMEOUT},
     *,
-};
-use crate::{
-    protocol::datagram::HEADER_BYTES,
-    types::address::tests::{index, ranges},
 };
 
 struct Member {

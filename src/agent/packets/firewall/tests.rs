@@ -2,17 +2,16 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use vpc_protocol::{
+    access::{ICMP, PortRange, Rule, TCP, UDP},
+    ip::{self, ACK, ICMPV6, RST, SYN},
+};
+use vpc_types::address::testing::{index, ranges};
+
 use super::*;
-use crate::{
-    agent::packets::{
-        flows::Direction::{In, Out},
-        inner::Body,
-    },
-    protocol::{
-        access::{ICMP, PortRange, Rule, TCP, UDP},
-        ip::{self, ACK, ICMPV6, RST, SYN},
-    },
-    types::address::tests::{index, ranges},
+use crate::packets::{
+    flows::Direction::{In, Out},
+    inner::Body,
 };
 
 /// A firewall under test. Its member has index 2, and the peer has index 3.

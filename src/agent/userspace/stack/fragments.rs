@@ -9,8 +9,7 @@ use smoltcp::{
     time::{Duration, Instant},
     wire::{IpProtocol, Ipv4Packet, Ipv6Packet},
 };
-
-use crate::protocol::{
+use vpc_protocol::{
     access::UDP,
     datagram::MTU,
     ip::{IpFragment, IpPacket},

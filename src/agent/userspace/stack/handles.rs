@@ -10,12 +10,13 @@ use std::{
 
 use smoltcp::socket::tcp::{RecvError, Socket, State};
 use tokio::{io::ReadBuf, sync::mpsc};
+use vpc_protocol::datagram::MTU;
 
 use super::{
     Inbox, Stack, fragments,
     packet::{Datagram, Ends},
 };
-use crate::{agent::packets::DropReason, protocol::datagram::MTU};
+use crate::packets::DropReason;
 
 /// An `Arrival` without its handle, since dropping a handle while the stack is locked would deadlock.
 pub(super) enum Notice {

@@ -8,8 +8,10 @@ use smoltcp::{
     time::Instant,
     wire::{HardwareAddress, IpCidr},
 };
+use vpc_auth::random_bytes;
+use vpc_protocol::datagram::MTU;
 
-use crate::{agent::userspace::own_addresses::OwnAddresses, auth::random_bytes, protocol::datagram::MTU};
+use crate::userspace::own_addresses::OwnAddresses;
 
 const MAX_QUEUED_PACKETS: usize = 2048;
 

@@ -6,8 +6,7 @@ use smoltcp::{
     phy::ChecksumCapabilities,
     wire::{IpProtocol, IpRepr, TCP_HEADER_LEN, TcpPacket, TcpSeqNumber, UDP_HEADER_LEN, UdpPacket, UdpRepr},
 };
-
-use crate::protocol::{
+use vpc_protocol::{
     access::{ICMP, TCP, UDP},
     ip::{ACK, ICMPV6, IpPacket, RST, SYN, TcpHeader},
 };

@@ -9,9 +9,9 @@ use smoltcp::{
     time::{Duration, Instant},
     wire::TcpSeqNumber,
 };
+use vpc_protocol::datagram::MTU;
 
 use super::packet::{Ack, Segment};
-use crate::protocol::datagram::MTU;
 
 /// This is the payload of a full segment in IPv4, whose headers are shorter than IPv6's.
 const SEGMENT_BYTES: usize = MTU - 40;

@@ -6,13 +6,13 @@ use std::{
 };
 
 use smoltcp::time::{Duration, Instant};
+use vpc_platform::ports::Unfinished;
 
 use super::{
     connection::{Connection, Next, PACKETS_PER_TURN},
     link::StackInterface,
     packet::Ends,
 };
-use crate::platform::ports::Unfinished;
 
 /// Each direction has its own limit, so that members cannot use up the connections that local programs need.
 pub const MAX_CONNECTIONS: usize = 1024;

@@ -4,12 +4,10 @@ use std::{pin::pin, task::Waker};
 
 use futures::FutureExt;
 use tokio::io::ReadBuf;
+use vpc_runtime::metrics::Metrics;
 
 use super::{super::local_server::Reach, *};
-use crate::{
-    agent::{packets::Counters, userspace::own_addresses::tests::own_addresses},
-    runtime::metrics::Metrics,
-};
+use crate::{packets::Counters, userspace::own_addresses::tests::own_addresses};
 
 const ROUND_TRIP: Duration = Duration::from_millis(10);
 

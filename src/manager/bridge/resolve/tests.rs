@@ -1,9 +1,9 @@
 //! Tests how Service ports resolve to pods and nodes.
 
 use serde_json::{Value, from_value, json};
+use vpc_api::bridge::READINESS_GATE;
 
 use super::*;
-use crate::api::bridge::READINESS_GATE;
 
 fn merged<T: serde::de::DeserializeOwned>(mut base: Value, changes: &Value) -> T {
     json_patch::merge(&mut base, changes);

@@ -6,17 +6,15 @@ use futures::{StreamExt, stream};
 use kube::api::ObjectMeta;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use vpc_k8s::{
+    Cluster, cache_task,
+    digest::Update,
+    objects::{ApiError, Result, named},
+};
+use vpc_runtime::logging::LogOnce;
 
 use super::{PARALLEL_WRITES, PAUSE, gate_condition};
-use crate::{
-    k8s::{
-        Cluster, cache_task,
-        digest::Update,
-        objects::{ApiError, Result, named},
-    },
-    manager::bridge::objects::Pod,
-    runtime::logging::LogOnce,
-};
+use crate::bridge::objects::Pod;
 
 const RIGHTS_INTERVAL: Duration = Duration::from_secs(60);
 

@@ -5,8 +5,9 @@ use std::{
     net::{IpAddr, SocketAddr},
 };
 
+use vpc_types::transport::{Family, Protocol, address_from};
+
 use super::netfilter::{ACK, Attributes, DUMP, Messages, Socket, if_present};
-use crate::types::transport::{Family, Protocol, address_from};
 
 const GET: u16 = 0x0101;
 const DELETE: u16 = 0x0102;
@@ -72,7 +73,7 @@ pub fn delete_flows(
 }
 
 /// Parses an entry into its protocol number and its flow. The ports are 0 if the protocol has none.
-pub(in crate::platform) fn flow_of(entry: Attributes, family: Family) -> Option<(u8, Flow)> {
+pub(crate) fn flow_of(entry: Attributes, family: Family) -> Option<(u8, Flow)> {
     let end = |direction: u16, side: u16| {
         let tuple = entry.get(direction)?;
         let first_address = if family == Family::V4 { 1 } else { 3 };
@@ -92,7 +93,7 @@ pub(in crate::platform) fn flow_of(entry: Attributes, family: Family) -> Option<
 
 /// Builds the request that deletes `entry`. Returns `None` if the entry has no tuple, because such a request would
 /// flush the whole table. The ID protects a new flow that has reused the same ports.
-pub(in crate::platform) fn deletion(entry: Attributes, family: Family) -> Option<Messages> {
+pub(crate) fn deletion(entry: Attributes, family: Family) -> Option<Messages> {
     let (mut request, tuple) = (Messages::one(DELETE, ACK, family), entry.get(ORIGINAL)?);
     request.nest(ORIGINAL, |copy| tuple.all().fold(copy, |copy, (kind, value)| copy.bytes(kind, value.0)));
     for (kind, value) in entry.all().filter(|(kind, _)| [ID, ZONE].contains(kind)) {

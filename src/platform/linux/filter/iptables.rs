@@ -5,8 +5,10 @@
 
 use std::fs;
 
+use vpc_types::transport::Family;
+
 use super::nftables::Table;
-use crate::{platform::linux::program, types::transport::Family};
+use crate::linux::program;
 
 pub const CHAINS: [&str; 2] = ["FORWARD", "INPUT"];
 

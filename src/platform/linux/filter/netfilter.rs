@@ -13,8 +13,7 @@ use nix::{
         time::TimeVal,
     },
 };
-
-use crate::types::transport::Family;
+use vpc_types::transport::Family;
 
 pub const ACK: u16 = libc::NLM_F_ACK as u16;
 pub const DUMP: u16 = libc::NLM_F_DUMP as u16;
@@ -202,7 +201,7 @@ fn send(socket: &OwnedFd, bytes: &[u8]) -> nix::Result<usize> {
 
 /// Calls `reply` with each message's family and attributes. Returns the code of the final error or done message, if the
 /// datagram contains one.
-pub(in crate::platform) fn read_replies(mut datagram: &[u8], reply: &mut impl FnMut(u8, Attributes)) -> Option<i32> {
+pub(crate) fn read_replies(mut datagram: &[u8], reply: &mut impl FnMut(u8, Attributes)) -> Option<i32> {
     while let Some(&[a, b, c, d, e, f]) = datagram.first_chunk() {
         let length = (u32::from_ne_bytes([a, b, c, d]) as usize).max(NETLINK_HEADER);
         // An error message includes the failed request, so it may have been truncated.

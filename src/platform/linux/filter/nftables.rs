@@ -12,13 +12,13 @@ pub mod terms;
 use std::{io, net::SocketAddr};
 
 use nix::libc;
+use vpc_types::transport::{Family, Frontend, Protocol, address_from};
 
 use self::{
     batch::Batch,
     terms::{Change, Value},
 };
 use super::netfilter::{ACK, Attributes, DUMP, Messages, Socket, family_number, if_present};
-use crate::types::transport::{Family, Frontend, Protocol, address_from};
 
 const SUBSYSTEM: u16 = 10;
 

@@ -9,8 +9,7 @@ use std::{
 };
 
 use anyhow::Context;
-
-use crate::types::transport::Family;
+use vpc_types::transport::Family;
 
 const OFF: &str = "0";
 const ON_FOR_OTHERS: &str = "1";

@@ -13,9 +13,10 @@ use rtnetlink::{
         route::{RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType},
     },
 };
+use vpc_types::transport::Family;
 
 use super::routing::{LOCAL_TABLE, MAIN_TABLE};
-use crate::{platform::linux::tun::TunInterface, types::transport::Family};
+use crate::linux::tun::TunInterface;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LOCAL_ROUTE_LOOKS: usize = 5;

@@ -12,12 +12,10 @@ use rtnetlink::{
         rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage},
     },
 };
+use vpc_types::{key::seed_of, transport::Family};
 
 use super::netlink::{self, Netlink, in_time};
-use crate::{
-    platform::{linux::interfaces, marks::BYPASS_MARK},
-    types::{key::seed_of, transport::Family},
-};
+use crate::{linux::interfaces, marks::BYPASS_MARK};
 
 pub const MAIN_TABLE: u32 = 254;
 pub const LOCAL_TABLE: u32 = 255;

@@ -24,7 +24,7 @@ use super::{
     netlink::{self, Netlink, in_time},
     routing,
 };
-use crate::platform::{
+use crate::{
     linux::tun,
     routes::{Origin, Route},
 };

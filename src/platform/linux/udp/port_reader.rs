@@ -28,7 +28,7 @@ use super::{
     lanes::{COMMON, LANES, Lanes, Sender},
     steering::Reader,
 };
-use crate::platform::packets::udp::{ReadStatistics, ReceiveBatch, Socket, Statistics};
+use crate::packets::udp::{ReadStatistics, ReceiveBatch, Socket, Statistics};
 
 pub struct PortReader {
     port: Arc<Port>,
@@ -159,7 +159,7 @@ fn with_siblings(first: UdpSocket, count: usize) -> io::Result<Vec<UdpSocket>> {
     Ok([first].into_iter().chain(siblings).collect())
 }
 
-pub(in crate::platform) fn drops_in(socket_table: &str, inode: &str) -> Option<u64> {
+pub(crate) fn drops_in(socket_table: &str, inode: &str) -> Option<u64> {
     let row = socket_table.lines().find(|row| row.split_whitespace().nth(9) == Some(inode))?;
     row.split_whitespace().last()?.parse().ok()
 }

@@ -4,9 +4,9 @@ use nix::libc::{
     BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_MISC,
     BPF_MOD, BPF_MUL, BPF_RET, BPF_RSH, BPF_TAX, BPF_W, BPF_X, BPF_XOR, SKF_NET_OFF, sock_filter,
 };
+use vpc_protocol::datagram::{HEADER_BYTES, HOP_AT, SESSION_AT, SOURCE_AT, TYPE_AT};
 
 use super::lanes::{LANES, Sender};
-use crate::protocol::datagram::{HEADER_BYTES, HOP_AT, SESSION_AT, SOURCE_AT, TYPE_AT};
 
 const INDEX_MASK: u32 = 0xff_ffff;
 /// The multiplier of Knuth's multiplicative hash.

@@ -103,12 +103,12 @@ pub fn without_stub(text: &str) -> String {
         .collect()
 }
 
-pub(in crate::platform) fn pointed_at(text: &str, server: IpAddr) -> String {
+pub(crate) fn pointed_at(text: &str, server: IpAddr) -> String {
     let turn_off = |line: &str| format!("{}{line}", if line.starts_with("nameserver") { TURNED_OFF } else { "" });
     format!("{ADDED}\nnameserver {server}\n{}", text.split_inclusive('\n').map(turn_off).collect::<String>())
 }
 
-pub(in crate::platform) fn restored(text: &str) -> String {
+pub(crate) fn restored(text: &str) -> String {
     let lines = text.split_inclusive('\n').skip(if text.starts_with(ADDED) { 2 } else { 0 });
     lines.map(|line| line.strip_prefix(TURNED_OFF).unwrap_or(line)).collect()
 }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::resolv_conf;
-use crate::platform::text_file;
+use crate::text_file;
 
 /// The address at which systemd-resolved listens.
 pub const RESOLVED_STUB: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 53);

@@ -1,7 +1,8 @@
 //! Tests of the switch's address binding and forwarding.
 
+use vpc_types::address::testing::index;
+
 use super::*;
-use crate::types::address::tests::index;
 
 fn key() -> MacKey {
     MacKey::new(&[7; 32])

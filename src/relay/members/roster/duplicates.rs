@@ -6,9 +6,9 @@
 use std::sync::Weak;
 
 use tokio::sync::oneshot;
+use vpc_protocol::control::{Instance, Reason, Refusal};
 
 use super::{Admission, MemberConnection, MemberId, Roster};
-use crate::protocol::control::{Instance, Reason, Refusal};
 
 /// At most this many joins may wait for one member's key. Further joins are refused at once.
 const MAX_CONTENDERS: usize = 64;

@@ -5,9 +5,11 @@ use std::net::IpAddr;
 use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
+use vpc_protocol::control::Instance;
+use vpc_types::address::testing::index;
 
 use super::*;
-use crate::{protocol::control::Instance, relay::members::directory::tests::location, types::address::tests::index};
+use crate::members::directory::tests::location;
 
 fn roster() -> Roster {
     let mut roster = Roster::new("relay", Arc::default());

@@ -7,8 +7,7 @@ use std::{
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::ResourceExt;
-
-use crate::api::lease::{RelayLease, Suspicion};
+use vpc_api::lease::{RelayLease, Suspicion};
 
 /// A relay counts as lost after being unreachable for this long. A link that dropped by accident is back by then.
 const UNREACHED: Duration = Duration::from_secs(2);
@@ -84,9 +83,9 @@ mod tests {
 
     use k8s_openapi::jiff::Timestamp;
     use serde_json::json;
+    use vpc_api::lease::{LeaseSpec, SUSPICION};
 
     use super::{Step::*, *};
-    use crate::api::lease::{LeaseSpec, SUSPICION};
 
     /// A scenario. Each field is the range of seconds during which its condition holds.
     #[derive(Default)]

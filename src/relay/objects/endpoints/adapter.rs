@@ -6,14 +6,11 @@ use k8s_openapi::api::{
     core::v1::{EndpointPort, Endpoints, Service},
     discovery::v1::EndpointSlice,
 };
-
-use crate::{
-    k8s::{
-        Cluster, discovery,
-        objects::{ApiError, Kind, Objects, Result},
-    },
-    types::transport::Family,
+use vpc_k8s::{
+    Cluster, discovery,
+    objects::{ApiError, Kind, Objects, Result},
 };
+use vpc_types::transport::Family;
 
 pub struct Adapter {
     name: String,

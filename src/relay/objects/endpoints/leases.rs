@@ -8,15 +8,13 @@ use std::{
 
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
+use vpc_api::lease::{self, LeaseSpec, RelayLease};
+use vpc_k8s::{
+    index::Change,
+    objects::{Readable, Stored},
+};
 
 use super::options::is_allowed;
-use crate::{
-    api::lease::{self, LeaseSpec, RelayLease},
-    k8s::{
-        index::Change,
-        objects::{Readable, Stored},
-    },
-};
 
 pub const ANNOTATION: &str = "vpc.apoxy.dev/endpoint";
 

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use crate::types::transport::Family;
+use vpc_types::transport::Family;
 
 /// Adds `own` to the list. While its family has more than `count` addresses, the next one after `own` in text order is
 /// removed, wrapping around at the end.

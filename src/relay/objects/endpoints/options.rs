@@ -3,8 +3,7 @@
 use std::{net::IpAddr, num::NonZeroU8};
 
 use anyhow::{Context, ensure};
-
-use crate::types::{names::parse_dns_label, transport::Family};
+use vpc_types::{names::parse_dns_label, transport::Family};
 
 #[derive(clap::Args, Clone, Debug)]
 #[group(id = "endpoints")]

@@ -10,6 +10,12 @@ use std::{
 use kube::Resource;
 use prometheus::IntGauge;
 use serde_json::json;
+use vpc_api::lease::lease_name;
+use vpc_k8s::{
+    Cluster,
+    objects::{ApiError, Readable, Result},
+};
+use vpc_runtime::logging::LogOnce;
 
 use super::{
     adapter::{Adapter, Found},
@@ -17,15 +23,7 @@ use super::{
     master_count,
     options::Mode,
 };
-use crate::{
-    api::lease::lease_name,
-    k8s::{
-        Cluster,
-        objects::{ApiError, Readable, Result},
-    },
-    relay::Shared,
-    runtime::logging::LogOnce,
-};
+use crate::Shared;
 
 /// Whether this relay wants to be listed in the Service.
 #[derive(Clone, Copy, PartialEq)]

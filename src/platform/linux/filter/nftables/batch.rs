@@ -1,15 +1,13 @@
 //! Encodes an nftables transaction as netlink messages.
 
 use nix::libc;
+use vpc_types::transport::{Family, octets};
 
 use super::{
     Request, SUBSYSTEM, TABLE, expressions,
     terms::{Change, Data, Element, Hook, Shape, Type, Value},
 };
-use crate::{
-    platform::linux::filter::netfilter::{APPEND, CREATE, Messages, family_number},
-    types::transport::{Family, octets},
-};
+use crate::linux::filter::netfilter::{APPEND, CREATE, Messages, family_number};
 
 /// This many elements fit one 64 KiB attribute, provided that keys and chain names have at most 100 bytes.
 const ELEMENTS_PER_MESSAGE: usize = 256;

@@ -7,12 +7,10 @@ use nix::{
     libc,
     sys::socket::{self, MsgFlags, NetlinkAddr},
 };
+use vpc_types::transport::Family;
 
 use super::TABLE;
-use crate::{
-    platform::linux::filter::netfilter::{self, family_number},
-    types::transport::Family,
-};
+use crate::linux::filter::netfilter::{self, family_number};
 
 pub struct Edits {
     /// This is `None` if subscribing failed, as on a kernel without nftables. No changes are then reported.

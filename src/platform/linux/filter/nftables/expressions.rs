@@ -2,12 +2,10 @@
 
 use ipnet::IpNet;
 use nix::libc;
+use vpc_types::transport::{Family, octets};
 
 use super::terms::{Field, Step, Verdict};
-use crate::{
-    platform::linux::filter::netfilter::{Messages, family_number},
-    types::transport::{Family, octets},
-};
+use crate::linux::filter::netfilter::{Messages, family_number};
 
 const VERDICT_REGISTER: u32 = 0;
 /// The first of the four-byte registers. Every step loads its data starting at this register.

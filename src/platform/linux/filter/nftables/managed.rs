@@ -2,12 +2,13 @@
 
 use std::io;
 
+use vpc_types::transport::Family;
+
 use super::{
     Table,
     edits::Edits,
     terms::{Change, Element, Hook, Rule, Shape},
 };
-use crate::types::transport::Family;
 
 /// The full contents of a table. A definition with no chains means that the table should not exist.
 #[derive(Clone, Debug, Default, PartialEq)]

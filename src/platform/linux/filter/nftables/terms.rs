@@ -6,8 +6,7 @@ use std::{
 };
 
 use ipnet::IpNet;
-
-use crate::types::transport::Protocol;
+use vpc_types::transport::Protocol;
 
 /// One operation in a transaction.
 #[derive(Clone, Debug, PartialEq)]

@@ -2,12 +2,11 @@
 
 use std::{net::SocketAddr, time::Duration};
 
+use vpc_protocol::datagram::{Header, Type};
+use vpc_types::address::testing::index;
+
 use super::*;
-use crate::{
-    platform::{linux::poll, packets::udp::Path},
-    protocol::datagram::{Header, Type},
-    types::address::tests::index,
-};
+use crate::{linux::poll, packets::udp::Path};
 
 fn bind(address: &str) -> UdpSocket {
     UdpSocket::bind(address).unwrap()

@@ -1,0 +1,103 @@
+//! `vpc-dataplane agent` joins this host to one network.
+
+// Without TUN mode, the code that serves the whole host's DNS and routes has no caller.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
+mod config;
+mod credentials;
+mod dial;
+mod dns;
+mod drain;
+mod embedded;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+mod health;
+#[cfg_attr(not(target_os = "linux"), path = "host_without_tun.rs")]
+mod host;
+mod https_proxy;
+pub mod inspect;
+mod learned;
+mod listening;
+mod member;
+mod membership;
+mod mode;
+mod options;
+mod packets;
+mod pod;
+mod probe;
+mod relay_connection;
+mod relays;
+mod routes;
+mod services;
+mod state;
+mod underlay;
+mod userspace;
+
+use tokio::sync::watch;
+use vpc_platform::{packets::Deleted, process::Signals};
+use vpc_runtime::{
+    admin::{self, Readiness},
+    metrics::Metrics,
+    tasks::{self, Tasks},
+};
+
+#[cfg(target_os = "linux")]
+pub use self::host::{clean_up, remove_node_devices, unblock_ranges};
+pub use self::{
+    config::{Config, CredentialFiles, Declared, ModeConfig},
+    embedded::{Embedded, MemberFailure},
+    membership::{Leave, Purpose},
+    options::{CleanupOptions, Options},
+    userspace::Pools,
+};
+use self::{credentials::Credentials, membership::Membership};
+
+/// This pause lets the old packet threads end, and limits the cost if a program keeps deleting the TUN device.
+const BEFORE_NEW_DEVICE: std::time::Duration = std::time::Duration::from_millis(100);
+
+pub async fn run(options: Options) -> anyhow::Result<()> {
+    let (stop, mut restart) = (tasks::termination()?, Signals::restart()?);
+    let admin_addr = options.admin_addr;
+    let config = options.into_config()?;
+    // The files are read now, so that a mistake in them is reported before anything is set up.
+    Credentials::read(&config.credential_files, None)?;
+    let (metrics, readiness, mut tasks) = (Metrics::default(), Readiness::waiting_for(member::TOPIC), Tasks::default());
+    admin::serve_both(&mut tasks, admin_addr, &readiness, &metrics)?;
+    let (signalled, leave) = watch::channel(None);
+    tasks.spawn("signals", async move {
+        let how = tokio::select! {
+            () = stop => Leave::AfterDraining,
+            () = restart.next() => Leave::ForRestart,
+        };
+        let second = tasks::termination()?;
+        signalled.send_replace(Some(how));
+        second.await;
+        signalled.send_replace(Some(Leave::AtOnce));
+        std::future::pending().await
+    });
+    tokio::select! {
+        ended = stay_joined(config, &metrics, readiness, leave) => ended,
+        error = tasks.failure() => Err(error),
+    }
+}
+
+/// Runs the membership, and restarts it when another program deletes the TUN device. The new device gets the same
+/// addresses, so connections survive.
+async fn stay_joined(
+    config: Config,
+    metrics: &Metrics,
+    readiness: Readiness,
+    leave: watch::Receiver<Option<Leave>>,
+) -> anyhow::Result<()> {
+    loop {
+        let metrics = metrics.part();
+        let membership =
+            Membership::start(config.clone(), Purpose::Host, Default::default(), &metrics, readiness.clone());
+        match membership.await?.run(leave.clone()).await {
+            Err(error) if error.is::<Deleted>() => tracing::warn!("{error}, and is made again"),
+            ended => return ended,
+        }
+        readiness.wait(member::TOPIC, "a new device");
+        tokio::time::sleep(BEFORE_NEW_DEVICE).await;
+    }
+}

@@ -1,8 +1,0 @@
-//! Parses a program's flags, environment variables and input files, and formats its output.
-
-pub mod flags;
-pub mod no_proxy;
-pub mod output;
-pub mod ports;
-pub mod state_home;
-pub mod variables;

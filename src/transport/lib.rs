@@ -1,0 +1,9 @@
+//! Carries the protocol over sockets: the WebSocket for control messages, and the UDP port for datagrams.
+
+pub mod channel;
+pub mod connect;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
+pub mod pending;
+pub mod spool;
+pub mod udp_metrics;

@@ -1,0 +1,13 @@
+//! Defines the overlay's addresses, names, labels and keys. It does no I/O and does not depend on Kubernetes.
+
+pub mod address;
+pub mod closed_port;
+pub mod credential;
+#[cfg(any(test, fuzzing, feature = "testing"))]
+pub mod fuzz;
+pub mod key;
+pub mod labels;
+pub mod names;
+pub mod probe;
+pub mod scope;
+pub mod transport;
