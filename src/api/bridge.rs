@@ -74,26 +74,32 @@ pub struct TargetRef {
 }
 
 impl ServiceRef {
+    /// Returns the Service's `namespace/name`.
     pub fn key(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
 
+    /// Returns whether traffic goes to the Service's node port instead of its pods.
     pub fn targets_nodes(&self) -> bool {
         self.target_type.as_deref() == Some("NodePort")
     }
 
+    /// Returns whether backends on nodes that have stopped reporting are used when no ready node has one.
     pub fn fails_open(&self) -> bool {
         self.fail_open.unwrap_or(true)
     }
 }
 
 impl Publish {
+    /// Returns the Service's `namespace/name`.
     pub fn key(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
 }
 
 /// Checks that an object's annotation allows `network`. The error calls the object `what`, and says how to opt in.
+///
+/// Only the manager needs this.
 pub fn check_opt_in(what: &str, metadata: &ObjectMeta, network: &str) -> Result<(), String> {
     let list = metadata.annotations.as_ref().and_then(|annotations| annotations.get(ALLOW_NETWORKS));
     if list.is_some_and(|list| list.split(',').any(|listed| listed.trim() == network)) {
@@ -103,6 +109,8 @@ pub fn check_opt_in(what: &str, metadata: &ObjectMeta, network: &str) -> Result<
 }
 
 /// Drops all annotations except the opt-in, since they may be large.
+///
+/// Only the manager needs this.
 pub fn keep_opt_in(metadata: &mut ObjectMeta) {
     metadata.annotations.iter_mut().for_each(|annotations| annotations.retain(|key, _| key == ALLOW_NETWORKS));
 }

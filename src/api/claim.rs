@@ -7,6 +7,11 @@ use vpc_types::{address::Index, labels};
 
 use super::common::rule;
 
+/// The holder kind of a network's claim on its ID.
+/// The holder kind of a member's claim on its addresses.
+/// The holder kind of a service's claim on its virtual IPs.
+/// The holder kind of a Proxy replica's claim on an address in the system network.
+/// The holder kind of a TunnelNode agent's claim on addresses in the system network.
 pub const NETWORK_HOLDER: &str = "VPCNetwork";
 pub const MEMBER_HOLDER: &str = "Member";
 pub const SERVICE_HOLDER: &str = "VPCService";
@@ -67,6 +72,7 @@ pub struct AddressClaimSpec {
     pub revoked: bool,
 }
 
+/// The network, member, service, agent or replica that holds a claim.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, KubeSchema)]
 pub struct Holder {
     /// VPCNetwork, Member, VPCService, TunnelNodeAgent or ProxyReplica.
@@ -84,27 +90,33 @@ impl Holder {
         Self { kind: kind.to_owned(), name: format!("{owner}/{name}"), network: None }
     }
 
+    /// Returns the `owner` that was given to [`Holder::entry`], if the holder is of this kind.
     pub fn owner(&self, kind: &str) -> Option<&str> {
         self.name.split_once('/').filter(|_| self.kind == kind).map(|(owner, _)| owner)
     }
 
+    /// Returns the `name` that was given to [`Holder::entry`], or `None` if the holder is not an entry.
     pub fn entry_name(&self) -> Option<&str> {
         self.name.split_once('/').map(|(_, name)| name)
     }
 
+    /// Returns the holder for the VPCNetwork `name`.
     pub fn network(name: &str) -> Self {
         Self { kind: NETWORK_HOLDER.to_owned(), name: name.to_owned(), network: None }
     }
 
+    /// Returns the holder for the VPCService `name` in `network`.
     pub fn service(network: &str, name: &str) -> Self {
         Self { kind: SERVICE_HOLDER.to_owned(), name: name.to_owned(), network: Some(network.to_owned()) }
     }
 
+    /// Returns the holder for the member of `network` whose `vpc.apoxy.dev/agent-instance` label is `instance`.
     pub fn member(network: &str, instance: &str) -> Self {
         Self { kind: MEMBER_HOLDER.to_owned(), name: instance.to_owned(), network: Some(network.to_owned()) }
     }
 }
 
+/// Returns the name that a claim on this network ID, or on this index within it, must have.
 pub fn claim_name(network_id: u32, index: Option<Index>) -> String {
     match index {
         Some(index) => format!("network-{network_id}-index-{}", index.get()),
@@ -113,6 +125,7 @@ pub fn claim_name(network_id: u32, index: Option<Index>) -> String {
 }
 
 impl AddressClaim {
+    /// Builds a claim on a network ID or an index within it, with the required name and the backup label.
     pub fn on(network_id: u32, index: Option<Index>, holder: Holder, credential: Option<String>) -> Self {
         let spec = AddressClaimSpec {
             network_id,

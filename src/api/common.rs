@@ -12,6 +12,7 @@ pub struct NameRef {
 }
 
 impl NameRef {
+    /// Returns a reference to the object `name`.
     pub fn to(name: &str) -> Self {
         Self { name: name.to_owned() }
     }
@@ -26,25 +27,25 @@ pub struct SecretRef {
     pub name: String,
 }
 
-pub const DNS_LABEL_ADVICE: &str = "a DNS label: at most 63 lower-case letters, digits and inner hyphens";
+pub(crate) const DNS_LABEL_ADVICE: &str = "a DNS label: at most 63 lower-case letters, digits and inner hyphens";
 
-pub fn is_dns_label(expression: &str) -> String {
+pub(crate) fn is_dns_label(expression: &str) -> String {
     format!("{expression}.matches('^[a-z0-9]([-a-z0-9]{{0,61}}[a-z0-9])?$')")
 }
 
-pub fn rule(expression: impl Into<String>, message: impl AsRef<str>) -> Rule {
+pub(crate) fn rule(expression: impl Into<String>, message: impl AsRef<str>) -> Rule {
     Rule::new(expression).message(message.as_ref())
 }
 
-pub fn name_is_dns_label() -> Rule {
+pub(crate) fn name_is_dns_label() -> Rule {
     rule(is_dns_label("self.metadata.name"), format!("metadata.name must be {DNS_LABEL_ADVICE}"))
 }
 
-pub fn names_a_network() -> Rule {
+pub(crate) fn names_a_network() -> Rule {
     rule(is_dns_label("self.name"), format!("must be {DNS_LABEL_ADVICE}")).field_path(".name")
 }
 
-pub fn is_duration() -> Rule {
+pub(crate) fn is_duration() -> Rule {
     rule(
         "self.matches('^(0|([0-9]{1,5}([.][0-9]+)?(ms|s|m|h))+)$') && duration(self) <= duration('87600h')",
         "must be a duration such as 30s or 1h30m, of at most ten years",

@@ -4,6 +4,20 @@ use chrono::{SecondsFormat, Utc};
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 
+/// The condition type that says whether an object is ready for use.
+/// The condition type that says whether the manager could apply a VPCService's spec.
+/// The condition type that says whether a VPCNetwork has an IPv4 address left for a new member.
+/// The condition type that says whether at least one agent of a TunnelNode is connected.
+/// The condition type that says whether the objects that a VPCPolicy or a Proxy names exist and can be used.
+/// The condition type that is false when one of a Proxy's Envoys has rejected its configuration.
+/// The condition type that says whether the Kubernetes Service in a VPCService's `publish` has been created.
+/// The condition type that is false when pods cannot reach a published VPCService because Cilium bypasses netfilter.
+/// The condition type that says whether each entry of a VPCPolicy matches a connected member.
+/// The condition type that is false when a credential lets members freely choose a label that a VPCPolicy selects by.
+/// The condition type that is true when the spec sets a field that has no effect.
+/// The condition type that is false when a Relay has lost its link to another ready relay.
+/// The condition type that is false when a VPCService's target port has been found closed at an endpoint.
+/// The condition type that says whether each of a Proxy's Envoys finds a connected agent of its network on its host.
 pub const READY: &str = "Ready";
 pub const RECONCILED: &str = "Reconciled";
 pub const IPV4_AVAILABLE: &str = "IPv4Available";
@@ -19,6 +33,12 @@ pub const LINKED: &str = "Linked";
 pub const LISTENING: &str = "Listening";
 pub const ON_NETWORK: &str = "OnNetwork";
 
+/// The reason for a false [`READY`] when the manager cannot write the token's Secret.
+/// The reason for a false [`READY`] when a VPCService has backends, but no gateway serves it.
+/// The reason for a false [`LISTENING`] when a target port is closed at all endpoints.
+/// The reason for a false [`LISTENING`] when a target port is closed at only some endpoints.
+/// The reason for a false [`ON_NETWORK`].
+/// The reason for a false [`LINKED`].
 pub const CREDENTIAL_UNAVAILABLE: &str = "CredentialUnavailable";
 pub const NO_GATEWAY: &str = "NoGateway";
 pub const NOT_LISTENING: &str = "NotListening";
@@ -72,6 +92,7 @@ pub struct Condition {
 }
 
 impl Condition {
+    /// Returns a condition of the type `kind`, whose status is `True` if `holds` and otherwise `False`.
     pub fn new(kind: &str, holds: bool, reason: &str, message: impl Into<String>) -> Self {
         let status = if holds { "True" } else { "False" }.to_owned();
         Self { kind: kind.to_owned(), status, reason: reason.to_owned(), message: message.into(), ..Self::default() }
@@ -85,6 +106,7 @@ impl Condition {
         }
     }
 
+    /// Returns a condition of the type `kind`, whose status is `Unknown`.
     pub fn unknown(kind: &str, reason: &str, message: impl Into<String>) -> Self {
         Self { status: "Unknown".to_owned(), ..Self::new(kind, false, reason, message) }
     }
@@ -94,14 +116,17 @@ impl Condition {
         Self::new(FIELDS_IGNORED, true, "NotSupported", format!("this version does not act on {field}"))
     }
 
+    /// Returns a false [`READY`] for a token whose Secret cannot be written. Only the manager needs this.
     pub fn credential_unavailable() -> Self {
         Self::new(READY, false, CREDENTIAL_UNAVAILABLE, "the token's Secret cannot be written: see the manager's log")
     }
 
+    /// Returns a false condition of the type `kind`, which says that the VPCNetwork `network` does not exist.
     pub fn network_not_found(kind: &str, network: &str) -> Self {
         Self::new(kind, false, "NetworkNotFound", format!("VPCNetwork {network} does not exist"))
     }
 
+    /// Returns whether the status is `True`.
     pub fn holds(&self) -> bool {
         self.status == "True"
     }
@@ -109,6 +134,7 @@ impl Condition {
 
 /// A kind whose status has conditions.
 pub trait Conditioned {
+    /// Returns the conditions in the status, or an empty slice if there is no status.
     fn conditions(&self) -> &[Condition];
 }
 
@@ -131,11 +157,14 @@ conditioned!(
     super::policy::VPCPolicy
 );
 
+/// Returns the condition of the type `kind`, if there is one.
 pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition> {
     conditions.iter().find(|condition| condition.kind == kind)
 }
 
 /// Replaces our conditions with `wanted`. The result equals `current` when nothing has changed.
+///
+/// Only the manager needs this: "our" conditions are those of the types that this module defines.
 pub fn merge(current: &[Condition], wanted: Vec<Condition>, generation: Option<i64>, now: &str) -> Vec<Condition> {
     let ours = wanted.into_iter().map(|condition| {
         let unchanged = find(current, &condition.kind).filter(|old| old.status == condition.status);
@@ -146,6 +175,7 @@ pub fn merge(current: &[Condition], wanted: Vec<Condition>, generation: Option<i
     ours.chain(foreign.cloned()).collect()
 }
 
+/// Returns the current time in the form of `lastTransitionTime`: RFC 3339, in UTC, to the second.
 pub fn timestamp() -> String {
     Utc::now().to_rfc3339_opts(SecondsFormat::Secs, true)
 }

@@ -17,7 +17,7 @@ use super::{
     selector::{is_key, is_value},
 };
 
-// An empty grant allows nothing.
+/// The labels that a credential's members get, and the labels and routes they may declare. An empty one allows nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Grant {

@@ -7,7 +7,7 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use serde::{Deserialize, Serialize};
 
 const RELAY_PREFIX: &str = "relay-";
-/// The annotation that holds a `Suspicion`.
+/// The annotation that holds a [`Suspicion`]. Only relays write it.
 pub const SUSPICION: &str = "vpc.apoxy.dev/suspicion";
 
 /// The fields of a coordination.k8s.io Lease.
@@ -56,6 +56,7 @@ impl LeaseSpec {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Suspicion {
+    /// The name of the relay that wrote the suspicion.
     pub by: String,
     /// The Lease's `renewTime` when the suspicion was raised, so that any renewal ends the suspicion.
     pub renew_time: Option<MicroTime>,
@@ -64,20 +65,24 @@ pub struct Suspicion {
 }
 
 impl RelayLease {
+    /// Returns the suspicion in the Lease's annotation, unless it is malformed or the Lease has been renewed since.
     pub fn suspicion(&self) -> Option<Suspicion> {
         let suspicion: Suspicion = serde_json::from_str(self.annotations().get(SUSPICION)?).ok()?;
         (suspicion.renew_time == self.spec.renew_time).then_some(suspicion)
     }
 
+    /// Returns whether another relay has confirmed a suspicion since the last renewal. It does not check for expiry.
     pub fn is_holder_dead(&self) -> bool {
         self.suspicion().is_some_and(|suspicion| suspicion.confirmed)
     }
 }
 
+/// Returns the name of a relay's Lease, which is `relay-<name>`.
 pub fn lease_name(relay: &str) -> String {
     format!("{RELAY_PREFIX}{relay}")
 }
 
+/// Returns the name of the relay that a Lease belongs to, or `None` if `lease_name` does not start with `relay-`.
 pub fn relay_of(lease_name: &str) -> Option<&str> {
     lease_name.strip_prefix(RELAY_PREFIX)
 }

@@ -1,5 +1,38 @@
-//! Defines the custom resources, one file per kind. Doc comments on their fields become the descriptions in `crds/`.
-
+//! The custom resource types of vpc-operator, a Kubernetes VPN operator. Use them with [`kube`] to write your own
+//! controllers and tools. [`definitions`] returns their CRDs.
+//!
+//! # Kinds
+//!
+//! | Kind | What it is | Written by |
+//! |---|---|---|
+//! | [`VPCNetwork`] | A private network | Users; the status by the manager |
+//! | [`VPCService`] | A DNS name for a set of members or a Kubernetes Service | Users; the status by the manager |
+//! | [`VPCPolicy`] | The connections allowed in a network that denies by default | Users; the status by the manager |
+//! | [`TunnelNode`] | An identity with which machines join a network | Users; the status by the manager |
+//! | [`Proxy`] | Envoys that send outside traffic to a network's services | Users; the status by the manager |
+//! | [`Relay`] | A running relay | Its relay; the status by the manager |
+//! | [`RelayLease`] (kind `Lease`) | A relay's heartbeat | Its relay; other relays add a [`lease::Suspicion`] |
+//! | [`Tunnel`] | One connection of a member to a relay | Its relay |
+//! | [`AddressClaim`] | The reservation of a network ID or an address | The manager and relays |
+//!
+//! Each kind has its own module, and all but [`RelayLease`] are cluster-scoped. The doc comments on their fields become
+//! the descriptions in the CRDs (`crds/` in the repository), so they call fields by their YAML names.
+//!
+//! # Choosing a Kubernetes version
+//!
+//! This crate enables no version feature of [`k8s_openapi`]. The final program must choose one, or the build fails.
+//! A library that depends on this crate should enable one only in its `dev-dependencies`.
+//!
+//! ```toml
+//! [dependencies]
+//! k8s-openapi = { version = "0.29", features = ["v1_33"] }
+//! ```
+//!
+//! # Example
+//!
+//! This program also needs `anyhow`, `tokio`, and `kube` with the features `client`, `rustls-tls` and `ring`.
+//!
+#![doc = concat!("```no_run\n", include_str!("examples/list_networks.rs"), "```")]
 #![warn(missing_docs)]
 #![expect(clippy::duplicated_attributes, reason = "clippy takes two printer columns of one type for a repeat")]
 

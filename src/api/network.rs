@@ -84,11 +84,13 @@ fn default_ipv4_cidr() -> String {
     "198.19.0.0/16".to_owned()
 }
 
+/// The settings of a network's shared token.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct NetworkToken {
     /// Whether the token exists. Turning it off ends its members' traffic, and the manager deletes its Secret.
     #[serde(default = "enabled_by_default")]
     pub enabled: bool,
+    /// The token's grant, if the spec sets any of its fields.
     #[serde(flatten, deserialize_with = "grant_if_set")]
     #[schemars(with = "Grant")]
     pub grant: Option<Grant>,
@@ -127,11 +129,13 @@ pub struct Account {
         "must be the name of a ServiceAccount, or * for every one in the namespace"
     ))]
     pub name: Option<String>,
+    /// The labels and routes that its pods may have.
     #[serde(flatten)]
     pub grant: Grant,
 }
 
 impl Account {
+    /// Returns the entry that names this ServiceAccount, or else the one for its whole namespace.
     pub fn find<'a>(accounts: &'a [Self], namespace: &str, name: &str) -> Option<&'a Self> {
         let named = |name: &str| {
             accounts.iter().find(|entry| entry.namespace == namespace && entry.name.as_deref().unwrap_or("*") == name)
@@ -140,6 +144,7 @@ impl Account {
     }
 }
 
+/// Whether members may offer a default route.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct EgressGateway {
     /// Whether a member may offer a default route, and a holder of the network's token any range that is not private.
@@ -147,6 +152,7 @@ pub struct EgressGateway {
     pub enabled: bool,
 }
 
+/// The DNS settings of a network's members.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Dns {
@@ -200,6 +206,7 @@ pub struct VPCNetworkStatus {
     pub conditions: Vec<Condition>,
 }
 
+/// The ID of a credential, and where to find its token.
 #[derive(Clone, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Credentials {
@@ -231,6 +238,7 @@ impl VPCNetwork {
         self.spec.network_token.grant.clone().or_else(|| self.is_closed().then(Grant::default))
     }
 
+    /// Returns whether `egressGateway` is enabled, so that a member may offer a default route.
     pub fn allows_egress(&self) -> bool {
         self.spec.egress_gateway.as_ref().is_some_and(|gateway| gateway.enabled)
     }
@@ -241,6 +249,7 @@ impl VPCNetwork {
         Some(text.parse())
     }
 
+    /// Returns the network ID, if the status has a valid /72.
     pub fn id(&self) -> Option<u32> {
         self.prefix()?.ok().map(NetworkPrefix::id)
     }
@@ -250,6 +259,7 @@ impl VPCNetwork {
         Some(Ranges { prefix: self.prefix()?.ok()?, ipv4: self.ipv4_range().ok()? })
     }
 
+    /// Parses `spec.ipv4CIDR` and clears its host bits. Fails unless it is an IPv4 range from /8 to /30.
     pub fn ipv4_range(&self) -> anyhow::Result<Ipv4Net> {
         let text = &self.spec.ipv4_cidr;
         let range = text.parse::<Ipv4Net>().ok().filter(|net| (8..=30).contains(&net.prefix_len()));

@@ -44,6 +44,7 @@ pub struct VPCPolicySpec {
     pub to: Vec<Target>,
 }
 
+/// A set of members that may open connections.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct Source {
     /// Selects members by the labels of their Tunnels. An empty one selects them all.
@@ -51,6 +52,7 @@ pub struct Source {
     pub selector: Selector,
 }
 
+/// The members, service or address range that connections may go to, and on which ports.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[x_kube(validation = rule(
     "[has(self.selector), has(self.service), has(self.cidr)].exists_one(given, given)",
@@ -79,6 +81,7 @@ pub struct Target {
     pub ports: Vec<Ports>,
 }
 
+/// One port, a range of ports, or all of a protocol.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 #[x_kube(validation = rule(
@@ -120,6 +123,7 @@ fn few_expressions(selector: &mut schemars::Schema) {
 }
 
 impl VPCPolicy {
+    /// Returns the name of the VPCNetwork that the policy applies in.
     pub fn network(&self) -> &str {
         &self.spec.network_ref.name
     }

@@ -12,6 +12,11 @@ use super::{
     network::Credentials,
 };
 
+/// The finalizer that keeps a deleted Proxy until the manager has cleaned up after it.
+/// The type of the IPv6 address in the system network that the manager allocates to a replica.
+/// The type of the address that a replica gives as `external_address` in its node metadata.
+/// The type of the address that a replica gives as `internal_address` in its node metadata, or else connects from.
+/// The most replicas that one Proxy may have.
 pub const FINALIZER: &str = "proxy.core.apoxy.dev/finalizer";
 pub const INTERNAL_ULA: &str = "InternalULA";
 pub const EXTERNAL_IP: &str = "ExternalIP";
@@ -93,6 +98,7 @@ pub struct Listener {
     pub tls: Option<Tls>,
 }
 
+/// Sends the HTTP requests for a host and a path prefix to a service.
 #[derive(Clone, Debug, Hash, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Route {
@@ -110,6 +116,7 @@ pub struct Route {
     pub service: Backend,
 }
 
+/// One port of a VPCService that a Proxy sends traffic to.
 #[derive(Clone, Debug, Hash, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, KubeSchema)]
 pub struct Backend {
     /// A VPCService of the network.
@@ -120,6 +127,7 @@ pub struct Backend {
     pub port: u16,
 }
 
+/// The TLS settings of a listener.
 #[derive(Clone, Debug, Hash, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Tls {
@@ -127,6 +135,7 @@ pub struct Tls {
     pub secret_ref: TlsSecret,
 }
 
+/// Names the Secret that holds a listener's certificate and key.
 #[derive(Clone, Debug, Hash, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, KubeSchema)]
 pub struct TlsSecret {
     /// The Secret's namespace.
@@ -139,6 +148,7 @@ pub struct TlsSecret {
     pub name: String,
 }
 
+/// How long an Envoy drains its connections.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[x_kube(validation = rule(
     "duration(self.minimumDrainTime) <= duration(self.drainTimeout)",
@@ -168,6 +178,7 @@ impl Default for Shutdown {
     }
 }
 
+/// The logging and tracing settings of a Proxy. Only the access logs have an effect.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Telemetry {
@@ -188,10 +199,12 @@ pub struct Telemetry {
     pub third_party_sinks: Option<Opaque>,
 }
 
+/// An object that the API server stores with any fields. This type drops them when it is read.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[schemars(extend("x-kubernetes-preserve-unknown-fields" = true))]
 pub struct Opaque {}
 
+/// The format of Envoy's access logs.
 #[derive(Clone, Debug, Hash, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct AccessLogs {
     /// For each field of the JSON line, an Envoy format string. Without any, lines have Envoy's default form.
@@ -217,6 +230,7 @@ pub struct ProxyStatus {
     pub conditions: Vec<Condition>,
 }
 
+/// One Envoy that is connected to a manager.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Replica {
@@ -242,6 +256,7 @@ pub struct Replica {
     pub on_network: Option<bool>,
 }
 
+/// One address of a replica.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct ReplicaAddress {
     /// ExternalIP, InternalIP or InternalULA.
@@ -252,14 +267,17 @@ pub struct ReplicaAddress {
 }
 
 impl Proxy {
+    /// Returns the name of the VPCNetwork whose services the Proxy leads to, if it names one.
     pub fn network(&self) -> Option<&str> {
         self.spec.network_ref.as_ref().map(|network| network.name.as_str())
     }
 
+    /// Returns the replicas in the status, or an empty slice if there is no status.
     pub fn replicas(&self) -> &[Replica] {
         self.status.as_ref().map_or(&[], |status| &status.replicas)
     }
 
+    /// Returns the backend of every listener and route, including repeats.
     pub fn backends(&self) -> impl Iterator<Item = &Backend> {
         self.spec
             .listeners
@@ -267,16 +285,19 @@ impl Proxy {
             .flat_map(|listener| listener.service.iter().chain(listener.routes.iter().map(|route| &route.service)))
     }
 
+    /// Returns the Secret of every listener that has TLS, including repeats.
     pub fn tls_secrets(&self) -> impl Iterator<Item = &TlsSecret> {
         self.spec.listeners.iter().filter_map(|listener| listener.tls.as_ref()).map(|tls| &tls.secret_ref)
     }
 }
 
 impl Replica {
+    /// Returns the address of the type `kind`, such as [`EXTERNAL_IP`].
     pub fn address(&self, kind: &str) -> Option<&str> {
         self.addresses.iter().find(|address| address.kind == kind).map(|address| address.address.as_str())
     }
 
+    /// Sets the address of the type `kind`, replacing any earlier one. Only the manager needs this.
     pub fn set_address(&mut self, kind: &str, address: &str) {
         self.addresses.retain(|old| old.kind != kind);
         self.addresses.push(ReplicaAddress { kind: kind.to_owned(), address: address.to_owned() });

@@ -57,6 +57,7 @@ pub struct RelaySpec {
     pub unreachable: Vec<Unreachable>,
 }
 
+/// Another relay that this one has no link to.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct Unreachable {
     /// The other Relay.
@@ -66,6 +67,7 @@ pub struct Unreachable {
 }
 
 impl Relay {
+    /// Returns whether the manager has marked the relay ready.
     pub fn is_ready(&self) -> bool {
         self.status.as_ref().is_some_and(|status| status.ready == Some(true))
     }

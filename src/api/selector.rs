@@ -53,19 +53,21 @@ pub struct Requirement {
 const KEY_ADVICE: &str = "a label key, such as app or example.com/tier";
 const VALUE_MESSAGE: &str = "each value must be a label value: at most 63 letters, digits and inner -_.";
 
-pub fn is_key(expression: &str) -> String {
+pub(crate) fn is_key(expression: &str) -> String {
     format!("!format.qualifiedName().validate({expression}).hasValue()")
 }
 
-pub fn is_value(expression: &str) -> String {
+pub(crate) fn is_value(expression: &str) -> String {
     format!("!format.labelValue().validate({expression}).hasValue()")
 }
 
 impl Selector {
+    /// Returns whether the selector has no terms, and so matches everything.
     pub fn is_empty(&self) -> bool {
         self.match_labels.is_empty() && self.match_expressions.is_empty()
     }
 
+    /// Checks that every key, value and operator is valid, and that `In` and `NotIn` have values and the others none.
     pub fn check(&self) -> anyhow::Result<()> {
         for (key, value) in &self.match_labels {
             check_key(key)?;
@@ -85,6 +87,7 @@ impl Selector {
         Ok(())
     }
 
+    /// Returns whether `labels` satisfy every term. A term with an unknown operator matches nothing.
     pub fn matches(&self, labels: &Labels) -> bool {
         contains(labels, &self.match_labels)
             && self.match_expressions.iter().all(|requirement| {

@@ -131,6 +131,7 @@ pub(super) fn tcp() -> String {
 }
 
 impl Port {
+    /// Returns the port with its default name and target port filled in.
     pub fn resolved(&self) -> ResolvedPort {
         ResolvedPort {
             name: self.name.clone().unwrap_or_else(|| format!("{}-{}", self.protocol.to_ascii_lowercase(), self.port)),
@@ -205,19 +206,23 @@ pub struct Endpoint {
 }
 
 impl VPCService {
+    /// Returns the name of the VPCNetwork that the service is in.
     pub fn network(&self) -> &str {
         &self.spec.network_ref.name
     }
 
+    /// Returns the requested hostname: `spec.hostname`, or the object's name if that is absent or empty.
     pub fn hostname(&self) -> &str {
         let explicit = self.spec.hostname.as_deref().filter(|hostname| !hostname.is_empty());
         explicit.or(self.metadata.name.as_deref()).unwrap_or_default()
     }
 
+    /// Returns the virtual IPs in the status, skipping any that cannot be parsed.
     pub fn vips(&self) -> impl Iterator<Item = IpAddr> {
         self.status.iter().flat_map(|status| &status.vips).filter_map(|vip| vip.parse().ok())
     }
 
+    /// Returns whether the service should have virtual IPs, because it has `ports` or a `serviceRef`.
     pub fn wants_vips(&self) -> bool {
         !self.spec.ports.is_empty() || self.spec.service_ref.is_some()
     }
@@ -235,10 +240,12 @@ impl VPCService {
         self.spec.selector.as_ref().is_some_and(|selector| selector.matches(labels)) && !is_gateway(labels)
     }
 
+    /// Returns whether the spec has `publish`, and the condition [`PUBLISHED`] is true.
     pub fn is_published(&self) -> bool {
         self.spec.publish.is_some() && condition::find(self.conditions(), PUBLISHED).is_some_and(Condition::holds)
     }
 
+    /// Returns whether `sessionAffinity` is `ClientIP`.
     pub fn has_affinity(&self) -> bool {
         self.spec.session_affinity.as_deref() == Some("ClientIP")
     }

@@ -52,6 +52,7 @@ pub struct TunnelSpec {
     pub node_name: Option<String>,
 }
 
+/// Identifies a member's pod.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct PodRef {
     /// The pod's namespace.
@@ -63,11 +64,13 @@ pub struct PodRef {
 }
 
 impl PodRef {
+    /// Returns the pod's `namespace/name`.
     pub fn key(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
 }
 
+/// The credential and the name that a member was admitted with.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct Identity {
     /// The kind of credential: NetworkToken, TunnelNode or ServiceAccount.
@@ -129,6 +132,7 @@ impl Tunnel {
         self.labels().clone().into_iter().filter(|(key, _)| !has_token || key != labels::AGENT_NAME).collect()
     }
 
+    /// Returns the name of the Relay that holds the connection, if the spec names one.
     pub fn relay(&self) -> Option<&str> {
         self.spec.relay_ref.as_ref().map(|relay| relay.name.as_str()).filter(|name| !name.is_empty())
     }

@@ -12,16 +12,22 @@ use super::{
     network::{Credentials, EgressGateway},
 };
 
+/// The finalizer that keeps a deleted TunnelNode until the manager has cleaned up after it.
+/// The most agents that a TunnelNode's status lists.
 pub const FINALIZER: &str = "apiserver.apoxy.dev/finalizer";
 pub const MAX_LISTED_AGENTS: usize = 1000;
 
 /// Returns the prefix of a TunnelNode's credential IDs, which makes a copied Secret or status invalid for any other
 /// one.
+///
+/// Only the operator's own programs need this.
 pub fn credential_prefix(node: &str) -> String {
     format!("node:{node}:")
 }
 
 /// Returns the name of the TunnelNode that a credential ID belongs to.
+///
+/// Only the operator's own programs need this.
 pub fn node_of_credential(id: &str) -> Option<&str> {
     Some(id.strip_prefix("node:")?.split_once(':')?.0)
 }
@@ -49,6 +55,7 @@ pub struct TunnelNodeSpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = names_a_network())]
     pub network_ref: Option<NameRef>,
+    /// The labels and routes that its agents may have.
     #[serde(flatten)]
     pub grant: Grant,
     /// How many keys may be enrolled, connected or not. Revoking a key, or deleting its AddressClaim, frees its place.
@@ -94,6 +101,7 @@ pub struct TunnelNodeStatus {
     pub conditions: Vec<Condition>,
 }
 
+/// A summary of the keys that are enrolled with a TunnelNode.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct Enrolments {
     /// How many keys are enrolled.
@@ -102,6 +110,7 @@ pub struct Enrolments {
     pub newest: Time,
 }
 
+/// One agent that has joined with the TunnelNode.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Agent {
@@ -125,10 +134,12 @@ pub struct Agent {
 }
 
 impl TunnelNode {
+    /// Returns the name of the VPCNetwork that the agents join, if the spec names one.
     pub fn network(&self) -> Option<&str> {
         self.spec.network_ref.as_ref().map(|network| network.name.as_str())
     }
 
+    /// Returns the agents in the status, or an empty slice if there is no status.
     pub fn agents(&self) -> &[Agent] {
         self.status.as_ref().map_or(&[], |status| &status.agents)
     }
