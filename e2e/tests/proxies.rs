@@ -146,6 +146,31 @@ pub fn envoy_serves_http_grpc_and_tcp_from_members_and_follows_them() {
     assert!(site.edge.fetch("http://127.0.0.1:9901/config_dump").unwrap_err().contains("403"));
 }
 
+pub fn an_envoy_whose_lan_overlaps_the_network_is_given_no_ipv4_address() {
+    let site = Site::new(json!({"listeners": [{"port": 8080, "service": to("web")}]}));
+    let (backend, [office, stranger]) = (site.backend("web-1", "web"), ["office", "stranger"].map(Host::new));
+    let member = site.world.addresses_of("web-1")[1];
+    office.ip("address add 198.19.255.254/16 dev eth0");
+    stranger.ip(&format!("address add {member}/16 dev eth0"));
+    stranger.nft("table ip watch { chain in { type filter hook input priority 0; tcp dport 80 counter; }; }");
+    let _agent = site.red.join(&office, &[]);
+    let mount = Mount::of(&site.world, "door", "mount");
+    let _envoys = [&office, &site.edge].map(|host| mount.run_script(host));
+    wait::until_eq(Ok("hello from web-1\n".to_owned()), || office.fetch("http://127.0.0.1:8080/"));
+    site.wait_for_page("http://any.test:8080/", "web-1");
+    assert!(stranger.nft("list table ip watch").contains("packets 0 "));
+
+    // The other Envoy still reaches a server that listens only on IPv4.
+    let server = backend.0.enter(|| TcpListener::bind("0.0.0.0:81").unwrap());
+    std::thread::spawn(move || {
+        for mut client in server.incoming().flatten() {
+            client.read(&mut [0; 1024]).and_then(|_| client.write_all(b"HTTP/1.0 200 OK\r\n\r\nhello from IPv4")).ok();
+        }
+    });
+    site.set_listeners(json!([{"port": 8081, "service": {"name": "web", "port": 81}}]));
+    site.wait_for_page("http://any.test:8081/", "IPv4");
+}
+
 pub fn tls_needs_the_secrets_consent_and_a_rejected_update_is_a_condition() {
     let tls = json!({"secretRef": {"namespace": NAMESPACE, "name": "shop"}});
     let secure = json!({"port": 8443, "tls": tls, "routes": [{"service": to("web")}]});

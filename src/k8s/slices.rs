@@ -77,7 +77,7 @@ pub fn addresses_of(slice: &EndpointSlice) -> impl Iterator<Item = IpAddr> {
 }
 
 /// Returns whether the endpoint is serving, and whether it is terminating.
-pub fn standing_of(endpoint: &Endpoint) -> (bool, bool) {
+pub fn conditions_of(endpoint: &Endpoint) -> (bool, bool) {
     let conditions = endpoint.conditions.clone().unwrap_or_default();
     (conditions.serving.or(conditions.ready).unwrap_or(true), conditions.terminating.unwrap_or(false))
 }

@@ -2,6 +2,7 @@
 //! (HDS) over TLS. Every manager replica runs it from its own caches.
 
 mod health;
+mod ipv4;
 mod render;
 mod replicas;
 mod session;
@@ -54,6 +55,8 @@ use super::{Options, caches::Caches, tls_secrets::TlsSecrets};
 /// The Envoy `node.id` in the bootstrap file, which all replicas of a Proxy share. A replica that keeps this ID is
 /// named after its IP address.
 pub const UNNAMED: &str = "unnamed";
+/// The key in `node.metadata` by which an Envoy says that its bootstrap file has `hds_config`.
+pub const REPORTS_HEALTH: &str = "reports_health";
 
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_REQUEST_BYTES: usize = 1 << 20;

@@ -17,7 +17,7 @@ use vpc_api::{
     bridge::{ServiceRef, TargetRef},
     condition::Problem,
 };
-use vpc_k8s::slices::standing_of;
+use vpc_k8s::slices::conditions_of;
 use vpc_types::{address::base_address, transport::Family};
 
 use super::objects::{Node, Pod, Readiness};
@@ -160,7 +160,7 @@ fn judge(endpoint: &Endpoint, pod: &Pod, readiness: impl Fn(&str) -> Option<Read
     if !pod.containers_are_ready() || pod.waits_for_another_gate() {
         return Verdict::Skip { may_become_ready: pod.has_our_gate() };
     }
-    let (serving, terminating) = standing_of(endpoint);
+    let (serving, terminating) = conditions_of(endpoint);
     match readiness(&pod.spec.node_name) {
         Some(Readiness::Ready) if !terminating => Verdict::Ready,
         Some(Readiness::Ready) if serving => Verdict::Draining,

@@ -7,7 +7,7 @@ use vpc_auth::{certificates::XDS_NAME, token::Token};
 use vpc_command_line::flags::parse_duration;
 use vpc_types::names::HostPort;
 
-use crate::xds::UNNAMED;
+use crate::xds::{REPORTS_HEALTH, UNNAMED};
 
 /// The allowed paths of Envoy's admin interface. `/config_dump` is omitted, because it would show the token to every
 /// local user.
@@ -45,7 +45,7 @@ pub fn file(proxy: &Proxy, token: &Token, ca_bundle: &str, managers: &[HostPort]
         "initial_metadata": [{"key": "authorization", "value": format!("Bearer {}", token.reveal())}],
     }]);
     let bootstrap = json!({
-        "node": {"cluster": proxy.name_any(), "id": UNNAMED},
+        "node": {"cluster": proxy.name_any(), "id": UNNAMED, "metadata": {REPORTS_HEALTH: true}},
         "admin": {"address": address(("127.0.0.1", 9901)), "allow_paths": ADMIN_PATHS.map(|path| json!({"prefix": path}))},
         "dynamic_resources": {
             "ads_config": {

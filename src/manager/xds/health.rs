@@ -9,8 +9,9 @@ use envoy_types::pb::{
             endpoint::v3::Endpoint,
         },
         service::health::v3::{
-            ClusterHealthCheck, EndpointHealthResponse, HealthCheckRequestOrEndpointHealthResponse as Message,
-            HealthCheckSpecifier, LocalityEndpoints, health_check_request_or_endpoint_health_response::RequestType,
+            ClusterHealthCheck, EndpointHealth, EndpointHealthResponse,
+            HealthCheckRequestOrEndpointHealthResponse as Message, HealthCheckSpecifier, LocalityEndpoints,
+            health_check_request_or_endpoint_health_response::RequestType,
         },
     },
     google::protobuf,
@@ -20,7 +21,10 @@ use vpc_api::proxy::Replica;
 use vpc_auth::token::Token;
 use vpc_k8s::objects::Readable;
 use vpc_protocol::presence;
-use vpc_types::address::{Index, Ranges};
+use vpc_types::{
+    address::{Index, Ranges},
+    transport::Family,
+};
 
 use super::{Server, render::socket_address, session};
 
@@ -71,7 +75,11 @@ impl HealthSession {
             }
             let Some(message) = self.reports.message().await? else { return Ok(None) };
             let Some(RequestType::EndpointHealthResponse(report)) = message.request_type else { continue };
-            self.failures = if is_healthy(&report) { 0 } else { self.failures.saturating_add(1) };
+            let [ipv4_works, ipv6_works] = [Family::V4, Family::V6].map(|family| is_healthy(&report, family));
+            if self.server.replicas.record_families(&self.proxy, &self.replica, ipv4_works, ipv6_works) {
+                self.server.changed.send_replace(());
+            }
+            self.failures = if ipv4_works || ipv6_works { 0 } else { self.failures.saturating_add(1) };
             let verdict = (self.failures == 0 || self.failures >= REPORTS_TO_FAIL).then_some(self.failures == 0);
             let is_listed = self.server.replicas.update(&self.proxy, &self.replica, |replica| {
                 replica.on_network = verdict.or(replica.on_network).filter(|_| network.is_some());
@@ -92,11 +100,16 @@ impl HealthSession {
     }
 }
 
-/// Returns whether any check passed. One working address family is enough.
-fn is_healthy(report: &EndpointHealthResponse) -> bool {
+/// Returns whether the check of this address family has passed.
+fn is_healthy(report: &EndpointHealthResponse, family: Family) -> bool {
     let localities = report.cluster_endpoints_health.iter().flat_map(|cluster| &cluster.locality_endpoints_health);
-    let mut endpoints = localities.flat_map(|locality| &locality.endpoints_health);
-    endpoints.any(|endpoint| endpoint.health_status == core::HealthStatus::Healthy as i32)
+    let endpoints = localities.flat_map(|locality| &locality.endpoints_health);
+    let address = |health: &EndpointHealth| match health.endpoint.as_ref()?.address.as_ref()?.address.as_ref()? {
+        core::address::Address::SocketAddress(socket) => socket.address.parse().ok(),
+        _ => None,
+    };
+    let healthy = endpoints.filter(|endpoint| endpoint.health_status == core::HealthStatus::Healthy as i32);
+    healthy.filter_map(address).any(|address| family.has(address))
 }
 
 fn specifier(network: Option<(String, Ranges)>) -> HealthCheckSpecifier {

@@ -19,12 +19,15 @@ use vpc_api::proxy::{INTERNAL_ULA, MAX_REPLICAS, ProxyStatus, Replica};
 use vpc_k8s::objects::{ApiError, Readable, Result};
 use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
+use super::ipv4::Ipv4Evidence;
 use crate::{caches::Caches, presence};
 
 pub struct Replicas {
     manager: String,
     /// The replicas by Proxy and stream ID, so that closing an old stream cannot remove a newer one of the same name.
     streams: Mutex<HashMap<String, BTreeMap<u64, Replica>>>,
+    /// The key is the stream ID.
+    ipv4_evidence: Mutex<HashMap<u64, Ipv4Evidence>>,
     next_stream: AtomicU64,
     changed: Notify,
 }
@@ -41,6 +44,7 @@ impl Replicas {
         Self {
             manager: manager.to_owned(),
             streams: Mutex::default(),
+            ipv4_evidence: Mutex::default(),
             next_stream: AtomicU64::new(0),
             changed: Notify::new(),
         }
@@ -64,7 +68,7 @@ impl Replicas {
     pub fn update(&self, proxy: &str, like: &Replica, change: impl Fn(&mut Replica)) -> bool {
         let (mut streams, mut is_found) = (self.streams.lock(), false);
         let replicas = streams.get_mut(proxy).into_iter().flat_map(BTreeMap::values_mut);
-        for replica in replicas.filter(|replica| replica.name == like.name && replica.addresses == like.addresses) {
+        for replica in replicas.filter(|replica| is_same(replica, like)) {
             let before = replica.clone();
             change(replica);
             if *replica != before {
@@ -73,6 +77,18 @@ impl Replicas {
             is_found = true;
         }
         is_found
+    }
+
+    /// Records which families work for the replicas that `update` would find. Returns whether that is news.
+    pub fn record_families(&self, proxy: &str, like: &Replica, ipv4_works: bool, ipv6_works: bool) -> bool {
+        let (streams, mut all, mut is_news) = (self.streams.lock(), self.ipv4_evidence.lock(), false);
+        for (stream, _) in streams.get(proxy).into_iter().flatten().filter(|(_, replica)| is_same(replica, like)) {
+            let evidence = all.entry(*stream).or_default();
+            let before = *evidence;
+            evidence.record(ipv4_works, ipv6_works);
+            is_news |= *evidence != before;
+        }
+        is_news
     }
 
     /// Keeps the statuses up to date. Each pass visits every Proxy, even one with no stream here, so that no stale
@@ -123,6 +139,10 @@ impl Replicas {
     }
 }
 
+fn is_same(one: &Replica, other: &Replica) -> bool {
+    one.name == other.name && one.addresses == other.addresses
+}
+
 /// Merges this manager's connected replicas into the listed ones. Of two connections with the same name, the later one
 /// is listed, and it keeps the earlier one's `InternalULA` address.
 fn merge<'a>(listed: &[Replica], connected: impl Iterator<Item = &'a Replica>, manager: &str) -> Vec<Replica> {
@@ -147,6 +167,10 @@ fn merge<'a>(listed: &[Replica], connected: impl Iterator<Item = &'a Replica>, m
 }
 
 impl Registration {
+    pub fn ipv4_evidence(&self) -> Ipv4Evidence {
+        self.replicas.ipv4_evidence.lock().get(&self.stream).copied().unwrap_or_default()
+    }
+
     pub fn set_rejection(&self, rejection: Option<String>) {
         let mut streams = self.replicas.streams.lock();
         let Some(replica) = streams.get_mut(&self.proxy).and_then(|streams| streams.get_mut(&self.stream)) else {
@@ -161,6 +185,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let mut streams = self.replicas.streams.lock();
+        self.replicas.ipv4_evidence.lock().remove(&self.stream);
         if streams
             .get_mut(&self.proxy)
             .is_some_and(|streams| streams.remove(&self.stream).is_some() && streams.is_empty())

@@ -29,7 +29,7 @@ use vpc_k8s::{
 };
 
 use super::{
-    Server, UNNAMED, render,
+    REPORTS_HEALTH, Server, UNNAMED, render,
     replicas::Registration,
     subscriptions::{Config, Members, Subscriptions},
 };
@@ -38,6 +38,8 @@ use crate::{caches::Caches, tls_secrets::POLL_INTERVAL};
 /// Any change to a Proxy, service or slice wakes every stream, so each stream waits this long to batch changes.
 const COALESCE: Duration = Duration::from_millis(50);
 const RETURN_PAUSE: Duration = Duration::from_millis(200);
+/// Responses wait this long for the first health report, which shows whether IPv4 is safe, and is due after 2 s.
+const FIRST_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_TEXT_BYTES: usize = 253;
 const MAX_REJECTION_BYTES: usize = 1000;
 
@@ -50,6 +52,9 @@ pub struct Session {
     registration: Registration,
     subscriptions: Subscriptions,
     outbox: VecDeque<DiscoveryResponse>,
+    first_report_due: Instant,
+    /// An Envoy that sends no reports gets IPv4 addresses, and one that reconnects keeps them during its agent's outage.
+    has_ipv4_without_evidence: bool,
 }
 
 /// Returns the error for a wrong token. A missing Proxy gets the same error, so that names cannot be probed.
@@ -88,6 +93,8 @@ impl Session {
         let registration = registration
             .ok_or_else(|| Status::resource_exhausted(format!("a Proxy has at most {MAX_REPLICAS} replicas")))?;
         let (changed, subscriptions) = (server.changed.subscribe(), Subscriptions::default());
+        let is_returning = !first.version_info.is_empty();
+        let reports_health = node.metadata.is_some_and(|metadata| metadata.fields.contains_key(REPORTS_HEALTH));
         let mut session = Self {
             server,
             proxy: node.cluster,
@@ -97,8 +104,9 @@ impl Session {
             registration,
             subscriptions,
             outbox: VecDeque::new(),
+            first_report_due: if reports_health { opened + FIRST_REPORT_TIMEOUT } else { opened },
+            has_ipv4_without_evidence: is_returning || !reports_health,
         };
-        let is_returning = !first.version_info.is_empty();
         session.take(first);
         // A reconnecting Envoy sends all its subscriptions at once, and they show which resources it already has.
         while is_returning
@@ -147,6 +155,11 @@ impl Session {
         let caches = &self.server.caches;
         let stored = authenticate(caches, &self.proxy, &self.token)?;
         let Some(proxy) = stored.readable() else { return Ok(()) };
+        let evidence = self.registration.ipv4_evidence();
+        if !evidence.has_reported && Instant::now() < self.first_report_due {
+            return Ok(());
+        }
+        let has_ipv4 = evidence.allows_ipv4(self.has_ipv4_without_evidence);
         let network = proxy.network().unwrap_or_default();
         let mut certificates = BTreeMap::new();
         for secret in proxy.tls_secrets() {
@@ -154,7 +167,8 @@ impl Session {
             let Ok(pair) = self.server.tls_secrets.get(secret, network).await else { return Ok(()) };
             certificates.extend(pair.ok().map(|pair| (secret.clone(), pair)));
         }
-        let config = Config { proxy, certificates, members_of: &|service| members_of(caches, network, service) };
+        let config =
+            Config { proxy, certificates, members_of: &|service| members_of(caches, network, service, has_ipv4) };
         self.outbox.extend(self.subscriptions.responses(&config).into_iter().map(render::response));
         Ok(())
     }
@@ -190,7 +204,7 @@ pub fn describe(node: &Node, remote: IpAddr) -> Result<Replica, Status> {
 }
 
 /// Returns the members of the service `name`. A service of another network has none.
-fn members_of(caches: &Caches, network: &str, name: &str) -> Members {
+fn members_of(caches: &Caches, network: &str, name: &str, has_ipv4: bool) -> Members {
     let service = caches.services.get(name);
     let Some(service) = service
         .as_ref()
@@ -205,7 +219,8 @@ fn members_of(caches: &Caches, network: &str, name: &str) -> Members {
     let slices = caches.slices.by(&Key::Service(name.to_owned()));
     let slices = slices.iter().filter(|slice| slices::network_of(slice) == Some(network));
     for endpoint in slices.filter_map(|slice| slice.readable()).flat_map(|slice| &slice.endpoints) {
-        if let (Some(address), (true, is_terminating)) = (slices::address_of(endpoint), slices::standing_of(endpoint)) {
+        let address = slices::address_of(endpoint).filter(|address| has_ipv4 || address.is_ipv6());
+        if let (Some(address), (true, is_terminating)) = (address, slices::conditions_of(endpoint)) {
             let member = ranges.and_then(|ranges| ranges.owner_of(address)).ok_or(address);
             if is_terminating { &mut terminating } else { &mut ready }.entry(member).or_default().insert(address);
         }
@@ -215,7 +230,7 @@ fn members_of(caches: &Caches, network: &str, name: &str) -> Members {
     Members {
         target_ports: tcp_ports.map(|port| (port.port, port.target_port)).collect(),
         http2: service.spec.app_protocol.as_ref().is_some_and(|protocol| !protocol.is_empty()),
-        // IPv6 comes first, because IPv4 addresses lead elsewhere if their range overlaps the Envoy host's network.
+        // IPv6 comes first, since its range can overlap nothing on the Envoy's host.
         addresses: members.into_values().map(|addresses| addresses.into_iter().rev().collect()).collect(),
     }
 }

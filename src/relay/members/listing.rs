@@ -65,7 +65,7 @@ pub fn describe(service: String, slice: &EndpointSlice) -> wire::Slice {
     };
     let endpoint = |endpoint: &Endpoint| {
         let ((serving, terminating), hints) =
-            (slices::standing_of(endpoint), endpoint.hints.clone().unwrap_or_default());
+            (slices::conditions_of(endpoint), endpoint.hints.clone().unwrap_or_default());
         Some(wire::Endpoint {
             address: slices::address_of(endpoint)?,
             serving,

@@ -204,7 +204,7 @@ impl<'a> View<'a> {
             [&mut access.inbound, &mut access.outbound].into_iter().for_each(|rules| rules.truncate(MAX_RULES / 2));
             access
         });
-        if access.as_ref().is_some_and(|access| access.len() == 0) {
+        if access.as_ref().is_some_and(|access| access.is_empty()) {
             roster.unfollow(member, index);
             return deny(&name);
         }
