@@ -66,6 +66,7 @@ spec:
                         Where HTTP requests go. A route for the request's host wins, and then the
                         longest path prefix.
                       items:
+                        description: Sends the HTTP requests for a host and a path prefix to a service.
                         properties:
                           host:
                             description: The request's host, without a port. It may start with *. and absent means any.
@@ -358,10 +359,12 @@ spec:
               replicas:
                 description: The Envoys that are connected to a manager.
                 items:
+                  description: One Envoy that is connected to a manager.
                   properties:
                     addresses:
                       description: Its addresses.
                       items:
+                        description: One address of a replica.
                         properties:
                           address:
                             description: The address.

@@ -140,6 +140,7 @@ spec:
               unreachable:
                 description: The other relays that it has had no link to for 5 s or more.
                 items:
+                  description: Another relay that this one has no link to.
                   properties:
                     cause:
                       description: Why there is no link.

@@ -8,14 +8,14 @@ use vpc_types::{address::Index, labels};
 use super::common::rule;
 
 /// The holder kind of a network's claim on its ID.
-/// The holder kind of a member's claim on its addresses.
-/// The holder kind of a service's claim on its virtual IPs.
-/// The holder kind of a Proxy replica's claim on an address in the system network.
-/// The holder kind of a TunnelNode agent's claim on addresses in the system network.
 pub const NETWORK_HOLDER: &str = "VPCNetwork";
+/// The holder kind of a member's claim on its addresses.
 pub const MEMBER_HOLDER: &str = "Member";
+/// The holder kind of a service's claim on its virtual IPs.
 pub const SERVICE_HOLDER: &str = "VPCService";
+/// The holder kind of a Proxy replica's claim on an address in the system network.
 pub const REPLICA_HOLDER: &str = "ProxyReplica";
+/// The holder kind of a TunnelNode agent's claim on addresses in the system network.
 pub const AGENT_HOLDER: &str = "TunnelNodeAgent";
 
 /// What is claimed, and by whom.

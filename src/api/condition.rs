@@ -5,45 +5,45 @@ use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
 
 /// The condition type that says whether an object is ready for use.
-/// The condition type that says whether the manager could apply a VPCService's spec.
-/// The condition type that says whether a VPCNetwork has an IPv4 address left for a new member.
-/// The condition type that says whether at least one agent of a TunnelNode is connected.
-/// The condition type that says whether the objects that a VPCPolicy or a Proxy names exist and can be used.
-/// The condition type that is false when one of a Proxy's Envoys has rejected its configuration.
-/// The condition type that says whether the Kubernetes Service in a VPCService's `publish` has been created.
-/// The condition type that is false when pods cannot reach a published VPCService because Cilium bypasses netfilter.
-/// The condition type that says whether each entry of a VPCPolicy matches a connected member.
-/// The condition type that is false when a credential lets members freely choose a label that a VPCPolicy selects by.
-/// The condition type that is true when the spec sets a field that has no effect.
-/// The condition type that is false when a Relay has lost its link to another ready relay.
-/// The condition type that is false when a VPCService's target port has been found closed at an endpoint.
-/// The condition type that says whether each of a Proxy's Envoys finds a connected agent of its network on its host.
 pub const READY: &str = "Ready";
+/// The condition type that says whether the manager could apply a VPCService's spec.
 pub const RECONCILED: &str = "Reconciled";
+/// The condition type that says whether a VPCNetwork has an IPv4 address left for a new member.
 pub const IPV4_AVAILABLE: &str = "IPv4Available";
+/// The condition type that says whether at least one agent of a TunnelNode is connected.
 pub const CONNECTED: &str = "Connected";
+/// The condition type that says whether the objects that a VPCPolicy or a Proxy names exist and can be used.
 pub const RESOLVED_REFS: &str = "ResolvedRefs";
+/// The condition type that is false when one of a Proxy's Envoys has rejected its configuration.
 pub const CONFIG_ACCEPTED: &str = "ConfigAccepted";
+/// The condition type that says whether the Kubernetes Service in a VPCService's `publish` has been created.
 pub const PUBLISHED: &str = "Published";
+/// The condition type that is false when pods cannot reach a published VPCService because Cilium bypasses netfilter.
 pub const REACHABLE_FROM_PODS: &str = "ReachableFromPods";
+/// The condition type that says whether each entry of a VPCPolicy matches a connected member.
 pub const MATCHED: &str = "Matched";
+/// The condition type that is false when a credential lets members freely choose a label that a VPCPolicy selects by.
 pub const LABELS_TRUSTED: &str = "LabelsTrusted";
+/// The condition type that is true when the spec sets a field that has no effect.
 pub const FIELDS_IGNORED: &str = "FieldsIgnored";
+/// The condition type that is false when a Relay has lost its link to another ready relay.
 pub const LINKED: &str = "Linked";
+/// The condition type that is false when a VPCService's target port has been found closed at an endpoint.
 pub const LISTENING: &str = "Listening";
+/// The condition type that says whether each of a Proxy's Envoys finds a connected agent of its network on its host.
 pub const ON_NETWORK: &str = "OnNetwork";
 
 /// The reason for a false [`READY`] when the manager cannot write the token's Secret.
-/// The reason for a false [`READY`] when a VPCService has backends, but no gateway serves it.
-/// The reason for a false [`LISTENING`] when a target port is closed at all endpoints.
-/// The reason for a false [`LISTENING`] when a target port is closed at only some endpoints.
-/// The reason for a false [`ON_NETWORK`].
-/// The reason for a false [`LINKED`].
 pub const CREDENTIAL_UNAVAILABLE: &str = "CredentialUnavailable";
+/// The reason for a false [`READY`] when a VPCService has backends, but no gateway serves it.
 pub const NO_GATEWAY: &str = "NoGateway";
+/// The reason for a false [`LISTENING`] when a target port is closed at all endpoints.
 pub const NOT_LISTENING: &str = "NotListening";
+/// The reason for a false [`LISTENING`] when a target port is closed at only some endpoints.
 pub const PARTLY_LISTENING: &str = "PartlyListening";
+/// The reason for a false [`ON_NETWORK`].
 pub const NOT_ON_NETWORK: &str = "NotOnNetwork";
+/// The reason for a false [`LINKED`].
 pub const RELAY_UNREACHABLE: &str = "RelayUnreachable";
 
 /// The condition types that the operator owns. `merge` keeps conditions of any other type.

@@ -13,14 +13,14 @@ use super::{
 };
 
 /// The finalizer that keeps a deleted Proxy until the manager has cleaned up after it.
-/// The type of the IPv6 address in the system network that the manager allocates to a replica.
-/// The type of the address that a replica gives as `external_address` in its node metadata.
-/// The type of the address that a replica gives as `internal_address` in its node metadata, or else connects from.
-/// The most replicas that one Proxy may have.
 pub const FINALIZER: &str = "proxy.core.apoxy.dev/finalizer";
+/// The type of the IPv6 address in the system network that the manager allocates to a replica.
 pub const INTERNAL_ULA: &str = "InternalULA";
+/// The type of the address that a replica gives as `external_address` in its node metadata.
 pub const EXTERNAL_IP: &str = "ExternalIP";
+/// The type of the address that a replica gives as `internal_address` in its node metadata, or else connects from.
 pub const INTERNAL_IP: &str = "InternalIP";
+/// The most replicas that one Proxy may have.
 pub const MAX_REPLICAS: usize = 256;
 
 /// What its Envoys serve.

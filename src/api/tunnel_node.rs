@@ -13,8 +13,8 @@ use super::{
 };
 
 /// The finalizer that keeps a deleted TunnelNode until the manager has cleaned up after it.
-/// The most agents that a TunnelNode's status lists.
 pub const FINALIZER: &str = "apiserver.apoxy.dev/finalizer";
+/// The most agents that a TunnelNode's status lists.
 pub const MAX_LISTED_AGENTS: usize = 1000;
 
 /// Returns the prefix of a TunnelNode's credential IDs, which makes a copied Secret or status invalid for any other

@@ -153,6 +153,7 @@ spec:
                   Up to 1,000 of its agents. One that has left stays for the manager's
                   --relay-grace-period.
                 items:
+                  description: One agent that has joined with the TunnelNode.
                   properties:
                     agentAddress:
                       description: >-

@@ -49,6 +49,7 @@ spec:
               from:
                 description: The members that may open connections. Any entry will do.
                 items:
+                  description: A set of members that may open connections.
                   properties:
                     selector:
                       description: Selects members by the labels of their Tunnels. An empty one selects them all.
@@ -129,6 +130,9 @@ spec:
               to:
                 description: What they may reach.
                 items:
+                  description: >-
+                    The members, service or address range that connections may go to, and on which
+                    ports.
                   properties:
                     cidr:
                       description: >-
@@ -145,6 +149,7 @@ spec:
                         Absent means every port and protocol. For a service with ports, these are the
                         ones that clients connect to.
                       items:
+                        description: One port, a range of ports, or all of a protocol.
                         properties:
                           endPort:
                             description: The last port of the range.
