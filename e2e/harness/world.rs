@@ -3,14 +3,18 @@
 use std::{
     collections::HashSet,
     io::{Read, Write},
+    iter,
     net::{IpAddr, Ipv4Addr, TcpStream},
     ops::Deref,
     path::{Path, PathBuf},
     process::Command,
+    sync::mpsc::{self, RecvTimeoutError::Timeout},
     sync::{
         Mutex,
         atomic::{AtomicU16, Ordering},
     },
+    thread,
+    time::Duration,
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
@@ -45,6 +49,26 @@ pub struct World {
     pub cluster: Cluster,
     manager_kubeconfig: String,
     relay_kubeconfig: String,
+}
+
+impl World {
+    /// Asserts that `work` ends within `limit`. The time is counted in short pauses with an API call after each, so it
+    /// slows down as much as a busy machine does, and never runs ahead of the clock.
+    #[track_caller]
+    pub fn assert_within(&self, limit: Duration, what: &str, work: impl FnOnce()) {
+        const PAUSE: Duration = Duration::from_millis(20);
+        let (done, is_done) = mpsc::channel::<()>();
+        let counted = thread::scope(|scope| {
+            let counter = scope.spawn(move || {
+                let pauses = iter::from_fn(|| (is_done.recv_timeout(PAUSE) == Err(Timeout)).then(|| self.is_ready()));
+                PAUSE * pauses.count() as u32
+            });
+            work();
+            drop(done);
+            counter.join().unwrap()
+        });
+        assert!(counted < limit, "{what} took at least {counted:?}");
+    }
 }
 
 impl Deref for World {

@@ -31,6 +31,8 @@ pub fn services_and_members_resolve_over_udp_and_tcp_and_follow_changes() {
     world.service("web", "red", "web");
     let [ipv6, ipv4] = world.addresses_of("server").try_into().unwrap();
     wait::until_eq(Ok(vec![ipv4]), || resolve(&client, "web.red.vpc.internal"));
+    // Each family has its own EndpointSlice, and they arrive one after the other.
+    wait::until_eq(Ok(vec![ipv6]), || outcome(&dns_query(&client, AGENT, Over::Udp, "web.red.vpc.internal", AAAA)));
     for over in [Over::Udp, Over::Tcp] {
         for name in ["WEB.Red.vpc.internal", "server.member.red.vpc.internal"] {
             let answers = [A, AAAA, MX].map(|kind| outcome(&dns_query(&client, AGENT, over, name, kind)).unwrap());

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{
     api::{LEASE, RELAY, TUNNEL},
+    process::try_run,
     wait,
     world::{Role, World, start_manager, start_relay},
 };
@@ -172,7 +173,10 @@ pub fn an_api_outage_never_removes_a_live_relay() {
     // soon after another outage.
     world.cluster.etcd.signal(Signal::SIGSTOP);
     let stopped = Instant::now();
-    wait::until("the outage to outlast the grace period", || stopped.elapsed() > WITH_GRACE + Duration::from_secs(1));
+    let timeout = format!("--request-timeout={}s", WITH_GRACE.as_secs() + 1);
+    let answer = try_run(&mut world.cluster.kubectl_command(&["get", "--raw=/api/v1/namespaces/default", &timeout]));
+    assert_waited(stopped, WITH_GRACE);
+    assert!(answer.is_err(), "the API server answers without etcd");
     world.cluster.etcd.signal(Signal::SIGCONT);
     check(&world);
 }

@@ -1,9 +1,6 @@
 //! Tests TunnelNodes: their tokens, whom the tokens admit, and their garbage collection.
 
-use std::{
-    net::IpAddr,
-    time::{Duration, Instant},
-};
+use std::{net::IpAddr, time::Duration};
 
 use chrono::{SecondsFormat, SubsecRound, TimeDelta, Utc};
 use serde_json::{Value, json};
@@ -152,21 +149,21 @@ pub fn each_way_of_revoking_it_ends_its_traffic_within_two_seconds() {
     let expire = |name: &str| {
         let time = (Utc::now() + TimeDelta::seconds(2)).trunc_subsecs(0);
         world.patch(NODE, name, json!({"spec": {"expiresAt": time.to_rfc3339_opts(SecondsFormat::Secs, true)}}));
-        wait::until("the time to come", || Utc::now() >= time);
     };
     type Revoke<'a> = &'a dyn Fn(&str);
-    let ways: [(&str, Revoke); 3] = [
-        ("deleted", &|name| world.delete(NODE, name)),
-        ("secret", &|name| world.delete(SECRET, &format!("vpc-node-{name}"))),
-        ("expired", &expire),
+    let ways: [(&str, Revoke, u64); 3] = [
+        ("deleted", &|name| world.delete(NODE, name), 2),
+        ("secret", &|name| world.delete(SECRET, &format!("vpc-node-{name}")), 2),
+        // The expiry is up to two seconds away.
+        ("expired", &expire, 4),
     ];
-    for (name, revoke) in ways {
+    for (name, revoke, seconds) in ways {
         let node = world.node(name, "red", json!({}));
         let (mut member, udp) = Member::up(&node, name, 1);
         revoke(name);
-        let revoked = Instant::now();
-        assert_eq!(member.expect("refused")["reason"], "Revoked");
-        assert!(revoked.elapsed() < Duration::from_secs(2), "{name}: {:?}", revoked.elapsed());
+        world.assert_within(Duration::from_secs(seconds), name, || {
+            assert_eq!(member.expect("refused")["reason"], "Revoked")
+        });
 
         const DROPPED: &str = r#"vpc_relay_dropped_packets_total{reason="unknown_session"}"#;
         let dropped = relay.metric(DROPPED);

@@ -4,9 +4,13 @@ use std::{
     io::{self, BufRead, BufReader, Write},
     net::{IpAddr, TcpListener, TcpStream},
     os::unix::net::UnixStream,
-    sync::mpsc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+        mpsc,
+    },
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use boringtun::x25519::{PublicKey, StaticSecret};
@@ -95,14 +99,21 @@ pub fn revoking_a_member_ends_its_direct_traffic_within_two_seconds() {
     let agents = [join(&red, &kept, &DIRECT), join(&world.node("laptop", "red", json!({})), &revoked, &DIRECT)];
     let [from, to] = ["revoked", "kept"].map(|name| world.addresses_of(name)[1]);
     let (sender, receiver) = (traffic::udp_socket(&revoked, (from, 0)), traffic::udp_socket(&kept, (to, 7)));
+    // Each datagram holds its number, which tells whether it was sent before or after any other event.
+    let [sent, newest_arrival] = [(); 2].map(|()| Arc::new(AtomicU64::new(0)));
+    let (counter, record) = (sent.clone(), newest_arrival.clone());
     thread::spawn(move || {
         loop {
-            sender.send_to(b"still here", (to, 7)).ok();
+            sender.send_to(&counter.fetch_add(1, SeqCst).to_be_bytes(), (to, 7)).ok();
             thread::sleep(Duration::from_millis(10));
         }
     });
-    let (arrived, arrivals) = mpsc::channel();
-    thread::spawn(move || while receiver.recv(&mut [0; 16]).is_ok() && arrived.send(Instant::now()).is_ok() {});
+    thread::spawn(move || {
+        let mut number = [0; 8];
+        while receiver.recv(&mut number).is_ok() {
+            record.fetch_max(u64::from_be_bytes(number), SeqCst);
+        }
+    });
     wait_for_path(&kept, &agents[0], "direct");
     wait_for_path(&revoked, &agents[1], "direct");
 
@@ -113,14 +124,15 @@ pub fn revoking_a_member_ends_its_direct_traffic_within_two_seconds() {
     // Neither the member nor its other relay learns of the revocation, so the member keeps sending as if it ignored it.
     revoked.block("{ tcp, udp }", "6081-6082");
     second.process.signal(Signal::SIGSTOP);
-    let cut_off = Instant::now();
-    wait::until("packets without the relay", || arrivals.try_iter().any(|time| time > cut_off));
+    let at_cut = sent.load(SeqCst);
+    wait::until("packets without the relay", || newest_arrival.load(SeqCst) >= at_cut);
     world.delete(NODE, "laptop");
-    let revocation = Instant::now();
-    wait::until_eq(0, || agents[0].metric(r#"vpc_agent_paths{path="direct"}"#));
-    wait::until("the time to be over", || revocation.elapsed() > Duration::from_secs(3));
-    let last = arrivals.try_iter().last().unwrap_or(revocation).saturating_duration_since(revocation);
-    assert!(last < Duration::from_secs(2), "a packet arrived after {last:?}");
+    world.assert_within(Duration::from_secs(2), "the revocation", || {
+        wait::until_eq(0, || agents[0].metric(r#"vpc_agent_paths{path="direct"}"#));
+    });
+    let at_revocation = sent.load(SeqCst);
+    wait::until("more datagrams to be sent", || sent.load(SeqCst) >= at_revocation + 100);
+    assert!(newest_arrival.load(SeqCst) < at_revocation, "a datagram has arrived after the revocation");
 }
 
 pub fn with_udp_blocked_data_goes_over_the_websocket_and_returns_to_udp() {

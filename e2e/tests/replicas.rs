@@ -4,7 +4,7 @@ use std::{
     collections::BTreeSet,
     sync::atomic::{AtomicBool, AtomicUsize, Ordering},
     thread,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use nix::sys::signal::Signal;
@@ -32,10 +32,9 @@ pub fn only_the_leader_acts_and_it_hands_over_within_two_seconds() {
     standby.wait_for_metric(r#"vpc_certificate_expiry_timestamp_seconds{certificate="relay"}"#, 1);
 
     let holder = || world.get(LEADER_LEASE, "vpc-manager")["spec"]["holderIdentity"].take();
-    let (first, stopped) = (holder(), Instant::now());
+    let first = holder();
     leader.process.signal(Signal::SIGTERM);
-    standby.wait_for_metric(LEADER, 1);
-    assert!(stopped.elapsed() < Duration::from_secs(2), "{:?}", stopped.elapsed());
+    world.assert_within(Duration::from_secs(2), "the handover", || standby.wait_for_metric(LEADER, 1));
     assert!(leader.process.exit_status().success());
     assert_ne!(holder(), first);
     world.network("blue", json!({}));

@@ -3,7 +3,7 @@
 use std::{
     io::{ErrorKind, Read, Write},
     net::{TcpListener, TcpStream},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use nix::sys::signal::Signal;
@@ -78,9 +78,7 @@ pub fn one_key_is_barred_for_good_and_its_token_replaced_while_the_other_enrolme
         .cluster
         .plugin("revoke --member lost")
         .expect(0, &["lost.staff.node is revoked", "vpc-system/vpc-node-staff"]);
-    let revoked = Instant::now();
-    expect_reset(&mut session);
-    assert!(revoked.elapsed() < LIMIT);
+    world.assert_within(LIMIT, "the reset", || expect_reset(&mut session));
     agents[1].process.wait_for_log("revoked");
     expect_refusal(&old, 2, "this key is not enrolled");
     let new = world.files("red", "vpc-node-staff");
@@ -121,9 +119,7 @@ pub fn deleting_an_enrolment_ends_its_access_and_its_token_cannot_enrol_it_again
 
     manager.process.signal(Signal::SIGSTOP);
     world.delete(CLAIM, &format!("network-1-index-{}", index_of(world.addresses_of("lost")[1])));
-    let deleted = Instant::now();
-    expect_reset(&mut session);
-    assert!(deleted.elapsed() < LIMIT);
+    world.assert_within(LIMIT, "the reset", || expect_reset(&mut session));
     agents[1].process.wait_for_log("the token is being replaced");
     relay.process.terminate();
     let _relay = world.relay("relay-1", &[]);

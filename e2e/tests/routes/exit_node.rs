@@ -82,8 +82,10 @@ pub fn an_exit_node_carries_public_addresses_only_and_its_loss_lets_nothing_out(
     let start = || start(&red, laptop, &["--exit-node=edge"]);
     let (mut agent, _phone) = (start(), red.start_agent(&phone, &["--userspace", "--exit-node=exit"]).ready());
     agent.wait_for_log("there is no exit node edge");
-    let status = || run(laptop.command(DATAPLANE).args(["status", "--state-dir"]).arg(scratch().join("state-laptop")));
-    wait::until("the problem in the status", || status().contains("there is no exit node edge"));
+    wait::until("a ready status with the problem", || {
+        let (status, is_ready) = laptop.agent_status();
+        is_ready && status.contains("there is no exit node edge")
+    });
     net.count_leaks(&TO_SERVER);
     let proxied = |address| lan::through_proxy(&phone, (address, 80));
     let is_stopped = || net.seen_at(PUBLIC[1]) == Err(ErrorKind::HostUnreachable) && proxied(PUBLIC[1]).is_none();
@@ -96,7 +98,10 @@ pub fn an_exit_node_carries_public_addresses_only_and_its_loss_lets_nothing_out(
         wait::until_eq(Some(exit.address.into()), || proxied(PUBLIC[1]));
     };
     works();
-    wait::until("the problem to go", || !status().contains("no exit node"));
+    wait::until(
+        "the problem to go",
+        || matches!(laptop.agent_status(), (text, true) if !text.contains("no exit node")),
+    );
     let ungranted = world.node("plain", "red", json!({"allowedRoutes": ["10.0.0.0/8"]}));
     ungranted.start_agent(&other, &[EXIT_ROUTES]).process.wait_for_log("a default route is not allowed");
     lan::tell_source(home, 80);
