@@ -1,6 +1,6 @@
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo dev test lint unit e2e soak fuzz bench generate image cluster-tools pod-tools e2e-tools test-programs
+.PHONY: help demo dev test lint cross-check wine unit e2e soak fuzz bench generate image cluster-tools pod-tools e2e-tools test-programs
 
 BIN := .tools/bin
 # What the agent meets on ordinary hosts.
@@ -9,7 +9,7 @@ HOST_TOOLS := nft iptables ip6tables iptables-legacy wireguard-go dbus-daemon sy
 E2E := cargo test --locked --test e2e --
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9]+:.*## / { printf "  %-9s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
 
 # Without ip, as without namespaces, it runs in userspace mode.
 demo: ## Fetch a page by its service name, on a private cluster that is gone afterwards
@@ -22,7 +22,7 @@ dev: cluster-tools ## Leave the demo's cluster running until Ctrl-C
 
 # Each of its builds is of another kind, so none would use what an incremental one stores.
 test: export CARGO_INCREMENTAL := 0
-test: lint test-programs unit e2e ## Everything that CI runs
+test: lint cross-check test-programs unit e2e ## Everything that CI runs
 
 lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workflows
 	@hack/tools.sh shellcheck helm actionlint
@@ -35,6 +35,12 @@ lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workf
 	$(BIN)/promtool check rules charts/vpc-operator/files/alerts.yaml
 	$(BIN)/promtool test rules charts/vpc-operator/tests/alerts.test.yaml
 	$(BIN)/actionlint -shellcheck $(BIN)/shellcheck
+
+cross-check: ## Type-check and lint the programs for macOS and Windows
+	hack/cross-check.sh
+
+wine: cluster-tools ## Run the Windows programs in the folder PROGRAMS under Wine, against a private cluster
+	$(E2E) --wine $(abspath $(PROGRAMS))
 
 unit: ## Unit tests, and the check that generated files are current
 	cargo test --locked --lib -- $(if $(KUBERNETES_SELECTION_CASES),--include-ignored)

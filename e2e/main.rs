@@ -5,6 +5,7 @@ mod demo;
 mod harness;
 mod soak;
 mod tests;
+mod wine;
 
 use std::{env, panic, path::PathBuf, process::ExitCode, thread};
 
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
         ["--bench"] => bench::launch(""),
         ["--bench", filter] => bench::launch(filter),
         ["--soak"] => soak::launch(),
+        ["--wine", programs] => wine::launch(programs),
         ["--dev"] => demo::launch("dev"),
         _ => {
             let mut arguments = Arguments::from_args();
@@ -84,7 +86,7 @@ fn run_here(name: &str) -> ExitCode {
         .iter()
         .chain(&demos)
         .chain(bench::ALL)
-        .chain([&soak::LONG, &template::SCENARIO])
+        .chain([&soak::LONG, &template::SCENARIO, &wine::SCENARIO])
         .find(|(known, _)| *known == name)
         .expect("a scenario of that name");
     scenario();

@@ -211,7 +211,9 @@ pub const ALL: &[crate::Scenario] = by_name! {
         strangers_get_no_reply_excess_is_refused_and_no_member_starves_the_others
     }
     packaging {
-        programs_installed_from_the_crate_or_from_git_carry_a_page
+        programs_installed_from_the_packaged_crates_carry_a_page
+        the_krew_manifest_lists_each_archive_with_its_checksum
+        cargo_finds_the_programs_and_their_crates_in_a_git_repository
         the_image_is_reproducible_and_holds_both_programs
     }
     packets {
@@ -264,6 +266,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
     }
     proxies {
         envoy_serves_http_grpc_and_tcp_from_members_and_follows_them
+        an_envoy_whose_lan_overlaps_the_network_is_given_no_ipv4_address
         tls_needs_the_secrets_consent_and_a_rejected_update_is_a_condition
         on_sigterm_it_serves_for_the_minimum_and_waits_for_connections_up_to_the_timeout
         a_credential_yields_only_its_own_proxys_configuration

@@ -105,9 +105,48 @@ jobs:
           path: dist/*.tar.gz
           if-no-files-found: error
 
+  desktop-binaries:
+    needs: chart
+    strategy:
+      matrix:
+        include:
+          - {platform: darwin-arm64, runner: macos-15}
+          - {platform: darwin-amd64, runner: macos-15-intel}
+          - {platform: windows-amd64, runner: windows-2025}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 45
+    env:
+      RUSTUP_TOOLCHAIN: "1.95"
+      NAME: vpc-operator-${{ needs.chart.outputs.version }}-${{ matrix.platform }}
+      # Without this, the Windows programs would need the Visual C++ runtime to be installed.
+      CARGO_TARGET_X86_64_PC_WINDOWS_MSVC_RUSTFLAGS: -Ctarget-feature=+crt-static
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+
+      - name: Install Rust
+        run: rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal --no-self-update
+
+      - name: Build
+        run: |
+          cargo install --locked --no-track --path . --bin kubectl-vpc --bin vpc-dataplane --root "dist/$NAME"
+
+      - name: Pack
+        run: |
+          "dist/$NAME/bin/vpc-dataplane" --version
+          cp LICENSE "dist/$NAME/"
+          tar --create --gzip --file "dist/$NAME.tar.gz" --directory dist "$NAME"
+
+      - uses: actions/upload-artifact@v6
+        with:
+          name: binaries-${{ matrix.platform }}
+          path: dist/*.tar.gz
+          if-no-files-found: error
+
   # Each on its own architecture: compiling under emulation is many times slower.
   images:
-    needs: [chart, test, binaries]
+    needs: [chart, test, binaries, desktop-binaries]
     strategy:
       matrix:
         include:
@@ -173,8 +212,9 @@ jobs:
       - name: Publish the release
         working-directory: dist
         run: |
+          ../hack/krew.sh "$VERSION" "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" vpc-operator-*.tar.gz >vpc.yaml
           sha256sum vpc-operator-* >SHA256SUMS
           flags=(--verify-tag --generate-notes)
           [[ $VERSION != *-* ]] || flags+=(--prerelease)
-          gh release create "$GITHUB_REF_NAME" vpc-operator-* SHA256SUMS "${flags[@]}" \
+          gh release create "$GITHUB_REF_NAME" vpc-operator-* vpc.yaml SHA256SUMS "${flags[@]}" \
             --notes "Image: \`$IMAGE:$VERSION\`. Chart: \`oci://$IMAGE/charts/vpc-operator\`, version $VERSION."

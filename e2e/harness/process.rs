@@ -9,7 +9,7 @@ use std::{
 };
 
 use nix::{
-    sys::signal::{Signal, kill},
+    sys::signal::{Signal, kill, killpg},
     unistd::Pid,
 };
 
@@ -68,6 +68,11 @@ impl Process {
         };
         let tasks = || fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().flatten();
         wait::until("a process to stop", || signal != Signal::SIGSTOP || tasks().all(is_stopped));
+    }
+
+    /// Signals the process and its children, as a terminal does.
+    pub fn signal_group(&self, signal: Signal) {
+        killpg(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
 
     #[track_caller]

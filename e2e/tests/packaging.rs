@@ -6,13 +6,13 @@ use std::{
     process::Command,
 };
 
-use nix::mount::{MsFlags, mount, umount};
+use nix::mount::{MsFlags, mount};
 use serde_json::{Value, json};
 
 use crate::harness::{
     host::Host,
-    process::{run, try_run},
-    sandbox::{repository, scratch},
+    process::{Process, run, try_run},
+    sandbox::{self, repository, scratch},
     traffic, wait,
     world::{self, MANAGER, World},
 };
@@ -21,30 +21,22 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Outside the checkout, and the same in every run, so that cargo can reuse what it built.
 const ELSEWHERE: &str = "/dev/shm";
 
-pub fn programs_installed_from_the_crate_or_from_git_carry_a_page() {
+pub fn programs_installed_from_the_packaged_crates_carry_a_page() {
     mount_empty(Path::new(ELSEWHERE));
-    let roots = [("crate", install_from_crate()), ("git", install_from_git())];
-    let world = World::start();
+    let (root, world) = (install_from_crates(), World::start());
     env::set_current_dir(ELSEWHERE).unwrap();
-    for (name, root) in roots {
-        world::use_programs_in(root.join("bin"));
-        let roles = [world.manager(&[]), world.relay(name, &[])];
-        let credential = world.network(name, json!({}));
-        world.service(&format!("web-{name}"), name, "web");
-        let [server, client] = ["server", "client"].map(|role| Host::new(&format!("{role}-{name}")));
-        traffic::serve_pages(&server);
-        let agents = [credential.join(&server, &["--label", "app=web"]), credential.join(&client, &[])];
-        let url = format!("http://web-{name}.{name}.vpc.internal/");
-        wait::until_eq(Ok(format!("hello from server-{name}\n")), || client.fetch(&url));
-        let mut plugin = Command::new(root.join("bin/kubectl-vpc"));
-        assert!(
-            run(plugin.args(["status", "--kubeconfig", &world.cluster.kubeconfig]))
-                .contains(&format!("server-{name}.member"))
-        );
-        for mut role in agents.into_iter().chain(roles.into_iter().rev()) {
-            assert!(fs::read_link(format!("/proc/{}/exe", role.process.id())).unwrap().starts_with(&root));
-            role.process.terminate();
-        }
+    world::use_programs_in(root.join("bin"));
+    let roles = [world.manager(&[]), world.relay("relay-1", &[])];
+    let red = world.network("red", json!({}));
+    world.service("web", "red", "web");
+    let [server, client] = ["server", "client"].map(Host::new);
+    traffic::serve_pages(&server);
+    let agents = [red.join(&server, &["--label", "app=web"]), red.join(&client, &[])];
+    wait::until_eq(Ok("hello from server\n".to_owned()), || client.fetch("http://web.red.vpc.internal/"));
+    let mut plugin = Command::new(root.join("bin/kubectl-vpc"));
+    assert!(run(plugin.args(["status", "--kubeconfig", &world.cluster.kubeconfig])).contains("server.member"));
+    for role in agents.iter().chain(&roles) {
+        assert!(fs::read_link(format!("/proc/{}/exe", role.process.id())).unwrap().starts_with(&root));
     }
 }
 
@@ -74,20 +66,51 @@ pub fn the_image_is_reproducible_and_holds_both_programs() {
     }
 }
 
-fn install_from_crate() -> PathBuf {
-    run(cargo(&["package", "--locked", "--offline", "--allow-dirty", "--no-verify"]).current_dir(repository()));
-    let name = format!("vpc-operator-{VERSION}");
-    // A crate's files all bear one date, by which cargo would take an earlier run's build for current.
-    let mut tar = Command::new("tar");
-    run(tar.args(["--touch", "-C", ELSEWHERE, "-xf"]).arg(scratch().join(format!("package/{name}.crate"))));
-    let source = Path::new(ELSEWHERE).join(name);
-    let root = install("crate", &["--path", source.to_str().unwrap()]);
-    fs::remove_dir_all(source).unwrap();
+pub fn the_krew_manifest_lists_each_archive_with_its_checksum() {
+    let names = ["darwin-arm64", "windows-amd64"].map(|platform| format!("vpc-operator-1.0.0-rc.1-{platform}"));
+    let archives = names.each_ref().map(|name| sandbox::write(&format!("{name}.tar.gz"), "abc"));
+    let mut script = Command::new(repository().join("hack/krew.sh"));
+    let manifest = run(script.args(["1.0.0-rc.1", "https://example.com/vpc"]).args(archives));
+    let platforms = serde_saphyr::from_str::<Value>(&manifest).unwrap()["spec"]["platforms"].take();
+    assert_eq!(platforms[0]["selector"]["matchLabels"], json!({"os": "darwin", "arch": "arm64"}));
+    assert_eq!(platforms[0]["sha256"], "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad");
+    assert_eq!([&platforms[0]["bin"], &platforms[1]["bin"]], ["kubectl-vpc", "kubectl-vpc.exe"]);
+    assert_eq!(
+        platforms[1]["uri"],
+        format!("https://example.com/vpc/releases/download/v1.0.0-rc.1/{}.tar.gz", names[1])
+    );
+    assert_eq!(platforms[1]["files"][1]["from"], format!("{}/bin/vpc-dataplane.exe", names[1]));
+}
+
+/// Packs every crate, and installs from those archives alone, as if the registry held them.
+fn install_from_crates() -> PathBuf {
+    let package = ["package", "--workspace", "--locked", "--offline", "--allow-dirty", "--no-verify"];
+    run(cargo(&package).current_dir(repository()));
+    let (folder, suffix) = (Path::new(ELSEWHERE).join("crates"), format!("-{VERSION}.crate"));
+    let mut patches = "[patch.crates-io]\n".to_owned();
+    fs::create_dir(&folder).unwrap();
+    for archive in fs::read_dir(scratch().join("package")).unwrap().map(|entry| entry.unwrap().path()) {
+        let Some(name) = archive.file_name().unwrap().to_str().unwrap().strip_suffix(&suffix) else { continue };
+        // A crate's files all bear one date, by which cargo would take an earlier run's build for current.
+        run(Command::new("tar").args(["--touch", "-C"]).arg(&folder).arg("-xf").arg(&archive));
+        if name != "vpc-operator" {
+            patches += &format!("{name}.path = '{}/{name}-{VERSION}'\n", folder.display());
+        }
+    }
+    let (config, source) = (sandbox::write("patches.toml", patches), folder.join(format!("vpc-operator-{VERSION}")));
+    // This points the packaged lock file at the unpacked crates, and changes no other version in it.
+    run(cargo(&["update", "--workspace", "--offline", "--config", &config]).current_dir(&source));
+    let root = Path::new(ELSEWHERE).join("installed");
+    let output = install(&root, &["--config", &config, "--path", source.to_str().unwrap()]).output().unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && log.contains(&format!("vpc-types-{VERSION})")), "{log}");
     root
 }
 
-/// From a commit of the work tree as it is, in a repository of its own.
-fn install_from_git() -> PathBuf {
+/// Installs from a commit of the work tree, as far as the first of our crates to compile. By then cargo has chosen the
+/// package and accepted the lock file, and the rest would only repeat the checkout's own build.
+pub fn cargo_finds_the_programs_and_their_crates_in_a_git_repository() {
+    mount_empty(Path::new(ELSEWHERE));
     let source = format!("{ELSEWHERE}/vpc-operator.git");
     let git = |arguments: &[&str]| {
         let mut git = Command::new("git");
@@ -104,22 +127,16 @@ fn install_from_git() -> PathBuf {
     // Offline, cargo clones not even from a file, and online it would ask the registry. This clones and stops.
     let cloned = try_run(&mut cargo(&["install", "--git", &url, "no-such-package"])).unwrap_err();
     assert!(cloned.contains("could not find `no-such-package`"), "{cloned}");
-    let root = install("git", &["--git", &url]);
-    umount(&home.join("git")).unwrap();
-    root
+    let cargo = Process::start("cargo", &mut install(&Path::new(ELSEWHERE).join("installed"), &["--git", &url]));
+    cargo.wait_for_log(&format!("Installing vpc-operator v{VERSION} ({url}"));
+    cargo.wait_for_log(&format!("Compiling vpc-types v{VERSION} ({url}"));
 }
 
-fn install(name: &str, source: &[&str]) -> PathBuf {
-    let root = Path::new(ELSEWHERE).join(name);
-    let mut cargo = cargo(&["install", "--locked", "--offline", "--debug"]);
+fn install(root: &Path, source: &[&str]) -> Command {
+    let mut cargo = cargo(&["install", "--locked", "--offline", "--debug", "--color=never"]);
     // Tests build tokio with this feature. Without it, all that depends on tokio would be built a second time.
-    cargo.args(["--features", "tokio/test-util"]);
-    // A profile of its own keeps this build of the package apart from the checkout's.
-    cargo.args(["--config", "profile.dev.package.vpc-operator.debug=false"]);
-    let output = cargo.args(["--color=never", "--root"]).arg(&root).args(source).output().unwrap();
-    let log = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && log.contains("Compiling vpc-operator"), "{log}");
-    root
+    cargo.args(["--features", "vpc-runtime/test-clock", "--root"]).arg(root).args(source);
+    cargo
 }
 
 /// It shares the checkout's compiled dependencies, and puts its results in the sandbox, away from the programs that

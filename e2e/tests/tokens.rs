@@ -92,7 +92,7 @@ pub fn expired_unsigned_wrong_key_and_wrong_subject_ones_are_refused() {
         (format!("{}.", unsigned.join(".")), "is not signed"),
         (sign(Algorithm::ES256, &wrong_key, "extra", json!(1)), "is not signed"),
         (
-            sign(Algorithm::HS256, &EncodingKey::from_secret(manager.jwks().as_bytes()).unwrap(), "extra", json!(1)),
+            sign(Algorithm::HS256, &EncodingKey::from_secret(manager.jwks().as_bytes()), "extra", json!(1)),
             "is not signed",
         ),
         (

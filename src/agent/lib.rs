@@ -1,7 +1,7 @@
 //! `vpc-dataplane agent` joins this host to one network.
 
 // Without TUN mode, the code that serves the whole host's DNS and routes has no caller.
-#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unreachable_code, unused_imports))]
 
 mod config;
 mod credentials;

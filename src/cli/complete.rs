@@ -39,7 +39,7 @@ pub fn print_script(shell: Shell) -> anyhow::Result<bool> {
 }
 
 pub fn is_asked_by_kubectl() -> bool {
-    env::args_os().next().is_some_and(|own| Path::new(&own).ends_with("kubectl_complete-vpc"))
+    env::args_os().next().is_some_and(|own| Path::new(&own).with_extension("").ends_with("kubectl_complete-vpc"))
 }
 
 /// Prints the completions for the last of `words`, which is the one being typed.

@@ -93,10 +93,11 @@ async fn supervise(mut agent: Command, signals: &mut Signals) -> std::io::Result
     }
 }
 
-/// Prefers the agent next to this executable over one on `PATH`, because it is from the same release.
+/// Prefers the agent next to this executable over one on `PATH`, because it is from the same release. The
+/// executable may have been started through a link, as krew makes one.
 fn find_agent() -> anyhow::Result<PathBuf> {
     let name = format!("{AGENT}{}", env::consts::EXE_SUFFIX);
-    let beside = env::current_exe().ok().map(|own| own.with_file_name(&name));
+    let beside = env::current_exe().and_then(std::fs::canonicalize).ok().map(|own| own.with_file_name(&name));
     let path = env::var_os("PATH").unwrap_or_default();
     let on_path = env::split_paths(&path).filter(|folder| folder.is_absolute()).map(|folder| folder.join(&name));
     beside

@@ -185,8 +185,9 @@ impl Enrolment {
             "agent".to_owned(),
             format!("--network={}", self.network),
             format!("--relay={}", self.relays.join(",")),
-            format!("--token-file={}", folder.join(TOKEN).display()),
-            format!("--ca-file={}", folder.join(CA_CERT).display()),
+            // Every system takes a slash, and the command may be for another one than this.
+            format!("--token-file={}/{TOKEN}", folder.display()),
+            format!("--ca-file={}/{CA_CERT}", folder.display()),
         ];
         fixed.into_iter().chain(self.routes.iter().map(|route| format!("--route={route}"))).collect()
     }

@@ -131,7 +131,13 @@ pub fn note(text: &str) {
 
 /// Returns whether standard output is a terminal that supports escape sequences.
 pub fn is_terminal() -> bool {
-    io::stdout().is_terminal() && env::var_os("TERM").is_none_or(|name| name != "dumb")
+    takes_escapes(&io::stdout())
+}
+
+/// Returns whether the stream is a terminal that acts on ANSI escape codes. A Windows console must first be asked to.
+pub fn takes_escapes(stream: &impl IsTerminal) -> bool {
+    let is_dumb = env::var_os("TERM").is_some_and(|name| name == "dumb");
+    stream.is_terminal() && !is_dumb && anstyle_query::windows::enable_ansi_colors() != Some(false)
 }
 
 /// Escapes the characters that could control a terminal, start a new line, or reorder the text.

@@ -24,7 +24,7 @@ pub fn from_slices(all: &[&EndpointSlice]) -> Pools {
         let Some(port) = slice.ports.iter().flatten().find_map(|port| u16::try_from(port.port?).ok()) else { continue };
         for endpoint in &slice.endpoints {
             let backend = slices::address_of(endpoint).map(|address| SocketAddr::new(address, port));
-            match slices::standing_of(endpoint) {
+            match slices::conditions_of(endpoint) {
                 (true, false) => pool.ready.extend(backend),
                 (true, true) => pool.draining.extend(backend),
                 (false, _) => {}

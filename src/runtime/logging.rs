@@ -2,12 +2,12 @@
 
 use std::{
     collections::HashMap,
-    io::IsTerminal,
     time::{Duration, Instant},
 };
 
 use tracing::Level;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+use vpc_command_line::output;
 
 /// Every crate of the workspace has a name that starts with this, and a log line's target starts with its crate's name.
 const CRATE_PREFIX: &str = "vpc_";
@@ -40,7 +40,7 @@ pub fn init(options: &Options) {
     // Without this setting, logging would panic if standard error is closed.
     let lines = lines.log_internal_errors(false);
     let lines = match options.log_format {
-        Format::Text => lines.with_ansi(std::io::stderr().is_terminal()).boxed(),
+        Format::Text => lines.with_ansi(output::takes_escapes(&std::io::stderr())).boxed(),
         Format::Json => lines.json().flatten_event(true).boxed(),
     };
     // Library logs are off at every level, because they print whole messages and objects, including secrets.

@@ -31,10 +31,13 @@ pub fn agent_command(credential: &Credential, host: &Host, flags: &str) -> Comma
 }
 
 impl Member {
+    /// Starts an agent on the portable packet loop, unless `variables` say otherwise. The userspace members and gateways
+    /// of all other modules' tests run on Linux's own loop.
     pub fn start(credential: &Credential, name: &str, flags: &str, variables: &[(&str, &str)]) -> Self {
         let host = Host::new(name);
         let mut command = agent_command(credential, &host, flags);
-        command.args(["--userspace", "--admin-addr", "127.0.0.1:9100"]).envs(variables.iter().copied());
+        command.args(["--userspace", "--admin-addr", "127.0.0.1:9100"]).env("VPC_PORTABLE_IO", "true");
+        command.envs(variables.iter().copied());
         let agent = Process::start(&format!("agent-{name}"), &mut command);
         Self { host, agent }
     }

@@ -48,9 +48,11 @@ pub fn a_stop_delivers_what_was_written_and_waits_for_no_idle_connection() {
     }
 
     let forwards = format!("--forward=2000={ipv4}:7,2000={ipv4}:7/udp");
-    check_stop(start(&["--userspace", &forwards]), &listener, || connect(&job, "127.0.0.1:2000").unwrap());
+    check_stop(start(&["--userspace", "--portable-io", &forwards]), &listener, || {
+        connect(&job, "127.0.0.1:2000").unwrap()
+    });
     for to in [ipv4.to_string(), sink.address.to_string()] {
-        check_stop(start(&["--userspace"]), &listener, || dial(&job, &to, 7).unwrap());
+        check_stop(start(&["--userspace", "--portable-io"]), &listener, || dial(&job, &to, 7).unwrap());
     }
 
     // While the relay is paused, a datagram waits in the agent for its peer's key.

@@ -18,6 +18,7 @@ use hyper_util::{
 use rustls::{ClientConfig, pki_types::ServerName};
 use tokio::{net::TcpStream, time::timeout};
 use tower::{BoxError, ServiceExt, service_fn};
+use vpc_platform::socket_options;
 
 use super::proxy::Proxy;
 
@@ -84,7 +85,6 @@ fn tcp() -> HttpConnector {
     tcp.set_keepalive_interval(Some(KEEPALIVE_INTERVAL));
     tcp.set_keepalive_retries(Some(KEEPALIVES));
     // The kernel sends no keepalives while data is unacknowledged, so that case needs its own timeout.
-    #[cfg(target_os = "linux")]
-    tcp.set_tcp_user_timeout(Some(KEEPALIVE_AFTER + KEEPALIVE_INTERVAL * KEEPALIVES));
+    socket_options::limit_unacknowledged(&mut tcp, KEEPALIVE_AFTER + KEEPALIVE_INTERVAL * KEEPALIVES);
     tcp
 }

@@ -2,6 +2,7 @@
 
 use std::{io, net::UdpSocket, os::fd::AsFd, time::Duration};
 
+use hyper_util::client::legacy::connect::HttpConnector;
 use nix::{
     libc::{EINVAL, EIO, EMSGSIZE},
     sys::socket::{setsockopt, sockopt},
@@ -33,6 +34,11 @@ pub fn share_port(socket: &socket2::Socket) -> io::Result<()> {
 /// Limits the size of TCP segments in both directions, where the system allows it.
 pub fn limit_segments(socket: &TcpSocket, bytes: u32) {
     SockRef::from(socket).set_tcp_mss(bytes).ok();
+}
+
+/// Makes the connector's connections fail once data has gone unacknowledged for this long, where the system allows it.
+pub fn limit_unacknowledged(connector: &mut HttpConnector, limit: Duration) {
+    connector.set_tcp_user_timeout(Some(limit));
 }
 
 /// Lets `connect` choose the source port of a bound socket, since it can reuse more ports than `bind`.

@@ -2,6 +2,7 @@
 
 use std::{io, net::UdpSocket, time::Duration};
 
+use hyper_util::client::legacy::connect::HttpConnector;
 use socket2::SockRef;
 use tokio::net::TcpSocket;
 
@@ -25,6 +26,8 @@ pub fn limit_segments(socket: &TcpSocket, bytes: u32) {
     #[cfg(unix)]
     SockRef::from(socket).set_tcp_mss(bytes).ok();
 }
+
+pub fn limit_unacknowledged(_: &mut HttpConnector, _limit: Duration) {}
 
 pub fn choose_port_late(_: &TcpSocket) {}
 

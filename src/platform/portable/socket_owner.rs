@@ -85,7 +85,7 @@ impl fmt::Display for User {
 }
 
 fn user_of_process(id: u32) -> Option<Uid> {
-    let (mut system, id) = (System::new(), Pid::from_u32(id));
+    let (mut system, id) = (System::new().ok()?, Pid::from_u32(id));
     let only_user = ProcessRefreshKind::nothing().with_user(UpdateKind::Always);
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, only_user);
     system.process(id)?.user_id().cloned()
