@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    vpc_operator::plugin_main()
+    vpc_platform::process::run_main(vpc_operator::plugin_main)
 }

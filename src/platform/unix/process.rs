@@ -1,6 +1,6 @@
 //! Handles this process's signals and limits, and stops its children.
 
-use std::io;
+use std::{io, process::ExitCode};
 
 use futures::future::select_all;
 use nix::{
@@ -45,6 +45,11 @@ impl Signals {
     fn catch(kinds: &[SignalKind]) -> io::Result<Self> {
         kinds.iter().copied().map(unix::signal).collect::<io::Result<_>>().map(Self)
     }
+}
+
+/// Runs a program's `main` with a stack of at least 8 MiB, which the main thread has here.
+pub fn run_main(main: fn() -> ExitCode) -> ExitCode {
+    main()
 }
 
 pub fn host_name() -> Option<String> {

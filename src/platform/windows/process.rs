@@ -1,6 +1,6 @@
 //! Handles this process's console events, and stops its children.
 
-use std::io;
+use std::{io, panic, process::ExitCode, thread};
 
 use tokio::{
     process::{Child, Command},
@@ -36,6 +36,12 @@ impl Signals {
             _ = shutdown.recv() => {}
         }
     }
+}
+
+/// The main thread has only 1 MiB of stack here, which the plugin's futures overflow.
+pub fn run_main(main: fn() -> ExitCode) -> ExitCode {
+    let thread = thread::Builder::new().stack_size(8 << 20).spawn(main).expect("a new process can start a thread");
+    thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
 }
 
 pub fn host_name() -> Option<String> {
