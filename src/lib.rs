@@ -52,7 +52,7 @@ enum Role {
     /// Admit members and forward their encrypted packets
     Relay(vpc_relay::Options),
     /// Join this host to a network
-    Agent(vpc_agent::Options),
+    Agent(Box<vpc_agent::Options>),
     /// Show the addresses, relays, peers and routes of the agent on this host; exits with 1 unless it is ready
     Status(vpc_agent::inspect::StatusOptions),
     /// Measure the path from the agent on this host to another member; exits with 1 if nothing is answered
@@ -81,7 +81,7 @@ pub fn dataplane_main() -> ExitCode {
     let Dataplane { role, logging } = variables::parse();
     match role {
         Role::Relay(options) => vpc_runtime::run(&logging, vpc_relay::run(options)),
-        Role::Agent(options) => vpc_runtime::run(&logging, vpc_agent::run(options)),
+        Role::Agent(options) => vpc_runtime::run(&logging, vpc_agent::run(*options)),
         Role::Status(options) => output::run(vpc_agent::inspect::status(options)),
         Role::Ping(options) => output::run(vpc_agent::inspect::ping(options)),
         Role::Cleanup(options) => vpc_runtime::run(&logging, clean_up(&options.network)),

@@ -78,22 +78,29 @@ pub fn random_pieces_of_host_state_come_back_under_traffic_and_nothing_leaks() {
     net.count_leaks(&Vec::from_iter(Vec::from_iter(destinations).iter().map(String::as_str)));
     let hosts = [laptop, exit].map(|host| (host, host.shell(STATE)));
 
-    let take_pieces = || {
-        for step in 0..2 * DAMAGE.len() + 4 {
-            let ((host, before), kind) = (&hosts[step / DAMAGE.len() % 2], DAMAGE[step % DAMAGE.len()]);
-            let commands = try_run(host.command("sh").args(["-c", kind])).unwrap_or_default();
-            let Some(command) = random.choice(Vec::from_iter(commands.lines())) else { continue };
-            println!("seed {seed}, step {step}, on {}: {command}", host.name);
+    // Datagrams are sent densely, so that even a short gap would leak one. They stop once the state is back, since on a
+    // busy machine they overload the agents, and no connection would get through to show the repair.
+    let with_traffic = |work: &dyn Fn()| {
+        while_sending(laptop, PUBLIC, || {
+            while_sending(laptop, office.addresses(100), || while_sending(laptop, [member[0], member[1]], work));
+        });
+    };
+    for step in 0..2 * DAMAGE.len() + 4 {
+        let ((host, before), kind) = (&hosts[step / DAMAGE.len() % 2], DAMAGE[step % DAMAGE.len()]);
+        let commands = try_run(host.command("sh").args(["-c", kind])).unwrap_or_default();
+        let Some(command) = random.choice(Vec::from_iter(commands.lines())) else { continue };
+        println!("seed {seed}, step {step}, on {}: {command}", host.name);
+        with_traffic(&|| {
             host.shell(command);
             wait::until_eq(before.clone(), || try_run(host.command("sh").args(["-c", STATE])).unwrap_or_default());
-            all_works();
-        }
-        laptop.ip("link delete vpc0");
+        });
         all_works();
-    };
-    while_sending(laptop, PUBLIC, || {
-        while_sending(laptop, office.addresses(100), || while_sending(laptop, [member[0], member[1]], take_pieces));
+    }
+    with_traffic(&|| {
+        laptop.ip("link delete vpc0");
+        wait::until("the new device", || laptop.ip("route show table all").contains("default dev vpc0"));
     });
+    all_works();
     conversation.wait_for_rounds(5);
     assert_eq!(net.leaks(), 0);
 }
