@@ -17,7 +17,7 @@ use crate::harness::{
     member::Member,
     rogue::index_of,
     sandbox,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{Credential, World},
 };
 
@@ -27,14 +27,14 @@ const LIMIT: Duration = Duration::from_secs(2);
 fn open_session(world: &World, client: &Host, server: &Host) -> [TcpStream; 2] {
     let address = world.addresses_of(&server.name)[1];
     let listener = server.enter(|| TcpListener::bind((address, 0)).unwrap());
-    let connect = || TcpStream::connect_timeout(&listener.local_addr().unwrap(), PATIENCE).ok();
+    let connect = || TcpStream::connect_timeout(&listener.local_addr().unwrap(), TIMEOUT).ok();
     let client = wait::until_some("a connection", || client.enter(connect));
     [listener.accept().unwrap().0, client]
 }
 
 #[track_caller]
 fn expect_reset([at_server, _]: &mut [TcpStream; 2]) {
-    at_server.set_read_timeout(Some(PATIENCE)).unwrap();
+    at_server.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(at_server.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
 }
 
@@ -141,7 +141,7 @@ pub fn every_way_of_revoking_resets_connections_at_peers_and_a_disconnection_doe
     world.cluster.kubectl(&["create", "serviceaccount", "web"]);
     let red = world.network("red", json!({"serviceAccounts": [{"namespace": "default"}]}));
     let (lasting, db) = (world.node("lasting", "red", json!({})), Host::new("db"));
-    let _db = lasting.join(&db, &[]);
+    let at_db = lasting.join(&db, &[]);
     let pod = |name| Credential {
         token_file: sandbox::write(name, token_of_new_pod(&world, name, "vpc.apoxy.dev")),
         ..red.clone()
@@ -166,7 +166,7 @@ pub fn every_way_of_revoking_resets_connections_at_peers_and_a_disconnection_doe
     world.patch(NODE, "narrowed", json!({"spec": {"labels": {"team": "new"}}}));
     wait::until("the new label", || !world.names(TUNNEL, "team=new").is_empty());
     session[1].write_all(&[1]).unwrap();
-    session[0].set_read_timeout(Some(PATIENCE)).unwrap();
+    session[0].set_read_timeout(Some(TIMEOUT)).unwrap();
     session[0].read_exact(&mut [0]).unwrap();
     world.patch(NODE, "narrowed", json!({"spec": {"allowedLabels": null}}));
     expect_reset(&mut session);
@@ -182,9 +182,16 @@ pub fn every_way_of_revoking_resets_connections_at_peers_and_a_disconnection_doe
         ("unlisted", pod("unlisted"), &|| world.patch(NETWORK, "red", json!({"spec": {"serviceAccounts": null}}))),
         ("by-network", lasting, &|| world.delete(NETWORK, "red")),
     ];
+    let mut with_absent_peer = None;
     for (name, credential, revoke) in ways {
         if name == "by-network" {
             assert_eq!(offline.map(|index| look_up(&mut asker, index)), [Some(true); 2]);
+            let absent = Host::new("absent");
+            let mut agent = credential.join(&absent, &[]);
+            with_absent_peer = Some(open_session(&world, &absent, &db));
+            wait::until_eq(1, || at_db.metric("vpc_agent_peers"));
+            agent.process.kill();
+            wait::until_eq(0, || at_db.metric("vpc_agent_peers"));
         }
         let host = Host::new(name);
         let _agent = credential.join(&host, &[]);
@@ -192,4 +199,6 @@ pub fn every_way_of_revoking_resets_connections_at_peers_and_a_disconnection_doe
         revoke();
         expect_reset(&mut session);
     }
+    // The end of its own membership also resets a member's connections with peers that had only disconnected.
+    expect_reset(&mut with_absent_peer.unwrap());
 }

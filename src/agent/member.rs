@@ -115,6 +115,7 @@ impl LocalMember {
         for index in std::mem::take(&mut self.control.peers) {
             self.packets.commands.send(Command::PeerDenied(index)).await;
         }
+        self.packets.commands.send(Command::DenyAll).await;
         self.services.clear();
         self.follow_published().await;
     }

@@ -91,6 +91,8 @@ pub enum Command {
     PeerGone(Index),
     /// No policy allows traffic between the peer and this member.
     PeerDenied(Index),
+    /// This member is no longer admitted to its network.
+    DenyAll,
     /// Pings a peer that was silent or gone.
     Recheck(Index),
     Routers(Vec<Offer>),
@@ -132,6 +134,7 @@ impl Commands {
                 Command::Published { open, withdrawn } => {
                     Command::Published { open: open.clone(), withdrawn: withdrawn.clone() }
                 }
+                Command::DenyAll => Command::DenyAll,
                 Command::OnLink(ranges) => Command::OnLink(ranges.clone()),
                 _ => continue,
             };

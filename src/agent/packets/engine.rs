@@ -340,6 +340,11 @@ impl Engine {
         waiting.len()
     }
 
+    /// Resets the connections with every peer, including those that had only disconnected.
+    pub fn deny_all(&mut self, output: &mut Output) {
+        self.firewall.deny_all(|reset| output.packets.push(reset));
+    }
+
     /// Runs the timers. Returns how many packets were dropped because their lookup timed out.
     pub fn tick(&mut self, now: Instant, output: &mut Output) -> usize {
         self.peers.values_mut().for_each(|peer| peer.tick(now, output));

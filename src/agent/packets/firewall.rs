@@ -165,6 +165,12 @@ impl Firewall {
         }
     }
 
+    pub fn deny_all(&mut self, mut to_host: impl FnMut(&[u8])) {
+        for index in Vec::from_iter(self.peer_states.keys().copied()) {
+            self.deny_peer(index, &mut to_host);
+        }
+    }
+
     /// Replaces the published ports. TCP connections end only if their target is `withdrawn`, since an endpoint is also
     /// missing from `open` while its relay restarts.
     pub fn publish(&mut self, ranges: Ranges, open: Published, withdrawn: &Published, mut to_host: impl FnMut(&[u8])) {

@@ -152,6 +152,7 @@ impl Worker {
             Command::PeerDenied(index) => {
                 self.counters.dropped(DropReason::Denied, self.engine.deny_peer(index, now, &mut self.output))
             }
+            Command::DenyAll => self.engine.deny_all(&mut self.output),
             Command::Recheck(index) => self.engine.recheck(index, now, &mut self.output),
             Command::Routers(offers) => self.engine.set_routers(&offers),
             Command::Published { open, withdrawn } => self.engine.publish(open, &withdrawn, &mut self.output),
