@@ -22,7 +22,9 @@ dev: cluster-tools ## Leave the demo's cluster running until Ctrl-C
 
 # Each of its builds is of another kind, so none would use what an incremental one stores.
 test: export CARGO_INCREMENTAL := 0
-test: lint cross-check test-programs unit e2e ## Everything that CI runs
+# The end-to-end tests often wait, so the cross-check runs beside them, at a priority that takes only idle time.
+test: lint test-programs unit ## Everything that CI runs
+	@printf '%s\n' cross-check e2e | xargs -P 2 -n 1 $(MAKE) --no-print-directory
 
 lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workflows
 	@hack/tools.sh shellcheck helm actionlint
@@ -30,14 +32,14 @@ lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workf
 	cargo fmt --check
 	rustfmt --check --edition 2024 fuzz/src/lib.rs fuzz/targets/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
-	$(BIN)/shellcheck hack/*.sh hack/image/*.sh .ci/run src/manager/proxy/run.sh
+	$(BIN)/shellcheck hack/*.sh hack/image/*.sh .ci/run deploy/kubectl_complete-vpc src/manager/proxy/run.sh
 	$(BIN)/helm lint --strict --kube-version 1.34.0 charts/vpc-operator
 	$(BIN)/promtool check rules charts/vpc-operator/files/alerts.yaml
 	$(BIN)/promtool test rules charts/vpc-operator/tests/alerts.test.yaml
 	$(BIN)/actionlint -shellcheck $(BIN)/shellcheck
 
 cross-check: ## Type-check and lint the programs for macOS and Windows
-	hack/cross-check.sh
+	chrt --idle 0 hack/cross-check.sh --quiet
 
 wine: cluster-tools ## Run the Windows programs in the folder PROGRAMS under Wine, against a private cluster
 	$(E2E) --wine $(abspath $(PROGRAMS))

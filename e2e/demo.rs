@@ -28,7 +28,7 @@ pub fn launch(scenario: &str) -> ExitCode {
     if scenario != "dev" {
         return supervise(sandbox::command(scenario), drop);
     }
-    let code = supervise(sandbox::command(scenario), write_entrances);
+    let code = supervise(sandbox::command(scenario), write_dev_scripts);
     fs::remove_dir_all(entrances()).ok();
     code
 }
@@ -129,7 +129,7 @@ fn entrances() -> PathBuf {
 }
 
 /// Writes scripts that run commands inside the sandbox. `holder` is the process ID of the sandbox's `unshare`.
-fn write_entrances(holder: u32) {
+fn write_dev_scripts(holder: u32) {
     let quoted = |path: &Path| format!("'{}'", path.display().to_string().replace('\'', r"'\''"));
     let user = if geteuid().is_root() { "" } else { "--user --preserve-credentials" };
     let enter = format!("nsenter --target {holder} {user} --net --mount --pid=/proc/{holder}/ns/pid_for_children");

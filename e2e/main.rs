@@ -21,7 +21,7 @@ fn main() -> ExitCode {
     let arguments: Vec<String> = env::args().skip(1).collect();
     match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [sandbox::INSIDE, name] => {
-            sandbox::furnish();
+            sandbox::set_up();
             run_here(name)
         }
         [pods::node::AS_NODE, name, address, kubeconfig] => {
@@ -29,7 +29,7 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
         [demo::loopback::IN_FOLDER, folder] => {
-            sandbox::do_without(folder);
+            sandbox::use_plain_folder(folder);
             run_here("loopback-demo")
         }
         ["--demo"] => match sandbox::check().and_then(|()| sandbox::find_tool("ip")) {

@@ -17,7 +17,7 @@ use fastrand::Rng;
 
 use self::{
     checks::Baseline,
-    faults::{Deck, Fault},
+    faults::{Fault, FaultSchedule},
     model::Model,
     stage::Stage,
 };
@@ -56,7 +56,7 @@ fn long() {
 pub fn run(&Plan { seed, steps, longest_fault }: &Plan) {
     println!("SEED={seed} STEPS={steps}");
     let (started, mut rng) = (Instant::now(), Rng::with_seed(seed));
-    let (mut model, mut deck) = (Model::new(), Deck::default());
+    let (mut model, mut deck) = (Model::new(), FaultSchedule::default());
     // A member keeps its address only if it is disconnected for less than the quarantine period.
     let mut stage = Stage::start(&model, 2 * longest_fault + Duration::from_secs(2));
     checks::wait_for(&model, &stage);

@@ -211,9 +211,8 @@ pub const ALL: &[crate::Scenario] = by_name! {
         strangers_get_no_reply_excess_is_refused_and_no_member_starves_the_others
     }
     packaging {
-        programs_installed_from_the_packaged_crates_carry_a_page
+        cargo_accepts_the_git_repository_and_programs_from_the_packaged_crates_carry_a_page
         the_krew_manifest_lists_each_archive_with_its_checksum
-        cargo_finds_the_programs_and_their_crates_in_a_git_repository
         the_image_is_reproducible_and_holds_both_programs
     }
     packets {

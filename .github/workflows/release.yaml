@@ -94,8 +94,7 @@ jobs:
       - name: Pack
         run: |
           "dist/$NAME/bin/vpc-dataplane" --version
-          # kubectl runs it under this name to complete `kubectl vpc`.
-          ln -s kubectl-vpc "dist/$NAME/bin/kubectl_complete-vpc"
+          cp deploy/kubectl_complete-vpc "dist/$NAME/bin/"
           cp -r LICENSE deploy/systemd "dist/$NAME/"
           tar --create --gzip --owner=0 --group=0 --numeric-owner --file "dist/$NAME.tar.gz" --directory dist "$NAME"
 

@@ -19,7 +19,7 @@ use crate::harness::{
     process::Process,
     sandbox::tool,
     site::{KUBE_NODE, KUBE_SERVICE, KUBE_SLICE},
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{Role, World},
 };
 
@@ -120,7 +120,7 @@ fn start_kubernetes(world: &World, count: usize) -> Process {
         "--controllers=endpointslice-controller",
     ]);
     let (slices, process) = (world.watch(KUBE_SLICE), Process::start("kube-controller-manager", &mut command));
-    (0..count / MEMBERS_PER_SERVICE).for_each(|_| _ = slices.recv_timeout(PATIENCE).unwrap());
+    (0..count / MEMBERS_PER_SERVICE).for_each(|_| _ = slices.recv_timeout(TIMEOUT).unwrap());
     usage::wait_until_idle(process.id());
     process
 }
@@ -135,7 +135,7 @@ impl Subject {
             let sent = world.patch_statuses(self.members, &patches);
             let mut waiting: HashMap<_, _> = members.into_iter().map(address).zip(sent).collect();
             while !waiting.is_empty() {
-                let (seen, slice) = events.recv_timeout(PATIENCE).unwrap();
+                let (seen, slice) = events.recv_timeout(TIMEOUT).unwrap();
                 let changed =
                     items(&slice["endpoints"]).iter().filter(|endpoint| endpoint["conditions"]["ready"] == false);
                 let sent = changed.filter_map(|endpoint| waiting.remove(&text(&endpoint["addresses"][0])));
@@ -166,7 +166,7 @@ fn bare_write(world: &World) -> f64 {
     let write = |number| {
         thread::sleep(REST);
         let sent = world.patch_statuses(TUNNEL, &[("bare".to_owned(), json!({"stateGeneration": number}))])[0];
-        (events.recv_timeout(PATIENCE).unwrap().0 - sent).as_secs_f64() * 1e3
+        (events.recv_timeout(TIMEOUT).unwrap().0 - sent).as_secs_f64() * 1e3
     };
     median((0..SINGLE_CHANGES).map(write).collect())
 }

@@ -19,7 +19,7 @@ use crate::harness::{
 const POLICIES: usize = 1000;
 
 /// A network path under test. The client sends to `to`, where `load::serve` listens.
-struct Way {
+struct NetworkPath {
     name: &'static str,
     client: Host,
     to: SocketAddr,
@@ -33,7 +33,7 @@ fn hosts(name: &str) -> [Host; 2] {
     pair
 }
 
-fn ours(world: &World, network: &Credential, name: &'static str, is_direct: bool, flags: [&[&str]; 2]) -> Way {
+fn ours(world: &World, network: &Credential, name: &'static str, is_direct: bool, flags: [&[&str]; 2]) -> NetworkPath {
     let [client, server] = hosts(name);
     let start = |host: &Host, flags: &[&str]| {
         let mut command = network.agent_command(host);
@@ -52,7 +52,7 @@ fn ours(world: &World, network: &Credential, name: &'static str, is_direct: bool
     wait::until("the path", || {
         load::answers(&client, to) && [&sender, &receiver].iter().all(|agent| agent.metric(&path) == 1)
     });
-    Way { name, client, to, agents: vec![sender, receiver], _server: server }
+    NetworkPath { name, client, to, agents: vec![sender, receiver], _server: server }
 }
 
 /// Creates policies with distinct selectors and ports. All match both members, which is the agents' worst case.
@@ -82,7 +82,7 @@ pub fn run() {
         let (address, processes) = start([&client, &server]);
         others.extend(processes);
         wait::until(name, || load::answers(&client, (address, load::PORT).into()));
-        Way { name, client, to: (address, load::PORT).into(), agents: Vec::new(), _server: server }
+        NetworkPath { name, client, to: (address, load::PORT).into(), agents: Vec::new(), _server: server }
     };
     let ways = [
         through("veth", |[_, server]| (server.address.into(), Vec::new())),
@@ -108,7 +108,7 @@ pub fn run() {
     };
     println!("\nThe median of {rounds} rounds, beside {}", peers::versions());
     println!("{:<12}{:>10}{:>18}{:>22}{:>18}", "", "Gbit/s", "Round trip, us", "Under load, us", "64 B, 1000/s");
-    for Way { name, .. } in &ways {
+    for NetworkPath { name, .. } in &ways {
         let [speed, idle, loaded, small] = FIGURES.map(|figure| of(name, figure));
         println!("{name:<12}{speed:>10.2}{idle:>18.0}{loaded:>22.0}{small:>18.0}");
     }
@@ -132,8 +132,8 @@ pub fn run() {
 const FIGURES: [fn(&Figures) -> f64; 4] = [|f| f.gigabits, |f| f.idle_micros, |f| f.loaded_micros, |f| f.kilopackets];
 
 /// Measures the throughput cost of policies over many short pairs of runs, because noise between runs exceeds it.
-fn policy_cost(open: &Way, closed: &Way, pairs: usize, time: Duration) {
-    let speed = |way: &Way| load::stream(&way.client, way.to, time, || {}).0;
+fn policy_cost(open: &NetworkPath, closed: &NetworkPath, pairs: usize, time: Duration) {
+    let speed = |way: &NetworkPath| load::stream(&way.client, way.to, time, || {}).0;
     let pair = |number: usize| {
         if number.is_multiple_of(2) { speed(closed) / speed(open) } else { 1.0 / (speed(open) / speed(closed)) }
     };

@@ -16,7 +16,7 @@ use crate::harness::{
     host::Host,
     lan::{self, Lan},
     process::Process,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::World,
 };
 
@@ -39,7 +39,7 @@ pub fn run() {
 fn eagerly(mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
-        assert!(started.elapsed() < PATIENCE);
+        assert!(started.elapsed() < TIMEOUT);
         thread::sleep(Duration::from_millis(1));
     }
 }
@@ -98,8 +98,8 @@ fn revocations(world: &World, rounds: usize) -> Vec<f64> {
             json!({"spec": {"networkRef": {"name": "closed"}, "from": everyone, "to": everyone}}),
         );
         let mut stream =
-            wait::until_some("a connection", || client.enter(|| TcpStream::connect_timeout(&to, PATIENCE).ok()));
-        lan::ask(&mut stream, PATIENCE).unwrap();
+            wait::until_some("a connection", || client.enter(|| TcpStream::connect_timeout(&to, TIMEOUT).ok()));
+        lan::ask(&mut stream, TIMEOUT).unwrap();
         let started = Instant::now();
         world.delete(POLICY, "all");
         assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);

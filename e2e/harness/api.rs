@@ -109,7 +109,7 @@ impl Admin {
 
     /// Applies `spec` to the object, or deletes the object if `spec` is `None`. Retries until that succeeds.
     #[track_caller]
-    pub fn insist(&self, kind: Kind, name: &str, spec: Option<&Value>) {
+    pub fn apply_with_retry(&self, kind: Kind, name: &str, spec: Option<&Value>) {
         let api = self.api(kind);
         let attempt = async || match spec {
             Some(spec) => {

@@ -25,7 +25,7 @@ impl Conversation {
     pub fn start(from: &Host, to: &Host, address: IpAddr) -> Self {
         let listener = to.enter(|| TcpListener::bind((address, 0)).unwrap());
         let mut client =
-            from.enter(|| TcpStream::connect_timeout(&listener.local_addr().unwrap(), wait::PATIENCE).unwrap());
+            from.enter(|| TcpStream::connect_timeout(&listener.local_addr().unwrap(), wait::TIMEOUT).unwrap());
         let (server, _) = listener.accept().unwrap();
         thread::spawn(move || std::io::copy(&mut &server, &mut &server));
         let (name, rounds) = (format!("the connection from {} to {address}", from.name), Arc::new(AtomicU64::new(0)));

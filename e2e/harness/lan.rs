@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use super::{host::Host, site::add_address, wait::PATIENCE};
+use super::{host::Host, site::add_address, wait::TIMEOUT};
 
 /// A LAN in which the server has host number 100 in both ranges, and router N has host number N. The server has no
 /// route to any member.
@@ -93,10 +93,10 @@ pub fn through_proxy(host: &Host, to: impl Into<SocketAddr>) -> Option<IpAddr> {
         IpAddr::V4(address) => [&[1][..], &address.octets()].concat(),
         IpAddr::V6(address) => [&[4][..], &address.octets()].concat(),
     };
-    proxy.set_read_timeout(Some(PATIENCE)).unwrap();
+    proxy.set_read_timeout(Some(TIMEOUT)).unwrap();
     let mut answers = [0; 12];
     proxy.write_all(&[5, 1, 0]).and_then(|()| proxy.read_exact(&mut answers[..2])).unwrap();
     proxy.write_all(&[&[5, 1, 0][..], &address, &to.port().to_be_bytes()].concat()).unwrap();
     proxy.read_exact(&mut answers[2..]).ok().filter(|()| answers[3] == 0)?;
-    ask(&mut proxy, PATIENCE).ok()
+    ask(&mut proxy, TIMEOUT).ok()
 }

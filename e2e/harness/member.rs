@@ -178,7 +178,7 @@ pub fn header(kind: u8, source: u32, destination: u32, session: u32) -> Vec<u8> 
 pub fn udp_to_relay() -> UdpSocket {
     let udp = UdpSocket::bind("0.0.0.0:0").unwrap();
     udp.connect(RELAY_ADDRESS).unwrap();
-    udp.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+    udp.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
     udp
 }
 
@@ -191,7 +191,7 @@ pub fn open(credential: &Credential, path: &str) -> Result<Socket, String> {
         builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
     let tls = ClientConnection::new(Arc::new(config), "relay.vpc.internal".try_into().unwrap()).unwrap();
     let tcp = TcpStream::connect(RELAY_ADDRESS).unwrap();
-    tcp.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+    tcp.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
     let request = ClientRequestBuilder::new(format!("wss://relay.vpc.internal{path}").parse().unwrap());
     let request = request.with_header("authorization", format!("Bearer {}", credential.token));
     let opened = tungstenite::client(request, StreamOwned::new(tls, tcp));

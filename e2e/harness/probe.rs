@@ -83,9 +83,9 @@ impl Probe {
         Self { socket, transport, from, to }
     }
 
-    /// Sends a request that expects a response. `Silence` is a failure here, since it takes `wait::PATIENCE`.
+    /// Sends a request that expects a response. `Silence` is a failure here, since it takes `wait::TIMEOUT`.
     pub fn ask(&self) -> Outcome {
-        self.ask_within(wait::PATIENCE, || {})
+        self.ask_within(wait::TIMEOUT, || {})
     }
 
     /// Sends a request that may be dropped, without waiting for a timeout. `marker` must send later packets along the
@@ -105,7 +105,7 @@ impl Probe {
             if self.transport == Transport::Tcp {
                 marker();
                 self.wait_for(PollFlags::POLLOUT, patience)?;
-                patience = wait::PATIENCE;
+                patience = wait::TIMEOUT;
             }
             self.send()?;
             marker();

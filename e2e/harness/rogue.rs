@@ -114,7 +114,7 @@ impl Session<'_> {
 
     /// Sends `syn`, which must end with its TCP header, and returns `accepted` or `refused`.
     #[track_caller]
-    pub fn knock(&mut self, syn: &[u8]) -> &'static str {
+    pub fn send_syn(&mut self, syn: &[u8]) -> &'static str {
         let port = &syn[syn.len() - 20..][..2];
         wait::until_some("an answer to a SYN", || {
             self.send(syn);

@@ -33,7 +33,7 @@ pub fn scratch() -> PathBuf {
 }
 
 /// Sets an ordinary folder as the scratch folder, for a process without namespaces. It must be called before `scratch`.
-pub fn do_without(folder: &str) {
+pub fn use_plain_folder(folder: &str) {
     FOLDER.set(folder.into()).expect("no file has been written yet");
 }
 
@@ -123,7 +123,7 @@ pub fn cure_for_namespaces(is_root: bool, setting: impl Fn(&str) -> Option<Strin
 }
 
 /// Sets up the sandbox's mounts and loopback interface. It must be the first call inside the sandbox.
-pub fn furnish() {
+pub fn set_up() {
     assert_eq!(std::process::id(), 1, "{INSIDE} is only for the harness, which runs it in new namespaces");
     mount_empty(&scratch());
     // The host's resolver and D-Bus listen on Unix socket files, which a network namespace does not hide.

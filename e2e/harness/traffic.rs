@@ -49,9 +49,9 @@ impl Transfer {
     pub fn start(from: &Host, to: &Host, address: IpAddr) -> Self {
         let listener = to.enter(|| TcpListener::bind((address, 0)).unwrap());
         let mut outgoing =
-            from.enter(|| TcpStream::connect_timeout(&listener.local_addr().unwrap(), wait::PATIENCE).unwrap());
+            from.enter(|| TcpStream::connect_timeout(&listener.local_addr().unwrap(), wait::TIMEOUT).unwrap());
         let (mut incoming, _) = listener.accept().unwrap();
-        incoming.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+        incoming.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
         let (received, stop) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicBool::new(false)));
         let (count, stopped) = (received.clone(), stop.clone());
         // Each block carries its number, so the receiver detects a lost, duplicated or reordered block.
@@ -98,7 +98,7 @@ impl Transfer {
 
 pub fn udp_socket(host: &Host, address: impl Into<SocketAddr> + Send) -> UdpSocket {
     let socket = host.enter(|| UdpSocket::bind(address.into()).unwrap());
-    socket.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
     socket
 }
 
@@ -129,7 +129,7 @@ pub fn dns_query(host: &Host, server: &str, over: Over, name: &str, kind: Record
         }
         Over::Tcp => {
             let mut stream = host.enter(|| TcpStream::connect(server).unwrap());
-            stream.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+            stream.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
             stream.write_all(&[&(query.len() as u16).to_be_bytes(), query.as_slice()].concat()).unwrap();
             let mut length = [0; 2];
             stream.read_exact(&mut length).unwrap();

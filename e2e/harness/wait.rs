@@ -7,7 +7,7 @@ use std::{
 };
 
 /// The timeout of every wait. Only a failing test reaches it, so it can be long enough for a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TIMEOUT: Duration = Duration::from_secs(90);
 
 #[track_caller]
 pub fn until_some<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
@@ -33,7 +33,7 @@ fn poll<T>(mut probe: impl FnMut() -> Result<T, String>) -> T {
     loop {
         match probe() {
             Ok(found) => return found,
-            Err(what) => assert!(started.elapsed() < PATIENCE, "waited {PATIENCE:?} for {what}"),
+            Err(what) => assert!(started.elapsed() < TIMEOUT, "waited {TIMEOUT:?} for {what}"),
         }
         thread::sleep((started.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(100)));
     }

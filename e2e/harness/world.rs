@@ -311,7 +311,7 @@ fn free_address(address: IpAddr) -> String {
 
 pub fn http_get(address: &str, path: &str) -> Option<String> {
     let mut stream = TcpStream::connect(address).ok()?;
-    stream.set_read_timeout(Some(wait::PATIENCE)).ok()?;
+    stream.set_read_timeout(Some(wait::TIMEOUT)).ok()?;
     stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).ok()?;
     let mut response = String::new();
     stream.read_to_string(&mut response).ok()?;

@@ -5,7 +5,7 @@ use nix::sys::signal::Signal;
 
 use super::{
     model::{INHABITED, PRONE},
-    stage::{MANAGERS, RELAYS, Stage, manager_door, relay_door, relay_port},
+    stage::{MANAGERS, RELAYS, Stage, manager_api_port, relay_api_port, relay_port},
 };
 use crate::harness::{host, process::Process, wait};
 
@@ -20,7 +20,7 @@ enum Part {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Harm {
+enum FaultKind {
     /// The process is killed. The API server then loses its watch history, which makes every watcher list again.
     Kill,
     Freeze,
@@ -31,27 +31,27 @@ enum Harm {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Fault(Harm, Part, usize);
+pub struct Fault(FaultKind, Part, usize);
 
 /// A shuffled list of faults, in which every kind occurs once before any repeats.
 #[derive(Default)]
-pub struct Deck(Vec<(Harm, Part)>);
+pub struct FaultSchedule(Vec<(FaultKind, Part)>);
 
-impl Deck {
+impl FaultSchedule {
     /// Returns up to two faults, in recovery order. They affect different components, so some relay always works.
     pub fn draw(&mut self, rng: &mut Rng) -> Vec<Fault> {
         if self.0.is_empty() {
             for part in [Part::Etcd, Part::ApiServer, Part::Manager, Part::Relay, Part::Agent] {
-                self.0.extend([Harm::Kill, Harm::Freeze, Harm::Partition].map(|harm| (harm, part)));
+                self.0.extend([FaultKind::Kill, FaultKind::Freeze, FaultKind::Partition].map(|harm| (harm, part)));
             }
-            self.0.push((Harm::CutFromApi, Part::Relay));
+            self.0.push((FaultKind::CutFromApi, Part::Relay));
             rng.shuffle(&mut self.0);
         }
         let first = self.0.remove(0);
         let second = self.0.iter().position(|(_, part)| *part != first.1).map(|place| self.0.remove(place));
         let aim = |(harm, part)| {
             // The first manager and the first relay are never killed, so that their leaks accumulate.
-            let first = usize::from(harm == Harm::Kill);
+            let first = usize::from(harm == FaultKind::Kill);
             let number = match part {
                 Part::Etcd | Part::ApiServer => 0,
                 Part::Manager => rng.usize(first..MANAGERS),
@@ -72,14 +72,14 @@ impl Fault {
     }
 
     pub fn forces_relists(&self) -> bool {
-        (self.0, self.1) == (Harm::Kill, Part::ApiServer)
+        (self.0, self.1) == (FaultKind::Kill, Part::ApiServer)
     }
 
     pub fn strike(self, stage: &mut Stage) {
         match self.0 {
-            Harm::Kill => self.process(stage).kill(),
-            Harm::Freeze => self.process(stage).signal(Signal::SIGSTOP),
-            Harm::Partition | Harm::CutFromApi => {
+            FaultKind::Kill => self.process(stage).kill(),
+            FaultKind::Freeze => self.process(stage).signal(Signal::SIGSTOP),
+            FaultKind::Partition | FaultKind::CutFromApi => {
                 let rules: String = self.lost_packets().iter().map(|packets| format!("{packets} drop; ")).collect();
                 let chain = |hook| format!("chain on_{hook} {{ type filter hook {hook} priority 0; {rules} }}\n");
                 // A drop in the output hook would return an error to a local sender. Only an agent needs that hook,
@@ -93,13 +93,15 @@ impl Fault {
     pub fn heal(self, stage: &mut Stage) {
         let Self(harm, part, number) = self;
         match (harm, part) {
-            (Harm::Kill, Part::Etcd) => stage.world.cluster.restart_etcd(),
-            (Harm::Kill, Part::ApiServer) => stage.world.cluster.restart_api_server(),
-            (Harm::Kill, Part::Manager) => stage.restart_manager(number),
-            (Harm::Kill, Part::Relay) => stage.restart_relay(number),
-            (Harm::Kill, Part::Agent) => stage.members.restart(&self.member()),
-            (Harm::Freeze, _) => self.process(stage).signal(Signal::SIGCONT),
-            (Harm::Partition | Harm::CutFromApi, _) => self.nft(stage, &format!("delete table inet cut{part:?}")),
+            (FaultKind::Kill, Part::Etcd) => stage.world.cluster.restart_etcd(),
+            (FaultKind::Kill, Part::ApiServer) => stage.world.cluster.restart_api_server(),
+            (FaultKind::Kill, Part::Manager) => stage.restart_manager(number),
+            (FaultKind::Kill, Part::Relay) => stage.restart_relay(number),
+            (FaultKind::Kill, Part::Agent) => stage.members.restart(&self.member()),
+            (FaultKind::Freeze, _) => self.process(stage).signal(Signal::SIGCONT),
+            (FaultKind::Partition | FaultKind::CutFromApi, _) => {
+                self.nft(stage, &format!("delete table inet cut{part:?}"))
+            }
         }
         if part == Part::ApiServer {
             wait::until("the API server", || stage.world.is_ready());
@@ -125,12 +127,12 @@ impl Fault {
         match (self.0, self.1) {
             (_, Part::Etcd) => vec!["tcp dport 2379".to_owned(), "tcp sport 2379".to_owned()],
             (_, Part::ApiServer) => vec!["tcp dport 6443".to_owned()],
-            (_, Part::Manager) => vec![both_ways(manager_door(self.2))],
-            (Harm::CutFromApi, Part::Relay) => vec![both_ways(relay_door(self.2))],
+            (_, Part::Manager) => vec![both_ways(manager_api_port(self.2))],
+            (FaultKind::CutFromApi, Part::Relay) => vec![both_ways(relay_api_port(self.2))],
             (_, Part::Relay) => {
                 let port = relay_port(self.2);
                 let own = ["dport", "sport"].map(|end| format!("meta l4proto {{ tcp, udp }} th {end} {port}"));
-                own.into_iter().chain([both_ways(relay_door(self.2))]).collect()
+                own.into_iter().chain([both_ways(relay_api_port(self.2))]).collect()
             }
             (_, Part::Agent) => vec!["iifname eth0".to_owned(), "oifname eth0".to_owned()],
         }

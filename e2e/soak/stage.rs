@@ -32,11 +32,11 @@ struct Launcher {
 }
 
 /// Returns a manager's port for the API server. Each manager and relay has its own, so it can be cut off alone.
-pub fn manager_door(number: usize) -> u16 {
+pub fn manager_api_port(number: usize) -> u16 {
     7000 + number as u16
 }
 
-pub fn relay_door(number: usize) -> u16 {
+pub fn relay_api_port(number: usize) -> u16 {
     7010 + number as u16
 }
 
@@ -63,7 +63,10 @@ impl Stage {
         let mut managers: Vec<_> = (0..MANAGERS).rev().map(|number| launcher.manager(number).ready()).collect();
         managers.reverse();
         let relays = (0..RELAYS).map(|number| launcher.relay(number).ready()).collect();
-        model.networks.iter().for_each(|(name, ndots)| world.insist(NETWORK, name, Some(&network_spec(*ndots))));
+        model
+            .networks
+            .iter()
+            .for_each(|(name, ndots)| world.apply_with_retry(NETWORK, name, Some(&network_spec(*ndots))));
         let mut members = Members::new(INHABITED.map(|network| world.credential(network)));
         model.members.iter().for_each(|(name, member)| members.join(name, *member));
         Self { world, managers, relays, members, launcher }
@@ -80,8 +83,12 @@ impl Stage {
 
     pub fn apply(&mut self, change: &Change) {
         match change {
-            Change::Network(name, ndots) => self.world.insist(NETWORK, name, ndots.map(network_spec).as_ref()),
-            Change::Service(name, service) => self.world.insist(SERVICE, name, service.map(|it| it.spec()).as_ref()),
+            Change::Network(name, ndots) => {
+                self.world.apply_with_retry(NETWORK, name, ndots.map(network_spec).as_ref())
+            }
+            Change::Service(name, service) => {
+                self.world.apply_with_retry(SERVICE, name, service.map(|it| it.spec()).as_ref())
+            }
             Change::Member(name, Some(member)) => self.members.join(name, *member),
             Change::Member(name, None) => self.members.leave(name),
         }
@@ -102,7 +109,7 @@ impl Launcher {
         let quarantine = format!("--claim-quarantine={}ms", self.quarantine.as_millis());
         let liveness = ["--relay-lease-duration=4s", "--relay-grace-period=2s", "--relay-lease-check-interval=500ms"];
         start_manager(
-            &through(manager_door(number), &self.manager_kubeconfig),
+            &through(manager_api_port(number), &self.manager_kubeconfig),
             &[&liveness[..], &[&quarantine]].concat(),
         )
     }
@@ -110,7 +117,7 @@ impl Launcher {
     fn relay(&self, number: usize) -> Role {
         let port = relay_port(number);
         let (listen, advertise) = (format!("--listen=:{port}"), format!("--advertise={GATEWAY}:{port}"));
-        let kubeconfig = through(relay_door(number), &self.relay_kubeconfig);
+        let kubeconfig = through(relay_api_port(number), &self.relay_kubeconfig);
         start_relay(&kubeconfig, &relay_name(number), &[&listen, &advertise, "--lease-renew-interval=1s"])
     }
 }

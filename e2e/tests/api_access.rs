@@ -110,6 +110,7 @@ fn behind_a_busy_front(cluster: &Cluster) -> (Process, String) {
 }
 
 /// Drops the packets of open connections but allows new ones, as when another server has taken over the address.
+/// Both directions are dropped, since the old server's retransmissions would keep a connection alive for 13 s more.
 fn a_watch_whose_server_has_vanished_lists_again(machine: &Host, node: &Role) {
     let lists = || node.metric("vpc_watch_lists_total{kind=\"Service\"}");
     let before = lists();
@@ -120,6 +121,10 @@ fn a_watch_whose_server_has_vanished_lists_again(machine: &Host, node: &Role) {
                 type filter hook input priority 0
                 ip saddr {0} tcp dport 6443 tcp flags syn add @fresh {{ tcp sport }}
                 ip saddr {0} tcp dport 6443 tcp sport != @fresh drop
+            }}
+            chain out {{
+                type filter hook output priority 0
+                ip daddr {0} tcp sport 6443 tcp dport != @fresh drop
             }}
         }}",
         machine.address

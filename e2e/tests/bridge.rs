@@ -17,7 +17,7 @@ use crate::harness::{
     pods::POD,
     site::{KUBE_NODE, KUBE_SERVICE, KUBE_SLICE},
     strays, traffic,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::World,
 };
 
@@ -68,7 +68,7 @@ pub fn a_service_ref_says_why_it_fails_and_its_gate_waits_for_every_gateway() {
         serde_json::from_value(expect(name, "True/EndpointsAvailable")["status"]["vips"].take()).unwrap()
     };
     for (vip, host) in vips("red").into_iter().flat_map(|vip| hosts.iter().map(move |host| (vip, host))) {
-        wait::until_eq(Ok(host.address.into()), || lan::source_seen(&clients[0], (vip, 5432), PATIENCE));
+        wait::until_eq(Ok(host.address.into()), || lan::source_seen(&clients[0], (vip, 5432), TIMEOUT));
     }
     let (socket, stats) = (traffic::udp_socket(&clients[1], (Ipv6Addr::UNSPECIFIED, 0)), vips("blue")[0]);
     wait::until("the name", || traffic::resolve(&clients[1], "blue.blue.vpc.internal").is_ok());
@@ -88,12 +88,12 @@ pub fn a_service_ref_says_why_it_fails_and_its_gate_waits_for_every_gateway() {
     hosts[1].nft("flush ruleset");
     wait::until_eq("True: the gateways have this pod as a backend", || gate("db-1"));
     gateways[0].process.terminate();
-    (0..20).for_each(|_| _ = lan::source_seen(&clients[0], (vips("red")[1], 5432), PATIENCE).unwrap());
+    (0..20).for_each(|_| _ = lan::source_seen(&clients[0], (vips("red")[1], 5432), TIMEOUT).unwrap());
 
     let mut open = clients[0].enter(|| TcpStream::connect((vips("red")[1], 5432)).unwrap());
-    lan::ask(&mut open, PATIENCE).unwrap();
+    lan::ask(&mut open, TIMEOUT).unwrap();
     opt_in(&world, KUBE_SERVICE, "db", json!("blue"));
-    wait::until("the connection to end with the consent", || lan::ask(&mut open, PATIENCE).is_err());
+    wait::until("the connection to end with the consent", || lan::ask(&mut open, TIMEOUT).is_err());
     opt_in(&world, KUBE_SERVICE, "db", json!("red,blue"));
     expect("red", "True/EndpointsAvailable");
 
@@ -196,7 +196,7 @@ pub fn a_node_opens_only_the_ports_that_a_published_service_lists() {
     wait::until("the listed port", || call(&listed, 80, Duration::from_secs(1)).is_ok());
     let (pod, member) = (Host::container(&node, "pod"), (world.addresses_of("listed")[1], 80));
     let mut masqueraded = pod.enter(|| TcpStream::connect(member).unwrap());
-    strays::disturb(&[&pod, &listed], &[80], [|| _ = lan::ask(&mut masqueraded, PATIENCE).unwrap()]);
+    strays::disturb(&[&pod, &listed], &[80], [|| _ = lan::ask(&mut masqueraded, TIMEOUT).unwrap()]);
     for (host, port) in [(&listed, 22), (&bare, 22), (&bare, 80)] {
         assert_eq!(call(host, port, Duration::from_secs(1)), Err(ErrorKind::TimedOut), "{}:{port}", host.name);
     }
@@ -213,11 +213,11 @@ pub fn a_node_opens_only_the_ports_that_a_published_service_lists() {
     let [mut ended, mut kept] = [("listed", 80), ("bare", 22)]
         .map(|(name, port)| (world.addresses_of(name)[1], port))
         .map(|to| node.enter(|| TcpStream::connect(to).unwrap()));
-    lan::ask(&mut ended, PATIENCE).unwrap();
+    lan::ask(&mut ended, TIMEOUT).unwrap();
     world.patch(SERVICE, "listed", json!({"spec": {"publish": null}}));
-    let answer = wait::until_some("the end of the connection", || lan::ask(&mut ended, PATIENCE).err());
+    let answer = wait::until_some("the end of the connection", || lan::ask(&mut ended, TIMEOUT).err());
     assert_eq!(answer.kind(), ErrorKind::ConnectionReset);
-    lan::ask(&mut kept, PATIENCE).unwrap();
+    lan::ask(&mut kept, TIMEOUT).unwrap();
 }
 
 pub fn publish_needs_consent_takes_over_nothing_and_leaves_nothing_behind() {

@@ -15,7 +15,7 @@ use crate::harness::{
     internet::GLANCE,
     lan,
     sandbox::scratch,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{Role, World},
 };
 
@@ -32,7 +32,7 @@ pub fn the_first_keeps_its_address_while_it_lives_and_a_restart_is_not_refused()
     let address: IpAddr = world.addresses_of("original")[1];
     lan::tell_source(&original, 80);
     let mut open = client.enter(|| TcpStream::connect((address, 80)).unwrap());
-    let mut goes_on = || lan::ask(&mut open, PATIENCE).unwrap();
+    let mut goes_on = || lan::ask(&mut open, TIMEOUT).unwrap();
     fs::create_dir(scratch().join("state-clone")).unwrap();
     fs::copy(scratch().join("state-original/private.key"), scratch().join("state-clone/private.key")).unwrap();
     let is_refused = |agent: &Role| {

@@ -21,7 +21,7 @@ use crate::harness::{
     sandbox,
     site::{KUBE_SERVICE, KUBE_SLICE},
     traffic,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{Role, World},
 };
 
@@ -84,7 +84,7 @@ pub fn a_lost_endpoint_fails_only_the_requests_of_its_first_three_seconds_whoeve
     lost.ip("link set eth0 down");
     let since = Instant::now() + GRACE;
     // Half of these connections are first sent to the lost member.
-    let connect = || idle.enter(|| TcpStream::connect_timeout(&web, PATIENCE).unwrap());
+    let connect = || idle.enter(|| TcpStream::connect_timeout(&web, TIMEOUT).unwrap());
     thread::scope(|scope| (0..16).for_each(|_| drop(scope.spawn(connect))));
     Load::assert_none_failed(&loads, since, "a member's loss");
     assert_eq!(members(), Ok(1));
@@ -134,14 +134,13 @@ pub fn a_stop_waits_for_connections_that_are_forwarded_routed_or_proxied() {
     };
     let (mut router, mut publisher) = (start(&first, &["--route", &office.ranges()]), start(&docker, &[]));
     let _client = start(&client, &["--accept-routes"]);
-    let dial = |to: SocketAddr| {
-        wait::until_some("a route", || client.enter(|| TcpStream::connect_timeout(&to, PATIENCE)).ok())
-    };
+    let dial =
+        |to: SocketAddr| wait::until_some("a route", || client.enter(|| TcpStream::connect_timeout(&to, TIMEOUT)).ok());
 
     let mut forwarded = dial((world.addresses_of("docker")[1], 50051).into());
-    lan::ask(&mut forwarded, PATIENCE).unwrap();
+    lan::ask(&mut forwarded, TIMEOUT).unwrap();
     stop(&publisher);
-    lan::ask(&mut forwarded, PATIENCE).unwrap();
+    lan::ask(&mut forwarded, TIMEOUT).unwrap();
     drop(forwarded);
 
     let server = (office.addresses(100)[1], 80);
@@ -149,7 +148,7 @@ pub fn a_stop_waits_for_connections_that_are_forwarded_routed_or_proxied() {
     let _second = start(&second, &["--route", &office.ranges()]);
     stop(&router);
     wait::until_eq(Ok(office.addresses(2)[1]), || lan::source_seen(&client, server, GLANCE));
-    assert_eq!(lan::ask(&mut routed, PATIENCE).unwrap(), office.addresses(1)[1]);
+    assert_eq!(lan::ask(&mut routed, TIMEOUT).unwrap(), office.addresses(1)[1]);
     drop(routed);
 
     let (address, slow) = (world.addresses_of("client")[1], client.enter(|| TcpListener::bind("0.0.0.0:7").unwrap()));

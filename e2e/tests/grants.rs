@@ -9,7 +9,7 @@ use crate::harness::{
     host::Host,
     lan::{self, Lan},
     member::Member,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{Credential, World},
 };
 
@@ -76,7 +76,7 @@ pub fn a_policy_for_the_default_route_opens_and_reveals_only_public_addresses_th
             wait::until(&format!("a way to {address}"), || lan::source_seen(&laptop, (address, 80), GLANCE).is_ok());
         }
         for (address, is_open) in places.into_iter().zip(open) {
-            let patience = if is_open { PATIENCE } else { GLANCE };
+            let patience = if is_open { TIMEOUT } else { GLANCE };
             assert_eq!(lan::source_seen(&laptop, (address, 80), patience).is_ok(), is_open, "{address}");
             world.cluster.plugin(&format!("can-reach laptop {address}:80")).expect(i32::from(!is_open), &[]);
         }
@@ -145,7 +145,7 @@ pub fn the_networks_token_gives_only_its_grant_and_no_name_that_a_policy_goes_by
     let _agents = [red.join(&server, &[]), staff.join(&boss, &[]), red.join(&impostor, &["--name=boss"])];
     let to = (world.addresses_of("server")[1], 80);
     wait::until("the TunnelNode's member", || lan::source_seen(&boss, to, GLANCE).is_ok());
-    assert_eq!(lan::source_seen(&impostor, to, PATIENCE), Err(std::io::ErrorKind::ConnectionRefused));
+    assert_eq!(lan::source_seen(&impostor, to, TIMEOUT), Err(std::io::ErrorKind::ConnectionRefused));
     world.cluster.plugin("can-reach boss.member server:80").expect(1, &["no VPCPolicy allows this"]);
     world.wait_for_condition(POLICY, "by-name", "LabelsTrusted", "False/MembersChooseLabel");
 

@@ -88,7 +88,7 @@ pub fn a_renewal_within_the_grace_period_makes_it_ready_again() {
 
 pub fn a_deleted_lease_is_collected_at_once_and_no_other_lease_counts() {
     // These durations are far longer than any wait in a test.
-    let (world, _manager) = start(&["--relay-lease-duration=1h", "--relay-lease-check-interval=1h"]);
+    let (world, manager) = start(&["--relay-lease-duration=1h", "--relay-lease-check-interval=1h"]);
     add_relay(&world, "kept", Some(renewed(0)));
     add_relay(&world, "doomed", Some(renewed(0)));
     for (kind, name) in [(LEASE.within("default"), "relay-kept"), (LEASE, "kept"), (LEASE, "other-kept")] {
@@ -96,6 +96,8 @@ pub fn a_deleted_lease_is_collected_at_once_and_no_other_lease_counts() {
         world.delete(kind, name);
     }
     wait::until_eq(true, || ready(&world, "doomed"));
+    // A Tunnel that the manager sees only after its Relay has gone is an orphan, and gets a grace period.
+    manager.wait_for_metric(r#"vpc_watch_objects{kind="Tunnel",state="readable"}"#, 2);
     world.delete(LEASE, "relay-doomed");
     wait::until_eq([false; 3], || remains(&world, "doomed"));
     assert_eq!((remains(&world, "kept"), ready(&world, "kept")), ([true; 3], json!(true)));

@@ -6,7 +6,10 @@ use std::{
     process::Command,
 };
 
-use nix::mount::{MsFlags, mount};
+use nix::{
+    mount::{MsFlags, mount},
+    sys::signal::Signal,
+};
 use serde_json::{Value, json};
 
 use crate::harness::{
@@ -21,8 +24,10 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Outside the checkout, and the same in every run, so that cargo can reuse what it built.
 const ELSEWHERE: &str = "/dev/shm";
 
-pub fn programs_installed_from_the_packaged_crates_carry_a_page() {
+/// Both ways are in one test, since each locks the build directory.
+pub fn cargo_accepts_the_git_repository_and_programs_from_the_packaged_crates_carry_a_page() {
     mount_empty(Path::new(ELSEWHERE));
+    start_install_from_git();
     let (root, world) = (install_from_crates(), World::start());
     env::set_current_dir(ELSEWHERE).unwrap();
     world::use_programs_in(root.join("bin"));
@@ -109,8 +114,7 @@ fn install_from_crates() -> PathBuf {
 
 /// Installs from a commit of the work tree, as far as the first of our crates to compile. By then cargo has chosen the
 /// package and accepted the lock file, and the rest would only repeat the checkout's own build.
-pub fn cargo_finds_the_programs_and_their_crates_in_a_git_repository() {
-    mount_empty(Path::new(ELSEWHERE));
+fn start_install_from_git() {
     let source = format!("{ELSEWHERE}/vpc-operator.git");
     let git = |arguments: &[&str]| {
         let mut git = Command::new("git");
@@ -118,7 +122,19 @@ pub fn cargo_finds_the_programs_and_their_crates_in_a_git_repository() {
         run(git.args(["-c", "user.name=e2e", "-c", "user.email=e2e@example.com", "--git-dir", &source]).args(arguments))
     };
     git(&["init", "--bare"]);
-    git(&["--work-tree=.", "add", "--all"]);
+    // A file that is tracked although it is ignored reaches users too.
+    let mut list = Command::new("git");
+    list.current_dir(repository()).args([
+        "-c",
+        "safe.directory=*",
+        "ls-files",
+        "--cached",
+        "--others",
+        "--exclude-standard",
+    ]);
+    let files = run(&mut list);
+    let present = files.lines().filter(|file| repository().join(file).exists());
+    git(&Vec::from_iter(["--work-tree=.", "add", "--force", "--"].into_iter().chain(present)));
     git(&["--work-tree=.", "commit", "--message=The work tree"]);
 
     let home = env::var_os("CARGO_HOME").map_or_else(|| env::home_dir().unwrap().join(".cargo"), PathBuf::from);
@@ -130,6 +146,7 @@ pub fn cargo_finds_the_programs_and_their_crates_in_a_git_repository() {
     let cargo = Process::start("cargo", &mut install(&Path::new(ELSEWHERE).join("installed"), &["--git", &url]));
     cargo.wait_for_log(&format!("Installing vpc-operator v{VERSION} ({url}"));
     cargo.wait_for_log(&format!("Compiling vpc-types v{VERSION} ({url}"));
+    cargo.signal_group(Signal::SIGKILL);
 }
 
 fn install(root: &Path, source: &[&str]) -> Command {
@@ -142,9 +159,8 @@ fn install(root: &Path, source: &[&str]) -> Command {
 /// It shares the checkout's compiled dependencies, and puts its results in the sandbox, away from the programs that
 /// other tests are running.
 fn cargo(arguments: &[&str]) -> Command {
-    // At idle priority, the build does not slow the tests that run beside it.
-    let mut cargo = Command::new("chrt");
-    cargo.args(["--idle", "0", env!("CARGO")]).args(arguments).current_dir(ELSEWHERE);
+    let mut cargo = Command::new("nice");
+    cargo.args(["-n", "19", env!("CARGO")]).args(arguments).current_dir(ELSEWHERE);
     // `cargo test` sets these, and ring would be built again each time that they come or go.
     for (name, _) in env::vars_os() {
         if ["CARGO_MANIFEST_", "CARGO_PKG_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {

@@ -113,7 +113,7 @@ pub fn a_capture_at_the_relay_holds_no_plaintext() {
     let red = world.network("red", json!({}));
     let every_protocol = Protocol::from(i32::from(3_u16.to_be()));
     let mut tap = Socket::new(Domain::PACKET, Type::RAW, Some(every_protocol)).unwrap();
-    tap.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+    tap.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
     let secrets = [PLAINTEXT[..12].to_vec(), red.token.clone().into_bytes()];
     let capture = thread::spawn(move || {
         let (mut frame, mut captured) = (vec![0; 1 << 17], 0);

@@ -17,7 +17,7 @@ use crate::harness::{
     member::Member,
     rogue::{self, Rogue, UDP},
     traffic,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{Credential, Role, World},
 };
 
@@ -35,7 +35,7 @@ fn token_grant() -> Value {
 }
 
 fn connect(host: &Host, to: impl Into<SocketAddr>) -> Result<(), ErrorKind> {
-    lan::source_seen(host, to, PATIENCE).map(drop)
+    lan::source_seen(host, to, TIMEOUT).map(drop)
 }
 
 fn send_datagram(host: &Host, to: SocketAddr, bytes: usize) -> Result<(), ErrorKind> {
@@ -133,7 +133,7 @@ pub fn the_receiver_enforces_it_on_every_path_in_both_modes_and_at_routers_and_g
         }
         for address in addresses {
             assert_eq!(
-                ports(name).map(|port| session.knock(&rogue.syn((*address, port).into()))),
+                ports(name).map(|port| session.send_syn(&rogue.syn((*address, port).into()))),
                 ["accepted", "refused"],
                 "{name} {address}"
             );
@@ -149,8 +149,8 @@ pub fn the_receiver_enforces_it_on_every_path_in_both_modes_and_at_routers_and_g
 fn headers_and_fragments_hide_nothing(world: &World, rogue: &Rogue, (host, agent): &(Host, Role)) {
     let (mut session, addresses) = (rogue.session(world, &host.name).established(), world.addresses_of(&host.name));
     for kind in [0, 60] {
-        let knock = |port| session.knock(&rogue::behind_extension(rogue.syn((addresses[0], port).into()), kind));
-        assert_eq!([80, 22].map(knock), ["accepted", "refused"]);
+        let send_syn = |port| session.send_syn(&rogue::behind_extension(rogue.syn((addresses[0], port).into()), kind));
+        assert_eq!([80, 22].map(send_syn), ["accepted", "refused"]);
     }
     allow(
         world,
@@ -195,8 +195,8 @@ pub fn a_change_ends_the_flows_that_it_no_longer_allows_with_no_manager_and_acro
     fleet.settle(&agents);
     let api = world.addresses_of("api");
     let open = |port| {
-        let mut stream = laptop.enter(|| TcpStream::connect_timeout(&(api[1], port).into(), PATIENCE).unwrap());
-        lan::ask(&mut stream, PATIENCE).unwrap();
+        let mut stream = laptop.enter(|| TcpStream::connect_timeout(&(api[1], port).into(), TIMEOUT).unwrap());
+        lan::ask(&mut stream, TIMEOUT).unwrap();
         stream
     };
     let is_reset =
@@ -215,7 +215,7 @@ pub fn a_change_ends_the_flows_that_it_no_longer_allows_with_no_manager_and_acro
     world.patch(NETWORK, "red", json!({"spec": {"defaultAction": "Deny"}}));
     assert!(is_reset(ended));
     assert!(text(&old.expect("refused")["message"]).contains("needs the capability policy"));
-    lan::ask(&mut kept, PATIENCE).unwrap();
+    lan::ask(&mut kept, TIMEOUT).unwrap();
     assert_eq!([80, 22].map(through_proxy), [true, false]);
     manager.process.signal(Signal::SIGCONT);
     wait::until_eq(json!(["peer-removal", "policy"]), || {
@@ -224,13 +224,13 @@ pub fn a_change_ends_the_flows_that_it_no_longer_allows_with_no_manager_and_acro
 
     for number in [1, 2] {
         fleet.kill(number);
-        lan::ask(&mut kept, PATIENCE).unwrap();
+        lan::ask(&mut kept, TIMEOUT).unwrap();
         fleet.start_again(number);
         fleet.settle(&agents);
     }
     agents[0].process.kill();
     agents[0] = red.start_agent(&api_host, &["--label=app=api"]).ready();
-    lan::ask(&mut kept, PATIENCE).unwrap();
+    lan::ask(&mut kept, TIMEOUT).unwrap();
     fleet.settle(&agents);
 
     allow(&world, "ssh", json!({"on-call": "yes"}), json!([{"selector": {}, "ports": [{"port": 22}]}]));

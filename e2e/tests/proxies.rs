@@ -26,7 +26,7 @@ struct Site {
     world: World,
     red: Credential,
     edge: Host,
-    _roles: [Role; 3],
+    roles: [Role; 3],
 }
 
 impl Site {
@@ -39,7 +39,7 @@ impl Site {
         (spec["networkRef"], spec["provider"]) = (json!({"name": "red"}), json!("unmanaged"));
         world.create(PROXY, "door", json!({"spec": spec}));
         let agent = red.join(&edge, &[]);
-        Self { world, red, edge, _roles: [manager, relay, agent] }
+        Self { world, red, edge, roles: [manager, relay, agent] }
     }
 
     fn backend(&self, name: &str, app: &str) -> (Host, Role) {
@@ -147,20 +147,24 @@ pub fn envoy_serves_http_grpc_and_tcp_from_members_and_follows_them() {
 }
 
 pub fn an_envoy_whose_lan_overlaps_the_network_is_given_no_ipv4_address() {
-    let site = Site::new(json!({"listeners": [{"port": 8080, "service": to("web")}]}));
+    let mut site = Site::new(json!({"listeners": [{"port": 8080, "service": to("web")}]}));
     let (backend, [office, stranger]) = (site.backend("web-1", "web"), ["office", "stranger"].map(Host::new));
     let member = site.world.addresses_of("web-1")[1];
     office.ip("address add 198.19.255.254/16 dev eth0");
     stranger.ip(&format!("address add {member}/16 dev eth0"));
     stranger.nft("table ip watch { chain in { type filter hook input priority 0; tcp dport 80 counter; }; }");
-    let _agent = site.red.join(&office, &[]);
+    let mut agent = site.red.join(&office, &[]);
     let mount = Mount::of(&site.world, "door", "mount");
     let _envoys = [&office, &site.edge].map(|host| mount.run_script(host));
     wait::until_eq(Ok("hello from web-1\n".to_owned()), || office.fetch("http://127.0.0.1:8080/"));
     site.wait_for_page("http://any.test:8080/", "web-1");
-    assert!(stranger.nft("list table ip watch").contains("packets 0 "));
 
-    // The other Envoy still reaches a server that listens only on IPv4.
+    // A new manager has no report of this Envoy's in which IPv6 works, and must not take that for a change.
+    agent.process.kill();
+    site.roles[0].process.terminate();
+    let _manager = site.world.manager(&XDS);
+
+    // The Envoy on the ordinary host still reaches a server that listens only on IPv4.
     let server = backend.0.enter(|| TcpListener::bind("0.0.0.0:81").unwrap());
     std::thread::spawn(move || {
         for mut client in server.incoming().flatten() {
@@ -169,6 +173,10 @@ pub fn an_envoy_whose_lan_overlaps_the_network_is_given_no_ipv4_address() {
     });
     site.set_listeners(json!([{"port": 8081, "service": {"name": "web", "port": 81}}]));
     site.wait_for_page("http://any.test:8081/", "IPv4");
+    let endpoints = wait::until_some("the other Envoy's new cluster", || {
+        office.fetch("http://127.0.0.1:9901/clusters").ok().filter(|text| text.contains("vpcservice/web/81::[fd"))
+    });
+    assert!(!endpoints.contains("198.19.") && stranger.nft("list table ip watch").contains("packets 0 "));
 }
 
 pub fn tls_needs_the_secrets_consent_and_a_rejected_update_is_a_condition() {

@@ -16,7 +16,7 @@ use crate::harness::{
     internet::GLANCE,
     lan::{self, Lan},
     strays,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::World,
 };
 
@@ -36,7 +36,7 @@ pub fn subnets_are_opt_in_the_longest_prefix_wins_and_a_second_router_takes_over
     for (server, router) in office.addresses(100).into_iter().zip(office.addresses(1)) {
         wait::until_eq(Ok(router), || lan::source_seen(&client, (server, 80), GLANCE));
         wait::until_eq(Some(router), || lan::through_proxy(&phone, (server, 80)));
-        assert_eq!(lan::source_seen(&aloof, (server, 80), PATIENCE), Err(ErrorKind::NetworkUnreachable));
+        assert_eq!(lan::source_seen(&aloof, (server, 80), TIMEOUT), Err(ErrorKind::NetworkUnreachable));
     }
     let seen = |lan: &Lan| lan::source_seen(&client, (lan.addresses(100)[1], 80), GLANCE);
     wait::until_eq(Ok(rest.addresses(1)[1]), || seen(&rest));
@@ -46,12 +46,12 @@ pub fn subnets_are_opt_in_the_longest_prefix_wins_and_a_second_router_takes_over
     let through = |router| wait::until_eq(Ok(office.addresses(router)[1]), || seen(&office));
     through(1);
     let mut open = office.addresses(100).map(|server| client.enter(|| TcpStream::connect((server, 80)).unwrap()));
-    let exchanges = open.iter_mut().map(|stream| move || _ = lan::ask(stream, PATIENCE).unwrap());
+    let exchanges = open.iter_mut().map(|stream| move || _ = lan::ask(stream, TIMEOUT).unwrap());
     strays::disturb(&[&client, &office.server], &[80], exchanges);
 
     let mut open = client.enter(|| TcpStream::connect((office.addresses(100)[1], 80)).unwrap());
     let mut two = start(&second);
-    wait::until_eq(Ok(office.addresses(1)[1]), || lan::ask(&mut open, PATIENCE).map_err(|error| error.kind()));
+    wait::until_eq(Ok(office.addresses(1)[1]), || lan::ask(&mut open, TIMEOUT).map_err(|error| error.kind()));
     one.process.signal(Signal::SIGSTOP);
     through(2);
     assert_eq!(world.names(TUNNEL, "tunnel.apoxy.dev/name=first").len(), 1, "probes found it out before the relay did");
@@ -91,5 +91,5 @@ pub fn a_router_keeps_its_own_range_out_of_the_network_and_a_wider_one_stands_in
     let mut open = client.enter(|| TcpStream::connect(server).unwrap());
     narrow.process.signal(Signal::SIGCONT);
     through(&client, 2);
-    assert_eq!(lan::ask(&mut open, PATIENCE).unwrap(), office.addresses(1)[1]);
+    assert_eq!(lan::ask(&mut open, TIMEOUT).unwrap(), office.addresses(1)[1]);
 }

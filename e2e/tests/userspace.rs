@@ -35,7 +35,7 @@ use crate::harness::{
     process::try_run,
     sandbox,
     traffic::{self, Over},
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{Credential, World},
 };
 
@@ -266,7 +266,7 @@ fn ping(from: &Host, to: IpAddr) {
         IpAddr::V6(_) => (Domain::IPV6, Protocol::ICMPV6, 128, (0, 129)),
     };
     let (mut socket, mut buffer) = (from.enter(|| Socket::new(domain, Type::RAW, Some(protocol)).unwrap()), [0; 128]);
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket.connect(&SocketAddr::new(to, 0).into()).unwrap();
     socket.send(&[request, 0, 0xf7, 0xff, 0, 0, 0, 0]).unwrap();
     assert_eq!((socket.read(&mut buffer).unwrap(), buffer[reply.0]), (reply.0 + 8, reply.1));
@@ -329,7 +329,7 @@ pub fn streams_arrive_whole_even_under_loss_and_a_reset_stays_a_reset() {
 
 #[track_caller]
 fn check_reset(mut resetting: TcpStream, mut other: TcpStream) {
-    other.set_read_timeout(Some(PATIENCE)).unwrap();
+    other.set_read_timeout(Some(TIMEOUT)).unwrap();
     resetting.write_all(b"x").unwrap();
     other.read_exact(&mut [0]).unwrap();
     SockRef::from(&resetting).set_linger(Some(Duration::ZERO)).unwrap();

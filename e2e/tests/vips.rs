@@ -74,7 +74,7 @@ pub fn they_last_and_balance_by_affinity_zone_and_node_in_both_modes() {
     let _userspace = red.start_agent(&laptop, &[&place[..], &["--userspace"]].concat()).ready();
     assert_eq!(traffic::resolve(&client, "web.red.vpc.internal"), Ok(vec![ipv4]));
     let refusal =
-        |port| client.enter(|| TcpStream::connect_timeout(&(ipv4, port).into(), wait::PATIENCE).unwrap_err().kind());
+        |port| client.enter(|| TcpStream::connect_timeout(&(ipv4, port).into(), wait::TIMEOUT).unwrap_err().kind());
     assert_eq!(
         [8000, 8001].map(refusal),
         [std::io::ErrorKind::ConnectionRefused; 2],

@@ -43,7 +43,7 @@ const RELAY_TIMEOUT: Duration = Duration::from_secs(2);
 /// This limit covers one whole query, with all its search domains and servers.
 const QUERY_TIMEOUT: Duration = Duration::from_secs(8);
 /// This is just under the 5 s after which the C library tries its next server.
-const CLIENT_PATIENCE: Duration = Duration::from_millis(4500);
+const CLIENT_TIMEOUT: Duration = Duration::from_millis(4500);
 const RULES_TIMEOUT: Duration = Duration::from_secs(2);
 const MAX_QUEUED_QUESTIONS: usize = 256;
 
@@ -184,7 +184,7 @@ impl Resolver {
             is_private && self.upstreams.has_successor()
         };
         let mut resolving = pin!(self.resolve(request, name));
-        let reply = match timeout(CLIENT_PATIENCE, &mut resolving).await {
+        let reply = match timeout(CLIENT_TIMEOUT, &mut resolving).await {
             Ok(reply) => reply,
             Err(_) if must_end_here() => request.failure(ResponseCode::ServFail),
             Err(_) => resolving.await,

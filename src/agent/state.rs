@@ -135,9 +135,11 @@ impl State {
 /// Replaces a file atomically: a crash leaves the old file or the new one, never a part of either.
 fn write(dir: &Path, name: &str, text: &str) -> io::Result<()> {
     let draft = dir.join(format!("{name}.new"));
-    let mut file = files::private_file().create(true).truncate(true).open(&draft)?;
+    fs::remove_file(&draft).ok();
+    let mut file = files::create_private_file(&draft)?;
     file.write_all(text.as_bytes())?;
     file.sync_all()?;
+    drop(file);
     fs::rename(draft, dir.join(name))?;
     files::sync_dir(dir)
 }
@@ -153,7 +155,7 @@ mod tests {
     fn the_key_is_private_lasts_and_serves_one_agent_at_a_time() {
         let dir = tempfile::tempdir().unwrap();
         let first = State::open(dir.path()).unwrap();
-        let private = files::private_file().create(true).open(dir.path().join("other")).unwrap().metadata().unwrap();
+        let private = files::create_private_file(&dir.path().join("other")).unwrap().metadata().unwrap();
         assert_eq!(fs::metadata(dir.path().join(KEY_FILE)).unwrap().permissions(), private.permissions());
         let key = first.key.public();
         assert!(State::open(dir.path()).err().unwrap().to_string().contains("another agent"));

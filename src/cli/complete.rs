@@ -19,7 +19,7 @@ use super::{
 };
 
 /// The lookup timeout is short because a user is waiting at the prompt.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 /// These are Cobra's completion directives, which kubectl passes to the shell.
 const OFFER_FILES: &str = ":0";
 const OFFER_NO_FILES: &str = ":4";
@@ -57,7 +57,7 @@ pub async fn answer_kubectl(mut words: Vec<String>) -> anyhow::Result<bool> {
         Expected::OneOf(offers) => (offers, OFFER_NO_FILES),
         Expected::Value(placeholder) if ["FILE", "DIR"].contains(&placeholder.as_str()) => (Vec::new(), OFFER_FILES),
         Expected::Value(placeholder) => {
-            let names = timeout(PATIENCE, names_for(&placeholder, &words)).await.ok().and_then(Result::ok);
+            let names = timeout(TIMEOUT, names_for(&placeholder, &words)).await.ok().and_then(Result::ok);
             (names.unwrap_or_default(), OFFER_NO_FILES)
         }
     };

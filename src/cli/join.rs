@@ -171,7 +171,7 @@ impl Enrolment {
         let files = await_manager("issued a token", issued).await?;
         for (key, text) in &files {
             let path = self.folder.join(key);
-            let file = files::private_file().create_new(true).open(&path);
+            let file = files::create_private_file(&path);
             file.and_then(|mut file| writeln!(file, "{text}"))
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }

@@ -16,7 +16,7 @@ use vpc_k8s::{Cluster, objects::Result};
 use super::session::MANAGER;
 
 /// This is three times the leader's renewal interval.
-const RENEWAL_PATIENCE: Duration = Duration::from_secs(6);
+const RENEWAL_TIMEOUT: Duration = Duration::from_secs(6);
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -50,7 +50,7 @@ pub enum Proof {
     Timestamp,
 }
 
-/// Returns the liveness, and the leader's state for `doctor`. It waits up to `RENEWAL_PATIENCE` for proof of a leader.
+/// Returns the liveness, and the leader's state for `doctor`. It waits up to `RENEWAL_TIMEOUT` for proof of a leader.
 pub async fn observe(cluster: &Cluster, namespace: &str, proof: Proof) -> (Liveness, Result<Leader>) {
     let (leader, first) = tokio::join!(leader(cluster, namespace, proof), relay_leases(cluster, namespace));
     let liveness = match &leader {
@@ -72,14 +72,14 @@ pub fn manager_cure(namespace: &str) -> String {
 }
 
 async fn leader(cluster: &Cluster, namespace: &str, proof: Proof) -> Result<Leader> {
-    let (deadline, mut first) = (Instant::now() + RENEWAL_PATIENCE, None);
+    let (deadline, mut first) = (Instant::now() + RENEWAL_TIMEOUT, None);
     loop {
         let Some(lease) = cluster.within::<Lease>(namespace).get(MANAGER).await? else {
             return Ok(Leader::Absent(format!("no manager has ever led: there is no Lease {namespace}/{MANAGER}")));
         };
         let LeaseSpec { holder_identity, renew_time, .. } = lease.0.ok().and_then(|it| it.spec).unwrap_or_default();
         let is_renewed = *first.get_or_insert(renew_time.clone()) != renew_time
-            || proof == Proof::Timestamp && is_within(&renew_time, RENEWAL_PATIENCE);
+            || proof == Proof::Timestamp && is_within(&renew_time, RENEWAL_TIMEOUT);
         match holder_identity.filter(|holder| !holder.is_empty()) {
             Some(holder) if is_renewed => return Ok(Leader::Leads(holder)),
             _ if Instant::now() < deadline => sleep(POLL_INTERVAL).await,

@@ -17,7 +17,7 @@ pub const MANAGER: &str = "vpc-manager";
 
 const DEFAULT_NAMESPACE: &str = "vpc-system";
 /// This is longer than a standby manager takes to replace a dead leader.
-const MANAGER_PATIENCE: Duration = Duration::from_secs(25);
+const MANAGER_TIMEOUT: Duration = Duration::from_secs(25);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args, Debug, Default)]
@@ -91,14 +91,14 @@ pub fn not_found<K: Kind>(name: &str) -> String {
 
 /// Polls `look` until it returns a value. `what` names the manager's expected action in the timeout error.
 pub async fn await_manager<T>(what: &str, look: impl AsyncFn() -> anyhow::Result<Option<T>>) -> anyhow::Result<T> {
-    let deadline = Instant::now() + MANAGER_PATIENCE;
+    let deadline = Instant::now() + MANAGER_TIMEOUT;
     loop {
         if let Some(found) = look().await? {
             return Ok(found);
         }
         anyhow::ensure!(
             Instant::now() < deadline,
-            "the manager has not {what} within {MANAGER_PATIENCE:?}: run `kubectl vpc doctor`"
+            "the manager has not {what} within {MANAGER_TIMEOUT:?}: run `kubectl vpc doctor`"
         );
         sleep(POLL_INTERVAL).await;
     }

@@ -40,7 +40,7 @@ use vpc_types::{
 
 const TOPIC: &str = "the networks";
 /// The gateway turns ready after this long, so that a network that cannot be joined does not block a rollout.
-const JOIN_PATIENCE: Duration = Duration::from_secs(20);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(20);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args, Clone, Debug)]
@@ -118,7 +118,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     loop {
         let networks: BTreeSet<_> = dirty.lock().drain(..).collect();
         networks.into_iter().filter(|network| is_dns_label(network)).for_each(|network| gateway.follow(network));
-        if gateway.networks.values().all(|joined| joined.readiness.is_ready()) || started.elapsed() >= JOIN_PATIENCE {
+        if gateway.networks.values().all(|joined| joined.readiness.is_ready()) || started.elapsed() >= JOIN_TIMEOUT {
             readiness.done(TOPIC);
         }
         if gateway.is_leaving && gateway.memberships.is_empty() {

@@ -21,7 +21,7 @@ use vpc_platform::ports::port_check;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// This timeout allows for one lost SYN.
-const PATIENCE: Duration = Duration::from_millis(1300);
+const TIMEOUT: Duration = Duration::from_millis(1300);
 const PARALLEL_PROBES: usize = 512;
 
 /// The backends to probe, by network name.
@@ -57,7 +57,7 @@ pub async fn run(targets: watch::Receiver<Targets>, silent: watch::Sender<HashSe
 }
 
 async fn is_silent(backend: SocketAddr) -> bool {
-    timeout(PATIENCE, port_check::tcp(backend)).await.map_or(true, |outcome| {
+    timeout(TIMEOUT, port_check::tcp(backend)).await.map_or(true, |outcome| {
         outcome.is_err_and(|error| matches!(error.kind(), ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable))
     })
 }

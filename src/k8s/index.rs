@@ -23,7 +23,7 @@ pub enum Key {
     Service(String),
     Holder(Holder),
     Credential(String),
-    Node(String),
+    TunnelNode(String),
     /// A pod, written as `namespace/name`.
     Pod(String),
     /// A Kubernetes Service, written as `namespace/name`.

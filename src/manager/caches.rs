@@ -41,7 +41,9 @@ pub struct Caches {
     pub proxies: Arc<Cache<Proxy>>,
     /// The Leases in the manager's namespace, including those of the managers that have Envoys connected.
     pub managers: Arc<Cache<Lease>>,
+    /// The relays' heartbeats.
     pub leases: Arc<Cache<RelayLease>>,
+    /// The reservations of network IDs and addresses.
     pub claims: Arc<Claims>,
     pub slices: Arc<Cache<EndpointSlice>>,
     pub secrets: Arc<Cache<Secret>>,
@@ -49,6 +51,7 @@ pub struct Caches {
     pub pods: Option<Arc<Pods>>,
     /// LimitRanges are also watched only if sidecar injection is on.
     pub limit_ranges: Option<Arc<Cache<LimitRange>>>,
+    /// The cluster's Services, pods and nodes, which are watched only if VPCServices may refer to them.
     pub bridge: Option<Arc<Bridge>>,
     /// The DaemonSet that `--node-daemon-set` names.
     pub daemon_set: Option<Arc<Cache<DaemonSet>>>,
@@ -61,7 +64,8 @@ impl Caches {
         let namespace = &options.namespace;
         // This watch starts alone, so that a cluster without the CRDs causes one error and not one for each kind.
         let networks = cluster.all().watch().indexed(network_keys).start(cluster, tasks).await;
-        // Tunnels are the longest list, so they load concurrently with the other kinds.
+        // Tunnels are the longest list, so they load while the other kinds do: `start` spawns the watch at once.
+        // Their keys are dropped to save memory.
         let tunnels = cluster
             .all()
             .watch()
@@ -74,7 +78,7 @@ impl Caches {
             services: cluster.all().watch().indexed(service_keys).start(cluster, tasks).await,
             policies: cluster.all().watch().indexed(policy_keys).start(cluster, tasks).await,
             relays: cluster.all().watch().start(cluster, tasks).await,
-            tunnel_nodes: cluster.all().watch().indexed(node_keys).start(cluster, tasks).await,
+            tunnel_nodes: cluster.all().watch().indexed(tunnel_node_keys).start(cluster, tasks).await,
             proxies: cluster.all().watch().indexed(proxy_keys).start(cluster, tasks).await,
             managers: cluster.within(namespace).watch().start(cluster, tasks).await,
             leases: cluster.within(options.lease_namespace()).watch().start(cluster, tasks).await,
@@ -138,7 +142,7 @@ fn policy_keys(policy: &Stored<VPCPolicy>) -> Vec<Key> {
     policy.readable().map(|policy| Key::Network(policy.network().to_owned())).into_iter().collect()
 }
 
-fn node_keys(node: &Stored<TunnelNode>) -> Vec<Key> {
+fn tunnel_node_keys(node: &Stored<TunnelNode>) -> Vec<Key> {
     node.readable().and_then(TunnelNode::network).map(|network| Key::Network(network.to_owned())).into_iter().collect()
 }
 
@@ -165,7 +169,7 @@ fn secret_keys(secret: &Stored<Secret>) -> Vec<Key> {
 }
 
 /// Returns the name of the TunnelNode whose credential admitted the Tunnel's member.
-pub fn node_of(tunnel: &Stored<Tunnel>) -> Option<&str> {
+pub fn tunnel_node_of(tunnel: &Stored<Tunnel>) -> Option<&str> {
     let identity = tunnel.readable()?.spec.identity.as_ref()?;
     (identity.kind == TUNNEL_NODE).then_some(&identity.issuer)
 }
@@ -178,7 +182,7 @@ pub fn hostname_key(service: &VPCService) -> Key {
 /// garbage-collected.
 fn tunnel_keys(tunnel: &Stored<Tunnel>) -> Vec<Key> {
     let mut keys: Vec<_> = relays_of(tunnel).map(|relay| Key::Relay(relay.to_owned())).collect();
-    keys.extend(node_of(tunnel).map(|node| Key::Node(node.to_owned())));
+    keys.extend(tunnel_node_of(tunnel).map(|node| Key::TunnelNode(node.to_owned())));
     keys.extend(tunnel.readable().and_then(|tunnel| tunnel.spec.pod_ref.as_ref()).map(|pod| Key::Pod(pod.key())));
     if let Some(network) = tunnel.labels().get(labels::NETWORK) {
         keys.push(Key::Network(network.clone()));

@@ -26,7 +26,7 @@ use vpc_types::labels::Labels;
 use self::plan::{Facts, Timers};
 use super::{
     Context,
-    caches::node_of,
+    caches::tunnel_node_of,
     credential::{self, Credential},
     system,
 };
@@ -61,7 +61,7 @@ impl Reconciler for TunnelNodeReconciler {
                 _ => {}
             }),
             self.map(&caches.tunnels, queue, |_, change, queue| {
-                change.sides().filter_map(node_of).for_each(|name| queue.push(name))
+                change.sides().filter_map(tunnel_node_of).for_each(|name| queue.push(name))
             }),
             self.map(&caches.networks, queue, |this, change, queue| {
                 queue.push_all(this.context.caches.tunnel_nodes.by(&Key::Network(change.name().to_owned())));
@@ -90,8 +90,10 @@ impl Reconciler for TunnelNodeReconciler {
         let now = Utc::now().timestamp();
         let issued = token::ensure(&self.context, &credential, &stored, now).await;
         let (issued, refusal) = credential::or_else(issued, || token::cached(&credential, &stored))?;
-        let (tunnels, network) =
-            (caches.tunnels.by(&Key::Node(name.to_owned())), node.network().and_then(|name| caches.networks.get(name)));
+        let (tunnels, network) = (
+            caches.tunnels.by(&Key::TunnelNode(name.to_owned())),
+            node.network().and_then(|name| caches.networks.get(name)),
+        );
         let facts = Facts {
             network_exists: network.is_some(),
             network_allows_egress: network

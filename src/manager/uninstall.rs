@@ -13,7 +13,7 @@ use vpc_k8s::{
 use vpc_runtime::{admin::Readiness, logging::LogOnce, metrics::Metrics, retry::Backoff, tasks::Tasks};
 
 /// The overall timeout, which is below the five minutes that Helm waits for a hook.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub async fn remove_finalizers() -> anyhow::Result<()> {
     let cluster = Cluster::connect(&Metrics::default(), &Readiness::waiting_for("nothing")).await?;
@@ -21,7 +21,7 @@ pub async fn remove_finalizers() -> anyhow::Result<()> {
         remove::<tunnel_node::TunnelNode>(&cluster, tunnel_node::FINALIZER).await;
         remove::<proxy::Proxy>(&cluster, proxy::FINALIZER).await;
     };
-    tokio::time::timeout(PATIENCE, both).await.ok().context("gave up for the reason above: some finalizers remain")
+    tokio::time::timeout(TIMEOUT, both).await.ok().context("gave up for the reason above: some finalizers remain")
 }
 
 /// Removes `finalizer` from every object of one kind. It retries every error, because the Helm hook's RBAC rights are

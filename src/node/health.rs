@@ -18,7 +18,7 @@ use vpc_service_proxy::{Status, TableStatus};
 use super::own_node::Known;
 
 /// The proxy is unhealthy once a change has waited this long to be programmed.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Health {
@@ -70,7 +70,7 @@ pub fn json_response(ok: bool, body: &Value) -> Response {
 }
 
 fn keeps_up(table: &TableStatus, now: Instant) -> bool {
-    table.behind_since.is_none_or(|since| now.saturating_duration_since(since) < PATIENCE)
+    table.behind_since.is_none_or(|since| now.saturating_duration_since(since) < TIMEOUT)
 }
 
 fn report(status: &Status, is_eligible: Option<bool>, now: Instant, clock: SystemTime) -> (bool, Value) {

@@ -25,7 +25,7 @@ use vpc_types::{
 
 /// Joining waits this long for the Node. Rules written without it would admit no pod, and would replace the working
 /// rules of the previous process.
-const LOCALITY_PATIENCE: Duration = Duration::from_secs(1);
+const LOCALITY_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args, Clone, Debug)]
 #[group(id = "networks")]
@@ -105,7 +105,7 @@ pub async fn keep(
     if let Err(error) = vpc_agent::remove_node_devices(&networks).await {
         tracing::warn!("a network that this node has left is still set up: {error:#}");
     }
-    let located = timeout(LOCALITY_PATIENCE, async { drop(locality.wait_for(|here| !here.node.is_empty()).await) });
+    let located = timeout(LOCALITY_TIMEOUT, async { drop(locality.wait_for(|here| !here.node.is_empty()).await) });
     let relays = tokio::select! {
         (relays, _) = async { tokio::join!(relays(&options, &cluster), located) }, if !networks.is_empty() => relays,
         _ = leave.wait_for(Option::is_some) => return,

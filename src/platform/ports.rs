@@ -5,7 +5,7 @@ pub mod port_check;
 use std::net::SocketAddr;
 
 pub use super::system::{
-    socket_owner::{SocketOwners, User},
+    socket_owner::{IS_OWNER_LOOKUP_SLOW, SocketOwners, User},
     sockets::{backlogs, listeners},
 };
 

@@ -7,7 +7,7 @@ const BUSY_INTERVAL: Duration = Duration::from_millis(100);
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
 /// A path fails after this long plus three round trips without a reply. A failover then finishes before TCP's second
 /// retransmission at 600 ms.
-const PATIENCE: Duration = Duration::from_millis(300);
+const TIMEOUT: Duration = Duration::from_millis(300);
 /// A path fails only after this many unanswered probes, so that a process that was itself frozen does not blame it.
 const PROBES_TO_FAIL: u32 = 3;
 /// After this many unanswered probes, a path is probed only every `BROKEN_INTERVAL`.
@@ -51,7 +51,7 @@ impl PathMonitor {
     pub fn is_due(&mut self, now: Instant, is_busy: bool) -> bool {
         let interval = match self.unanswered {
             Some((since, count)) => {
-                if count >= PROBES_TO_FAIL && now - since >= PATIENCE + 3 * self.usual {
+                if count >= PROBES_TO_FAIL && now - since >= TIMEOUT + 3 * self.usual {
                     self.health = Health::Fails;
                 }
                 if count < EAGER_PROBES { BUSY_INTERVAL } else { BROKEN_INTERVAL }

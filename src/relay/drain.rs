@@ -12,7 +12,7 @@ use vpc_protocol::control::{Reason, Refusal};
 use super::{Shared, members::mailbox::Topic, objects::endpoints::Endpoints};
 
 /// The drain waits this long for a Relay object's change to spread, so that members still move if the API is down.
-const ANNOUNCE_PATIENCE: Duration = Duration::from_secs(2);
+const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Drains the relay. It first withdraws from discovery so that no new members come, and then asks its members to move.
@@ -21,7 +21,7 @@ pub async fn run(shared: &Shared, draining: watch::Sender<bool>, endpoints: Arc<
     let own = || shared.registration.relays.get(&shared.options.name);
     let is_announced = || own().is_none_or(|relay| relay.readable().is_none_or(|relay| relay.spec.draining));
     if shared.registration.owns_name() {
-        _ = tokio::join!(timeout(ANNOUNCE_PATIENCE, until(is_announced)), endpoints.leave());
+        _ = tokio::join!(timeout(ANNOUNCE_TIMEOUT, until(is_announced)), endpoints.leave());
     }
     ask_members_to_move(shared).await;
 }
@@ -33,7 +33,7 @@ pub async fn follow_displacement(shared: Arc<Shared>) -> anyhow::Result<()> {
     loop {
         owns_name.wait_for(|owns| !owns).await?;
         // The wait lets members learn the newer relay's addresses. An agent dials those only after it has left here.
-        tokio::join!(ask_members_to_move(&shared), sleep(ANNOUNCE_PATIENCE));
+        tokio::join!(ask_members_to_move(&shared), sleep(ANNOUNCE_TIMEOUT));
         let left: Vec<_> = shared.roster.lock().everyone().cloned().collect();
         left.iter().for_each(|member| shared.roster.lock().expel(member, displaced()));
         owns_name.wait_for(|owns| *owns).await?;

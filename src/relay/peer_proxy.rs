@@ -49,7 +49,7 @@ use super::Shared;
 
 /// The two discovery paths have no version, because callers use them to learn the versions.
 pub const MERGED_PATH: &str = "/discovery";
-pub const OWN_PATH: &str = "/discovery/local";
+pub const LOCAL_DOCUMENT_PATH: &str = "/discovery/local";
 
 /// A peer's long poll for a document that it already has is held for at most this long.
 pub const LONGEST_HOLD: Duration = Duration::from_secs(15);

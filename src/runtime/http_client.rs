@@ -7,7 +7,8 @@ use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, task::JoinSet};
 use vpc_types::names::HostPort;
 
-const MAX_HEAD_BYTES: usize = 16 * 1024;
+const MAX_HEAD_BYTES: usize = 256 * 1024;
+const MAX_HEADERS: usize = 1000;
 
 /// A response whose body can be read for as long as `connection` is kept.
 pub struct Reply {
@@ -24,7 +25,8 @@ pub async fn get(address: &HostPort, path: &str) -> anyhow::Result<Reply> {
 /// Returns as soon as the response's head has arrived. The caller must apply a timeout.
 pub async fn send(stream: TcpStream, request: Request<Body>) -> anyhow::Result<Reply> {
     let mut builder = http1::Builder::new();
-    builder.title_case_headers(true).max_buf_size(MAX_HEAD_BYTES).ignore_invalid_headers_in_responses(true);
+    builder.title_case_headers(true).ignore_invalid_headers_in_responses(true);
+    builder.max_buf_size(MAX_HEAD_BYTES).max_headers(MAX_HEADERS);
     let ((mut sender, driver), mut connection) = (builder.handshake(TokioIo::new(stream)).await?, JoinSet::new());
     let response = sender.send_request(request);
     connection.spawn(driver.with_upgrades());

@@ -10,7 +10,8 @@ use std::{
 
 use super::{Locality, Name, Service, Silent, Slice, tracker::Tracker};
 
-/// Trigger times are used only for a latency histogram, so some may be dropped while syncs are stuck.
+/// A trigger time is when the event behind a slice's change happened. These times only feed a latency histogram, so
+/// some may be dropped.
 const MAX_TRIGGERS_PER_SERVICE: usize = 64;
 
 /// The desired state. Nothing is programmed until `set_locality`, `replace_services` and `replace_slices` have each
@@ -18,16 +19,18 @@ const MAX_TRIGGERS_PER_SERVICE: usize = 64;
 #[derive(Default)]
 pub struct Catalog {
     locality: Option<Arc<Locality>>,
-    has_moved: bool,
+    has_new_locality: bool,
     services: Tracker<Service>,
     slices: Tracker<Slice>,
     slices_of: HashMap<Name, BTreeSet<Name>>,
+    /// The endpoints that are listed but do not answer.
     silent: Silent,
     /// The services with an endpoint that has stopped or resumed answering.
     silence_changed: BTreeSet<Name>,
-    has_services: bool,
-    has_slices: bool,
+    has_listed_services: bool,
+    has_listed_slices: bool,
     triggers: HashMap<Name, Vec<SystemTime>>,
+    /// This and `slice_changes` count the changes that the metrics have not taken yet.
     pub(super) service_changes: u64,
     pub(super) slice_changes: u64,
 }
@@ -36,8 +39,9 @@ pub struct Catalog {
 pub struct Changes {
     pub locality: Arc<Locality>,
     /// Whether the locality has changed. If so, `services` holds every service.
-    pub has_moved: bool,
-    pub follows_silence: bool,
+    pub has_new_locality: bool,
+    /// Whether an endpoint has stopped or resumed answering, in which case its tracked flows may have to move.
+    pub has_responsiveness_change: bool,
     pub services: Vec<ServiceState>,
     pub triggers: Vec<SystemTime>,
 }
@@ -52,7 +56,7 @@ pub struct ServiceState {
 impl Catalog {
     pub fn set_locality(&mut self, locality: Locality) {
         if self.locality.as_deref() != Some(&locality) {
-            (self.locality, self.has_moved) = (Some(Arc::new(locality)), true);
+            (self.locality, self.has_new_locality) = (Some(Arc::new(locality)), true);
         }
     }
 
@@ -103,14 +107,14 @@ impl Catalog {
         for (name, service) in with_removals(&self.services, services) {
             self.set_service(name, service);
         }
-        self.has_services = true;
+        self.has_listed_services = true;
     }
 
     pub fn replace_slices(&mut self, slices: HashMap<Name, Slice>) {
         for (name, slice) in with_removals(&self.slices, slices) {
             self.set_slice(name, slice);
         }
-        self.has_slices = true;
+        self.has_listed_slices = true;
     }
 
     /// Returns the numbers of changed services and of changed slices.
@@ -119,29 +123,29 @@ impl Catalog {
     }
 
     pub(super) fn has_work(&self) -> bool {
-        let has_changed = self.has_moved || self.pending() != (0, 0) || !self.silence_changed.is_empty();
-        self.locality.is_some() && self.has_services && self.has_slices && has_changed
+        let has_changed = self.has_new_locality || self.pending() != (0, 0) || !self.silence_changed.is_empty();
+        self.locality.is_some() && self.has_listed_services && self.has_listed_slices && has_changed
     }
 
     pub(super) fn take(&mut self) -> Option<Changes> {
         let locality = self.locality.clone().filter(|_| self.has_work())?;
-        let has_moved = std::mem::take(&mut self.has_moved);
+        let has_new_locality = std::mem::take(&mut self.has_new_locality);
         let mut names = std::mem::take(&mut self.silence_changed);
-        let follows_silence = !names.is_empty();
+        let has_responsiveness_change = !names.is_empty();
         names.extend(self.services.take().into_keys());
         for (name, old) in self.slices.take() {
             // A slice can move from one service to another, which changes both.
             names.extend(old.iter().chain(self.slices.get(&name)).map(|slice| slice.service.clone()));
         }
-        if has_moved {
+        if has_new_locality {
             names.extend(self.services.names().cloned());
         }
         let mut triggers = std::mem::take(&mut self.triggers);
         let triggers = names.iter().filter_map(|name| triggers.remove(name)).flatten().collect();
         Some(Changes {
             locality,
-            has_moved,
-            follows_silence,
+            has_new_locality,
+            has_responsiveness_change,
             triggers,
             services: names.into_iter().map(|name| self.state_of(name)).collect(),
         })
@@ -149,6 +153,7 @@ impl Catalog {
 
     fn state_of(&self, name: Name) -> ServiceState {
         let slices = self.slices_of.get(&name).into_iter().flatten().filter_map(|slice| self.slices.get(slice));
+        // `leave_out` returns one result for each slice, in order. A slice that loses no endpoint is not copied.
         let share = |(kept, whole): (Cow<Slice>, &Arc<Slice>)| match kept {
             Cow::Borrowed(_) => whole.clone(),
             Cow::Owned(part) => Arc::new(part),

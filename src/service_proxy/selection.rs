@@ -8,7 +8,8 @@ use super::{Endpoint, Locality, endpoints::Backend};
 pub struct Selection {
     pub cluster: Vec<SocketAddr>,
     pub local: Vec<SocketAddr>,
-    /// Whether any endpoint could serve, even on another node. If none can, connections are refused.
+    /// Whether any endpoint could serve, even on another node. If none can, connections are refused. If one can but
+    /// the list for a connection is empty, its packets are dropped.
     pub has_any: bool,
 }
 
@@ -17,9 +18,11 @@ pub struct Selection {
 pub struct Policies {
     pub internal_local: bool,
     pub external_local: bool,
+    /// Whether the port is reachable from outside the cluster, as by a node port. Otherwise `external_local` is moot.
     pub is_external: bool,
 }
 
+/// A `Backend` is an endpoint with the address and port at which it serves this port.
 pub fn select(backends: &[Backend], policies: Policies, here: &Locality) -> Selection {
     let Policies { internal_local, external_local, is_external } = policies;
     let mut selection = Selection {
@@ -47,15 +50,15 @@ fn hinted(backends: &[Backend], place: &str, hints: fn(&Endpoint) -> &[String]) 
     (!ours.is_empty()).then_some(ours)
 }
 
-fn ready_or_draining(backends: &[Backend], counts: impl Fn(&Endpoint) -> bool) -> Vec<SocketAddr> {
-    let ready = matching(backends, |endpoint| endpoint.ready && counts(endpoint));
-    if ready.is_empty() { matching(backends, |endpoint| is_draining(endpoint) && counts(endpoint)) } else { ready }
+fn ready_or_draining(backends: &[Backend], is_eligible: impl Fn(&Endpoint) -> bool) -> Vec<SocketAddr> {
+    let ready = matching(backends, |endpoint| endpoint.ready && is_eligible(endpoint));
+    if ready.is_empty() { matching(backends, |endpoint| is_draining(endpoint) && is_eligible(endpoint)) } else { ready }
 }
 
 fn is_draining(endpoint: &Endpoint) -> bool {
     endpoint.serving && endpoint.terminating
 }
 
-pub fn matching(backends: &[Backend], holds: impl Fn(&Endpoint) -> bool) -> Vec<SocketAddr> {
-    backends.iter().filter(|backend| holds(backend.endpoint)).map(|backend| backend.at).collect()
+pub fn matching(backends: &[Backend], is_match: impl Fn(&Endpoint) -> bool) -> Vec<SocketAddr> {
+    backends.iter().filter(|backend| is_match(backend.endpoint)).map(|backend| backend.at).collect()
 }

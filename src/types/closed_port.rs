@@ -1,4 +1,5 @@
-//! Describes a target port at which nothing listens. A member reports it, and its Tunnel's status shows it.
+//! Describes a service's target port that takes no connections. The agent of a network's member reports it, and its
+//! Tunnel's status shows it. A gateway, which passes connections on to a Kubernetes Service's pods, reports theirs.
 
 use std::net::SocketAddr;
 
@@ -38,7 +39,7 @@ impl ClosedPort {
             && [NO_LISTENER, LOOPBACK_ONLY, NOT_EXPOSED, NO_ANSWER].contains(&self.reason.as_str())
     }
 
-    /// Returns a message that gives the cause and the fix.
+    /// Returns a message that gives the cause and the fix. It is meant to follow the member's name.
     pub fn explain(&self) -> String {
         let Self { protocol, port, .. } = self;
         match (self.backend, self.reason.as_str()) {

@@ -4,7 +4,10 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
-use super::address::{is_default, overlaps};
+use super::{
+    address::{is_default, overlaps},
+    transport::Family,
+};
 
 /// The private ranges are those of RFC 1918, the shared address space of RFC 6598, and unique local addresses.
 pub const PRIVATE: [IpNet; 5] = [
@@ -18,6 +21,10 @@ pub const PRIVATE: [IpNet; 5] = [
 /// The addresses to which a member sends DNS queries for its exit node. Neither is routed on the internet.
 pub const EXIT_RESOLVERS: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::new(192, 0, 0, 53)), IpAddr::V6(Ipv6Addr::new(0x100, 0, 0, 0, 0, 0, 0, 0x53))];
+
+pub fn exit_resolver(family: Family) -> IpAddr {
+    EXIT_RESOLVERS[usize::from(family == Family::V6)]
+}
 
 /// Returns whether every address of the range is private.
 pub fn is_private(range: impl Into<IpNet>) -> bool {

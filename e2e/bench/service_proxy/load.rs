@@ -66,7 +66,7 @@ impl<'a> Load<'a> {
     pub fn check_all(&self) {
         self.site.host(Who::Pod).enter(|| {
             for service in 0..self.services {
-                let reached = self.connect(service, wait::PATIENCE).map(|endpoint| endpoint.to_bits() >> 5);
+                let reached = self.connect(service, wait::TIMEOUT).map(|endpoint| endpoint.to_bits() >> 5);
                 assert_eq!(
                     reached,
                     Some(endpoint_address(service, 0).to_bits() >> 5),

@@ -21,7 +21,7 @@ use crate::harness::{
 };
 
 const LIMIT: Duration = Duration::from_secs(10);
-const PATIENCE: Duration = Duration::from_millis(500);
+const TIMEOUT: Duration = Duration::from_millis(500);
 
 /// What becomes of etcd's revision when it is restored.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -78,7 +78,7 @@ pub fn after_an_etcd_restore_all_roles_follow_the_restored_state_within_ten_seco
 
     let is_open = |expected: bool| {
         let outcome = if expected { Ok(()) } else { Err(ErrorKind::ConnectionRefused) };
-        wait::until_eq(outcome, || lan::source_seen(&client, (address, 80), PATIENCE).map(drop));
+        wait::until_eq(outcome, || lan::source_seen(&client, (address, 80), TIMEOUT).map(drop));
     };
     let leads_to = |backend: &Host| {
         for (from, to) in [(&visitor, "db.blue.vpc.internal".to_owned()), (&node, cluster_ip.to_string())] {

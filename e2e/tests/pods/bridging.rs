@@ -14,7 +14,7 @@ use crate::harness::{
     process::try_run,
     site::KUBE_SERVICE,
     traffic,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::Credential,
 };
 
@@ -86,7 +86,7 @@ fn a_deployment_is_reached_and_nothing_else(pods: &Pods, laptop: &Host) {
     let gateway = pods.addresses_of(&pods.names(POD.within(NAMESPACE), "app.kubernetes.io/component=gateway")[0])[1];
     let vip = traffic::resolve(laptop, "db.red.vpc.internal").unwrap()[0];
     for closed in [(vip, 90), (vip, 8080), (vip, 9090), (gateway, 80), (gateway, 8080)] {
-        assert_eq!(lan::source_seen(laptop, closed, PATIENCE), Err(ErrorKind::ConnectionRefused), "{closed:?}");
+        assert_eq!(lan::source_seen(laptop, closed, TIMEOUT), Err(ErrorKind::ConnectionRefused), "{closed:?}");
     }
     let pod: IpAddr = text(&backends[0]["status"]["podIP"]).parse().unwrap();
     assert!(laptop.ip(&format!("route get {pod}")).contains("dev eth0"));
@@ -121,10 +121,7 @@ fn a_plain_pod_reaches_what_is_published(pods: &Pods, red: &Credential, relay: &
     let (member, node) =
         (pods.addresses_of("vm")[1], pods.names(POD.within(NAMESPACE), "app.kubernetes.io/component=node").remove(0));
     assert!(curl(&format!("http://{member}:22/")).unwrap_err().contains("(28)"));
-    assert_eq!(
-        lan::source_seen(&vm, (pods.addresses_of(&node)[1], 10250), PATIENCE),
-        Err(ErrorKind::ConnectionRefused)
-    );
+    assert_eq!(lan::source_seen(&vm, (pods.addresses_of(&node)[1], 10250), TIMEOUT), Err(ErrorKind::ConnectionRefused));
     assert_eq!(curl(&format!("http://{member}/")), page);
     ["stock", "ours"].into_iter().for_each(|name| pods.delete(SERVICE, name));
     wait::until("the member to be out of reach", || curl(&format!("http://{member}/")).is_err());

@@ -94,8 +94,8 @@ fn load(pods: &Pods, machine: &Host, pod: &str) {
     let address = pods.addresses_of(pod)[1];
     wait::until("the server", || machine.fetch(&format!("http://{address}:8080/")).is_ok());
     let open = |_| {
-        let mut stream = TcpStream::connect_timeout(&(address, 8080).into(), wait::PATIENCE).unwrap();
-        stream.set_read_timeout(Some(wait::PATIENCE)).unwrap();
+        let mut stream = TcpStream::connect_timeout(&(address, 8080).into(), wait::TIMEOUT).unwrap();
+        stream.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
         stream.write_all(b"GET /file HTTP/1.0\r\n\r\n").and_then(|()| stream.peek(&mut [0])).unwrap();
         stream
     };

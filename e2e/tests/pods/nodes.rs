@@ -18,7 +18,7 @@ use crate::harness::{
     pods::{APP_IMAGE, NODE_NAME, POD, Pods},
     site::KUBE_SERVICE,
     traffic,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::Role,
 };
 
@@ -64,7 +64,7 @@ pub fn no_request_fails_in_a_drain_an_upgrade_or_a_rollout_nor_from_three_second
     let mut open = wait::until_some("the published service", || {
         host::enter(&client(), || TcpStream::connect_timeout(&(published, 22).into(), GRACE).ok())
     });
-    let node_address = lan::ask(&mut open, PATIENCE).unwrap();
+    let node_address = lan::ask(&mut open, TIMEOUT).unwrap();
     pods.cluster.kubectl(&["rollout", "status", "deployment/web", "--timeout=90s"]);
     let started = Load::wait_until_steady(&loads);
     wait::until_eq((2, 0), || (agents[0].metric(DIRECT_PEERS), agents[1].metric(DIRECT_PEERS)));
@@ -84,9 +84,9 @@ pub fn no_request_fails_in_a_drain_an_upgrade_or_a_rollout_nor_from_three_second
     }
     assert_spread(&pods);
     Load::assert_none_failed(&loads, started, "an upgrade and a rollout");
-    assert_eq!(lan::ask(&mut open, PATIENCE).unwrap(), node_address);
+    assert_eq!(lan::ask(&mut open, TIMEOUT).unwrap(), node_address);
     let mut new = host::enter(&client(), || TcpStream::connect((published, 22)).unwrap());
-    assert_eq!(lan::ask(&mut new, PATIENCE).unwrap(), node_address);
+    assert_eq!(lan::ask(&mut new, TIMEOUT).unwrap(), node_address);
 
     // Each machine must have found the new relays, or it could lose its only relay with the node.
     for name in ["direct", "relayed", "userspace", "vm"] {
@@ -97,7 +97,7 @@ pub fn no_request_fails_in_a_drain_an_upgrade_or_a_rollout_nor_from_three_second
     pods.nodes[1].power_off();
     Load::assert_none_failed(&loads, lost + GRACE, "a node's loss");
     wait_for_doctor(&pods, 1, &["✗ network red lacks 1 gateway … node-2", "✗ vpc-relay-"]);
-    assert_eq!(lan::ask(&mut open, PATIENCE).unwrap(), node_address);
+    assert_eq!(lan::ask(&mut open, TIMEOUT).unwrap(), node_address);
 }
 
 #[track_caller]

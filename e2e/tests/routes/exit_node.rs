@@ -20,7 +20,7 @@ use crate::harness::{
     sandbox::{scratch, tool},
     site::add_address,
     traffic,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{Credential, DATAPLANE, World},
 };
 
@@ -117,7 +117,7 @@ pub fn an_exit_node_carries_public_addresses_only_and_its_loss_lets_nothing_out(
         if address == late {
             wait::until_eq(Err(ErrorKind::ConnectionRefused), || net.seen_at(late));
         }
-        assert_refused(lan::source_seen(laptop, (address, 80), PATIENCE));
+        assert_refused(lan::source_seen(laptop, (address, 80), TIMEOUT));
     }
     assert_eq!(PRIVATE.map(proxied), [None; 2]);
 
@@ -134,7 +134,7 @@ pub fn an_exit_node_carries_public_addresses_only_and_its_loss_lets_nothing_out(
     let forged = blue_agents[0].metric(r#"vpc_agent_dropped_packets_total{reason="forged_source"}"#);
     assert_eq!(forged, 0, "it never got that far");
     server.ip(&format!("route add 198.19.0.0/16 via {} src {}", exit.address, PUBLIC[1]));
-    let called = lan::source_seen(server, (world.addresses_of("laptop")[1], 80), PATIENCE);
+    let called = lan::source_seen(server, (world.addresses_of("laptop")[1], 80), TIMEOUT);
     assert_eq!(called, Err(ErrorKind::ConnectionRefused));
 
     // A second member with the exit node's name neither shares the traffic nor takes it over.
@@ -173,7 +173,7 @@ pub fn no_lost_rule_and_no_route_from_the_lan_takes_traffic_around_an_exit_node(
     let (Internet { exit, home, laptop, .. }, (red, _exit_agent)) = (&net, net.with_exit_node(&world));
     let before = (laptop.ip("rule"), laptop.ip("-6 rule"));
     let mut older = laptop.enter(|| TcpStream::connect((PUBLIC[1], 80)).unwrap());
-    assert_eq!(lan::ask(&mut older, PATIENCE).unwrap(), home.address);
+    assert_eq!(lan::ask(&mut older, TIMEOUT).unwrap(), home.address);
     laptop.set_resolv_conf(&format!("nameserver {}\n", PUBLIC[1]));
     let mut agent = start(&red, laptop, &["--exit-node=edge.node"]);
     net.wait_for(exit, PUBLIC);
@@ -184,7 +184,7 @@ pub fn no_lost_rule_and_no_route_from_the_lan_takes_traffic_around_an_exit_node(
     // Only the agent may reach the addresses of the relay and the resolver outside the tunnel.
     let stranger = UdpSocket::bind((GATEWAY, 7000)).unwrap();
     traffic::udp_socket(laptop, ([0; 4], 0)).send_to(b"secret", stranger.local_addr().unwrap()).unwrap();
-    assert_refused(lan::source_seen(laptop, (GATEWAY, 6081), PATIENCE));
+    assert_refused(lan::source_seen(laptop, (GATEWAY, 6081), TIMEOUT));
     let bound = traffic::udp_socket(laptop, ([10, 0, 0, 2], 0));
     assert!(bound.send_to(b"secret", (PUBLIC[1], 80)).is_err(), "nor does the host's own address get out");
 
@@ -257,8 +257,8 @@ pub fn with_an_exit_node_connections_from_outside_direct_paths_and_a_pods_cluste
     lan::tell_source(laptop, 8022);
     let mut can_be_called = || {
         for ((session, own), caller) in sessions.iter_mut().zip(own).zip(PUBLIC) {
-            assert_eq!(lan::ask(session, PATIENCE).unwrap(), caller, "a session from before the start");
-            assert_eq!(lan::source_seen(server, (own, 8022), PATIENCE), Ok(caller));
+            assert_eq!(lan::ask(session, TIMEOUT).unwrap(), caller, "a session from before the start");
+            assert_eq!(lan::source_seen(server, (own, 8022), TIMEOUT), Ok(caller));
             let (client, service) = (traffic::udp_socket(server, (caller, 0)), traffic::udp_socket(laptop, (own, 0)));
             client.send_to(b"question", service.local_addr().unwrap()).unwrap();
             service.send_to(b"answer", service.recv_from(&mut [0; 16]).unwrap().1).unwrap();

@@ -20,7 +20,7 @@ use crate::harness::{
     sandbox::scratch,
     site::{KUBE_NODE, add_address},
     traffic,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{DATAPLANE, RELAY_ADDRESS, World},
 };
 
@@ -64,7 +64,7 @@ pub fn a_neighbour_reaches_no_overlay_address_and_calls_members_only_without_mas
             office.server.ip(&format!("address del {} dev lo", ipnet::IpNet::from(clients[family])));
             if !flags.is_empty() {
                 wait::until_eq(Ok(beside), || seen(&client, neighbour));
-                let called = lan::source_seen(&office.server, (clients[family], 80), PATIENCE);
+                let called = lan::source_seen(&office.server, (clients[family], 80), TIMEOUT);
                 assert_eq!(called, Err(ErrorKind::ConnectionRefused));
             }
         }
@@ -184,7 +184,7 @@ pub fn a_node_admits_its_own_pods_and_host_and_no_other_machine_and_their_connec
 
     // In an upgrade, the next process waits to take over from the running one. After a crash, it finds none running.
     let mut open = [&node, &pod].map(|caller| caller.enter(|| TcpStream::connect((member, 80)).unwrap()));
-    let mut connections_go_on = || open.iter_mut().for_each(|open| assert_eq!(lan::ask(open, PATIENCE).unwrap(), own));
+    let mut connections_go_on = || open.iter_mut().for_each(|open| assert_eq!(lan::ask(open, TIMEOUT).unwrap(), own));
     let mut next = Process::start("node", &mut command);
     next.wait_for_log("to take over from it");
     connections_go_on();
@@ -195,7 +195,7 @@ pub fn a_node_admits_its_own_pods_and_host_and_no_other_machine_and_their_connec
     begun_meanwhile.connect_timeout(&SocketAddr::new(member, 80).into(), Duration::from_millis(1)).unwrap_err();
     proxy = Process::start("node", &mut command);
     connections_go_on();
-    assert_eq!(lan::ask(&mut begun_meanwhile.into(), PATIENCE).unwrap(), own);
+    assert_eq!(lan::ask(&mut begun_meanwhile.into(), TIMEOUT).unwrap(), own);
     all_reach_the_member();
 
     // While no process runs, what pods send to members does not take the default route.

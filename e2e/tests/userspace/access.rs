@@ -16,7 +16,7 @@ use crate::harness::{
     host::Host,
     process::try_run,
     sandbox, traffic,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::World,
 };
 
@@ -77,7 +77,7 @@ pub fn a_host_serves_only_the_agents_user_unless_told_and_a_pod_serves_all() {
         assert_eq!(std::io::read_to_string(streams.accept().unwrap().0).unwrap(), text);
     };
     let refused = call(&ports, 2000).and_then(|mut client| {
-        client.set_read_timeout(Some(PATIENCE))?;
+        client.set_read_timeout(Some(TIMEOUT))?;
         client.read(&mut [0])
     });
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::ConnectionReset);

@@ -10,7 +10,7 @@ use std::{
 use crate::harness::{
     host::Host,
     process::{Process, try_run},
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::{Credential, DATAPLANE},
 };
 
@@ -90,8 +90,8 @@ pub fn dial(from: &Host, host: &str, port: u16) -> Result<TcpStream, u8> {
 
 pub fn connect(host: &Host, address: impl ToString) -> io::Result<TcpStream> {
     let address: SocketAddr = address.to_string().parse().unwrap();
-    let stream = host.enter(|| TcpStream::connect_timeout(&address, PATIENCE))?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let stream = host.enter(|| TcpStream::connect_timeout(&address, TIMEOUT))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     Ok(stream)
 }
 
@@ -186,7 +186,7 @@ pub fn udp_client(host: &Host, server: impl ToString) -> UdpSocket {
     let server: SocketAddr = server.to_string().parse().unwrap();
     let socket = host.enter(|| UdpSocket::bind(if server.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).unwrap());
     socket.connect(server).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     socket
 }
 

@@ -17,7 +17,7 @@ use crate::harness::{
     host::Host,
     process::Process,
     traffic,
-    wait::{self, PATIENCE},
+    wait::{self, TIMEOUT},
     world::World,
 };
 
@@ -85,7 +85,7 @@ fn check_stop(mut agent: Process, listener: &TcpListener, dial: impl Fn() -> Tcp
     drop(writer);
     stop(&mut agent, "connections to end");
 
-    reader.set_read_timeout(Some(PATIENCE)).unwrap();
+    reader.set_read_timeout(Some(TIMEOUT)).unwrap();
     loop {
         match (&reader).take(64 << 10).read_to_end(&mut received) {
             Ok(0) => break,

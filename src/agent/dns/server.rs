@@ -15,7 +15,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use vpc_command_line::flags::ListenAddr;
-use vpc_platform::socket_options;
+use vpc_platform::{packets::udp::receive_from_client, socket_options};
 use vpc_types::scope::is_private;
 
 use super::{
@@ -125,7 +125,7 @@ impl Service {
     async fn serve_udp(self, socket: Arc<UdpSocket>) {
         let (mut queries, mut buffer) = (JoinSet::new(), vec![0; 4096]);
         loop {
-            let Ok((length, client)) = socket.recv_from(&mut buffer).await else {
+            let Ok((length, client)) = receive_from_client(&socket, &mut buffer).await else {
                 sleep(AFTER_ERROR).await;
                 continue;
             };

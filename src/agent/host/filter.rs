@@ -15,7 +15,7 @@ use vpc_platform::{
     marks::{BYPASS_MARK, PASSED_ON_MARK, QUERY_MARK},
 };
 use vpc_types::{
-    scope::EXIT_RESOLVERS,
+    scope::exit_resolver,
     transport::{Family, Protocol},
 };
 
@@ -163,8 +163,10 @@ impl Filter<'_> {
             for resolver in resolvers.iter().filter(|resolver| self.family.has(**resolver)) {
                 let is_for_it = || Step::To((*resolver).into());
                 own.extend(to_port(DNS_PORT, &[is_for_it(), Step::Dnat(server)]));
-                forwarded
-                    .extend(to_port(DNS_PORT, &[is_for_it(), Step::Dnat((self.exit_resolver(), DNS_PORT).into())]));
+                forwarded.extend(to_port(
+                    DNS_PORT,
+                    &[is_for_it(), Step::Dnat((exit_resolver(self.family), DNS_PORT).into())],
+                ));
             }
             own.extend(interfaces_inside().map(|name| vec![to(&name), ACCEPT]));
             own.extend(to_port(DNS_PORT, &[Step::Dnat(server)]));
@@ -192,7 +194,7 @@ impl Filter<'_> {
     /// On an exit node, this redirects the clients' queries to the agent's `server`.
     pub fn serve_dns(&self, server: Option<SocketAddr>, table: &mut Definition) {
         let rules = server.into_iter().flat_map(|server| {
-            to_port(DNS_PORT, &[from(self.device), Step::To(self.exit_resolver().into()), Step::Dnat(server)])
+            to_port(DNS_PORT, &[from(self.device), Step::To(exit_resolver(self.family).into()), Step::Dnat(server)])
         });
         table.chains.push(("dns-in", Hook::Prerouting(DNAT), rules.collect()));
     }
@@ -247,10 +249,6 @@ impl Filter<'_> {
         let defaults = || self.topology.routes.iter().filter(|route| route.is_catch_all());
         let has_default = move |index| defaults().any(|route| route.interfaces.contains(&index));
         self.topology.interfaces.iter().filter(move |one| has_default(one.index)).map(|one| one.name.as_str())
-    }
-
-    fn exit_resolver(&self) -> IpAddr {
-        EXIT_RESOLVERS[usize::from(self.family == Family::V6)]
     }
 }
 

@@ -17,7 +17,7 @@ use vpc_platform::linux::{
     },
     interfaces,
 };
-use vpc_types::{address::is_default, scope::EXIT_RESOLVERS, transport::Family};
+use vpc_types::{address::is_default, scope::exit_resolver, transport::Family};
 
 use self::drop_detector::DropDetector;
 use super::NO_FILTER;
@@ -63,7 +63,7 @@ impl Firewall {
             let back = if config.masquerades { " -m conntrack --ctstate RELATED,ESTABLISHED" } else { "" };
             let forward =
                 [format!("-i {device}"), format!("-o {device}{back}")].into_iter().filter(|_| !routes.is_empty());
-            let resolver = EXIT_RESOLVERS[usize::from(family == Family::V6)];
+            let resolver = exit_resolver(family);
             let input = routes.iter().find(|route| is_default(***route));
             let input = input.map(|_| format!("-i {device} -m conntrack --ctstate DNAT --ctorigdst {resolver}"));
             let name = format!("{device}-counters");
@@ -122,7 +122,7 @@ impl Opening {
         };
         let (from, to) = (|| Step::FromInterface(device.to_owned()), || Step::ToInterface(device.to_owned()));
         let replies = || vec![to(), Step::IsReply, Step::Count];
-        let resolver = EXIT_RESOLVERS[usize::from(self.family == Family::V6)];
+        let resolver = exit_resolver(self.family);
         let queries = || vec![vec![from(), Step::OriginallyTo(resolver.into()), Step::Count]];
         let chains = vec![
             (ROUTED[0], Hook::Forward(FIRST), vec![vec![from(), Step::IsNew, Step::Count], replies()]),

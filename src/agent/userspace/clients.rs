@@ -3,11 +3,12 @@
 use std::{
     io,
     net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket},
+    sync::Arc,
 };
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
-use vpc_platform::ports::{SocketOwners, User};
+use vpc_platform::ports::{IS_OWNER_LOOKUP_SLOW, SocketOwners, User};
 use vpc_runtime::logging::LogOnce;
 use vpc_types::transport::Protocol;
 
@@ -31,7 +32,9 @@ pub struct OwnUser {
     server: SocketAddr,
     /// Error messages suggest this flag, which would serve every user.
     cure: String,
-    owners: Mutex<SocketOwners>,
+    owners: Arc<Mutex<SocketOwners>>,
+    /// Slow lookups take turns, so that a burst of clients does not start a thread for each.
+    turn: tokio::sync::Mutex<()>,
     log_once: Mutex<LogOnce>,
 }
 
@@ -49,15 +52,23 @@ impl Clients {
             format!("the kernel does not say which user connects to {server}; to serve every user, pass {cure}")
         })?;
         let user = owners.own_user();
-        Ok(Self::OwnUser(OwnUser { user, kind, server, cure, owners: owners.into(), log_once: Mutex::default() }))
+        Ok(Self::OwnUser(OwnUser {
+            user,
+            kind,
+            server,
+            cure,
+            owners: Arc::new(owners.into()),
+            turn: Default::default(),
+            log_once: Mutex::default(),
+        }))
     }
 
     /// Checks the user of a TCP client. A refusal is logged, and its text is meant for the client.
-    pub fn admit_stream(&self, stream: &tokio::net::TcpStream) -> Result<(), String> {
+    pub async fn admit_stream(&self, stream: &tokio::net::TcpStream) -> Result<(), String> {
         let Self::OwnUser(own) = self else { return Ok(()) };
         let client = stream.peer_addr().map_err(|error| error.to_string())?;
         // A failed lookup must not be mistaken for a closed socket.
-        let user = own.owners.lock().user_of(Protocol::Tcp, client, own.server).map_err(|error| error.to_string())?;
+        let user = own.user_of_stream(client).await.map_err(|error| error.to_string())?;
         // After a reset, another user's socket may have taken the port that we looked up.
         own.admit(user.filter(|_| stream.peer_addr().is_ok()))
     }
@@ -77,6 +88,16 @@ impl Clients {
 }
 
 impl OwnUser {
+    async fn user_of_stream(&self, client: SocketAddr) -> io::Result<Option<User>> {
+        let (owners, server) = (self.owners.clone(), self.server);
+        let look_up = move || owners.lock().user_of(Protocol::Tcp, client, server);
+        if !IS_OWNER_LOOKUP_SLOW {
+            return look_up();
+        }
+        let _turn = self.turn.lock().await;
+        tokio::task::spawn_blocking(look_up).await?
+    }
+
     fn user_of(&self, protocol: Protocol, client: SocketAddr) -> Option<User> {
         self.owners.lock().user_of(protocol, client, self.server).ok().flatten()
     }

@@ -13,7 +13,7 @@ use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
-use vpc_platform::packets::udp::{is_too_large, receive_from};
+use vpc_platform::packets::udp::{is_too_large, receive_from, receive_from_client};
 use vpc_runtime::tasks::unless;
 
 use super::{
@@ -103,7 +103,7 @@ pub async fn forward(socket: Arc<UdpSocket>, target: Arc<Target>) {
                 clients.remove(&ended);
                 continue;
             }
-            received = socket.recv_from(&mut buffer) => received,
+            received = receive_from_client(&socket, &mut buffer) => received,
         };
         let Ok((length, address)) = received else {
             sleep(AFTER_ERROR).await;

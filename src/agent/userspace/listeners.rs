@@ -164,7 +164,7 @@ where
 }
 
 async fn proxy(client: TcpStream, permit: OwnedSemaphorePermit, proxy: Arc<Proxy>) -> Option<()> {
-    let (admission, mut first) = (proxy.clients.admit_stream(&client), [0]);
+    let (admission, mut first) = (proxy.clients.admit_stream(&client).await, [0]);
     // A refused client gets a short timeout, since it counts against `MAX_CLIENTS` while it is told the reason.
     let patience = if admission.is_ok() { HANDSHAKE_TIMEOUT } else { REFUSAL_TIMEOUT };
     timeout(patience, client.peek(&mut first)).await.ok()?.ok().filter(|length| *length > 0)?;
@@ -179,7 +179,7 @@ async fn proxy(client: TcpStream, permit: OwnedSemaphorePermit, proxy: Arc<Proxy
 }
 
 async fn forward(client: TcpStream, permit: OwnedSemaphorePermit, target: Arc<Target>) -> Option<()> {
-    let admission = target.clients.admit_stream(&client);
+    let admission = target.clients.admit_stream(&client).await;
     // The client is wrapped first, so that an early return resets its connection.
     let client = Stream::host(client).holding(permit);
     admission.ok()?;

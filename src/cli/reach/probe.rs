@@ -15,7 +15,7 @@ use vpc_types::probe::{self, ANNOTATION_PREFIX, BUSY, CONNECTED, NOT_ROUTED, Pro
 use crate::{member::MemberSummary, snapshot::Snapshot};
 
 /// This must exceed the agent's own timeout, which is 4 s for each of two addresses.
-const PATIENCE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Probes the targets from the member. Each target lists the addresses of one server, to be tried in order.
@@ -37,7 +37,7 @@ pub async fn run(
     };
     annotate(&|to| Some(probe::encode(to))).await.context("cannot ask for a probe")?;
     let answered = async {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         loop {
             let current = tunnels.get(&tunnel.name_any()).await?.and_then(|tunnel| tunnel.0.ok());
             let current = current.with_context(|| format!("{} has left its relay meanwhile: try again", from.name))?;
@@ -48,7 +48,7 @@ pub async fn run(
             }
             ensure!(
                 Instant::now() < deadline,
-                "{} has not answered within {PATIENCE:?}: see that it and relay {} run, and that they and the CRDs are of this release",
+                "{} has not answered within {TIMEOUT:?}: see that it and relay {} run, and that they and the CRDs are of this release",
                 from.name,
                 tunnel.relay().unwrap_or_default()
             );

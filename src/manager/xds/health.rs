@@ -34,7 +34,7 @@ const INTERVAL: protobuf::Duration = protobuf::Duration { seconds: 2, nanos: 0 }
 /// relays is back sooner.
 const REPORTS_TO_FAIL: u32 = 3;
 /// How long to wait for the Envoy's ADS stream, since Envoy opens its two streams in either order.
-const REGISTRATION_PATIENCE: Duration = Duration::from_secs(5);
+const REGISTRATION_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct HealthSession {
     server: Arc<Server>,
@@ -86,7 +86,7 @@ impl HealthSession {
             });
             // Only the manager with a replica's ADS stream writes its entry. The error makes Envoy try the next
             // manager.
-            if !is_listed && self.opened.elapsed() > REGISTRATION_PATIENCE {
+            if !is_listed && self.opened.elapsed() > REGISTRATION_TIMEOUT {
                 return Err(Status::unavailable("this Envoy gets its configuration from another manager"));
             }
         }

@@ -17,7 +17,7 @@ use envoy_types::pb::{
 use k8s_openapi::{apimachinery::pkg::apis::meta::v1::MicroTime, jiff::Timestamp};
 use tokio::{
     sync::watch,
-    time::{Instant, sleep, timeout_at},
+    time::{Instant, sleep, sleep_until, timeout_at},
 };
 use tonic::{Status, Streaming};
 use vpc_api::proxy::{EXTERNAL_IP, INTERNAL_IP, MAX_REPLICAS, Proxy, Replica};
@@ -31,7 +31,7 @@ use vpc_k8s::{
 use super::{
     REPORTS_HEALTH, Server, UNNAMED, render,
     replicas::Registration,
-    subscriptions::{Config, Members, Subscriptions},
+    subscriptions::{Config, Kind, Members, Subscriptions},
 };
 use crate::{caches::Caches, tls_secrets::POLL_INTERVAL};
 
@@ -40,6 +40,8 @@ const COALESCE: Duration = Duration::from_millis(50);
 const RETURN_PAUSE: Duration = Duration::from_millis(200);
 /// Responses wait this long for the first health report, which shows whether IPv4 is safe, and is due after 2 s.
 const FIRST_REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+/// This ends the version of a response that leaves out IPv4 addresses, which tells the next manager about it.
+const WITHOUT_IPV4: &str = "-ipv6-only";
 const MAX_TEXT_BYTES: usize = 253;
 const MAX_REJECTION_BYTES: usize = 1000;
 
@@ -53,8 +55,9 @@ pub struct Session {
     subscriptions: Subscriptions,
     outbox: VecDeque<DiscoveryResponse>,
     first_report_due: Instant,
-    /// An Envoy that sends no reports gets IPv4 addresses, and one that reconnects keeps them during its agent's outage.
-    has_ipv4_without_evidence: bool,
+    /// An Envoy that sends no reports gets IPv4 addresses. One that reconnects keeps what it had during its agent's
+    /// outage. This is `None` until it asks for endpoints, with the version that tells what it had.
+    has_ipv4_without_evidence: Option<bool>,
 }
 
 /// Returns the error for a wrong token. A missing Proxy gets the same error, so that names cannot be probed.
@@ -105,7 +108,7 @@ impl Session {
             subscriptions,
             outbox: VecDeque::new(),
             first_report_due: if reports_health { opened + FIRST_REPORT_TIMEOUT } else { opened },
-            has_ipv4_without_evidence: is_returning || !reports_health,
+            has_ipv4_without_evidence: (!reports_health).then_some(true),
         };
         session.take(first);
         // A reconnecting Envoy sends all its subscriptions at once, and they show which resources it already has.
@@ -133,12 +136,17 @@ impl Session {
                 },
                 _ = self.changed.changed() => sleep(COALESCE).await,
                 () = sleep(POLL_INTERVAL) => {}
+                () = sleep_until(self.first_report_due), if Instant::now() < self.first_report_due => {}
             }
         }
     }
 
     fn take(&mut self, request: DiscoveryRequest) {
         let Some(kind) = render::kind_of(&request.type_url) else { return };
+        if kind == Kind::Endpoints {
+            let had_ipv4 = !request.version_info.is_empty() && !request.version_info.ends_with(WITHOUT_IPV4);
+            self.has_ipv4_without_evidence.get_or_insert(had_ipv4);
+        }
         let rejection = request
             .error_detail
             .map(|error| error.message[..error.message.floor_char_boundary(MAX_REJECTION_BYTES)].trim().to_owned());
@@ -159,7 +167,7 @@ impl Session {
         if !evidence.has_reported && Instant::now() < self.first_report_due {
             return Ok(());
         }
-        let has_ipv4 = evidence.allows_ipv4(self.has_ipv4_without_evidence);
+        let has_ipv4 = evidence.allows_ipv4(self.has_ipv4_without_evidence.unwrap_or(false));
         let network = proxy.network().unwrap_or_default();
         let mut certificates = BTreeMap::new();
         for secret in proxy.tls_secrets() {
@@ -169,7 +177,10 @@ impl Session {
         }
         let config =
             Config { proxy, certificates, members_of: &|service| members_of(caches, network, service, has_ipv4) };
-        self.outbox.extend(self.subscriptions.responses(&config).into_iter().map(render::response));
+        for mut response in self.subscriptions.responses(&config).into_iter().map(render::response) {
+            response.version_info += if has_ipv4 { "" } else { WITHOUT_IPV4 };
+            self.outbox.push_back(response);
+        }
         Ok(())
     }
 }

@@ -13,6 +13,9 @@ use nix::{
 };
 use vpc_types::transport::{Protocol, octets};
 
+/// Whether `SocketOwners::user_of` takes so long that it must not run on a packet thread for each connection.
+pub const IS_OWNER_LOOKUP_SLOW: bool = false;
+
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 const NETLINK_HEADER: usize = 16;
 /// The size of `struct inet_diag_req_v2`.

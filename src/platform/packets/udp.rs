@@ -15,7 +15,7 @@ use std::{
 pub use quinn_udp::is_msg_size_err as is_too_large;
 use quinn_udp::{RecvMeta, Transmit, UdpSockRef, UdpSocketState};
 
-pub use self::single::receive_from;
+pub use self::single::{receive_from, receive_from_client};
 use crate::socket_options;
 
 /// GRO can deliver this many bytes at once.
@@ -27,7 +27,7 @@ const MAX_SEND_BYTES: usize = 65_000;
 /// This holds about 8 ms at 4 Gbit/s. Without NET_ADMIN the kernel caps the size, and the smaller buffer still works.
 const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 /// When the send buffer is full, the sender waits this long before it drops a batch.
-const SEND_PATIENCE: Duration = Duration::from_millis(5);
+const SEND_TIMEOUT: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Path {
@@ -109,7 +109,7 @@ impl Socket {
         match send() {
             Err(error)
                 if error.kind() == io::ErrorKind::WouldBlock
-                    && socket_options::wait_for_room(&self.socket, SEND_PATIENCE)? =>
+                    && socket_options::wait_for_room(&self.socket, SEND_TIMEOUT)? =>
             {
                 send()
             }

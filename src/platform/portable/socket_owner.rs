@@ -6,15 +6,14 @@ use std::{
     time::{Duration, Instant},
 };
 
-use listeners::{Listener, SocketState};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, Uid, UpdateKind};
-use vpc_types::transport::Protocol;
+use vpc_types::transport::{Family, Protocol};
 
-use super::sockets::{self, REUSED_FOR};
+use super::sockets::{self, REUSED_FOR, Socket, State};
 
-/// A client is in one of these states until its server closes the connection.
-const CLIENT_STATES: [SocketState; 3] = [SocketState::Established, SocketState::FinWait1, SocketState::FinWait2];
-const MAX_REMEMBERED: usize = 256;
+pub const IS_OWNER_LOOKUP_SLOW: bool = true;
+
+const MAX_REMEMBERED: usize = 16;
 
 pub struct SocketOwners {
     own: Uid,
@@ -42,28 +41,31 @@ impl SocketOwners {
     /// Returns the user whose socket is at `client`. It is never `None`, which would stand for a closed socket.
     pub fn user_of(&mut self, protocol: Protocol, client: SocketAddr, _server: SocketAddr) -> io::Result<Option<User>> {
         if protocol == Protocol::Tcp {
-            return self.look_up(protocol, client).map(Some);
+            return self.look_up(protocol, client, Duration::ZERO).map(Some);
         }
         self.recent.retain(|(.., at)| at.elapsed() < REUSED_FOR);
         if let Some((_, user, _)) = self.recent.iter().find(|(known, ..)| *known == client) {
             return Ok(Some(user.clone()));
         }
-        let user = self.look_up(protocol, client)?;
-        if self.recent.len() < MAX_REMEMBERED {
-            self.recent.push((client, user.clone(), Instant::now()));
-        }
+        // A new client needs a new list, but a flood of them must not keep the packet thread listing sockets.
+        let has_room = self.recent.len() < MAX_REMEMBERED;
+        let user = self.look_up(protocol, client, if has_room { Duration::ZERO } else { REUSED_FOR })?;
+        self.recent.extend(has_room.then(|| (client, user.clone(), Instant::now())));
         Ok(Some(user))
     }
 
-    fn look_up(&self, protocol: Protocol, client: SocketAddr) -> io::Result<User> {
-        let is_client = |socket: &&Listener| {
-            let address = socket.socket.ip().to_canonical();
-            (socket.socket.port() == client.port() && sockets::is_of(socket, protocol))
-                && (address == client.ip().to_canonical() || address.is_unspecified())
-                && (protocol != Protocol::Tcp || CLIENT_STATES.contains(&socket.state))
+    fn look_up(&self, protocol: Protocol, client: SocketAddr, age: Duration) -> io::Result<User> {
+        let address = client.ip().to_canonical();
+        // A wildcard socket of the other family does not keep another user from the client's address.
+        let addresses = [address, Family::of(address).everything().addr()];
+        let state = if protocol == Protocol::Tcp { State::Connected } else { State::Bound };
+        let is_client = |socket: &&Socket| {
+            (socket.protocol, socket.local.port()) == (protocol, client.port())
+                && socket.state == state
+                && addresses.contains(&socket.local.ip().to_canonical())
         };
-        let all = sockets::all(Duration::ZERO)?;
-        let mut users = all.iter().filter(is_client).map(|socket| user_of_process(socket.process.pid)).peekable();
+        let all = sockets::all(age)?;
+        let mut users = all.iter().filter(is_client).map(|socket| user_of_process(socket.process)).peekable();
         let is_own = users.peek().is_some() && users.all(|user| user.as_ref() == Some(&self.own));
         Ok(if is_own { User::Own } else { User::Unknown })
     }
@@ -84,7 +86,7 @@ impl fmt::Display for User {
     }
 }
 
-fn user_of_process(id: u32) -> Option<Uid> {
+pub fn user_of_process(id: u32) -> Option<Uid> {
     let (mut system, id) = (System::new().ok()?, Pid::from_u32(id));
     let only_user = ProcessRefreshKind::nothing().with_user(UpdateKind::Always);
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, only_user);

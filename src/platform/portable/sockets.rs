@@ -1,5 +1,8 @@
 //! Lists the host's sockets with their processes. macOS shows a user only their own.
 
+#[cfg_attr(windows, path = "sockets/windows.rs")]
+mod table;
+
 use std::{
     io,
     net::SocketAddr,
@@ -7,7 +10,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use listeners::{Listener, SocketState};
 use parking_lot::Mutex;
 use vpc_types::transport::Protocol;
 
@@ -16,13 +18,28 @@ use crate::ports::Backlog;
 /// Listing the sockets takes milliseconds, so a list serves for this long where a packet may ask for it.
 pub const REUSED_FOR: Duration = Duration::from_millis(250);
 
-static LATEST: Mutex<Option<(Instant, Arc<[Listener]>)>> = Mutex::new(None);
+static LATEST: Mutex<Option<(Instant, Arc<[Socket]>)>> = Mutex::new(None);
+
+pub struct Socket {
+    pub protocol: Protocol,
+    pub local: SocketAddr,
+    pub state: State,
+    pub process: u32,
+}
+
+#[derive(PartialEq)]
+pub enum State {
+    /// A UDP socket, or a TCP listener.
+    Bound,
+    /// A TCP connection that the other end has not closed.
+    Connected,
+    Other,
+}
 
 /// Returns the addresses at which servers listen.
 pub fn listeners(protocol: Protocol) -> Vec<SocketAddr> {
     let all = all(REUSED_FOR).unwrap_or_default();
-    let listens = |socket: &&Listener| protocol != Protocol::Tcp || socket.state == SocketState::Listen;
-    all.iter().filter(|socket| is_of(socket, protocol)).filter(listens).map(|socket| socket.socket).collect()
+    all.iter().filter(|it| it.protocol == protocol && it.state == State::Bound).map(|socket| socket.local).collect()
 }
 
 /// Returns nothing, since these systems do not show their sockets' queues.
@@ -31,15 +48,10 @@ pub fn backlogs(_: Protocol) -> Vec<Backlog> {
 }
 
 /// Returns the sockets as they were at most `age` ago.
-pub fn all(age: Duration) -> io::Result<Arc<[Listener]>> {
-    let mut latest = LATEST.lock();
-    if let Some((_, sockets)) = latest.as_ref().filter(|(taken, _)| taken.elapsed() < age) {
+pub fn all(age: Duration) -> io::Result<Arc<[Socket]>> {
+    if let Some((_, sockets)) = LATEST.lock().as_ref().filter(|(taken, _)| taken.elapsed() < age) {
         return Ok(sockets.clone());
     }
-    let sockets = listeners::get_all().map_err(|error| io::Error::other(error.to_string()))?;
-    Ok(latest.insert((Instant::now(), sockets.into_iter().collect())).1.clone())
-}
-
-pub fn is_of(socket: &Listener, protocol: Protocol) -> bool {
-    (socket.protocol == listeners::Protocol::TCP) == (protocol == Protocol::Tcp)
+    let sockets = Arc::from(table::read()?);
+    Ok(LATEST.lock().insert((Instant::now(), sockets)).1.clone())
 }

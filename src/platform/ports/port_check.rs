@@ -38,7 +38,7 @@ pub async fn udp(server: SocketAddr) -> io::Result<()> {
     socket.take_error()?.or(received.ok().and_then(Result::err)).map_or(Ok(()), Err)
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
 

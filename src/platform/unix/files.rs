@@ -34,9 +34,9 @@ pub fn ensure_private_dir(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// Returns the options for writing a file, in a private folder, that only this user can read.
-pub fn private_file() -> OpenOptions {
-    OpenOptions::new().write(true).mode(0o600).clone()
+/// Creates a file that only this user can read. It fails if the file exists.
+pub fn create_private_file(path: &Path) -> io::Result<File> {
+    OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)
 }
 
 /// Opens the file whose lock stands for the folder's.
@@ -60,7 +60,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let [nested, single, file] = ["a/b", "c", "c/key"].map(|name| root.path().join(name));
         ensure_private_dir(&nested).and_then(|()| create_private_dir(&single)).unwrap();
-        private_file().create(true).open(&file).unwrap();
+        create_private_file(&file).unwrap();
         let modes = [nested, single, file].map(|path| path.metadata().unwrap().permissions().mode() & 0o777);
         assert_eq!(modes, [0o700, 0o700, 0o600]);
     }

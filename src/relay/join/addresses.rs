@@ -22,9 +22,9 @@ const PARALLEL_CALLS: usize = 32;
 /// A pod may hold this many addresses, though it needs only one. Without a limit, it could exhaust its network's range.
 const MAX_PER_POD: usize = 8;
 /// A returning member waits at most this long for the API server to renew its claim.
-const RENEW_PATIENCE: Duration = Duration::from_secs(2);
+const RENEW_TIMEOUT: Duration = Duration::from_secs(2);
 /// This timeout is shorter than the time after which an agent gives up on a silent relay.
-const ALLOCATE_PATIENCE: Duration = Duration::from_secs(12);
+const ALLOCATE_TIMEOUT: Duration = Duration::from_secs(12);
 
 pub struct Addresses {
     claims: Arc<Claims>,
@@ -136,7 +136,7 @@ impl Addresses {
             let _call = self.calls.acquire().await;
             if is_enrolled { self.claims.renew(&wanted).await } else { self.claims.acquire(&wanted).await }
         };
-        !matches!(timeout(RENEW_PATIENCE, renew).await, Ok(Ok(false)))
+        !matches!(timeout(RENEW_TIMEOUT, renew).await, Ok(Ok(false)))
     }
 
     async fn allocate(&self, admission: &Admission) -> Result<Index, Refusal> {
@@ -164,7 +164,7 @@ impl Addresses {
                 (admission.ranges.probe_order(admission.key.seed()), self.named_since(admission));
             self.claims.allocate(indexes.map(|index| claim_for(admission, Claimed { index, named_since }))).await
         };
-        match timeout(ALLOCATE_PATIENCE, allocate).await {
+        match timeout(ALLOCATE_TIMEOUT, allocate).await {
             Ok(Ok(claim)) => claim
                 .and_then(|claim| claim.spec.index)
                 .ok_or_else(|| Reason::LimitReached.because("the network has no free address")),

@@ -54,7 +54,7 @@ pub struct NetworkConfig {
 #[derive(Clone, Debug)]
 pub enum Issuer {
     Network,
-    Node(String),
+    TunnelNode(String),
     /// A pod's ServiceAccount, with all of the pod's labels, whether the grant allows them or not.
     Account(Pod, Labels),
 }
@@ -62,7 +62,7 @@ pub enum Issuer {
 /// The identity that a join's credential has been verified as. `Unchecked` leaves the check to `admit`.
 pub enum Bearer<'a> {
     Unchecked,
-    Node(&'a TunnelNodeConfig),
+    TunnelNode(&'a TunnelNodeConfig),
     Pod(Pod),
 }
 
@@ -102,7 +102,7 @@ impl Admission {
     pub fn dns_names(&self) -> Vec<String> {
         match &self.issuer {
             Issuer::Network => vec![format!("{}.{MEMBER_SUBDOMAIN}", self.name)],
-            Issuer::Node(node) => {
+            Issuer::TunnelNode(node) => {
                 vec![format!("{}.{node}.{NODE_SUBDOMAIN}", self.name), format!("{node}.{NODE_SUBDOMAIN}")]
             }
             Issuer::Account(pod, _) => vec![format!("{}.{}.{POD_SUBDOMAIN}", self.name, pod.namespace)],
@@ -131,7 +131,7 @@ impl Admission {
 
     /// Returns the name of the TunnelNode that admitted the member, if any.
     pub fn tunnel_node(&self) -> Option<&str> {
-        if let Issuer::Node(node) = &self.issuer { Some(node) } else { None }
+        if let Issuer::TunnelNode(node) = &self.issuer { Some(node) } else { None }
     }
 }
 
@@ -222,16 +222,16 @@ fn check_network_token(network: &str, config: &NetworkConfig, join: &Join) -> Re
 pub fn admit(network: &str, config: &NetworkConfig, bearer: Bearer, mut join: Join) -> Result<Admission, Refusal> {
     let token_id = match &bearer {
         Bearer::Unchecked => check_network_token(network, config, &join)?,
-        Bearer::Node(node) => node.credential_id.clone(),
+        Bearer::TunnelNode(node) => node.credential_id.clone(),
         Bearer::Pod(pod) => format!("pod:{}", pod.uid),
     };
     let routes = check_declarations(&join, config.ranges)
         .map_err(|error| Reason::BadRequest.because(format!("{:.512}", error.to_string())))?;
-    let enrolments = if let Bearer::Node(node) = &bearer { node.enrolments.clone() } else { None };
+    let enrolments = if let Bearer::TunnelNode(node) = &bearer { node.enrolments.clone() } else { None };
     let (labels, issuer) = match bearer {
         Bearer::Unchecked => (Some(labels_of_token(network, config, &join.labels, &routes)?), Issuer::Network),
-        Bearer::Node(node) => {
-            (node.apply_grant(&join.labels, &routes, config.allows_egress).ok(), Issuer::Node(node.name.clone()))
+        Bearer::TunnelNode(node) => {
+            (node.apply_grant(&join.labels, &routes, config.allows_egress).ok(), Issuer::TunnelNode(node.name.clone()))
         }
         Bearer::Pod(pod) => {
             let labels = labels_of_pod(network, config, &pod, &join.pod_labels, &join.labels, &routes)?;

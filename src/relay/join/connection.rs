@@ -45,9 +45,9 @@ const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 const PING_OVERDUE: Duration = PING_INTERVAL.saturating_add(Duration::from_millis(250));
 const PROBE_OVERDUE: Duration = Duration::from_millis(2500);
 /// A key's holder has this long to answer when another process joins with its key. A holder that was merely slow gets
-/// the key back when it rejoins, and from then on has `PATIENCE_OF_DUPLICATE`.
-const PATIENCE_OF_RESTART: Duration = Duration::from_millis(300);
-const PATIENCE_OF_DUPLICATE: Duration = Duration::from_secs(8);
+/// the key back when it rejoins, and from then on has `DUPLICATE_TIMEOUT`.
+const RESTART_TIMEOUT: Duration = Duration::from_millis(300);
+const DUPLICATE_TIMEOUT: Duration = Duration::from_secs(8);
 
 pub type Sender = channel::Sender<TlsStream<TcpStream>>;
 pub type Receiver = channel::Receiver<TlsStream<TcpStream>>;
@@ -175,7 +175,7 @@ async fn join(
 async fn yield_to_holder(shared: &Shared, admission: &Admission) -> Result<(), Refusal> {
     let Some((instance, index)) = admission.instance.zip(shared.addresses.held(admission)) else { return Ok(()) };
     let Some(verdict) = shared.roster.lock().contend((admission.network_tag, index), instance) else { return Ok(()) };
-    let patience = if instance.is_patient { PATIENCE_OF_DUPLICATE } else { PATIENCE_OF_RESTART };
+    let patience = if instance.is_patient { DUPLICATE_TIMEOUT } else { RESTART_TIMEOUT };
     timeout(patience, verdict).await.ok().and_then(Result::ok).map_or(Ok(()), Err)
 }
 
@@ -194,7 +194,7 @@ fn authenticate(
         .transpose()?;
     // The network is looked up after the token check, so that the timing does not reveal whether the network exists.
     let config = roster.config(network)?;
-    let bearer = node.map(Bearer::Node).or(pod.map(Bearer::Pod)).unwrap_or(Bearer::Unchecked);
+    let bearer = node.map(Bearer::TunnelNode).or(pod.map(Bearer::Pod)).unwrap_or(Bearer::Unchecked);
     let admission = admission::admit(network, config, bearer, join)?;
     roster.review(&admission, now)?;
     Ok((admission, node.and_then(|node| node.max_agents)))

@@ -185,12 +185,14 @@ impl RequestContext {
             return self.accept(&request, Upgrade::Agent { network: network.to_owned(), remote });
         }
         match path {
-            link::PATH | peer_proxy::OWN_PATH if !is_relay => status(StatusCode::FORBIDDEN, "only relays may ask this"),
+            link::PATH | peer_proxy::LOCAL_DOCUMENT_PATH if !is_relay => {
+                status(StatusCode::FORBIDDEN, "only relays may ask this")
+            }
             link::PATH => self.accept(&request, Upgrade::Relay),
-            peer_proxy::OWN_PATH | peer_proxy::MERGED_PATH if request.method() != Method::GET => {
+            peer_proxy::LOCAL_DOCUMENT_PATH | peer_proxy::MERGED_PATH if request.method() != Method::GET => {
                 ([(ALLOW, "GET")], status(StatusCode::METHOD_NOT_ALLOWED, "use GET")).into_response()
             }
-            peer_proxy::OWN_PATH => self.peering.own_document(request.headers()).await,
+            peer_proxy::LOCAL_DOCUMENT_PATH => self.peering.own_document(request.headers()).await,
             peer_proxy::MERGED_PATH => self.peering.merged_document(request.headers(), &self.pending).await,
             _ => status(StatusCode::NOT_FOUND, "no relay serves this path: GET /discovery lists the versions"),
         }

@@ -19,7 +19,7 @@ use super::admission::Pod;
 
 /// Anybody can trigger a review, so this limit bounds the load that strangers can put on the API server.
 const PARALLEL_REVIEWS: usize = 16;
-const REVIEW_PATIENCE: Duration = Duration::from_secs(8);
+const REVIEW_TIMEOUT: Duration = Duration::from_secs(8);
 /// A token can expire while the API is down. The kubelet gets this long to renew it once the API is back.
 const EXPIRY_GRACE: Duration = Duration::from_secs(300);
 
@@ -51,7 +51,7 @@ impl Pods {
                 .await
                 .map_err(|error| error.to_string())
         };
-        match timeout(REVIEW_PATIENCE, review).await.unwrap_or_else(|_| Err("the Kubernetes API is too slow".into())) {
+        match timeout(REVIEW_TIMEOUT, review).await.unwrap_or_else(|_| Err("the Kubernetes API is too slow".into())) {
             Ok(review) => {
                 let pod = pod_in(review.status.unwrap_or_default());
                 if pod.is_ok() { &self.valid } else { &self.invalid }.inc();

@@ -46,7 +46,7 @@ use crate::{
 const MAX_LINKS: usize = 256;
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const UDP_PATIENCE: Duration = Duration::from_secs(8);
+const UDP_TIMEOUT: Duration = Duration::from_secs(8);
 const TICK: Duration = Duration::from_millis(35);
 /// A link must be down for this long before it is logged, so that a restart of the other relay causes no warning.
 const COMPLAIN_AFTER: Duration = Duration::from_secs(3);
@@ -130,7 +130,7 @@ impl Links {
         while let Some(addresses) = self.addresses_of(name) {
             let started = Instant::now();
             let Err(problem) = self.attend(name, &addresses, state).await;
-            if started.elapsed() > CONNECT_TIMEOUT + UDP_PATIENCE {
+            if started.elapsed() > CONNECT_TIMEOUT + UDP_TIMEOUT {
                 (backoff, log_once, worked) = (RECONNECT, LogOnce::default(), Instant::now());
             } else if worked.elapsed() > COMPLAIN_AFTER {
                 log_once.raise(&format!("relay {name} and its members cannot be reached: {problem:#}"));
@@ -176,7 +176,7 @@ impl Links {
                     }
                     let now = if link.is_bound { LinkState::Works } else { LinkState::NoUdp };
                     state.send_if_modified(|before| std::mem::replace(before, now.clone()) != now);
-                    ensure!(bound.elapsed() < UDP_PATIENCE, "no answer over UDP: allow it to {}", link.address);
+                    ensure!(bound.elapsed() < UDP_TIMEOUT, "no answer over UDP: allow it to {}", link.address);
                     let has_moved = self.addresses_of(name).is_some_and(|listed| !listed.contains(&link.address));
                     ensure!(!has_moved, "it has a new address");
                 }

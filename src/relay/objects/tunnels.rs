@@ -269,7 +269,7 @@ fn describe(member: &MemberConnection, relay: &str) -> (Tunnel, TunnelStatus) {
 fn identity(admission: &Admission) -> Identity {
     let (kind, issuer, name) = match &admission.issuer {
         Issuer::Network => (NETWORK_TOKEN, admission.network.clone(), &admission.name),
-        Issuer::Node(node) => (TUNNEL_NODE, node.clone(), &admission.name),
+        Issuer::TunnelNode(node) => (TUNNEL_NODE, node.clone(), &admission.name),
         Issuer::Account(pod, _) => (SERVICE_ACCOUNT, format!("{}/{}", pod.namespace, pod.account), &pod.name),
     };
     Identity { kind: kind.to_owned(), issuer, name: name.clone() }

@@ -55,7 +55,7 @@ impl Fleet {
     }
 
     /// Marks a peer as not answering. Its document is kept, because one failure does not prove that it is gone.
-    pub fn doubt(&mut self, name: &str) {
+    pub fn mark_unresponsive(&mut self, name: &str) {
         self.peers.get_mut(name).into_iter().for_each(|peer| peer.answers = false);
     }
 
@@ -126,7 +126,7 @@ mod tests {
         let merged = |fleet: &Fleet| json!(fleet.merge(&Document::ours("me", [].into()), &["red".into()].into(), now));
         ["a", "b"].into_iter().for_each(|name| fleet.learn(serving_red(name, "1")));
         assert_eq!(route(&fleet, "ab", now), one_of(&["a", "b"]));
-        fleet.doubt("a");
+        fleet.mark_unresponsive("a");
         assert_eq!(
             ["ab", "a", ""].map(|with| route(&fleet, with, now)),
             [one_of(&["b"]), one_of(&["a"]), Route::Nowhere]

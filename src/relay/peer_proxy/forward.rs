@@ -36,7 +36,7 @@ const GUARD: &str = "x-kubernetes-peer-proxied";
 const CALLER: &str = "x-vpc-caller";
 
 /// This timeout leaves time to answer 503 before the handshake's deadline.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const BUFFER_BYTES: usize = 4096;
 
 pub struct ProxiedRequest {
@@ -115,7 +115,7 @@ impl Peering {
             let (response, upgraded) = transport::exchange(stream, &mut revocation, onward(request, caller)?).await?;
             Ok((response, upgraded.map(|stream| (stream, identity::once_agents_are_told(revocation)))))
         };
-        let (response, upgraded) = match timeout(PATIENCE, exchange).await.context("no answer").flatten() {
+        let (response, upgraded) = match timeout(TIMEOUT, exchange).await.context("no answer").flatten() {
             Ok((response, upgraded)) => (response.map(Body::from), upgraded),
             Err(error) => {
                 // Anyone can trigger this line, so it is not logged by default.

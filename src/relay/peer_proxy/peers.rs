@@ -23,11 +23,12 @@ use vpc_auth::certificates::RELAY_NAME;
 use vpc_k8s::objects::Readable;
 use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
-use super::{LONGEST_HOLD, OWN_PATH, Peering, document::Document, transport};
+use super::{LOCAL_DOCUMENT_PATH, LONGEST_HOLD, Peering, document::Document, transport};
 
 const MAX_PEERS: usize = 256;
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
-const PATIENCE: Duration = Duration::from_secs(5);
+/// This limits a dial, and how long an answer may take beyond the hold time of a long poll.
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// The poll pauses briefly after a changed document. It pauses longer after an unchanged one, in case the peer does not
 /// hold long polls.
 const AFTER_NEWS: Duration = Duration::from_millis(50);
@@ -40,6 +41,7 @@ type Known = (Document, Option<HeaderValue>);
 
 impl Peering {
     pub(super) async fn follow_peers(self: Arc<Self>) -> anyhow::Result<()> {
+        // Peers accept only the relays' certificate, so polling waits until we have it.
         self.shared.feed.identity.clone().wait_for(Option::is_some).await?;
         let (leases, (notify, mut changed)) = (&self.shared.registration.leases, watch::channel(()));
         let _subscription = leases.subscribe(move |_| notify.send_replace(()));
@@ -61,7 +63,7 @@ impl Peering {
         }
     }
 
-    /// Polls one peer, and returns its name once that process no longer holds the Lease. A renewal does not end the
+    /// Polls one peer, and returns its name once its Lease is gone or has another holder. A renewal does not end the
     /// poll.
     async fn follow(self: Arc<Self>, name: String, mut changed: watch::Receiver<()>) -> String {
         let holder = || self.lease_of(&name)?.holder_identity;
@@ -76,18 +78,18 @@ impl Peering {
 
     async fn poll(&self, name: &str) {
         let (mut backoff, mut log_once, mut known) = (RETRY, LogOnce::default(), None::<Known>);
-        let (mut answered, mut renewal) = (Instant::now(), (self.lease_of(name), Instant::now()));
+        let (mut answered_at, mut last_lease, mut renewed_at) = (Instant::now(), self.lease_of(name), Instant::now());
         loop {
             let fetched = self.fetch(name, known.as_ref()).await;
             let lease = self.lease_of(name);
-            if lease != renewal.0 {
-                renewal = (lease, Instant::now());
+            if lease != last_lease {
+                (last_lease, renewed_at) = (lease, Instant::now());
             }
             match fetched {
                 Ok(fetched) => {
                     let is_news = known.as_ref().is_none_or(|(document, _)| *document != fetched.0);
                     self.fleet.lock().learn(fetched.0.clone());
-                    (backoff, answered, known) = (RETRY, Instant::now(), Some(fetched));
+                    (backoff, answered_at, known) = (RETRY, Instant::now(), Some(fetched));
                     log_once.clear();
                     sleep(if is_news { AFTER_NEWS } else { AFTER_NO_NEWS }).await;
                 }
@@ -95,12 +97,12 @@ impl Peering {
                     known = None;
                     // A peer is forgotten only if the fetch fails and its Lease has expired. The Lease alone proves
                     // nothing, because it also goes unrenewed while the API is down.
-                    if renewal.0.as_ref().is_none_or(|lease| renewal.1.elapsed() > lease.duration()) {
+                    if last_lease.as_ref().is_none_or(|lease| renewed_at.elapsed() > lease.duration()) {
                         self.fleet.lock().forget(name);
                     } else {
-                        self.fleet.lock().doubt(name);
+                        self.fleet.lock().mark_unresponsive(name);
                     }
-                    if answered.elapsed() > COMPLAIN_AFTER {
+                    if answered_at.elapsed() > COMPLAIN_AFTER {
                         log_once.raise(&format!("cannot learn what relay {name} serves: {problem}"));
                     }
                     backoff.wait().await;
@@ -114,10 +116,10 @@ impl Peering {
         let failures = if addresses.is_empty() { &self.meters.unresolved } else { &self.meters.unfetched };
         let fetch = async {
             let (stream, mut revocation) =
-                timeout(PATIENCE, self.dial(&addresses)).await.ok().context("no answer")??;
-            let mut request = Request::get(OWN_PATH).header(HOST, RELAY_NAME).body(Body::empty())?;
+                timeout(TIMEOUT, self.dial(&addresses)).await.ok().context("no answer")??;
+            let mut request = Request::get(LOCAL_DOCUMENT_PATH).header(HOST, RELAY_NAME).body(Body::empty())?;
             request.headers_mut().extend(known.and_then(|(_, tag)| Some((IF_NONE_MATCH, tag.clone()?))));
-            let exchange = timeout(LONGEST_HOLD + PATIENCE, transport::exchange(stream, &mut revocation, request));
+            let exchange = timeout(LONGEST_HOLD + TIMEOUT, transport::exchange(stream, &mut revocation, request));
             let (response, _) = exchange.await.ok().context("no answer")??;
             self.meters.fetched(response.status());
             match (response.status(), known) {

@@ -93,13 +93,13 @@ impl Programmer {
         let delta = self.ruleset.update(changes);
         self.datagrams.note(&delta);
         // A node tracks too many TCP connections to scan them at every endpoint change.
-        if self.ruleset.profile == Profile::Member || changes.follows_silence {
+        if self.ruleset.profile == Profile::Member || changes.has_responsiveness_change {
             self.handshakes.note(&delta);
         }
         self.triggers.extend(changes.triggers.iter().take(MAX_TRIGGERS - self.triggers.len()));
         let is_first_service = !self.is_wanted && self.ruleset.frontends().len() > 0;
         self.is_wanted |= is_first_service;
-        if changes.has_moved || is_first_service {
+        if changes.has_new_locality || is_first_service {
             self.written = None;
         }
         if self.written.is_some() {

@@ -64,7 +64,7 @@ fn a_new_list_touches_only_what_differs_and_a_new_locality_everything() {
     catalog.replace_services(list(&["kept", "new"]));
     assert_eq!(take(&mut catalog), ["gone 0", "new 0"]);
     catalog.set_locality(Locality { service_ranges: vec!["10.0.0.0/24".parse().unwrap()], ..here() });
-    assert!(catalog.take().is_some_and(|changes| changes.has_moved && changes.services.len() == 2));
+    assert!(catalog.take().is_some_and(|changes| changes.has_new_locality && changes.services.len() == 2));
 }
 
 #[test]

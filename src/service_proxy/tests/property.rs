@@ -58,7 +58,7 @@ impl Proxy {
         let Some(changes) = catalog.take() else { return 0 };
         let delta = self.ruleset.update(&changes);
         delta.health_checks.iter().for_each(|(service, check)| put(&mut self.health_checks, service, check));
-        if changes.has_moved {
+        if changes.has_new_locality {
             self.kernel.commit(self.ruleset.full(self.kernel.contents()));
             return 0;
         }

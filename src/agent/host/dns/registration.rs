@@ -22,7 +22,7 @@ use crate::dns::{Resolver, server::Server};
 
 const RETRY: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 /// NetworkManager gets this long to write the file.
-const OWNER_PATIENCE: Duration = Duration::from_secs(5);
+const OWNER_TIMEOUT: Duration = Duration::from_secs(5);
 /// glibc and musl ignore any servers beyond this number.
 const MAX_SERVERS: usize = 3;
 
@@ -101,7 +101,7 @@ impl Registration {
         match (self.asked.filter(|(asked, _)| *asked == owner), &self.failure) {
             (Some(_), _) if listed.contains(&STUB) => (self.failure, self.backoff) = (None, RETRY),
             (_, Some((why, due))) if now < *due => return Some(why.clone()),
-            (Some((Owner::NetworkManager, when)), _) if now - when < OWNER_PATIENCE => self.is_waiting = true,
+            (Some((Owner::NetworkManager, when)), _) if now - when < OWNER_TIMEOUT => self.is_waiting = true,
             _ if owner == Owner::Nobody && resolv_conf_owner::is_being_written() => self.is_waiting = true,
             _ => return self.ask(owner).await,
         }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Losses must last this long to count, since a repair may still end them.
-const PATIENCE: Duration = Duration::from_millis(900);
+const TIMEOUT: Duration = Duration::from_millis(900);
 /// Losses are forgotten after this long, since without new packets nothing shows that the firewall still blocks them.
 const MEMORY: Duration = Duration::from_secs(60);
 
@@ -32,8 +32,8 @@ impl DropDetector {
     /// Returns whether packets keep being lost and none passes. A rule against some destinations is no fault while
     /// others are reached.
     pub fn is_blocked(&self, now: Instant) -> bool {
-        let is_lasting = |(first, last): (Instant, Instant)| last - first >= PATIENCE && now - last < MEMORY;
-        self.losses.is_some_and(is_lasting) && self.last_pass.is_none_or(|last| now - last >= 5 * PATIENCE)
+        let is_lasting = |(first, last): (Instant, Instant)| last - first >= TIMEOUT && now - last < MEMORY;
+        self.losses.is_some_and(is_lasting) && self.last_pass.is_none_or(|last| now - last >= 5 * TIMEOUT)
     }
 }
 

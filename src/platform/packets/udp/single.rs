@@ -1,4 +1,4 @@
-//! Receives one datagram at a time, for a flow that has a socket of its own.
+//! Receives one datagram at a time.
 
 use std::{
     io::{self, ErrorKind},
@@ -19,6 +19,17 @@ pub async fn receive_from(socket: &UdpSocket) -> io::Result<(Vec<u8>, SocketAddr
             // Windows reports a closed port as a reset.
             Err(error) if error.kind() == ErrorKind::ConnectionReset => return Err(ErrorKind::ConnectionRefused.into()),
             received => return received.map(|(_, sender)| (datagram, sender)),
+        }
+    }
+}
+
+/// Receives a server's next datagram. Windows also reports here that an earlier reply has found its client gone, which
+/// does not concern the other clients.
+pub async fn receive_from_client(socket: &UdpSocket, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+    loop {
+        match socket.recv_from(buffer).await {
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => {}
+            received => return received,
         }
     }
 }

@@ -122,7 +122,11 @@ mod tests {
     #[test]
     fn only_nameserver_lines_with_an_address_count() {
         assert_eq!(nameservers(TEXT), ["10.0.0.1:53".parse().unwrap(), "[fd00::1]:53".parse().unwrap()]);
-        assert_eq!(nameservers("nameserver fe80::1%lo\nnameserver fe80::1%1"), ["[fe80::1%1]:53".parse().unwrap(); 2]);
+        let loopback = if crate::IS_LINUX { "lo" } else { "lo0" };
+        assert_eq!(
+            nameservers(&format!("nameserver fe80::1%{loopback}\nnameserver fe80::1%1")),
+            ["[fe80::1%1]:53".parse().unwrap(); 2]
+        );
     }
 
     #[test]
