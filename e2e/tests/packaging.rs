@@ -145,7 +145,7 @@ fn start_install_from_git() {
     assert!(cloned.contains("could not find `no-such-package`"), "{cloned}");
     let cargo = Process::start("cargo", &mut install(&Path::new(ELSEWHERE).join("installed"), &["--git", &url]));
     cargo.wait_for_log(&format!("Installing vpc-operator v{VERSION} ({url}"));
-    cargo.wait_for_log(&format!("Compiling vpc-types v{VERSION} ({url}"));
+    cargo.wait_for_log(&format!("Compiling vpc-types v{VERSION} ({}/", home.join("git/checkouts").display()));
     cargo.signal_group(Signal::SIGKILL);
 }
 

@@ -74,7 +74,7 @@ pub struct Options {
     /// On SIGTERM, how long connections from other members may take to finish
     #[arg(long, env = "VPC_DRAIN_TIMEOUT", default_value = "30s", value_name = "DURATION", value_parser = parse_duration)]
     drain_timeout: Duration,
-    /// Keeps this member's key, and so its address [default: /var/lib/vpc-operator/NETWORK for root, else under ~/.local/state]
+    /// Keeps this member's key, and so its address [default: /var/lib/vpc-operator/NETWORK for root, else under ~/.local/state, or %LOCALAPPDATA% on Windows]
     #[arg(long, env = "VPC_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// Serves DNS over UDP and TCP [default: port 53 of the network's DNS address, such as 198.19.0.1]
@@ -152,7 +152,7 @@ impl Options {
             ("--no-tun-offload", self.no_tun_offload),
         ];
         for (flag, is_given) in for_linux {
-            ensure!(IS_LINUX || !is_given, "{flag} needs Linux: leave it out, and use --userspace");
+            ensure!(IS_LINUX || !is_given, "{flag} needs Linux: on this system the agent runs only with --userspace, and without {flag}");
         }
         Ok(())
     }

@@ -106,8 +106,10 @@ impl StatusOptions {
                 )
             }
             _ => {
+                let share_a_network = agents.iter().all(|(network, _)| *network == agents[0].0);
+                let flags = if share_a_network { "--state-dir" } else { "--network or --state-dir" };
                 let agents = agents.iter().map(|(network, folder)| format!("{network} in {}", folder.display()));
-                bail!("several agents run here ({}): pass --network or --state-dir", list(agents))
+                bail!("several agents run here ({}): pass {flags}", list(agents))
             }
         }
     }
