@@ -152,7 +152,10 @@ impl Options {
             ("--no-tun-offload", self.no_tun_offload),
         ];
         for (flag, is_given) in for_linux {
-            ensure!(IS_LINUX || !is_given, "{flag} needs Linux: on this system the agent runs only with --userspace, and without {flag}");
+            ensure!(
+                IS_LINUX || !is_given,
+                "{flag} needs Linux: on this system the agent runs only with --userspace, and without {flag}"
+            );
         }
         Ok(())
     }
