@@ -32,6 +32,7 @@ const SCTP_TEXT_OFFSET: usize = 36;
 pub enum Outcome {
     Answer { by: String, source_kept: bool },
     Refused,
+    Reset,
     Silence,
 }
 
@@ -94,7 +95,7 @@ impl Probe {
         self.ask_within(Duration::ZERO, marker)
     }
 
-    /// Returns the name of the server that answers, or else `refused` or `dropped`.
+    /// Returns the name of the server that answers, or else `refused`, `reset` or `dropped`.
     pub fn who(&self) -> String {
         self.ask().who()
     }
@@ -122,6 +123,7 @@ impl Probe {
                 Outcome::Answer { by: by.to_owned(), source_kept: source == self.from.ip().to_string() }
             }
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => Outcome::Refused,
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => Outcome::Reset,
             Err(error) if error.kind() == ErrorKind::TimedOut => Outcome::Silence,
             Err(error) => panic!("{:?} from {} to {}: {error}", self.transport, self.from, self.to),
         }
@@ -159,6 +161,7 @@ impl Outcome {
         match self {
             Self::Answer { by, .. } => by,
             Self::Refused => "refused".to_owned(),
+            Self::Reset => "reset".to_owned(),
             Self::Silence => "dropped".to_owned(),
         }
     }

@@ -23,7 +23,8 @@ fn draining(who: Who) -> (Who, Value) {
     (who, json!({"conditions": {"ready": false, "serving": true, "terminating": true}}))
 }
 
-/// Waits until several new connections in a row, from a pod to a cluster IP, end as `expected`.
+/// Waits until several new connections in a row, from a pod to a cluster IP, end as `expected`. One that opens just
+/// before the rules are written reaches the host that answers untranslated packets, and is then reset.
 #[track_caller]
 fn wait_for_service(site: &Site, family: Family, number: u8, expected: &str) {
     let glance = || site.glance(Who::Pod, Transport::Tcp, (CLUSTER_IPS.at(family, number), 80)).who();

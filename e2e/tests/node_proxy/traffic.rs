@@ -230,7 +230,7 @@ fn check_the_edges(site: &Site) {
     for family in FAMILIES {
         let wrong_port = SocketAddr::new(CLUSTER_IPS.at(family, SPREAD), 81);
         if nft(&site.node, "list tables").contains("kube-proxy") {
-            site.far.ip(&format!("address replace {} dev lo", wrong_port.ip()));
+            add_address(&site.far, "lo", wrong_port.ip());
             probe::serve(&site.far, "untranslated", wrong_port);
         }
         for client in [Pod, Node, Outsider] {
