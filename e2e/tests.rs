@@ -128,6 +128,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
     failover {
         a_transfer_arrives_intact_through_a_kill_a_blackhole_and_a_rolling_restart
         over_the_websocket_too_a_transfer_outlives_a_blackholed_relay
+        members_talk_through_a_third_relay_and_else_at_the_one_that_both_reach
         from_one_far_address_an_agent_finds_the_two_nearest_relays
         a_draining_relay_turns_unready_then_asks_its_members_to_move_and_gives_up_its_lease_last
     }

@@ -53,6 +53,23 @@ fn the_agent_the_protocol_and_the_api_stay_free_of_what_they_must_not_need() {
 }
 
 #[test]
+fn the_cores_read_no_clock_and_open_no_socket() {
+    let words =
+        ["UdpSocket", "udp::Socket", "TcpStream", "fs::", "thread::", "::now()", ".elapsed()", "async ", "tokio::time"];
+    let shells = [
+        "agent/packets/worker.rs",
+        "relay/mesh/failure_detector.rs",
+        "relay/mesh/inbound.rs",
+        "relay/mesh/outbound.rs",
+    ];
+    let folders =
+        ["agent/control", "agent/packets", "relay/mesh", "relay/drain", "relay/forward/switch", "relay/members/roster"];
+    let files = folders.into_iter().flat_map(|folder| files_with(folder, &words));
+    let files = files.filter(|file| !file.ends_with("tests.rs") && !file.ends_with("fuzz.rs"));
+    assert_eq!(Vec::from_iter(files), shells);
+}
+
+#[test]
 fn only_the_platform_crate_and_a_few_switches_know_the_operating_system() {
     let outside = |words| Vec::from_iter(files_with("", words).into_iter().filter(|it| !it.starts_with("platform/")));
     assert_eq!(outside(&["nix::", "libc::", "os::unix", "os::fd", "os::windows", "cfg(unix", "cfg(windows"]), [""; 0]);

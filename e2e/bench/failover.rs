@@ -74,7 +74,7 @@ pub fn run() {
     let events: [(&str, Option<f64>, Step, Step); 4] = [
         ("nothing", None, |_, _| (), |_, _| ()),
         ("kill", Some(1000.0), Fleet::kill, Fleet::start_again),
-        ("blackhole", Some(1000.0), |fleet, number| fleet.blackhole(number), |fleet, _| fleet.close_blackhole()),
+        ("blackhole", Some(250.0), |fleet, number| fleet.blackhole(number), |fleet, _| fleet.close_blackhole()),
         ("drain", Some(50.0), Fleet::drain, Fleet::start_again),
     ];
     println!("\nStall of a TCP stream in {rounds} rounds, by what happens to its relay");

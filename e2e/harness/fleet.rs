@@ -73,6 +73,14 @@ impl<'a> Fleet<'a> {
         ));
     }
 
+    /// Silently drops the datagrams between two relays.
+    pub fn cut_link(&self, one: usize, other: usize) {
+        let ports = format!("{{ {}, {} }}", port_of(one), port_of(other));
+        host::nft(&format!(
+            "table inet cut {{ chain in {{ type filter hook input priority 0; udp sport {ports} udp dport {ports} drop; }}; }}"
+        ));
+    }
+
     pub fn close_blackhole(&self) {
         host::nft("delete table inet hole");
     }

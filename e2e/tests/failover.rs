@@ -58,6 +58,33 @@ pub fn over_the_websocket_too_a_transfer_outlives_a_blackholed_relay() {
     transfer.finish();
 }
 
+pub fn members_talk_through_a_third_relay_and_else_at_the_one_that_both_reach() {
+    let world = World::start();
+    let (_manager, fleet) = (world.manager(&[]), Fleet::start(&world, 3));
+    let (red, [a, b]) = (world.network("red", json!({})), ["a", "b"].map(Host::new));
+    let reach_only = |host: &Host, ports: &str| {
+        let rule = format!("meta l4proto {{ tcp, udp }} th dport 6081-6083 th dport != {{ {ports} }} reject");
+        host.nft(&format!(
+            "flush ruleset\ntable inet reach {{ chain out {{ type filter hook output priority 0; {rule}; }}; }}"
+        ));
+    };
+    reach_only(&a, "6081");
+    reach_only(&b, "6083");
+    fleet.cut_link(1, 3);
+    let _agents = [red.join(&a, &[]), red.join(&b, &["--relay=192.0.2.1:6083"])];
+    let transfer = Transfer::start(&a, &b, world.addresses_of("b")[1]);
+    transfer.wait_for_progress();
+    fleet.relays[0].process.wait_for_log("linked to relay relay-3 through relay-2");
+
+    // The members keep the relays that they use, which now reach no other.
+    fleet.cut_link(1, 2);
+    fleet.cut_link(2, 3);
+    reach_only(&a, "6081, 6082");
+    reach_only(&b, "6082, 6083");
+    transfer.wait_for_progress();
+    transfer.finish();
+}
+
 pub fn from_one_far_address_an_agent_finds_the_two_nearest_relays() {
     let world = World::start();
     let (_manager, _fleet) = (world.manager(&[]), Fleet::start(&world, 4));

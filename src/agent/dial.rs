@@ -1,8 +1,8 @@
 //! Connects to a relay and performs the join handshake.
 
-use std::{convert::Infallible, io, net::SocketAddr, time::Duration};
+use std::{convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, anyhow, ensure};
 use futures::future::{join_all, select_ok};
 use rustls::CertificateError;
 use tokio::{
@@ -10,177 +10,65 @@ use tokio::{
     sync::mpsc,
     time::{Instant, timeout},
 };
-use vpc_auth::{
-    jwt,
-    proof::{MacKey, PrivateKey, Transcript},
-    token::Token,
+use vpc_protocol::control::connect_path;
+use vpc_runtime::retry::Backoff;
+use vpc_transport::{
+    channel::{Receiver, Sender},
+    connect::{self, Failure},
 };
-use vpc_protocol::control::{self, Credential, Instance, Join, PEER_REMOVAL, POLICY, ToAgent, ToRelay, Welcome};
-use vpc_runtime::{
-    in_progress::{InProgress, InProgressGuard},
-    retry::Backoff,
-};
-use vpc_transport::connect::{self, Failure, Receiver, Sender};
-use vpc_types::{
-    address::{Index, Ranges},
-    credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
-    names::HostPort,
-};
+use vpc_types::names::HostPort;
 
 use super::{
-    config::{Config, Declared},
+    control::{CONNECT_TIMEOUT, Dial, JOIN_TIMEOUT, Joined, Progress},
     credentials::Credentials,
     https_proxy,
-    pod::Presented,
-    routes::RouteOptions,
-    state::State,
     underlay::Underlay,
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const NO_ANSWER: &str = "no answer: check --relay, and any firewall on the way";
 const FARTHEST: Duration = Duration::from_secs(2);
-const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 const REDIAL: Backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(4));
 
-/// A connection on which the relay has accepted the join.
-pub struct Connection {
-    pub sender: Sender,
-    pub receiver: Receiver,
-    pub join_result: JoinResult,
+/// A connection on which the relay has accepted the join, with the credentials that were used.
+pub struct Dialled {
+    pub joined: Joined,
+    pub socket: (Sender, Receiver),
+    pub credentials: Credentials,
 }
 
-pub struct JoinResult {
-    pub relay: String,
-    pub welcome: Welcome,
-    pub binding_key: MacKey,
-    pub dialled: HostPort,
-    pub tcp_address: SocketAddr,
-    pub udp_addresses: Vec<SocketAddr>,
-    /// The source address of our UDP packets, as the relay sees it.
-    pub observed: Option<SocketAddr>,
-    pub ca_file: String,
-    pub presented: Presented,
-    _only_one: InProgressGuard<String>,
-}
-
-impl JoinResult {
-    pub fn address(&self) -> (Ranges, Index) {
-        (self.welcome.ranges, self.welcome.index)
-    }
-}
-
-/// The agent has already joined this relay. A second join would replace the first.
-#[derive(Debug, thiserror::Error)]
-#[error("that relay is joined already")]
-pub struct Joined;
-
-/// The inputs of one join attempt. The credentials are read again for each attempt.
-pub struct JoinAttempt {
-    credentials: Credentials,
-    network: String,
-    declared: Declared,
-    routing: RouteOptions,
-    key: PrivateKey,
-    instance: Instance,
-    joined: InProgress<String>,
-    underlay: Underlay,
-}
-
-impl JoinAttempt {
-    pub fn new(
-        config: &Config,
-        state: &State,
-        instance: Instance,
-        joined: &InProgress<String>,
-        underlay: Underlay,
-    ) -> anyhow::Result<Self> {
-        Ok(Self {
-            credentials: Credentials::read(&config.credential_files, Some(state))?,
-            network: config.network.clone(),
-            declared: config.declared.clone(),
-            routing: config.routing.clone(),
-            key: state.key.clone(),
-            instance,
-            joined: joined.clone(),
-            underlay,
-        })
-    }
-
-    /// Joins through the first of `addresses` that opens. `wanted` names the relay that they should lead to, if known.
-    pub async fn join(self, wanted: Option<&str>, addresses: &[HostPort]) -> anyhow::Result<Connection> {
-        ensure!(!addresses.is_empty(), "it has no address: see `kubectl get relays`");
-        let opened = first_to_open(addresses.len(), |place| self.open(wanted, &addresses[place])).await;
-        let (place, (tcp_address, mut sender, mut receiver)) = opened?;
-        let exchange = async {
-            let mut challenged = None;
-            loop {
-                match receiver.receive().await? {
-                    ToAgent::Challenge { relay, key, .. } if challenged.is_none() => {
-                        let ticket = self.joined.take(relay.clone(), 1).ok_or(Joined)?;
-                        let (network, agent) = (&self.network, self.key.public());
-                        let keys = Transcript { network, relay: &relay, challenge: key, agent }.as_agent(&self.key)?;
-                        sender.send(&ToRelay::Join(Box::new(self.request(keys.proof())))).await?;
-                        challenged = Some((relay, keys.binding, ticket));
-                    }
-                    ToAgent::Welcome(welcome) => {
-                        return Ok((challenged.context("the relay sent no challenge")?, welcome));
-                    }
-                    ToAgent::Refused(refusal) => bail!(refusal),
-                    _ => {}
-                }
+/// Joins through the first of the dial's addresses that opens.
+pub async fn join(mut dial: Dial, credentials: Credentials, underlay: &Underlay) -> anyhow::Result<Dialled> {
+    ensure!(!dial.addresses.is_empty(), "it has no address: see `kubectl get relays`");
+    let opened = first_to_open(dial.addresses.len(), |place| open(&dial, place, &credentials, underlay)).await;
+    let (place, (tcp_address, mut sender, mut receiver)) = opened?;
+    let exchange = async {
+        loop {
+            match dial.handshake.receive(receiver.receive().await?, &credentials.presented)? {
+                Progress::Wait => {}
+                Progress::Send(message) => sender.send(&message).await?,
+                Progress::Done(admitted) => return anyhow::Ok(*admitted),
             }
-        };
-        let ((relay, binding_key, _only_one), welcome) =
-            timeout(JOIN_TIMEOUT, exchange).await.ok().context("the join timed out")??;
-        // If no address resolves, data goes over the WebSocket.
-        let udp_addresses = self.underlay.resolve(&welcome.udp_addresses).await;
-        let Credentials { presented, ca_file, .. } = self.credentials;
-        let join_result = JoinResult {
-            relay,
-            welcome,
-            binding_key,
-            dialled: addresses[place].clone(),
-            tcp_address,
-            udp_addresses,
-            observed: None,
-            ca_file,
-            presented,
-            _only_one,
-        };
-        Ok(Connection { sender, receiver, join_result })
-    }
-
-    async fn open(&self, wanted: Option<&str>, address: &HostPort) -> anyhow::Result<(SocketAddr, Sender, Receiver)> {
-        let stream = reach(address, &self.underlay).await?;
-        let (tcp_address, path) = (stream.peer_addr()?, control::connect_path(&self.network));
-        let caller = Some((&self.credentials.presented.token, self.key.public()));
-        let upgraded =
-            timeout(CONNECT_TIMEOUT, connect::upgrade(stream, self.credentials.tls.clone(), &path, wanted, caller))
-                .await;
-        let (sender, receiver) = upgraded.ok().context(NO_ANSWER)?.map_err(explain)?;
-        Ok((tcp_address, sender, receiver))
-    }
-
-    fn request(&self, proof: String) -> Join {
-        let (Declared { name, labels, zone, node_name }, presented) =
-            (self.declared.clone(), &self.credentials.presented);
-        Join {
-            credential: credential(&presented.token),
-            public_key: self.key.public(),
-            proof,
-            name,
-            labels,
-            pod_labels: presented.pod_labels.clone(),
-            routes: self.routing.own.iter().map(ToString::to_string).collect(),
-            uses_routers: self.routing.uses_routers(),
-            zone,
-            node_name,
-            capabilities: [PEER_REMOVAL, POLICY].map(str::to_owned).into(),
-            standby: true,
-            instance: Some(self.instance),
         }
-    }
+    };
+    let admitted = timeout(JOIN_TIMEOUT, exchange).await.ok().context("the join timed out")??;
+    let (dialled, udp_addresses) =
+        (dial.addresses[place].clone(), underlay.resolve(&admitted.welcome.udp_addresses).await);
+    let joined = Joined { admitted, dialled, tcp_address, udp_addresses, spool: Arc::default() };
+    Ok(Dialled { joined, socket: (sender, receiver), credentials })
+}
+
+async fn open(
+    dial: &Dial,
+    place: usize,
+    credentials: &Credentials,
+    underlay: &Underlay,
+) -> anyhow::Result<(SocketAddr, Sender, Receiver)> {
+    let stream = reach(&dial.addresses[place], underlay).await?;
+    let (tcp_address, path) = (stream.peer_addr()?, connect_path(dial.handshake.network()));
+    let caller = Some((&credentials.presented.token, dial.handshake.public_key()));
+    let upgrade = connect::upgrade(stream, credentials.tls.clone(), &path, dial.relay.as_deref(), caller);
+    let (sender, receiver) = timeout(CONNECT_TIMEOUT, upgrade).await.ok().context(NO_ANSWER)?.map_err(explain)?;
+    Ok((tcp_address, sender, receiver))
 }
 
 /// Races `count` addresses until one opens or each has failed once. Failed addresses are retried meanwhile: a new
@@ -259,15 +147,6 @@ pub async fn distance(addresses: Vec<HostPort>, underlay: &Underlay) -> Option<D
     measured.into_iter().flatten().min()
 }
 
-fn credential(token: &Token) -> Credential {
-    let kind = match jwt::is_jwt(token) {
-        true if jwt::is_from_kubernetes(token) => SERVICE_ACCOUNT,
-        true => TUNNEL_NODE,
-        false => NETWORK_TOKEN,
-    };
-    Credential { kind: kind.to_owned(), token: Some(token.clone()) }
-}
-
 fn explain(failure: Failure) -> anyhow::Error {
     match failure {
         Failure::Tcp(_) => anyhow!("{failure}: check --relay, and that the relay runs"),
@@ -305,6 +184,7 @@ fn explain_tls(error: &io::Error) -> anyhow::Error {
 
 #[cfg(test)]
 mod tests {
+    use anyhow::bail;
     use tokio::time::sleep;
 
     use super::*;

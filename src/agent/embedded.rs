@@ -39,7 +39,7 @@ impl Embedded {
             purpose,
             member_state,
             metrics: metrics.clone(),
-            readiness: Readiness::waiting_for(super::member::TOPIC),
+            readiness: Readiness::waiting_for(super::control::TOPIC),
             failure,
         }
     }

@@ -4,11 +4,15 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code, unreachable_code, unused_imports))]
 
 mod config;
+mod control;
+mod control_loop;
+pub mod cores;
 mod credentials;
 mod dial;
 mod dns;
 mod drain;
 mod embedded;
+mod environment;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod health;
@@ -16,9 +20,7 @@ mod health;
 mod host;
 mod https_proxy;
 pub mod inspect;
-mod learned;
 mod listening;
-mod member;
 mod membership;
 mod mode;
 mod options;
@@ -26,7 +28,6 @@ mod packets;
 mod pod;
 mod probe;
 mod relay_connection;
-mod relays;
 mod routes;
 mod services;
 mod state;
@@ -61,7 +62,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let config = options.into_config()?;
     // The files are read now, so that a mistake in them is reported before anything is set up.
     Credentials::read(&config.credential_files, None)?;
-    let (metrics, readiness, mut tasks) = (Metrics::default(), Readiness::waiting_for(member::TOPIC), Tasks::default());
+    let (metrics, readiness, mut tasks) =
+        (Metrics::default(), Readiness::waiting_for(control::TOPIC), Tasks::default());
     admin::serve_both(&mut tasks, admin_addr, &readiness, &metrics)?;
     let (signalled, leave) = watch::channel(None);
     tasks.spawn("signals", async move {
@@ -97,7 +99,7 @@ async fn stay_joined(
             Err(error) if error.is::<Deleted>() => tracing::warn!("{error}, and is made again"),
             ended => return ended,
         }
-        readiness.wait(member::TOPIC, "a new device");
+        readiness.wait(control::TOPIC, "a new device");
         tokio::time::sleep(BEFORE_NEW_DEVICE).await;
     }
 }

@@ -13,15 +13,16 @@ use vpc_service_proxy::{Balancer, Locality};
 
 use super::{
     Config,
+    control::{Control, Identity, Settings},
+    control_loop,
     dns::{self, zone::Zone},
     drain::Drain,
+    environment::Environment,
     host::Reconciler,
     inspect,
     listening::Checker,
-    member::LocalMember,
     mode::Mode,
     probe::Prober,
-    relays::Relays,
     routes::map::RouteMap,
     services::feed::Feed,
     state::State,
@@ -99,15 +100,28 @@ impl Membership {
             let (servers, resolver, member_state) = (host.servers(), resolver.clone(), member_state.clone());
             tasks.spawn("the check of target ports", Checker { servers, resolver, closed, member_state }.run());
         }
-        let member = LocalMember {
+        let is_node = matches!(purpose, Purpose::Node { .. });
+        let settings = Settings {
+            identity: Identity {
+                network: config.network.clone(),
+                key: state.key.clone(),
+                declared: config.declared.clone(),
+                routing: config.routing.clone(),
+            },
+            direct_port: config.allows_direct_paths.then_some(packets.port),
+            is_node,
+            resolver: resolver.clone(),
+            services: Feed::new(resolver.clone(), balancer.clone(), node_proxy),
+            readiness: readiness.clone(),
+        };
+        let control =
+            Control::new(settings, config.relays.clone(), state.learned_relays(), metrics, control_loop::now());
+        let environment = Environment {
             prober: Prober::new(resolver.clone(), host.connector()),
             closed_ports,
-            connected: metrics.gauge("agent_connected", "1 while the agent is a member and its packets get through."),
-            services: Feed::new(resolver.clone(), balancer.clone(), node_proxy),
             member_state: member_state.subscribe(),
             overlap: overlap.clone(),
-            control: Default::default(),
-            is_node: matches!(purpose, Purpose::Node { .. }),
+            is_node,
             config,
             state,
             host,
@@ -115,10 +129,9 @@ impl Membership {
             resolver,
             underlay,
             questions,
-            readiness,
         };
-        let inquiries = inspect::serve(&member, &mut tasks)?;
-        tasks.spawn("the connections", Relays::new(member, metrics).run(inquiries));
+        let inquiries = inspect::serve(&environment, readiness, &mut tasks)?;
+        tasks.spawn("the connections", control_loop::run(control, environment, inquiries));
         Ok(Self { overlap: overlap.subscribe(), drain, balancer, reconciler, tasks })
     }
 

@@ -1,6 +1,8 @@
 //! The agent's packet loops. Each has a thread of its own, and shares no lock with the others or the control side.
 
+mod command;
 mod counters;
+mod datapath;
 mod device;
 mod drop_reason;
 mod engine;
@@ -12,6 +14,7 @@ mod inner;
 mod lookups;
 mod output;
 mod peer;
+mod peer_map;
 mod reassembly;
 mod refusal;
 mod route;
@@ -22,29 +25,24 @@ mod trial;
 mod uplinks;
 mod worker;
 
-use std::{
-    io,
-    net::{SocketAddr, UdpSocket},
-    sync::Arc,
-};
+use std::{io, net::UdpSocket, sync::Arc, time::Instant};
 
 use anyhow::Context;
-use ipnet::IpNet;
 use prometheus::IntCounter;
 use tokio::sync::{mpsc, oneshot, watch};
-use vpc_auth::proof::PrivateKey;
 use vpc_command_line::flags::ListenAddr;
 use vpc_platform::{
     packets::inputs::{Inputs, Waker},
     socket_options,
 };
-use vpc_protocol::{binder::Binder, control::MAX_PEERS};
+use vpc_protocol::control::MAX_PEERS;
 use vpc_runtime::{metrics::Metrics, tasks::Tasks};
-use vpc_transport::{spool::Spool, udp_metrics};
-use vpc_types::address::{Index, Ranges};
+use vpc_transport::udp_metrics;
 
 pub use self::{
+    command::Command,
     counters::{Counters, Drops},
+    datapath::{Datapath, Settings},
     device::Device,
     drop_reason::DropReason,
     engine::{
@@ -58,58 +56,9 @@ pub use self::{
     routers::Offer,
     uplinks::{LinkId, Udp},
 };
-use self::{engine::Engine, output::Output, shards::Shards, worker::Worker};
+use self::{shards::Shards, worker::Worker};
 
 const MAX_QUEUED_COMMANDS: usize = 1024;
-
-pub enum Command {
-    Address {
-        ranges: Ranges,
-        index: Index,
-    },
-    Connect {
-        id: LinkId,
-        binder: Box<Binder>,
-    },
-    Disconnect {
-        id: LinkId,
-    },
-    /// Sends data through this relay. With a spool, the data goes over the relay's WebSocket instead of UDP.
-    Use {
-        id: LinkId,
-        spool: Option<Arc<Spool>>,
-    },
-    /// Delivers datagrams that have arrived over a WebSocket.
-    Frame(Vec<u8>),
-    /// Sets the addresses at which peers might reach us. No direct path is tried before the first such command.
-    Candidates(Vec<SocketAddr>),
-    Peer {
-        index: Index,
-        introduction: Introduction,
-    },
-    /// The peer has left, or never existed.
-    PeerGone(Index),
-    /// No policy allows traffic between the peer and this member.
-    PeerDenied(Index),
-    /// This member is no longer admitted to its network.
-    DenyAll,
-    /// Pings a peer that was silent or gone.
-    Recheck(Index),
-    Routers(Vec<Offer>),
-    Published {
-        open: Published,
-        withdrawn: Published,
-    },
-    /// Sets the ranges that the host reaches without a gateway.
-    OnLink(Vec<IpNet>),
-    QueryStatus(StatusQuery, oneshot::Sender<EngineStatus>),
-}
-
-pub struct Settings {
-    pub key: PrivateKey,
-    pub local_policy: LocalPolicy,
-    pub counters: Counters,
-}
 
 /// The control side's handle to the packet threads.
 pub struct Packets {
@@ -182,7 +131,7 @@ pub fn open_port<T>(mark: Option<u32>, into_inputs: impl FnOnce(UdpSocket) -> io
 /// device around them. The threads end when the last `Commands` is dropped.
 pub fn start<I: Inputs + ?Sized + 'static, D: Device>(
     threads: Vec<(Box<I>, impl FnOnce(Box<I>) -> anyhow::Result<D> + Send + 'static)>,
-    Settings { key, local_policy, counters }: Settings,
+    settings: Settings,
     metrics: &Metrics,
     tasks: &mut Tasks,
 ) -> anyhow::Result<Packets> {
@@ -194,36 +143,21 @@ pub fn start<I: Inputs + ?Sized + 'static, D: Device>(
     for ((inputs, open), shards) in threads.into_iter().zip(Shards::for_each(&wakers)) {
         let (socket, waker) = (inputs.socket(), inputs.waker());
         let (sender, inbox) = mpsc::channel(MAX_QUEUED_COMMANDS);
-        let prober = commands.is_empty().then(|| worker::Prober::new(udp.clone(), relaying.clone()));
+        let is_first = commands.is_empty();
         commands.push((sender, waker.clone()));
-        let (engine, counters, outbox, relaying_updates) =
-            (Engine::new(key.clone(), local_policy.clone()), counters.clone(), outbox.clone(), relaying.subscribe());
+        let (settings, outbox, udp, relaying) = (settings.clone(), outbox.clone(), udp.clone(), relaying.clone());
+        let relaying_updates = relaying.subscribe();
         tasks.spawn_thread("packets", move || {
             let device = open(inputs)?;
-            counters.tun_offload.set(device.has_offload().into());
-            let (output, relaying) = (Output::new(device.has_offload()), Default::default());
-            Worker {
-                socket,
-                waker,
-                inbox,
-                outbox,
-                shards,
-                prober,
-                relaying_updates,
-                relaying,
-                engine,
-                output,
-                counters,
-                last_packet: None,
-            }
-            .run(device)
+            let datapath = Datapath::new(settings, device.has_offload(), is_first, Instant::now());
+            Worker { socket, waker, inbox, outbox, shards, udp, relaying, relaying_updates, datapath }.run(device)
         })?;
     }
     Ok(Packets {
         commands: Commands(commands.into()),
         requests,
         udp: udp.subscribe(),
-        received: counters.received_packets,
+        received: settings.counters.received_packets,
         port,
     })
 }

@@ -1,111 +1,74 @@
 //! Runs one connection to a relay after the join. Each has its own task, so a relay that hangs blocks no other.
 
-use std::{
-    convert::Infallible,
-    pin::pin,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{convert::Infallible, sync::Arc, time::Instant};
 
-use anyhow::{Context, bail};
+use anyhow::bail;
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, mpsc},
     task::JoinSet,
-    time::{Instant, MissedTickBehavior, interval, timeout},
+    time::timeout_at,
 };
 use vpc_auth::trust::Basis;
-use vpc_protocol::control::{MAX_PEERS, PING_INTERVAL, ToAgent, ToRelay};
+use vpc_protocol::control::{MAX_PEERS, ToAgent, ToRelay};
 use vpc_transport::{
-    channel::Incoming,
-    connect::{Receiver, Sender},
+    channel::{Incoming, Receiver, Sender},
     spool::Spool,
 };
 
 use crate::{
-    dial::{Connection, JoinResult},
-    packets::{Command, Commands, LinkId, Udp},
+    control::{Event, Liveness, Verdict},
+    credentials::Credentials,
+    packets::{Command, Commands, LinkId},
+    pod::Presented,
 };
 
-/// How long a relay has to answer a liveness check before the connection is closed.
-const CHECK_TIMEOUT: Duration = Duration::from_secs(4);
-const CHECK_INTERVAL: Duration = Duration::from_millis(500);
-/// The standby relay is preferred once a check takes this long plus twice the time of the last answer.
-const SUSPECT_AFTER: Duration = Duration::from_millis(400);
 /// This is enough to look up every peer again at once.
 const MAX_QUEUED_MESSAGES: usize = MAX_PEERS + 4096;
 
-/// A message from a relay, or the error that has ended the connection.
-pub type Event = (LinkId, anyhow::Result<ToAgent>);
-
 /// A joined connection to a relay. Dropping it closes the connection.
 pub struct RelayConnection {
-    pub id: LinkId,
-    pub join_result: JoinResult,
     pub basis: Basis,
-    pub spool: Arc<Spool>,
-    pub udp: Udp,
-    pub opened: Instant,
-    /// Whether the relay has been told that our packets get through.
-    pub is_up: bool,
-    pub is_draining: bool,
-    /// When the connection became both unused and due to be closed.
-    pub spare_since: Option<Instant>,
+    pub ca_file: String,
+    pub presented: Presented,
     outbox: mpsc::Sender<ToRelay>,
     signals: Arc<Signals>,
     _task: JoinSet<()>,
 }
 
-#[derive(Default)]
 struct Signals {
-    doubted: Notify,
-    heard: Notify,
+    liveness: Mutex<Liveness>,
+    liveness_changed: Notify,
     ping: Notify,
     overflowed: Notify,
-    is_carrier: AtomicBool,
-    is_suspect: AtomicBool,
 }
 
 impl RelayConnection {
     pub fn start(
         id: LinkId,
-        connection: Connection,
+        (sender, receiver): (Sender, Receiver),
+        Credentials { presented, ca_file, .. }: Credentials,
         basis: Basis,
+        spool: Arc<Spool>,
         events: mpsc::Sender<Event>,
         commands: Commands,
-        suspicion: Arc<Notify>,
     ) -> Self {
-        let Connection { sender, receiver, join_result } = connection;
         let (outbox, messages) = mpsc::channel(MAX_QUEUED_MESSAGES);
-        let (spool, signals, mut task) = (Arc::<Spool>::default(), Arc::<Signals>::default(), JoinSet::new());
-        let (own_spool, own) = (spool.clone(), signals.clone());
+        let (liveness, (liveness_changed, ping, overflowed)) =
+            (Mutex::new(Liveness::new(Instant::now())), Default::default());
+        let (signals, mut task) = (Arc::new(Signals { liveness, liveness_changed, ping, overflowed }), JoinSet::new());
+        let own = signals.clone();
         task.spawn(async move {
             let Err(problem) = tokio::select! {
                 biased;
                 ended = listen(id, receiver, &own, &events, &commands) => ended,
-                ended = speak(sender, messages, &own_spool, &own) => ended,
-                ended = settle_doubts(&own, &suspicion) => ended,
+                ended = speak(sender, messages, &spool, &own) => ended,
+                ended = check_liveness(id, &own, &events) => ended,
                 () = own.overflowed.notified() => Err(anyhow::anyhow!("it does not keep up with our requests")),
             };
-            events.send((id, Err(problem))).await.ok();
+            events.send(Event::Lost(id, problem)).await.ok();
         });
-        let (udp, opened) = (Udp::default(), Instant::now());
-        Self {
-            id,
-            join_result,
-            basis,
-            spool,
-            udp,
-            opened,
-            is_up: false,
-            is_draining: false,
-            spare_since: None,
-            outbox,
-            signals,
-            _task: task,
-        }
+        Self { basis, ca_file, presented, outbox, signals, _task: task }
     }
 
     pub fn send(&self, message: ToRelay) {
@@ -120,22 +83,10 @@ impl RelayConnection {
         move |answer| drop(outbox.try_send(wrap(answer)))
     }
 
-    /// Sets whether data goes over the WebSocket. If so, the connection is checked continuously, since UDP probes
-    /// cannot reveal a dead relay.
-    pub fn set_carrier(&self, is_carrier: bool) {
-        if !self.signals.is_carrier.swap(is_carrier, Relaxed) && is_carrier {
-            self.doubt();
-        }
-    }
-
-    pub fn is_suspect(&self) -> bool {
-        self.signals.is_suspect.load(Relaxed)
-    }
-
-    /// Starts a liveness check, which ends the connection unless the relay answers. TCP reports no error when a relay
-    /// vanishes or our address changes.
-    pub fn doubt(&self) {
-        self.signals.doubted.notify_one();
+    /// Changes how the connection's liveness is checked.
+    pub fn monitor(&self, change: impl FnOnce(&mut Liveness)) {
+        change(&mut self.signals.liveness.lock());
+        self.signals.liveness_changed.notify_one();
     }
 }
 
@@ -148,10 +99,12 @@ async fn listen(
 ) -> anyhow::Result<Infallible> {
     loop {
         let incoming = receiver.next().await?;
-        signals.heard.notify_waiters();
+        if signals.liveness.lock().heard(Instant::now()) {
+            signals.liveness_changed.notify_one();
+        }
         match incoming {
             Incoming::Message(ToAgent::Refused(refusal)) => bail!(refusal),
-            Incoming::Message(message) => events.send((id, Ok(message))).await?,
+            Incoming::Message(message) => send(events, Event::Message(id, message)).await?,
             Incoming::Datagrams(frame) => commands.send(Command::Frame(frame)).await,
             Incoming::Pong | Incoming::Nothing => {}
         }
@@ -164,8 +117,6 @@ async fn speak(
     spool: &Spool,
     signals: &Signals,
 ) -> anyhow::Result<Infallible> {
-    let mut ping = interval(PING_INTERVAL);
-    ping.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
             biased;
@@ -176,32 +127,25 @@ async fn speak(
                 }
             }
             () = signals.ping.notified() => sender.ping().await?,
-            _ = ping.tick() => sender.ping().await?,
             frames = spool.take() => sender.send_frames(frames).await?,
         }
     }
 }
 
-async fn settle_doubts(signals: &Signals, suspicion: &Notify) -> anyhow::Result<Infallible> {
-    let mut last_answer = Duration::ZERO;
-    let set_suspect = |is_suspect| {
-        signals.is_suspect.store(is_suspect, Relaxed);
-        suspicion.notify_one();
-    };
+async fn check_liveness(id: LinkId, signals: &Signals, events: &mpsc::Sender<Event>) -> anyhow::Result<Infallible> {
     loop {
-        if !signals.is_carrier.load(Relaxed) {
-            signals.doubted.notified().await;
+        let verdict = signals.liveness.lock().poll(Instant::now())?;
+        match verdict {
+            Some(Verdict::Ping) => signals.ping.notify_one(),
+            Some(Verdict::Suspect(is_suspect)) => send(events, Event::Suspected(id, is_suspect)).await?,
+            None => {
+                let due = signals.liveness.lock().deadline();
+                timeout_at(due.into(), signals.liveness_changed.notified()).await.ok();
+            }
         }
-        let (mut heard, asked) = (pin!(signals.heard.notified()), Instant::now());
-        signals.ping.notify_one();
-        let patience = (SUSPECT_AFTER + 2 * last_answer).min(CHECK_TIMEOUT);
-        if timeout(patience, &mut heard).await.is_err() {
-            set_suspect(true);
-            let answer = timeout(CHECK_TIMEOUT - patience, heard).await;
-            answer.ok().with_context(|| format!("no answer within {CHECK_TIMEOUT:?}"))?;
-            set_suspect(false);
-        }
-        last_answer = asked.elapsed();
-        tokio::time::sleep(CHECK_INTERVAL).await;
     }
+}
+
+async fn send(events: &mpsc::Sender<Event>, event: Event) -> anyhow::Result<()> {
+    events.send(event).await.map_err(|_| anyhow::anyhow!("the agent is shutting down"))
 }

@@ -50,6 +50,11 @@ impl Routers {
         Ok(())
     }
 
+    /// Returns these routers, and those of `others` that they lack.
+    pub fn with<'a>(&'a self, others: impl Iterator<Item = &'a Self>) -> Self {
+        Self(others.chain([self]).flat_map(|routers| routers.0.clone()).collect())
+    }
+
     /// Returns the offers that `--accept-routes` accepts.
     pub fn subnets(&self, options: &RouteOptions, ranges: Ranges) -> Vec<Offer> {
         let is_foreign = |range: IpNet| {

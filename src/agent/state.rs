@@ -15,7 +15,7 @@ use vpc_platform::{files, text_file};
 use vpc_protocol::control::Settings;
 use vpc_types::address::Ranges;
 
-use super::learned::Learned;
+use super::control::Learned;
 
 const KEY_FILE: &str = "private.key";
 const TRUST_FILE: &str = "trust.json";

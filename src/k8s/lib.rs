@@ -53,12 +53,16 @@ impl Cluster {
     }
 
     pub fn with_access(access: Access, metrics: &Metrics, readiness: &Readiness) -> anyhow::Result<Self> {
-        Ok(Self {
-            client: access.client(Duration::from_secs(u64::from(WATCH_SECONDS) + 15))?,
+        Ok(Self::with_client(access.client(Duration::from_secs(u64::from(WATCH_SECONDS) + 15))?, metrics, readiness))
+    }
+
+    pub fn with_client(client: Client, metrics: &Metrics, readiness: &Readiness) -> Self {
+        Self {
+            client,
             readiness: readiness.clone(),
             watches: WatchMetrics::new(metrics),
             controllers: ControllerMetrics::new(metrics),
-        })
+        }
     }
 }
 

@@ -13,6 +13,7 @@ mod discovery;
 pub mod fuzz;
 mod gauges;
 mod injector;
+mod leadership;
 mod liveness;
 mod network;
 mod options;
@@ -33,9 +34,9 @@ mod xds;
 use std::{pin::pin, sync::Arc};
 
 pub use options::Options;
-use tokio::sync::watch;
+use prometheus::IntGauge;
 pub use uninstall::remove_finalizers;
-use vpc_k8s::{Cluster, controller, events::Events, leader::Elector};
+use vpc_k8s::{Cluster, events::Events};
 use vpc_runtime::{
     admin::{self, Readiness},
     metrics::Metrics,
@@ -43,7 +44,12 @@ use vpc_runtime::{
 };
 
 use self::{
-    authority::HighestGeneration, caches::Caches, clock::ObservedClock, discovery::Discovery, injector::trust,
+    authority::HighestGeneration,
+    caches::Caches,
+    clock::ObservedClock,
+    discovery::Discovery,
+    injector::trust,
+    leadership::{ELECTION, Replica},
     tls_secrets::TlsSecrets,
 };
 
@@ -60,12 +66,11 @@ struct Context {
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    const ELECTION: &str = "the leader election";
     let mut stop = pin!(tasks::termination()?);
     let (metrics, readiness, mut tasks) = (Metrics::default(), Readiness::waiting_for(ELECTION), Tasks::default());
     admin::serve(&mut tasks, "--health-addr", options.health_addr, admin::health_routes(readiness.clone()))?;
     admin::serve(&mut tasks, "--metrics-addr", options.metrics_addr, admin::metrics_routes(metrics.clone()))?;
-    let leading = metrics.gauge("manager_leader", "1 while this replica runs the controllers.");
+    let leading = leader_gauge(&metrics);
 
     let cluster = Cluster::connect(&metrics, &readiness).await?;
     let Some(caches) = unless(&mut stop, Caches::start(&cluster, &options, &mut tasks)).await else { return Ok(()) };
@@ -88,91 +93,27 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         let Some(started) = unless(&mut stop, start).await else { return Ok(()) };
         discovery = Some(started);
     }
-    let highest_generation = HighestGeneration::follow(&caches.secrets);
-    let mut elector = Elector::new(cluster.within(&options.namespace), NAME, identity.clone());
+    let replica = Replica { options, cluster, caches, events, tls_secrets, discovery, identity, readiness, leading };
+    replica.lead_when_elected(tasks, stop).await
+}
 
-    let result = loop {
-        let report = |problem: Option<String>| match problem {
-            Some(problem) => readiness.wait(ELECTION, &problem),
-            None => readiness.done(ELECTION),
-        };
-        tokio::select! {
-            () = elector.acquire(report) => {}
-            error = tasks.failure() => break Err(error),
-            () = &mut stop => break Ok(()),
-        }
-        tracing::info!("leading: the controllers start");
-        leading.set(1);
-        let clock = ObservedClock::new(options.probe_interval());
-        let context = Context {
-            options: options.clone(),
-            caches: caches.clone(),
-            events: events.clone(),
-            clock,
-            tls_secrets: tls_secrets.clone(),
-            highest_generation: highest_generation.clone(),
-        };
-        let mut term = start_term(&cluster, Arc::new(context));
-        if let Some(discovery) = &discovery {
-            term.spawn("the discovery Service", discovery.clone().keep());
-        }
-        let exit = tokio::select! {
-            () = elector.hold() => None,
-            error = tasks.failure() => Some(Err(error)),
-            error = term.failure() => Some(Err(error)),
-            () = &mut stop => Some(Ok(())),
-        };
-        term.stop().await;
-        leading.set(0);
-        if let Some(exit) = exit {
-            elector.release().await;
-            break exit;
-        }
-        tracing::warn!("could not renew the leader Lease: the controllers have stopped until it is won again");
+/// Runs only the watches, the election and the controllers, which need no socket. It is what the simulator runs.
+pub async fn run_controllers(options: Options, cluster: Cluster, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+    let (mut tasks, identity) = (Tasks::default(), vpc_k8s::process_identity());
+    let replica = Replica {
+        caches: Caches::start(&cluster, &options, &mut tasks).await,
+        events: Events::new(&cluster, NAME, &identity),
+        tls_secrets: TlsSecrets::new(cluster.clone()),
+        discovery: None,
+        readiness: Readiness::waiting_for(ELECTION),
+        leading: leader_gauge(&Metrics::default()),
+        options,
+        cluster,
+        identity,
     };
-    tasks.stop().await;
-    presence::withdraw(&caches.managers, &identity).await;
-    result
+    replica.lead_when_elected(tasks, stop).await
 }
 
-fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
-    let mut term = Tasks::default();
-    let probed = cluster.within(&context.options.namespace);
-    term.spawn("the clock", context.clock.clone().follow(probed, NAME));
-    let (attempted, first_attempt) = watch::channel(false);
-    term.spawn("certificates", authority::keep(context.clone(), attempted));
-    term.spawn("the sweeper", sweeper::run(context.clone()));
-    let networks = controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone()));
-    term.spawn("networks", after(first_attempt.clone(), networks));
-    let tunnel_nodes = controller::run(cluster.clone(), tunnel_node::TunnelNodeReconciler::new(context.clone()));
-    term.spawn("TunnelNodes", after(first_attempt.clone(), tunnel_nodes));
-    let proxies = controller::run(cluster.clone(), proxy::ProxyReconciler::new(context.clone()));
-    term.spawn("Proxies", after(first_attempt, proxies));
-    term.spawn("other managers", sweeper::expire_managers(context.clone()));
-    term.spawn("services", controller::run(cluster.clone(), service::ServiceReconciler::new(context.clone())));
-    if let Some(bridge) = context.caches.bridge.clone() {
-        term.spawn("published Services", repair::published_services(bridge.clone()));
-        term.spawn("readiness gates", service::gates::keep(context.caches.clone(), bridge));
-    } else {
-        term.spawn("readiness gates", service::gates::unbridged::keep(cluster.clone()));
-    }
-    if let Some((cilium, tunnel_nodes)) = context.caches.cilium.clone().zip(context.caches.daemon_set.clone()) {
-        term.spawn("the nodes' condition", cilium.report_on(tunnel_nodes));
-    }
-    term.spawn("stray slices", repair::slices(context.clone()));
-    term.spawn("claims' labels", repair::claims(context.caches.claims.clone()));
-    term.spawn("IPv6-only members", renumbering::keep(context.caches.clone()));
-    term.spawn("policies", policy::keep(context.clone()));
-    term.spawn("relays", controller::run(cluster.clone(), liveness::RelayLeaseWatcher::new(context)));
-    term
-}
-
-/// Runs `work` after the first attempt to create the CA. Otherwise, a new installation would briefly report every
-/// credential as unavailable.
-async fn after(
-    mut attempted: watch::Receiver<bool>,
-    work: impl Future<Output = anyhow::Result<()>>,
-) -> anyhow::Result<()> {
-    attempted.wait_for(|attempted| *attempted).await?;
-    work.await
+fn leader_gauge(metrics: &Metrics) -> IntGauge {
+    metrics.gauge("manager_leader", "1 while this replica runs the controllers.")
 }

@@ -258,8 +258,8 @@ impl ServiceReconciler {
             return Ok(Next::AwaitChange);
         }
         let since_last = self.status_written.lock().get(&name).map(Instant::elapsed);
-        if let Some(wait) = since_last.and_then(|since_last| plan::status_gap(current, status).checked_sub(since_last))
-        {
+        let wait = since_last.map(|since_last| plan::status_gap(current, status).saturating_sub(since_last));
+        if let Some(wait) = wait.filter(|wait| !wait.is_zero()) {
             return Ok(Next::After(wait));
         }
         self.context.caches.services.replace_status(service.meta(), status).await?;

@@ -9,11 +9,11 @@ use vpc_auth::proof::MacKey;
 
 use super::{
     datagram::{BINDING_BYTES, Binding, Cookie, Type},
-    path_monitor::{Health, PathMonitor},
+    path_monitor::{Health, Pace, PathMonitor},
 };
 
 /// The send times of this many recent probes are kept, to measure round trip times.
-const REMEMBERED: usize = 16;
+const REMEMBERED: usize = 32;
 
 pub type Datagram = [u8; BINDING_BYTES];
 
@@ -26,6 +26,8 @@ pub struct Binder {
     /// A reply whose counter is at or below this one is late or replayed, and is ignored.
     answered: u64,
     sent_at: [Instant; REMEMBERED],
+    /// The send time of the latest probe that has been answered.
+    confirmed_at: Option<Instant>,
     path_monitor: PathMonitor,
     /// The number of times that the relay has seen our address change.
     moves: u32,
@@ -34,7 +36,18 @@ pub struct Binder {
 impl Binder {
     pub fn new(session: u32, key: MacKey, candidates: Vec<SocketAddr>, now: Instant) -> Self {
         let (sent_at, path_monitor) = ([now; REMEMBERED], PathMonitor::default());
-        Self { session, key, candidates, relay: None, counter: 0, answered: 0, sent_at, path_monitor, moves: 0 }
+        Self {
+            session,
+            key,
+            candidates,
+            relay: None,
+            counter: 0,
+            answered: 0,
+            sent_at,
+            confirmed_at: None,
+            path_monitor,
+            moves: 0,
+        }
     }
 
     /// Returns the relay's last working address, to which data is sent.
@@ -46,8 +59,13 @@ impl Binder {
         self.path_monitor.health()
     }
 
-    pub fn is_waiting(&self) -> bool {
-        self.path_monitor.is_waiting()
+    pub fn monitor(&self) -> &PathMonitor {
+        &self.path_monitor
+    }
+
+    /// Returns whether a probe that was sent after `time` has been answered.
+    pub fn has_worked_since(&self, time: Instant) -> bool {
+        self.confirmed_at.is_some_and(|confirmed| confirmed > time)
     }
 
     pub fn round_trip(&self) -> Option<Duration> {
@@ -66,10 +84,10 @@ impl Binder {
         session == self.session && self.candidates.contains(&from)
     }
 
-    /// Returns the probes that are due, with their destinations. A busy path is probed more often. Unless the path is
+    /// Returns the probes that are due, with their destinations. Unless the path is
     /// known to work, all of the relay's addresses are probed.
-    pub fn probes(&mut self, now: Instant, is_busy: bool) -> Vec<(SocketAddr, Datagram)> {
-        if !self.path_monitor.is_due(now, is_busy) {
+    pub fn probes(&mut self, now: Instant, pace: Pace) -> Vec<(SocketAddr, Datagram)> {
+        if !self.path_monitor.is_due(now, pace) {
             return Vec::new();
         }
         let working = self.relay.filter(|_| self.health() == Health::Works);
@@ -90,7 +108,8 @@ impl Binder {
             Type::Bound => {
                 // The reply to a probe that has been forgotten took at least as long as the oldest remembered one.
                 let counter = reply.counter.max(self.counter.saturating_sub(REMEMBERED as u64 - 1));
-                self.path_monitor.answered(now - self.sent_at[counter as usize % REMEMBERED]);
+                let sent_at = self.confirmed_at.insert(self.sent_at[counter as usize % REMEMBERED]);
+                self.path_monitor.answered(now - *sent_at);
                 // When several addresses are being tried, a later reply from a slower one must not replace this one.
                 self.answered = if self.relay == Some(from) { reply.counter } else { self.counter };
                 self.relay = Some(from);
@@ -116,10 +135,10 @@ mod tests {
         let (key, relay, start) = (MacKey::new(&[1; 32]), SocketAddr::from(([192, 0, 2, 1], 6081)), Instant::now());
         let mut binder = Binder::new(7, key.clone(), vec![relay], start);
         let probes =
-            Vec::from_iter((0..=16).map(|at| binder.bind(Cookie::default(), start + Duration::from_millis(at))));
+            Vec::from_iter((0..=32).map(|at| binder.bind(Cookie::default(), start + Duration::from_millis(at))));
         let reply = Binding { kind: Type::Bound, ..Binding::open(&probes[0], &key).unwrap() }.seal(&key);
-        binder.receive(relay, &reply, start + Duration::from_millis(16));
-        assert_eq!(binder.round_trip(), Some(Duration::from_millis(15)));
+        binder.receive(relay, &reply, start + Duration::from_millis(32));
+        assert_eq!(binder.round_trip(), Some(Duration::from_millis(31)));
     }
 
     #[test]
@@ -131,7 +150,7 @@ mod tests {
         let mut now = Instant::now();
         let mut binder = Binder::new(7, key.clone(), vec![slow, fast], now);
 
-        let probes = binder.probes(now, true);
+        let probes = binder.probes(now, Pace::Busy);
         let second = binder.receive(fast, &reply(Type::Challenge, &probes[1].1), now).unwrap();
         assert_eq!(Binding::open(&second, &key).unwrap().cookie, [5; 16]);
         assert_eq!(binder.receive(slow, &reply(Type::Challenge, &probes[0].1), now), None);
@@ -142,7 +161,7 @@ mod tests {
         let rounds = [(); 5].map(|()| {
             now += Duration::from_millis(100);
             binder.receive(fast, &reply(Type::Bound, &second), now);
-            binder.probes(now, true).len()
+            binder.probes(now, Pace::Busy).len()
         });
         assert_eq!(rounds, [1, 1, 1, 2, 2]);
         assert_eq!((binder.relay(), binder.health()), (Some(fast), Health::Fails));

@@ -73,6 +73,13 @@ pub enum ToRelay {
         #[serde(default)]
         web_socket: bool,
     },
+    /// Says how the member's datagrams reach it on a connection that is not the active one.
+    #[serde(rename_all = "camelCase")]
+    Carry {
+        web_socket: bool,
+    },
+    /// Starts the network updates on a connection that is not the active one.
+    Follow,
     /// Stops the network updates on this connection, and unfollows all peers.
     Standby,
     /// Asks for the member's UDP address as the relay sees it.
@@ -226,6 +233,10 @@ pub enum ToAgent {
     /// Lists the ready relays that serve the network.
     Relays {
         relays: Vec<RelayInfo>,
+    },
+    /// Lists the relays that no chain of links joins to this one. A standby connection gets it too.
+    Unreachable {
+        relays: Vec<String>,
     },
     /// The relay is shutting down, and waits for its members to leave.
     Drain,

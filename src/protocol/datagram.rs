@@ -40,7 +40,7 @@ pub enum Type {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Header {
     pub kind: Type,
-    /// The number of times that the datagram has passed from one relay to another.
+    /// This is 0 from an agent. Between relays it is 1, or the label of a transit link.
     pub hop: u8,
     /// The fragment's position and its datagram's ID, or all zeros for a whole datagram. Relays forward it unchanged.
     pub fragment: [u8; 3],

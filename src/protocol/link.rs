@@ -15,6 +15,28 @@ use vpc_types::{
 use super::control::Instance;
 
 pub const PATH: &str = "/v1/relays/connect";
+/// The hop in the header of a datagram for one of the receiving relay's own members. Higher values are labels.
+pub const LAST_HOP: u8 = 1;
+/// A chain of links passes through at most this many relays between its ends.
+pub const MAX_TRANSIT_RELAYS: usize = 8;
+
+/// Returns the path at which a relay serves a transit link to `relay`.
+pub fn transit_path(relay: &str) -> String {
+    format!("/v1/relays/{relay}/transit")
+}
+
+pub fn transit_target(path: &str) -> Option<&str> {
+    path.strip_prefix("/v1/relays/")?.strip_suffix("/transit")
+}
+
+/// A working link to a relay.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Reach {
+    pub relay: String,
+    /// The relays that the link passes through, nearest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub through: Vec<String>,
+}
 
 /// Identifies a network by a hash of its UID. The network's ID is not used, because a bad status could duplicate it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -39,7 +61,17 @@ pub struct MemberAttributes {
 #[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
 pub enum Announcement {
     /// The first message on a link. The receiving relay uses it to bind its UDP address, as an agent does.
-    Welcome { relay: String, session: u32, binding_key: String, udp_addresses: Vec<String> },
+    Welcome {
+        relay: String,
+        session: u32,
+        binding_key: String,
+        udp_addresses: Vec<String>,
+        /// On a transit link, the hop to put into the header of datagrams, so that the relay passes them on.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        label: Option<u8>,
+    },
+    /// Lists the relays to which the sender offers a transit link. It replaces the previous list.
+    Reaches { relays: Vec<Reach> },
     Member {
         #[serde(rename = "segment")]
         network_tag: NetworkTag,
@@ -60,6 +92,9 @@ pub enum Announcement {
         attributes: MemberAttributes,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         instance: Option<Instance>,
+        /// The ID of the credential that admitted the member, so that the receiver can tell when it has ended.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        credential: Option<String>,
     },
     /// Another process wants this member's key. A relay that has a connection to the member must ping it.
     Challenge {

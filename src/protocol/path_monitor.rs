@@ -2,16 +2,21 @@
 
 use std::time::{Duration, Instant};
 
+/// The relay in use is probed this often while there is traffic, and twice as often once a reply is overdue.
+const URGENT_INTERVAL: Duration = Duration::from_millis(50);
 const BUSY_INTERVAL: Duration = Duration::from_millis(100);
 /// This interval is well within the time for which a NAT keeps a mapping.
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
 /// A path fails after this long plus three round trips without a reply. A failover then finishes before TCP's second
 /// retransmission at 600 ms.
 const TIMEOUT: Duration = Duration::from_millis(300);
-/// A path fails only after this many unanswered probes, so that a process that was itself frozen does not blame it.
+/// A path has stalled after this long plus three round trips without a reply. A move to a standby then finishes before
+/// TCP's first retransmission at 200 ms.
+const STALL_TIMEOUT: Duration = Duration::from_millis(75);
+/// A path stalls or fails only after this many unanswered probes, so that a process that was itself frozen does not blame it.
 const PROBES_TO_FAIL: u32 = 3;
-/// After this many unanswered probes, a path is probed only every `BROKEN_INTERVAL`.
-const EAGER_PROBES: u32 = 20;
+/// After this long without a reply, a path is probed only every `BROKEN_INTERVAL`.
+const EAGER_FOR: Duration = Duration::from_secs(2);
 const BROKEN_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -20,6 +25,14 @@ pub enum Health {
     Unknown,
     Works,
     Fails,
+}
+
+/// How soon a failure of the path must be noticed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pace {
+    Idle,
+    Busy,
+    Urgent,
 }
 
 #[derive(Default)]
@@ -47,17 +60,32 @@ impl PathMonitor {
         self.shortest
     }
 
+    /// Returns whether a reply is later than the usual round trip explains.
+    pub fn is_overdue(&self, now: Instant) -> bool {
+        self.unanswered.is_some_and(|(since, _)| now - since >= URGENT_INTERVAL / 2 + 2 * self.usual)
+    }
+
+    /// Returns the send time of the first unanswered probe, if the path has stalled. That is too little evidence to give
+    /// the path up, but enough to prefer another that has answered since.
+    pub fn stalled_since(&self, now: Instant) -> Option<Instant> {
+        let (since, count) = self.unanswered?;
+        (count >= PROBES_TO_FAIL && now - since >= STALL_TIMEOUT + 3 * self.usual).then_some(since)
+    }
+
     /// Updates the path's health, and returns whether a probe is due. If so, the caller must send one.
-    pub fn is_due(&mut self, now: Instant, is_busy: bool) -> bool {
-        let interval = match self.unanswered {
-            Some((since, count)) => {
-                if count >= PROBES_TO_FAIL && now - since >= TIMEOUT + 3 * self.usual {
-                    self.health = Health::Fails;
-                }
-                if count < EAGER_PROBES { BUSY_INTERVAL } else { BROKEN_INTERVAL }
-            }
-            None if is_busy => BUSY_INTERVAL,
-            None => IDLE_INTERVAL,
+    pub fn is_due(&mut self, now: Instant, pace: Pace) -> bool {
+        if self
+            .unanswered
+            .is_some_and(|(since, count)| count >= PROBES_TO_FAIL && now - since >= TIMEOUT + 3 * self.usual)
+        {
+            self.health = Health::Fails;
+        }
+        let interval = match (self.unanswered, pace) {
+            (Some((since, _)), _) if self.health == Health::Fails && now - since >= EAGER_FOR => BROKEN_INTERVAL,
+            (_, Pace::Urgent) if self.health == Health::Works && self.is_overdue(now) => URGENT_INTERVAL / 2,
+            (_, Pace::Urgent) if self.health == Health::Works => URGENT_INTERVAL,
+            (None, Pace::Idle) => IDLE_INTERVAL,
+            _ => BUSY_INTERVAL,
         };
         let is_due = self.last_probe.is_none_or(|last| now - last >= interval);
         if is_due {
@@ -82,12 +110,12 @@ mod tests {
     use super::*;
 
     /// Returns after how many milliseconds a path is declared broken if it answers once and then falls silent.
-    fn time_to_fail(round_trip: u64, is_busy: bool, step: usize) -> u64 {
+    fn time_to_fail(round_trip: u64, pace: Pace, step: usize) -> u64 {
         let (start, mut path_monitor) = (Instant::now(), PathMonitor::default());
-        path_monitor.is_due(start, is_busy);
+        path_monitor.is_due(start, pace);
         path_monitor.answered(Duration::from_millis(round_trip));
         let fails = |millis: &u64| {
-            path_monitor.is_due(start + Duration::from_millis(*millis), is_busy);
+            path_monitor.is_due(start + Duration::from_millis(*millis), pace);
             path_monitor.health() == Health::Fails
         };
         (0..).step_by(step).find(fails).unwrap()
@@ -96,9 +124,9 @@ mod tests {
     #[test]
     fn a_busy_path_fails_sooner_than_an_idle_or_a_long_one_and_a_freeze_is_no_failure() {
         assert_eq!(
-            [time_to_fail(0, true, 25), time_to_fail(200, true, 25), time_to_fail(0, false, 25)],
+            [time_to_fail(0, Pace::Busy, 25), time_to_fail(200, Pace::Busy, 25), time_to_fail(0, Pace::Idle, 25)],
             [400, 1000, 2300]
         );
-        assert_eq!(time_to_fail(0, true, 60_000), 240_000);
+        assert_eq!(time_to_fail(0, Pace::Busy, 60_000), 240_000);
     }
 }

@@ -57,7 +57,7 @@ fn join(switch: &mut Switch, place: usize) -> u32 {
     let session = switch.open(NetworkTag::of(network), index(at), key.clone());
     (1..=2).fold([0; 16], |cookie, counter| {
         let mut datagram = Binding { kind: Type::Bind, session, counter, cookie }.seal(&key);
-        switch.settle(path(place), &mut datagram).unwrap();
+        switch.settle(path(place), &mut datagram, std::time::Instant::now()).unwrap();
         Binding::open(&datagram, &key).unwrap().cookie
     });
     session

@@ -1,6 +1,8 @@
 //! Links this relay to the other relays, and detects their failures.
 
-pub mod announcer;
 pub mod failure_detector;
-pub mod links;
-pub mod outages;
+pub mod inbound;
+mod link;
+mod links;
+mod outage;
+pub mod outbound;

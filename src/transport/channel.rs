@@ -2,7 +2,7 @@
 
 use anyhow::{Context, anyhow, bail};
 use futures::{
-    FutureExt, SinkExt, StreamExt,
+    FutureExt, Sink, SinkExt, Stream, StreamExt,
     future::BoxFuture,
     stream::{SplitSink, SplitStream},
 };
@@ -15,9 +15,14 @@ use tokio::{
 use tokio_rustls::client::TlsStream;
 use tokio_tungstenite::{
     WebSocketStream,
-    tungstenite::{Message, protocol::WebSocketConfig},
+    tungstenite::{Error, Message, protocol::WebSocketConfig},
 };
 use vpc_protocol::control::{MAX_MESSAGE_BYTES, SILENCE_LIMIT};
+
+/// A WebSocket after its handshake. It answers pings by itself.
+pub trait Socket: Stream<Item = Result<Message, Error>> + Sink<Message, Error = Error> + Send + Unpin {}
+
+impl<S: Stream<Item = Result<Message, Error>> + Sink<Message, Error = Error> + Send + Unpin> Socket for S {}
 
 pub fn config() -> WebSocketConfig {
     // The default buffers of 128 KiB each would dominate a relay's memory.
@@ -27,24 +32,24 @@ pub fn config() -> WebSocketConfig {
     config.max_message_size(Some(MAX_MESSAGE_BYTES)).max_frame_size(Some(MAX_MESSAGE_BYTES))
 }
 
-pub fn split<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>) -> (Sender<S>, Receiver<S>) {
-    let (sink, stream) = socket.split();
+pub fn split(socket: impl Socket + 'static) -> (Sender, Receiver) {
+    let (sink, stream) = (Box::new(socket) as Box<dyn Socket>).split();
     let revocation = std::future::pending().boxed();
     (Sender(sink), Receiver { stream, heard: Instant::now(), revocation, certificate: None })
 }
 
 /// Splits a client's socket as `split` does, and keeps the server's certificate in the receiver.
-pub fn split_client<S: AsyncRead + AsyncWrite + Unpin>(
+pub fn split_client<S: AsyncRead + AsyncWrite + Send + Unpin + 'static>(
     socket: WebSocketStream<TlsStream<S>>,
-) -> (Sender<TlsStream<S>>, Receiver<TlsStream<S>>) {
+) -> (Sender, Receiver) {
     let certificate = socket.get_ref().get_ref().1.peer_certificates().and_then(|chain| chain.first()).cloned();
     let (sender, receiver) = split(socket);
     (sender, Receiver { certificate, ..receiver })
 }
 
-pub struct Sender<S>(SplitSink<WebSocketStream<S>, Message>);
+pub struct Sender(SplitSink<Box<dyn Socket>, Message>);
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Sender<S> {
+impl Sender {
     pub async fn send(&mut self, message: &impl Serialize) -> anyhow::Result<()> {
         self.feed(message).await?;
         self.flush().await
@@ -79,8 +84,8 @@ async fn in_time(write: impl Future<Output = tokio_tungstenite::tungstenite::Res
         .map_err(|error| anyhow!("{error}"))
 }
 
-pub struct Receiver<S> {
-    stream: SplitStream<WebSocketStream<S>>,
+pub struct Receiver {
+    stream: SplitStream<Box<dyn Socket>>,
     heard: Instant,
     revocation: BoxFuture<'static, ()>,
     pub certificate: Option<CertificateDer<'static>>,
@@ -101,7 +106,7 @@ pub enum Incoming<T> {
 #[error("{0}")]
 pub struct Malformed(String);
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
+impl Receiver {
     /// Makes every receive fail once `revocation` has resolved.
     pub fn end_at(&mut self, revocation: BoxFuture<'static, ()>) {
         self.revocation = revocation;
@@ -119,7 +124,6 @@ impl<S: AsyncRead + AsyncWrite + Unpin> Receiver<S> {
     /// Returns the next frame. It is cancel safe. The silence timeout runs from the start of the connection, so it also
     /// ends one on which nothing ever arrived.
     pub async fn next<T: DeserializeOwned>(&mut self) -> anyhow::Result<Incoming<T>> {
-        use tokio_tungstenite::tungstenite::Error;
         let next = tokio::select! {
             biased;
             () = &mut self.revocation => {

@@ -8,7 +8,7 @@ use tokio::{
     net::{TcpSocket, TcpStream, lookup_host},
     time::{Instant, sleep, timeout_at},
 };
-use tokio_rustls::{TlsConnector, client::TlsStream};
+use tokio_rustls::TlsConnector;
 use tokio_tungstenite::tungstenite::{
     self,
     client::IntoClientRequest,
@@ -19,7 +19,7 @@ use vpc_platform::socket_options;
 use vpc_protocol::control::{KEY_HEADER, RELAY_HEADER};
 use vpc_types::key::PublicKey;
 
-use super::channel;
+use super::channel::{self, Receiver, Sender};
 
 /// The C library waits 5 s for each dead DNS server, and the first server may be an agent that is not running yet.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(16);
@@ -29,9 +29,6 @@ const STAGGER: Duration = Duration::from_millis(250);
 /// The TCP MSS for both directions. It fits any path, so a path MTU black hole cannot silently drop a certificate.
 const SEGMENT_BYTES: u32 = 536;
 pub const MAX_ADDRESSES: usize = 32;
-
-pub type Sender = channel::Sender<TlsStream<TcpStream>>;
-pub type Receiver = channel::Receiver<TlsStream<TcpStream>>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {

@@ -50,6 +50,11 @@ impl Spool {
     /// Waits for datagrams, and returns all queued frames. It is cancel safe.
     pub async fn take(&self) -> Vec<Vec<u8>> {
         self.arrived.notified().await;
+        self.drain()
+    }
+
+    /// Returns all queued frames, without waiting.
+    pub fn drain(&self) -> Vec<Vec<u8>> {
         std::mem::take(&mut *self.queue.lock()).frames
     }
 }

@@ -8,6 +8,7 @@ pub mod fuzz;
 pub mod key;
 pub mod labels;
 pub mod names;
+pub mod occupancy;
 pub mod probe;
 pub mod scope;
 pub mod transport;

@@ -122,8 +122,8 @@ groups:
         annotations:
           summary: Relay {{ or $labels.pod $labels.instance }} has no link to {{ $value }} of the other relays.
           description: >-
-            Its members cannot reach theirs. Every relay must reach every other's address, as `kubectl get relays`
-            lists it, over both TCP and UDP.
+            Its members depend on a third relay to reach theirs. Let every relay reach every other's address, as
+            `kubectl get relays` lists it, over both TCP and UDP.
 
       # A lasting failure is retried at least every 10 s. The threshold lets stray errors pass.
       - alert: VPCReconcileErrors

@@ -30,10 +30,10 @@ use super::{
     report::{Path, Peer, Pong, Relay, Route, Status},
 };
 use crate::{
+    control::{self, Connection, Control},
     dns::{Resolver, zone::Found},
-    member::{self, LocalMember},
-    packets::{Commands, EngineStatus, LinkId, PeerStatus, StatusQuery},
-    relay_connection::RelayConnection,
+    environment::Environment,
+    packets::{Commands, EngineStatus, PeerStatus, StatusQuery},
 };
 
 const MAX_CLIENTS: usize = 8;
@@ -65,7 +65,7 @@ struct Server {
 }
 
 /// Starts serving the socket. A failure to bind is only logged, since some file systems do not support sockets.
-pub fn serve(member: &LocalMember, tasks: &mut Tasks) -> anyhow::Result<Inquiries> {
+pub fn serve(member: &Environment, readiness: Readiness, tasks: &mut Tasks) -> anyhow::Result<Inquiries> {
     let (inquiries, asked) = mpsc::channel(MAX_CLIENTS);
     let server = Server {
         network: member.config.network.clone(),
@@ -73,7 +73,7 @@ pub fn serve(member: &LocalMember, tasks: &mut Tasks) -> anyhow::Result<Inquirie
         routes: member.config.routing.own.clone(),
         commands: member.packets.commands.clone(),
         resolver: member.resolver.clone(),
-        readiness: member.readiness.clone(),
+        readiness,
         member_state: member.member_state.clone(),
         overlap: member.overlap.subscribe(),
         closed_ports: member.closed_ports.clone(),
@@ -88,16 +88,16 @@ pub fn serve(member: &LocalMember, tasks: &mut Tasks) -> anyhow::Result<Inquirie
     Ok(asked)
 }
 
-pub fn describe(links: &[RelayConnection], in_use: Option<(LinkId, bool)>) -> Vec<Relay> {
-    let relay = |link: &RelayConnection| Relay {
-        name: link.join_result.relay.clone(),
-        address: link.join_result.tcp_address,
-        in_use: in_use.is_some_and(|(id, _)| id == link.id),
+pub fn describe(control: &Control) -> Vec<Relay> {
+    let relay = |link: &Connection| Relay {
+        name: link.relay().to_owned(),
+        address: link.joined.tcp_address,
+        in_use: control.in_use().is_some_and(|used| used.id == link.id),
         draining: link.is_draining,
         udp: (link.udp.health != Health::Unknown).then_some(link.udp.health == Health::Works),
         round_trip_millis: link.udp.round_trip.filter(|_| link.udp.health == Health::Works).map(millis),
     };
-    links.iter().map(relay).collect()
+    control.connections().iter().map(relay).collect()
 }
 
 impl Server {
@@ -146,7 +146,7 @@ impl Server {
         let relays = relays.await.context("the agent is shutting down")?;
         let (zone, member_state, mut problems) =
             (self.resolver.zone(), *self.member_state.borrow(), self.readiness.waits());
-        let (connected, ready) = (!self.readiness.is_waiting_for(member::TOPIC), problems.is_empty());
+        let (connected, ready) = (!self.readiness.is_waiting_for(control::TOPIC), problems.is_empty());
         problems.extend(self.overlap.borrow().clone());
         problems.extend(zone.route_problems.iter().cloned());
         problems.extend(self.closed_ports.borrow().iter().map(ClosedPort::explain));

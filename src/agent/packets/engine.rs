@@ -5,12 +5,12 @@ pub mod status;
 mod tests;
 
 use std::{
+    collections::BTreeSet,
     net::{IpAddr, SocketAddr},
     time::{Duration, Instant},
 };
 
 use boringtun::noise::{Packet, Tunn};
-use foldhash::{HashMap, HashSet};
 use ipnet::IpNet;
 use vpc_auth::proof::PrivateKey;
 use vpc_protocol::{
@@ -23,6 +23,7 @@ use vpc_protocol::{
 use vpc_types::{
     address::{Index, Ranges},
     key::PublicKey,
+    occupancy::Occupancy,
 };
 
 use super::{
@@ -33,6 +34,7 @@ use super::{
     lookups::{Lookup, Lookups},
     output::{Output, Request},
     peer::Peer,
+    peer_map::{self, PeerMap},
     reassembly::DatagramBuffer,
     refusal,
     route::Outgoing,
@@ -47,7 +49,7 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Engine {
     key: PrivateKey,
     address: Option<(Ranges, Index)>,
-    peers: HashMap<Index, Peer>,
+    peers: PeerMap<Peer>,
     lookups: Lookups,
     routers: Routers,
     firewall: Firewall,
@@ -71,17 +73,17 @@ pub struct Introduction {
 }
 
 impl Engine {
-    pub fn new(key: PrivateKey, local_policy: LocalPolicy) -> Self {
+    pub fn new(key: PrivateKey, local_policy: LocalPolicy, now: Instant) -> Self {
         Self {
             key,
             awaits_services: local_policy.published.is_some(),
             address: None,
-            peers: HashMap::default(),
+            peers: peer_map::new(),
             lookups: Lookups::default(),
             routers: Routers::default(),
             firewall: Firewall::new(local_policy),
-            next_expiry: Instant::now(),
-            next_absent_lookup: Instant::now(),
+            next_expiry: now,
+            next_absent_lookup: now,
             candidates: None,
             is_cut_off: false,
         }
@@ -90,6 +92,11 @@ impl Engine {
     /// Returns the number of peers, and how many of them are reached directly.
     pub fn peer_count(&self) -> (usize, usize) {
         (self.peers.len(), self.peers.values().filter(|peer| peer.route.send_path().direct.is_some()).count())
+    }
+
+    pub fn occupancy(&self) -> impl Iterator<Item = Occupancy> {
+        let peers = Occupancy::of("peers", self.peers.len(), MAX_PEERS);
+        [peers].into_iter().chain(self.lookups.occupancy()).chain(self.firewall.occupancy())
     }
 
     pub fn is_alone(&self) -> bool {
@@ -340,8 +347,9 @@ impl Engine {
         waiting.len()
     }
 
-    /// Resets the connections with every peer, including those that had only disconnected.
+    /// Removes every peer and resets its connections, including those of peers that had only disconnected.
     pub fn deny_all(&mut self, output: &mut Output) {
+        self.peers.clear();
         self.firewall.deny_all(|reset| output.packets.push(reset));
     }
 
@@ -359,7 +367,7 @@ impl Engine {
     /// Forgets idle peers, and looks up absent ones that still have connections. The relay reports a revocation only
     /// for a peer that we follow, so a peer with an open connection is never forgotten.
     fn review_peers(&mut self, now: Instant, output: &mut Output) {
-        let connected: HashSet<_> = self.firewall.connected_peers().collect();
+        let connected: BTreeSet<_> = self.firewall.connected_peers().collect();
         let is_idle = |peer: &Peer| now.duration_since(peer.last_used) >= IDLE_LIMIT;
         let idle = self.peers.extract_if(|index, peer| is_idle(peer) && !connected.contains(index));
         output.requests.extend(idle.map(|(index, _)| Request::Forget(index)));

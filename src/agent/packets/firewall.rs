@@ -15,16 +15,17 @@ use std::{
     time::Instant,
 };
 
-use foldhash::HashMap;
 use ipnet::IpNet;
 use vpc_protocol::{
     access::{Access, Rule, TCP, UDP, protocol_name},
+    control::MAX_PEERS,
     ip,
 };
 use vpc_runtime::logging::Throttle;
 use vpc_types::{
     address::{Index, Ranges, is_default},
     key::PublicKey,
+    occupancy::Occupancy,
     scope::{EXIT_RESOLVERS, is_private, is_public},
 };
 
@@ -32,6 +33,7 @@ use super::{
     DropReason,
     flows::{Direction, Flows, InFlight, Stop},
     inner::{self, Inner, Tuple},
+    peer_map::{self, PeerMap},
     refusal,
 };
 
@@ -68,7 +70,7 @@ pub struct LocalPolicy {
 pub struct Firewall {
     pub local_policy: LocalPolicy,
     /// An entry outlasts the peer's session for as long as it has flows.
-    peer_states: HashMap<Index, PeerState>,
+    peer_states: PeerMap<PeerState>,
     /// This is the amount that this thread has added to `all_flows`.
     flows: usize,
     log: Throttle,
@@ -130,7 +132,7 @@ impl LocalPolicy {
 
 impl Firewall {
     pub fn new(local_policy: LocalPolicy) -> Self {
-        Self { local_policy, peer_states: HashMap::default(), flows: 0, log: Throttle::default() }
+        Self { local_policy, peer_states: peer_map::new(), flows: 0, log: Throttle::default() }
     }
 
     /// Sets a peer's key and access. `to_host` gets a reset for each connection that this ends.
@@ -262,6 +264,14 @@ impl Firewall {
         self.peer_states.retain(|index, peer_state| peer_state.flows.len() > 0 || is_peer(*index));
         let left = self.peer_states.values().map(|peer_state| peer_state.flows.len()).sum();
         self.local_policy.all_flows.fetch_sub(std::mem::replace(&mut self.flows, left) - left, Relaxed);
+    }
+
+    pub fn occupancy(&self) -> [Occupancy; 2] {
+        let assured = self.peer_states.len() * ASSURED_FLOWS_PER_PEER;
+        [
+            Occupancy::of("flows", self.flows, MAX_FLOWS + assured),
+            Occupancy::of("peers' rules", self.peer_states.len(), MAX_PEERS + self.flows),
+        ]
     }
 
     /// Returns the peers that have an open TCP connection, which a revocation would have to reset.

@@ -130,7 +130,7 @@ fn from_a_stranger(input: &[u8]) -> bool {
     static KEYS: LazyLock<(PrivateKey, PublicKey)> =
         LazyLock::new(|| (PrivateKey([2; 32].into()), PrivateKey([3; 32].into()).public()));
     let (mut engine, mut output, now) =
-        (Engine::new(KEYS.0.clone(), local_policy()), Output::new(false), Instant::now());
+        (Engine::new(KEYS.0.clone(), local_policy(), Instant::now()), Output::new(false), Instant::now());
     engine.set_address(ranges(), index(2));
     engine.set_candidates(Vec::new(), now);
     engine.add_peer(index(3), Introduction { key: KEYS.1, name: String::new(), access: None }, now, &mut output);

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use vpc_types::address::Index;
+use vpc_types::{address::Index, occupancy::Occupancy};
 
 use super::{
     DropReason,
@@ -66,6 +66,10 @@ impl Lookups {
         let given_up: usize = expired.map(|(_, lookup)| lookup.packets.len()).sum();
         self.held -= given_up;
         given_up
+    }
+
+    pub fn occupancy(&self) -> [Occupancy; 2] {
+        [Occupancy::of("lookups", self.open.len(), MAX_LOOKUPS), Occupancy::of("held packets", self.held, MAX_HELD)]
     }
 
     pub fn held(&self) -> usize {

@@ -1,6 +1,6 @@
 //! Buffers the datagrams, packets and requests that the engine produces, until the packet loop drains them.
 
-use std::net::SocketAddr;
+use std::{collections::BTreeMap, net::SocketAddr};
 
 use boringtun::noise::TunnResult;
 use vpc_platform::packets::{coalesce::WriteBatch, udp::SendBatch};
@@ -22,13 +22,21 @@ pub enum Request {
     Answers(Index),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum NextHop {
+    Peer(SocketAddr),
+    /// The relay at which we have this session ID.
+    Relay(u32),
+}
+
 pub struct Output {
-    /// Each datagram goes to a peer's direct address, or to the relay if the address is `None`.
-    pub datagrams: SendBatch<Option<SocketAddr>>,
+    pub datagrams: SendBatch<NextHop>,
     pub packets: WriteBatch,
     pub requests: Vec<Request>,
     /// This is the session ID at the relay in use.
     pub session: u32,
+    /// The session ID to use instead for each peer that only another of our relays reaches.
+    pub detours: BTreeMap<Index, u32>,
     pub own: Index,
     last_cut: u16,
 }
@@ -36,7 +44,15 @@ pub struct Output {
 impl Output {
     pub fn new(tun_offload: bool) -> Self {
         let (datagrams, packets) = (SendBatch::default(), WriteBatch::new(tun_offload));
-        Self { datagrams, packets, requests: Vec::new(), session: 0, own: Index::NONE, last_cut: 0 }
+        Self {
+            datagrams,
+            packets,
+            requests: Vec::new(),
+            session: 0,
+            detours: BTreeMap::new(),
+            own: Index::NONE,
+            last_cut: 0,
+        }
     }
 
     /// Queues the WireGuard message that `write` puts right after our header. Returns its type, if one was written.
@@ -47,33 +63,36 @@ impl Output {
         room: usize,
         write: impl FnOnce(&mut [u8]) -> TunnResult<'_>,
     ) -> Option<u8> {
-        let header = match send_path.direct {
-            Some(_) => Header { source: self.own, ..Header::new(Type::Direct, to, 0) },
-            None => Header::new(Type::Data, to, self.session),
+        let next_hop = send_path
+            .direct
+            .map_or_else(|| NextHop::Relay(*self.detours.get(&to).unwrap_or(&self.session)), NextHop::Peer);
+        let header = match next_hop {
+            NextHop::Peer(_) => Header { source: self.own, ..Header::new(Type::Direct, to, 0) },
+            NextHop::Relay(session) => Header::new(Type::Data, to, session),
         };
         let (front, body) = self.datagrams.reserve(HEADER_BYTES + room).split_at_mut(HEADER_BYTES);
         let TunnResult::WriteToNetwork(message) = write(body) else { return None };
         let (length, kind) = (message.len(), message[0]);
         if HEADER_BYTES + length <= send_path.limit {
             header.write(front);
-            self.datagrams.commit(HEADER_BYTES + length, send_path.direct);
+            self.datagrams.commit(HEADER_BYTES + length, next_hop);
         } else {
             let mut whole = [0; size_of::<DatagramBuffer>()];
             whole[..length].copy_from_slice(message);
-            self.send_in_pieces(header, &whole[..length], send_path);
+            self.send_in_pieces(header, &whole[..length], next_hop, send_path.limit);
         }
         Some(kind)
     }
 
-    fn send_in_pieces(&mut self, header: Header, message: &[u8], send_path: SendPath) {
+    fn send_in_pieces(&mut self, header: Header, message: &[u8], next_hop: NextHop, limit: usize) {
         self.last_cut = self.last_cut.wrapping_add(1);
-        let pieces = message.chunks(send_path.limit - HEADER_BYTES);
+        let pieces = message.chunks(limit - HEADER_BYTES);
         let last = pieces.len() - 1;
         for (number, piece) in pieces.enumerate() {
             let datagram = self.datagrams.reserve(HEADER_BYTES + piece.len());
             Header { fragment: reassembly::label(number, last, self.last_cut), ..header }.write(datagram);
             datagram[HEADER_BYTES..].copy_from_slice(piece);
-            self.datagrams.commit(HEADER_BYTES + piece.len(), send_path.direct);
+            self.datagrams.commit(HEADER_BYTES + piece.len(), next_hop);
         }
     }
 }

@@ -94,7 +94,13 @@ impl Peer {
                     (None, message.len())
                 }
                 TunnResult::Done => (None, 0),
-                TunnResult::Err(WireGuardError::NoCurrentSession | WireGuardError::WrongIndex) => {
+                // A peer whose clock has gone back cannot start a session, since WireGuard takes its handshake for a replay.
+                // It can still answer ours.
+                TunnResult::Err(
+                    WireGuardError::NoCurrentSession
+                    | WireGuardError::WrongIndex
+                    | WireGuardError::WrongTai64nTimestamp,
+                ) => {
                     return Err(DropReason::NoSession);
                 }
                 TunnResult::Err(WireGuardError::DuplicateCounter | WireGuardError::InvalidCounter) => {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use vpc_protocol::{
-    path_monitor::{Health, PathMonitor},
+    path_monitor::{Health, Pace, PathMonitor},
     peers::{MAX_CANDIDATES, Message, SIZES},
 };
 
@@ -122,7 +122,7 @@ impl Route {
             return self.leave_direct(now);
         }
         if let Some(address) = self.send_path.direct {
-            if self.path_monitor.is_due(now, idle < BUSY) {
+            if self.path_monitor.is_due(now, if idle < BUSY { Pace::Busy } else { Pace::Idle }) {
                 out.push((Some(address), self.ping(now)));
             }
             if self.path_monitor.health() == Health::Fails {

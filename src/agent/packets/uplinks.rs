@@ -1,4 +1,4 @@
-//! The packet loop's side of the connections to relays.
+//! The packet path's side of the connections to relays. It does no I/O.
 
 use std::{
     net::SocketAddr,
@@ -6,11 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use vpc_platform::packets::udp::{Path, Socket};
-use vpc_protocol::{binder::Binder, datagram::Header, path_monitor::Health};
+use vpc_protocol::{
+    binder::{Binder, Datagram},
+    datagram::Header,
+    path_monitor::{Health, Pace},
+};
 use vpc_transport::spool::Spool;
 
 use super::DropReason;
+
+/// A relay must have delivered no data for this long to count as stalled.
+const SILENT_FOR: Duration = Duration::from_millis(75);
 
 /// Identifies one connection to a relay. It is unique for the life of the process.
 pub type LinkId = u64;
@@ -19,6 +25,8 @@ pub type LinkId = u64;
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Udp {
     pub health: Health,
+    /// The relay has stopped answering for a moment, during which another has answered.
+    pub is_stalled: bool,
     pub round_trip: Option<Duration>,
     /// This changes whenever our address does.
     pub moves: u32,
@@ -29,96 +37,132 @@ pub struct Udp {
 pub struct Relaying {
     /// Datagrams must carry this ID, which is that of our session at the relay in use.
     pub session: Option<u32>,
-    remote: Option<SocketAddr>,
-    spool: Option<Arc<Spool>>,
+    carriers: Vec<(u32, Carrier)>,
     /// Any connected relay may deliver datagrams, so that none is lost while the others learn of a switch.
     senders: Vec<(SocketAddr, u32)>,
 }
 
+/// How datagrams get to one relay.
+#[derive(Clone)]
+pub enum Carrier {
+    Udp(SocketAddr),
+    WebSocket(Arc<Spool>),
+}
+
 impl Relaying {
     pub fn uses_websocket(&self) -> bool {
-        self.spool.is_some()
+        matches!(self.session.and_then(|session| self.carrier(session)), Some(Carrier::WebSocket(_)))
     }
 
     pub fn is_relay(&self, from: SocketAddr, session: u32) -> bool {
         self.senders.contains(&(from, session))
     }
 
-    /// Sends a run of datagrams to the relay in use. Returns how many were lost, and why.
-    pub fn send(&self, socket: &Socket, run: &[u8], size: usize) -> (usize, DropReason) {
-        match (&self.spool, self.remote) {
-            (Some(spool), _) => {
-                (run.chunks(size).filter(|datagram| !spool.push(datagram)).count(), DropReason::QueueFull)
-            }
-            (_, Some(remote)) => (socket.send(Path { remote, local: None }, run, size), DropReason::SendFailed),
-            (_, None) => (run.len().div_ceil(size), DropReason::NoRelay),
-        }
+    pub fn carrier(&self, session: u32) -> Option<&Carrier> {
+        self.carriers.iter().find(|(known, _)| *known == session).map(|(_, carrier)| carrier)
     }
 }
 
 #[derive(Default)]
 pub struct Uplinks {
-    binders: Vec<(LinkId, Binder)>,
-    /// This names the relay in use. If it has a spool, datagrams go over its WebSocket.
-    in_use: Option<(LinkId, Option<Arc<Spool>>)>,
+    uplinks: Vec<Uplink>,
+    in_use: Option<LinkId>,
+}
+
+struct Uplink {
+    id: LinkId,
+    binder: Binder,
+    /// If this is set, datagrams go over the relay's WebSocket.
+    spool: Option<Arc<Spool>>,
+    is_stalled: bool,
 }
 
 impl Uplinks {
     pub fn add(&mut self, id: LinkId, binder: Binder) {
-        self.binders.push((id, binder));
+        self.uplinks.push(Uplink { id, binder, spool: None, is_stalled: false });
     }
 
     pub fn remove(&mut self, id: LinkId) {
-        self.binders.retain(|(other, _)| *other != id);
-        self.in_use.take_if(|(other, _)| *other == id);
+        self.uplinks.retain(|uplink| uplink.id != id);
+        self.in_use.take_if(|used| *used == id);
     }
 
-    pub fn switch_to(&mut self, id: LinkId, spool: Option<Arc<Spool>>) {
-        self.in_use = Some((id, spool));
+    pub fn switch_to(&mut self, id: LinkId) {
+        self.in_use = Some(id);
     }
 
-    pub fn relaying(&self) -> Relaying {
-        let senders =
-            self.binders.iter().flat_map(|(_, binder)| binder.candidates().iter().map(|from| (*from, binder.session)));
-        Relaying {
-            session: self.binder_in_use().map(|binder| binder.session),
-            remote: self.binder_in_use().and_then(Binder::relay),
-            spool: self.in_use.as_ref().and_then(|(_, spool)| spool.clone()),
-            senders: senders.collect(),
+    pub fn carry(&mut self, id: LinkId, spool: Option<Arc<Spool>>) {
+        if let Some(uplink) = self.uplinks.iter_mut().find(|uplink| uplink.id == id) {
+            uplink.spool = spool;
         }
     }
 
-    /// Returns whether the UDP address of the relay in use has changed since `relaying` was made.
-    pub fn has_moved_from(&self, relaying: &Relaying) -> bool {
-        self.binder_in_use().and_then(Binder::relay) != relaying.remote
+    pub fn relaying(&self) -> Relaying {
+        let carrier = |Uplink { binder, spool, .. }: &Uplink| {
+            Some((binder.session, spool.clone().map(Carrier::WebSocket).or(binder.relay().map(Carrier::Udp))?))
+        };
+        let binders = self.uplinks.iter().map(|uplink| &uplink.binder);
+        Relaying {
+            session: self.used().map(|uplink| uplink.binder.session),
+            carriers: self.uplinks.iter().filter_map(carrier).collect(),
+            senders: binders
+                .flat_map(|binder| binder.candidates().iter().map(|from| (*from, binder.session)))
+                .collect(),
+        }
     }
 
-    pub fn sender_of(&mut self, from: SocketAddr, header: Header) -> Result<&mut Binder, DropReason> {
-        let mut binders = self.binders.iter_mut().map(|(_, binder)| binder);
-        binders.find(|binder| binder.expects(from, header.session)).ok_or(DropReason::NotFromRelay)
+    /// Handles a relay's reply to a probe, and queues the answer if it needs one. Returns whether the relay's UDP address
+    /// has changed.
+    pub fn take_reply(
+        &mut self,
+        from: SocketAddr,
+        header: Header,
+        datagram: &[u8],
+        now: Instant,
+        probes: &mut Vec<(SocketAddr, Datagram)>,
+    ) -> Result<bool, DropReason> {
+        let sender = self.uplinks.iter_mut().find(|uplink| uplink.binder.expects(from, header.session));
+        let Uplink { binder, is_stalled, .. } = sender.ok_or(DropReason::NotFromRelay)?;
+        let before = binder.relay();
+        probes.extend(binder.receive(from, datagram, now).map(|answer| (from, answer)));
+        *is_stalled &= binder.monitor().stalled_since(now).is_some();
+        Ok(binder.relay() != before)
     }
 
-    pub fn probe(&mut self, socket: &Socket, now: Instant, is_busy: bool) {
-        for (id, binder) in &mut self.binders {
-            let is_busy = is_busy && self.in_use.as_ref().is_some_and(|(used, _)| used == id);
-            for (remote, probe) in binder.probes(now, is_busy) {
-                socket.send(Path { remote, local: None }, &probe, probe.len());
-            }
+    /// Queues the probes that are due. While the relay in use is late, the others are probed as urgently, so that one has
+    /// proved itself by the time that it is needed.
+    pub fn probe(&mut self, now: Instant, is_busy: bool, probes: &mut Vec<(SocketAddr, Datagram)>) {
+        let is_late = self
+            .used()
+            .is_some_and(|used| used.binder.health() == Health::Works && used.binder.monitor().is_overdue(now));
+        for Uplink { id, binder, .. } in &mut self.uplinks {
+            let pace = if is_busy && (is_late || self.in_use == Some(*id)) { Pace::Urgent } else { Pace::Idle };
+            probes.extend(binder.probes(now, pace));
+        }
+    }
+
+    /// Marks the relay in use as stalled if it has been silent while another has answered. If none answers, the fault is
+    /// more likely our own. `last_data` is when it last delivered data: a relay that is merely overloaded still does.
+    pub fn detect_stall(&mut self, now: Instant, last_data: Option<Instant>) {
+        let since = self.used().and_then(|used| used.binder.monitor().stalled_since(now));
+        let Some(since) = since.filter(|_| last_data.is_none_or(|last| now - last >= SILENT_FOR)) else { return };
+        let has_standby = self.uplinks.iter().any(|uplink| uplink.binder.has_worked_since(since));
+        for uplink in self.uplinks.iter_mut().filter(|uplink| self.in_use == Some(uplink.id)) {
+            uplink.is_stalled |= has_standby;
         }
     }
 
     pub fn is_waiting(&self) -> bool {
-        self.binders.iter().any(|(_, binder)| binder.is_waiting())
+        self.uplinks.iter().any(|uplink| uplink.binder.monitor().is_waiting())
     }
 
     pub fn report(&self) -> impl Iterator<Item = (LinkId, Udp)> {
-        let udp =
-            |binder: &Binder| Udp { health: binder.health(), round_trip: binder.round_trip(), moves: binder.moves() };
-        self.binders.iter().map(move |(id, binder)| (*id, udp(binder)))
+        self.uplinks.iter().map(|&Uplink { id, ref binder, is_stalled, .. }| {
+            (id, Udp { health: binder.health(), is_stalled, round_trip: binder.round_trip(), moves: binder.moves() })
+        })
     }
 
-    fn binder_in_use(&self) -> Option<&Binder> {
-        let (used, _) = self.in_use.as_ref()?;
-        self.binders.iter().find(|(id, _)| id == used).map(|(_, binder)| binder)
+    fn used(&self) -> Option<&Uplink> {
+        self.uplinks.iter().find(|uplink| self.in_use == Some(uplink.id))
     }
 }

@@ -16,7 +16,7 @@ pub fn condition(relay: &Relay, ready_relay: impl Fn(&str) -> Option<Relay>) -> 
         };
         let addresses = [other.internal_addresses, other.addresses].concat().join(" or ");
         let message = format!(
-            "it cannot reach relay {} ({}){others}, so their members cannot reach each other: allow TCP and UDP to {addresses}",
+            "it cannot reach relay {} ({}){others}, so their members depend on another relay to reach each other: allow TCP and UDP to {addresses}",
             entry.name, entry.cause
         );
         (RELAY_UNREACHABLE, message)

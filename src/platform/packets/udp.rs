@@ -182,7 +182,6 @@ impl ReceiveBatch {
 }
 
 /// A buffer of consecutive datagrams, so that GSO can send those for one destination `T` without copying them.
-#[derive(Default)]
 pub struct SendBatch<T> {
     /// The buffer never shrinks, so it is not allocated or zeroed again.
     bytes: Vec<u8>,
@@ -194,6 +193,12 @@ struct Run<T> {
     to: T,
     bytes: usize,
     size: usize,
+}
+
+impl<T> Default for SendBatch<T> {
+    fn default() -> Self {
+        Self { bytes: Vec::new(), used: 0, runs: Vec::new() }
+    }
 }
 
 impl<T: PartialEq> SendBatch<T> {

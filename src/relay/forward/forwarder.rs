@@ -1,22 +1,23 @@
 //! The relay's packet loops. Each has its own thread and sockets, and needs neither the API nor the manager.
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, sync::Arc, time::Instant};
 
 use anyhow::Context;
 use prometheus::{IntCounter, IntCounterVec};
 use vpc_platform::{
     linux::udp::port_reader::PortReader,
-    packets::udp::{Path, ReceiveBatch, Socket},
+    packets::udp::{Path, ReceiveBatch},
 };
 use vpc_protocol::frame;
 use vpc_runtime::metrics::Metrics;
 
 use super::switch::{DropReason, Next, SharedSwitch, Source};
+use crate::underlay::Underlay;
 
 pub struct Forwarder {
-    /// This socket forwards the datagrams that arrive over a WebSocket.
-    socket: Arc<Socket>,
-    switch: Arc<SharedSwitch>,
+    /// This sends all datagrams but those of the forwarding threads, which have sockets of their own.
+    pub(crate) underlay: Arc<dyn Underlay>,
+    pub(crate) switch: Arc<SharedSwitch>,
     received: Traffic,
     to_members: Traffic,
     to_relays: Traffic,
@@ -28,7 +29,7 @@ pub struct Forwarder {
 type Verdicts = Vec<(Range<usize>, Result<Next, DropReason>)>;
 
 impl Forwarder {
-    pub fn new(socket: Arc<Socket>, switch: Arc<SharedSwitch>, metrics: &Metrics) -> Self {
+    pub fn new(underlay: Arc<dyn Underlay>, metrics: &Metrics) -> Self {
         let received = Traffic {
             packets: metrics.counter("relay_received_packets_total", "Datagrams received."),
             bytes: metrics.counter("relay_received_bytes_total", "Bytes of datagrams received."),
@@ -46,33 +47,38 @@ impl Forwarder {
         });
         let drops = metrics.counters("relay_dropped_packets_total", "Datagrams dropped, by reason.", &["reason"]);
         let send_failed = drops.with_label_values(&["send_failed"]);
-        Self { socket, switch, received, to_members, to_relays, to_websockets, drops, send_failed }
+        Self { underlay, switch: Arc::default(), received, to_members, to_relays, to_websockets, drops, send_failed }
     }
 
-    pub fn run(&self, mut port_reader: PortReader) -> anyhow::Result<()> {
+    pub(crate) fn run(&self, mut port_reader: PortReader) -> anyhow::Result<()> {
         let (socket, mut batch, mut verdicts) = (port_reader.socket(), ReceiveBatch::default(), Verdicts::new());
         loop {
             port_reader.receive(&mut batch, true).context("cannot receive UDP")?;
             for (from, run, size) in batch.runs() {
-                self.forward(&socket, Source::Udp(from), run, size, &mut verdicts);
+                self.forward(&*socket, Source::Udp(from), run, size, &mut verdicts);
             }
         }
     }
 
+    /// Forwards one datagram that has arrived over UDP.
+    pub fn take_datagram(&self, from: Path, datagram: &mut [u8]) {
+        self.forward(&*self.underlay, Source::Udp(from), datagram, datagram.len(), &mut Verdicts::new());
+    }
+
     /// Forwards the datagrams in a WebSocket frame. It runs on the task of the connection that received the frame.
-    pub fn take_frame(&self, session: u32, frame: &mut [u8]) {
+    pub(crate) fn take_frame(&self, session: u32, frame: &mut [u8]) {
         let mut verdicts = Verdicts::new();
         for datagram in frame::datagrams_in(frame) {
-            self.forward(&self.socket, Source::WebSocket(session), datagram, datagram.len(), &mut verdicts);
+            self.forward(&*self.underlay, Source::WebSocket(session), datagram, datagram.len(), &mut verdicts);
         }
     }
 
-    fn forward(&self, socket: &Socket, from: Source, run: &mut [u8], size: usize, verdicts: &mut Verdicts) {
+    fn forward(&self, socket: &dyn Underlay, from: Source, run: &mut [u8], size: usize, verdicts: &mut Verdicts) {
         self.received.count(run.len(), size);
         self.switch.read().route(from, run, size, verdicts);
         for (range, verdict) in verdicts.drain(..) {
             let verdict = if let Ok(Next::Settle(from)) = verdict {
-                self.switch.lock().settle(from, &mut run[range.clone()])
+                self.switch.lock().settle(from, &mut run[range.clone()], Instant::now())
             } else {
                 verdict
             };
@@ -88,7 +94,7 @@ impl Forwarder {
         }
     }
 
-    fn send(&self, socket: &Socket, path: Path, run: &[u8], size: usize, sent: &Traffic) {
+    fn send(&self, socket: &dyn Underlay, path: Path, run: &[u8], size: usize, sent: &Traffic) {
         let lost = socket.send(path, run, size);
         sent.count(run.len().saturating_sub(lost * size), size);
         self.send_failed.inc_by(lost as u64);

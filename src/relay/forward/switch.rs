@@ -1,5 +1,6 @@
 //! Decides where each datagram goes. It does no I/O.
 
+mod bound_address;
 mod drop_reason;
 
 #[cfg(test)]
@@ -12,13 +13,14 @@ use vpc_auth::{proof::MacKey, random_bytes};
 use vpc_platform::packets::udp::Path;
 use vpc_protocol::{
     binder::Binder,
-    datagram::{Binding, Cookie, ECHO_BYTES, HEADER_BYTES, Header, Type},
-    link::NetworkTag,
+    datagram::{ECHO_BYTES, HEADER_BYTES, Header, Type},
+    link::{LAST_HOP, NetworkTag},
     path_monitor::Health,
 };
 use vpc_transport::spool::Spool;
 use vpc_types::address::Index;
 
+use self::bound_address::BoundAddress;
 pub use self::drop_reason::DropReason;
 
 /// Identifies a link that this relay has opened to another relay.
@@ -62,13 +64,37 @@ pub struct Switch {
     sessions: HashMap<u32, Session>,
     members: HashMap<(NetworkTag, Index), u32>,
     /// The relays that may send to our members, by session ID.
-    relays: HashMap<u32, BoundAddress>,
+    relays: HashMap<u32, LinkedRelay>,
     /// The relays that we may send to.
-    links: HashMap<LinkId, Binder>,
+    links: HashMap<LinkId, Link>,
+    /// The link on which a datagram with each label goes on.
+    labels: HashMap<u8, LinkId>,
     /// The members that are connected to other relays, with the link and the session ID of each connection.
     elsewhere: HashMap<(NetworkTag, Index), Vec<(LinkId, u32)>>,
     last_link: LinkId,
     cookie_key: MacKey,
+}
+
+struct LinkedRelay {
+    bound_address: BoundAddress,
+    /// For a transit link, our own link that it continues on.
+    onward: Option<LinkId>,
+}
+
+struct Link {
+    binder: Binder,
+    /// `LAST_HOP`, or the label under which the relay at the other end passes our datagrams on.
+    hop: u8,
+}
+
+impl Link {
+    fn works(&self) -> bool {
+        self.binder.health() == Health::Works
+    }
+
+    fn send(&self, header: Header) -> Option<(Header, Next)> {
+        Some((Header { hop: self.hop, ..header }, Next::Relay(Path { remote: self.binder.relay()?, local: None })))
+    }
 }
 
 struct Session {
@@ -89,28 +115,6 @@ impl Session {
     }
 }
 
-/// The UDP address that a member or a relay has proved to be its own.
-struct BoundAddress {
-    key: MacKey,
-    last_counter: u64,
-    path: Option<Path>,
-}
-
-impl BoundAddress {
-    fn new(key: MacKey) -> Self {
-        Self { key, last_counter: 0, path: None }
-    }
-
-    fn open(&self, bind: &[u8]) -> Result<Binding, DropReason> {
-        let request = Binding::open(bind, &self.key).ok_or(DropReason::BadBinding)?;
-        (request.counter > self.last_counter).then_some(request).ok_or(DropReason::ReplayedBinding)
-    }
-
-    fn covers(&self, from: Path) -> bool {
-        self.path.is_some_and(|bound| bound.remote == from.remote)
-    }
-}
-
 impl Default for Switch {
     fn default() -> Self {
         Self {
@@ -118,6 +122,7 @@ impl Default for Switch {
             members: HashMap::new(),
             relays: HashMap::new(),
             links: HashMap::new(),
+            labels: HashMap::new(),
             elsewhere: HashMap::new(),
             last_link: 0,
             cookie_key: MacKey::new(&random_bytes()),
@@ -154,28 +159,46 @@ impl Switch {
         self.sessions.get(&session).map_or(0, |session| session.bound_address.last_counter)
     }
 
-    pub fn open_for_relay(&mut self, key: MacKey) -> u32 {
+    /// Opens a session for a relay that sends to our members or, with `onward`, to those behind that link.
+    pub fn open_for_relay(&mut self, key: MacKey, onward: Option<LinkId>) -> u32 {
         let session = self.unused_session();
-        self.relays.insert(session, BoundAddress::new(key));
+        self.relays.insert(session, LinkedRelay { bound_address: BoundAddress::new(key), onward });
         session
+    }
+
+    /// Returns the label under which other relays' datagrams go on over this link, unless all labels are taken. A label
+    /// stays with its link, and a link only ever continues on an older one, so datagrams cannot circle.
+    pub fn label_for(&mut self, link: LinkId) -> Option<u8> {
+        self.links.get(&link)?;
+        let labels = || LAST_HOP + 1..=u8::MAX;
+        let known = labels().find(|label| self.labels.get(label) == Some(&link));
+        let label = known.or_else(|| labels().find(|label| !self.labels.contains_key(label)))?;
+        self.labels.insert(label, link);
+        Some(label)
     }
 
     pub fn close_for_relay(&mut self, session: u32) {
         self.relays.remove(&session);
     }
 
-    pub fn add_link(&mut self, binder: Binder) -> LinkId {
+    pub fn add_link(&mut self, binder: Binder, hop: u8) -> LinkId {
         self.last_link += 1;
-        self.links.insert(self.last_link, binder);
+        self.links.insert(self.last_link, Link { binder, hop });
         self.last_link
     }
 
     pub fn link(&mut self, id: LinkId) -> Option<&mut Binder> {
-        self.links.get_mut(&id)
+        self.links.get_mut(&id).map(|link| &mut link.binder)
     }
 
     pub fn remove_link(&mut self, id: LinkId) {
         self.links.remove(&id);
+        self.labels.retain(|_, link| *link != id);
+    }
+
+    /// Returns the number of entries that exist for members, here or at other relays.
+    pub fn member_entries(&self) -> usize {
+        self.sessions.len().max(self.members.len()) + self.elsewhere.len()
     }
 
     /// Sends a member's datagrams to the first of `targets` whose link works. An empty list removes the redirection.
@@ -218,15 +241,14 @@ impl Switch {
                 }
                 // The Bind is authenticated here, so that strangers cannot make us take the write lock.
                 (Some(Header { kind: Type::Bind, session, .. }), Source::Udp(from)) => {
-                    let bound_address =
-                        self.sessions.get(&session).map(|member| &member.bound_address).or(self.relays.get(&session));
-                    bound_address
+                    let of_relay = || self.relays.get(&session).map(|relay| &relay.bound_address);
+                    (self.sessions.get(&session).map(|member| &member.bound_address).or_else(of_relay))
                         .ok_or(DropReason::UnknownSession)
                         .and_then(|bound_address| bound_address.open(datagram))
                         .map(|_| Next::Settle(from))
                 }
                 (Some(Header { kind: Type::Challenge | Type::Bound, session, .. }), Source::Udp(from)) => {
-                    let is_expected = self.links.values().any(|binder| binder.expects(from.remote, session));
+                    let is_expected = self.links.values().any(|link| link.binder.expects(from.remote, session));
                     is_expected.then_some(Next::Settle(from)).ok_or(DropReason::UnknownSession)
                 }
                 (Some(Header { kind: Type::Echo, .. }), Source::Udp(from)) if datagram.len() == ECHO_BYTES => {
@@ -245,25 +267,29 @@ impl Switch {
     }
 
     /// Handles a Bind, Challenge or Bound, and overwrites the datagram with the reply if it needs one.
-    pub fn settle(&mut self, from: Path, datagram: &mut [u8]) -> Result<Next, DropReason> {
+    pub fn settle(&mut self, from: Path, datagram: &mut [u8], now: Instant) -> Result<Next, DropReason> {
         match Header::parse(datagram).ok_or(DropReason::Malformed)? {
             Header { kind: Type::Bind, session, .. } => self.bind(from, session, datagram),
-            Header { session, .. } => self.take_reply(from, session, datagram),
+            Header { session, .. } => self.take_reply(from, session, datagram, now),
         }
     }
 
     fn forward(&self, from: Source, header: Header) -> Result<(Header, Next), DropReason> {
-        let named = self.sessions.get(&header.session).ok_or(DropReason::UnknownSession)?;
+        let named = || self.sessions.get(&header.session).ok_or(DropReason::UnknownSession);
+        let is_relay = |from| self.relays.values().any(|relay| relay.bound_address.covers(from));
         match (header.hop, from) {
-            (0, Source::Udp(from)) if named.bound_address.covers(from) => self.forward_from(named, header),
-            (0, Source::WebSocket(session)) if session == header.session => self.forward_from(named, header),
-            // A datagram from another relay names its receiver's session here, so it cannot go on to a third relay.
-            (1, Source::Udp(from)) if self.relays.values().any(|relay| relay.covers(from)) => Ok((
-                header,
-                (named.index == header.destination).then(|| named.next()).ok_or(DropReason::UnknownDestination)??,
-            )),
-            (0 | 1, _) => Err(DropReason::UnboundSender),
-            _ => Err(DropReason::Malformed),
+            (0, Source::Udp(from)) if named()?.bound_address.covers(from) => self.forward_from(named()?, header),
+            (0, Source::WebSocket(session)) if session == header.session => self.forward_from(named()?, header),
+            // A datagram from another relay names its receiver's session here.
+            (LAST_HOP, Source::Udp(from)) if is_relay(from) => {
+                let receiver = Some(named()?).filter(|named| named.index == header.destination);
+                Ok((header, receiver.ok_or(DropReason::UnknownDestination)?.next()?))
+            }
+            (label @ 2.., Source::Udp(from)) if is_relay(from) => {
+                let link = self.labels.get(&label).and_then(|link| self.links.get(link));
+                link.and_then(|link| link.send(header)).ok_or(DropReason::NoLink)
+            }
+            _ => named().and(Err(DropReason::UnboundSender)),
         }
     }
 
@@ -273,10 +299,10 @@ impl Switch {
         if let Some(targets) = self.elsewhere.get(&receiver) {
             // An idle member is slow to notice that its relay has died, so we fall back to its standby connection.
             let mut links = targets.iter().filter_map(|&(link, session)| Some((self.links.get(&link)?, session)));
-            let working = links.clone().find(|(link, _)| link.health() == Health::Works);
+            let working = links.clone().find(|(link, _)| link.works());
             let chosen = working.or_else(|| links.next().filter(|_| local.is_none()));
-            if let Some((remote, session)) = chosen.and_then(|(link, session)| Some((link.relay()?, session))) {
-                return Ok((Header { hop: 1, session, ..header }, Next::Relay(Path { remote, local: None })));
+            if let Some(sent) = chosen.and_then(|(link, session)| link.send(Header { session, ..header })) {
+                return Ok(sent);
             }
             local.ok_or(DropReason::NoLink)?;
         }
@@ -284,36 +310,26 @@ impl Switch {
         Ok((Header { session, ..header }, self.sessions[&session].next()?))
     }
 
-    /// Overwrites a Bind with its reply. A new address is bound only after it has returned a cookie that was sent to
-    /// it.
     fn bind(&mut self, from: Path, session: u32, datagram: &mut [u8]) -> Result<Next, DropReason> {
-        let (bound_address, next) = match self.sessions.get_mut(&session) {
-            Some(member) => (&mut member.bound_address, Next::Member(from)),
-            None => (self.relays.get_mut(&session).ok_or(DropReason::UnknownSession)?, Next::Relay(from)),
-        };
-        let request = bound_address.open(datagram)?;
-        bound_address.last_counter = request.counter;
-        let cookie = cookie(&self.cookie_key, session, from);
-        let reply = if bound_address.path == Some(from) || request.cookie == cookie {
-            bound_address.path = Some(from);
-            Binding { kind: Type::Bound, cookie: Cookie::default(), ..request }
-        } else {
-            Binding { kind: Type::Challenge, cookie, ..request }
-        };
-        datagram.copy_from_slice(&reply.seal(&bound_address.key));
-        Ok(next)
+        if let Some(member) = self.sessions.get_mut(&session) {
+            return member.bound_address.answer(from, datagram, &self.cookie_key).map(|()| Next::Member(from));
+        }
+        let relay = self.relays.get_mut(&session).ok_or(DropReason::UnknownSession)?;
+        // A transit link's probes are answered only while the rest of the chain works, so they test all of it.
+        if relay.onward.is_some_and(|onward| !self.links.get(&onward).is_some_and(Link::works)) {
+            return Ok(Next::Nobody);
+        }
+        relay.bound_address.answer(from, datagram, &self.cookie_key).map(|()| Next::Relay(from))
     }
 
     /// Handles another relay's reply to our own Bind.
-    fn take_reply(&mut self, from: Path, session: u32, datagram: &mut [u8]) -> Result<Next, DropReason> {
-        let binder = self.links.values_mut().find(|binder| binder.expects(from.remote, session));
-        Ok(binder.ok_or(DropReason::UnknownSession)?.receive(from.remote, datagram, Instant::now()).map_or(
-            Next::Nobody,
-            |bind| {
-                datagram.copy_from_slice(&bind);
-                Next::Relay(from)
-            },
-        ))
+    fn take_reply(&mut self, from: Path, session: u32, datagram: &mut [u8], now: Instant) -> Result<Next, DropReason> {
+        let link = self.links.values_mut().find(|link| link.binder.expects(from.remote, session));
+        let answer = link.ok_or(DropReason::UnknownSession)?.binder.receive(from.remote, datagram, now);
+        Ok(answer.map_or(Next::Nobody, |bind| {
+            datagram.copy_from_slice(&bind);
+            Next::Relay(from)
+        }))
     }
 
     fn unused_session(&self) -> u32 {
@@ -324,8 +340,4 @@ impl Switch {
             }
         }
     }
-}
-
-fn cookie(key: &MacKey, session: u32, path: Path) -> Cookie {
-    key.tag(format!("{session} {}", path.remote).as_bytes())
 }

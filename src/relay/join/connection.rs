@@ -1,35 +1,22 @@
 //! Serves one agent's control connection, from the WebSocket upgrade until it closes.
 
-use std::{
-    convert::Infallible,
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::bail;
 use chrono::Utc;
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
-use tokio::{
-    net::TcpStream,
-    time::{Instant, timeout, timeout_at},
-};
-use tokio_rustls::server::TlsStream;
+use tokio::time::{Instant, timeout, timeout_at};
 use vpc_auth::{
     proof::{PrivateKey, Transcript},
     token::Token,
 };
-use vpc_protocol::control::{Join, PING_INTERVAL, Reason, Refusal, ToAgent, ToRelay, Welcome};
+use vpc_protocol::control::{Join, Reason, Refusal, ToAgent, ToRelay, Welcome};
 use vpc_transport::{
-    channel::{self, Incoming, Malformed},
+    channel::{Malformed, Receiver, Sender},
     pending::{Evicted, Pending, Stage},
 };
-use vpc_types::{
-    closed_port::{ClosedPort, MAX_CLOSED_PORTS},
-    credential::{SERVICE_ACCOUNT, TUNNEL_NODE},
-    names::is_dns_name,
-};
+use vpc_types::credential::{SERVICE_ACCOUNT, TUNNEL_NODE};
 
 use super::{
     admission::{self, Admission, Bearer, Issuer, Pod},
@@ -37,20 +24,14 @@ use super::{
 };
 use crate::{
     Shared, drain,
-    members::{mailbox::Topic, member::MemberConnection, view::View},
+    members::{mailbox::Topic, member::MemberConnection, session::Session, view::View},
 };
 
 const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
-/// Together, these two timeouts remove a dead member from its services within 8 s. An idle member probes every 2 s.
-const PING_OVERDUE: Duration = PING_INTERVAL.saturating_add(Duration::from_millis(250));
-const PROBE_OVERDUE: Duration = Duration::from_millis(2500);
 /// A key's holder has this long to answer when another process joins with its key. A holder that was merely slow gets
 /// the key back when it rejoins, and from then on has `DUPLICATE_TIMEOUT`.
 const RESTART_TIMEOUT: Duration = Duration::from_millis(300);
 const DUPLICATE_TIMEOUT: Duration = Duration::from_secs(8);
-
-pub type Sender = channel::Sender<TlsStream<TcpStream>>;
-pub type Receiver = channel::Receiver<TlsStream<TcpStream>>;
 
 pub async fn serve(
     shared: Arc<Shared>,
@@ -162,7 +143,7 @@ async fn join(
     drain::check_name(shared)?;
     let index = shared.addresses.index_for(&admission, max_agents).await?;
     drain::check_name(shared)?;
-    let member = shared.roster.lock().join(admission, index, keys.binding, Utc::now().timestamp())?;
+    let member = shared.roster.lock().join(admission, index, keys.binding, (now(), Utc::now().timestamp()))?;
     // Even a standby gets the trust bundle, because it may be the only connection that hears of a revoked certificate.
     member.mailbox.post(Topic::Trust);
     if *shared.draining.borrow() {
@@ -208,85 +189,28 @@ async fn listen(
     renewed: &Mutex<Option<Token>>,
     receiver: &mut Receiver,
 ) -> anyhow::Result<Infallible> {
+    let mut session = Session::new(member, &shared.roster, &shared.switch, now());
     loop {
         // Buffered messages need no I/O, so without this a flood of them would never yield to other tasks.
         tokio::task::consume_budget().await;
-        let message = match next_from(shared, member, receiver).await? {
-            Incoming::Message(message) => message,
-            Incoming::Datagrams(mut frame) => {
-                shared.forwarder.take_frame(member.session, &mut frame);
-                continue;
-            }
-            Incoming::Pong => {
-                shared.roster.lock().take_answer(member);
-                continue;
-            }
-            Incoming::Nothing => continue,
+        let effects = match timeout_at(session.deadline().into(), receiver.next()).await {
+            Ok(incoming) => session.on_frame(incoming?, now())?,
+            Err(_) => session.on_timeout(now()),
         };
-        match message {
-            ToRelay::Use { generation, web_socket } => shared.roster.lock().choose(member, generation, web_socket),
-            ToRelay::Standby => shared.roster.lock().stand_by(member),
-            ToRelay::Observe => {
-                let address = shared.switch.read().address_of(member.session);
-                address.inspect(|address| member.mailbox.post(Topic::Observed(*address)));
-            }
-            ToRelay::Up(families) => {
-                let is_news = shared.roster.lock().mark_up(member, families);
-                if is_news {
-                    shared.keeper.refresh(&member.tunnel);
-                }
-            }
-            ToRelay::State { state, generation, mut diagnosis } => {
-                diagnosis.closed_ports.retain(ClosedPort::is_valid);
-                diagnosis.closed_ports.truncate(MAX_CLOSED_PORTS);
-                *member.diagnosis.lock() = diagnosis;
-                let latest = (state, Some(generation));
-                if std::mem::replace(&mut *member.state.lock(), latest) != latest {
-                    shared.roster.lock().take_state(member, state);
-                    shared.keeper.refresh(&member.tunnel);
-                }
-            }
-            ToRelay::Probed(result) => {
-                if member.probes.lock().answer(result) {
-                    shared.keeper.refresh(&member.tunnel);
-                }
-            }
-            ToRelay::Renew { token, pod_labels } => {
-                (*renewed.lock(), *member.pod_labels.lock()) = (Some(token), Some(pod_labels));
-                member.review(shared.roster.lock().config(&member.admission.network)?)?;
-            }
-            ToRelay::Lookup { index } => member.mailbox.post(Topic::Peer(index)),
-            ToRelay::Forget { index } => shared.roster.lock().unfollow(member, index),
-            ToRelay::Resolve { id, name } => {
-                let is_valid = is_dns_name(&name) || name.parse::<IpAddr>().is_ok();
-                member.mailbox.post(Topic::Resolve { id, name: if is_valid { name } else { String::new() } });
-            }
-            ToRelay::Join(_) | ToRelay::Unknown => {}
+        if let Some(mut frame) = effects.datagrams {
+            shared.forwarder.take_frame(member.session, &mut frame);
+        }
+        if let Some(token) = effects.renewed_token {
+            *renewed.lock() = Some(token);
+        }
+        if effects.refreshes_tunnel {
+            shared.keeper.refresh(&member.tunnel);
         }
     }
 }
 
-/// Returns the next frame, and marks the member as silent while both its ping and its UDP probe are overdue. That takes
-/// two timeouts in a row, so a relay that was itself frozen does not blame its members.
-async fn next_from(
-    shared: &Shared,
-    member: &MemberConnection,
-    receiver: &mut Receiver,
-) -> anyhow::Result<Incoming<ToRelay>> {
-    let set_silent = |is_silent| {
-        if member.set_silent(is_silent) {
-            shared.keeper.refresh(&member.tunnel);
-        }
-    };
-    let (mut patience, mut last_probe) = (PING_OVERDUE, None);
-    loop {
-        if let Ok(incoming) = timeout(patience, receiver.next()).await {
-            return incoming.inspect(|_| set_silent(false));
-        }
-        let before = last_probe.replace(shared.switch.read().last_probe_of(member.session));
-        set_silent(before == last_probe);
-        patience = PROBE_OVERDUE;
-    }
+fn now() -> std::time::Instant {
+    Instant::now().into_std()
 }
 
 async fn speak(shared: &Shared, member: &MemberConnection, sender: &mut Sender) -> anyhow::Result<Infallible> {

@@ -26,36 +26,33 @@ use tokio_tungstenite::{
 };
 use vpc_protocol::{control, link};
 use vpc_transport::{
-    channel,
+    channel::{self, Receiver, Sender},
     pending::{Evicted, Pending, Stage},
 };
 use vpc_types::names::is_dns_label;
 
-use super::{
-    connection::{self, Receiver, Sender},
-    identity,
-};
+use super::{connection, identity};
 use crate::{
     Shared,
-    mesh::announcer,
+    mesh::inbound,
     peer_proxy::{self, Peering, Splice, Upstream, status},
 };
 
 /// A new connection has this long to present its credential.
-const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// This limit on a request's head leaves room for the longest token.
 const MAX_HEAD_BYTES: usize = 16 * 1024;
 
 /// The use of a connection after the response 101 Switching Protocols.
 enum Upgrade {
     Agent { network: String, remote: SocketAddr },
-    Relay,
+    Relay { transit_to: Option<String> },
     Proxied(Upstream),
 }
 
 enum Opened {
     Agent { network: String, remote: SocketAddr, socket: (Sender, Receiver) },
-    Relay(Sender, Receiver),
+    Relay { transit_to: Option<String>, socket: (Sender, Receiver) },
     Proxied(Box<Splice>),
     Answered,
 }
@@ -86,7 +83,9 @@ pub async fn serve(
         Ok(Opened::Agent { network, remote, socket }) => {
             connection::serve(shared, network, socket, remote, deadline, &pending).await;
         }
-        Ok(Opened::Relay(sender, receiver)) => Box::pin(announcer::serve(&shared, sender, receiver)).await,
+        Ok(Opened::Relay { transit_to, socket }) => {
+            Box::pin(inbound::serve(&shared, transit_to.as_deref(), socket)).await
+        }
         Ok(Opened::Proxied(splice)) => Box::pin(splice.run()).await,
         Ok(Opened::Answered) => {}
         Err(error) if error.is::<Evicted>() => shared.joins.with_label_values(&["Overloaded"]).inc(),
@@ -132,9 +131,9 @@ async fn open(
 
     let (mut stream, early) = (parts.io.into_inner(), parts.read_buf.to_vec());
     let upgrade = context.upgrade.lock().take();
-    let agent = match upgrade {
-        Some(Upgrade::Agent { network, remote }) => Some((network, remote)),
-        Some(Upgrade::Relay) => None,
+    let (agent, transit_to) = match upgrade {
+        Some(Upgrade::Agent { network, remote }) => (Some((network, remote)), None),
+        Some(Upgrade::Relay { transit_to }) => (None, transit_to),
         Some(Upgrade::Proxied(upstream)) => return Ok(Opened::Proxied(Box::new(upstream.join(stream, early)))),
         None => {
             timeout_at(deadline, stream.shutdown()).await.ok();
@@ -146,7 +145,7 @@ async fn open(
     socket.1.end_at(if agent.is_some() { identity::once_agents_are_told(revocation) } else { revocation });
     Ok(match agent {
         Some((network, remote)) => Opened::Agent { network, remote, socket },
-        None => Opened::Relay(socket.0, socket.1),
+        None => Opened::Relay { transit_to, socket },
     })
 }
 
@@ -184,11 +183,13 @@ impl RequestContext {
         if let Some(network) = control::network_in(path).filter(|name| is_dns_label(name)) {
             return self.accept(&request, Upgrade::Agent { network: network.to_owned(), remote });
         }
+        let transit_to = link::transit_target(path).map(str::to_owned);
+        let is_link = path == link::PATH || transit_to.is_some();
         match path {
-            link::PATH | peer_proxy::LOCAL_DOCUMENT_PATH if !is_relay => {
+            _ if (is_link || path == peer_proxy::LOCAL_DOCUMENT_PATH) && !is_relay => {
                 status(StatusCode::FORBIDDEN, "only relays may ask this")
             }
-            link::PATH => self.accept(&request, Upgrade::Relay),
+            _ if is_link => self.accept(&request, Upgrade::Relay { transit_to }),
             peer_proxy::LOCAL_DOCUMENT_PATH | peer_proxy::MERGED_PATH if request.method() != Method::GET => {
                 ([(ALLOW, "GET")], status(StatusCode::METHOD_NOT_ALLOWED, "use GET")).into_response()
             }

@@ -113,7 +113,7 @@ impl Access {
             loop {
                 this.backlog.noted.notified().await;
                 tokio::time::sleep(TICK).await;
-                this.announce(&roster.lock());
+                this.announce(&roster.lock(), Instant::now());
             }
         });
         access
@@ -162,10 +162,10 @@ impl Access {
         })
     }
 
-    fn announce(&self, roster: &Roster) {
+    fn announce(&self, roster: &Roster, now: Instant) {
         let mut networks = self.backlog.networks.lock();
         for (network, _) in
-            networks.extract_if(|_, (first, last)| last.elapsed() >= QUIET || first.elapsed() >= LONGEST_DELAY)
+            networks.extract_if(|_, (first, last)| now - *last >= QUIET || now - *first >= LONGEST_DELAY)
         {
             roster.members_of(&network).for_each(|member| member.mailbox.post(Topic::Access));
         }

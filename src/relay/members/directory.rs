@@ -9,7 +9,7 @@ use std::{
 
 use k8s_openapi::jiff::Timestamp;
 use vpc_protocol::{control::Instance, link::NetworkTag};
-use vpc_types::{address::Index, key::PublicKey, names::POD_SUBDOMAIN};
+use vpc_types::{address::Index, key::PublicKey, names::POD_SUBDOMAIN, occupancy::Occupancy};
 
 use super::access::MemberInfo;
 use crate::forward::switch::LinkId;
@@ -36,6 +36,10 @@ pub struct Location {
     pub generation: u64,
     pub member_info: Arc<MemberInfo>,
     pub instance: Option<Instance>,
+    /// The ID of the credential that admitted the member, unless its relay is too old to say.
+    pub credential: Option<String>,
+    /// This relay knows that the credential has ended, though the member's own relay does not.
+    pub is_void: bool,
 }
 
 /// Holds the names of a member that has lost its relay, and is likely to reconnect.
@@ -152,6 +156,24 @@ impl Directory {
         self.revoked.contains_key(&(member_id, link))
     }
 
+    pub fn all(&self) -> impl Iterator<Item = (MemberId, &Location)> {
+        self.locations.iter().flat_map(|(member_id, locations)| locations.iter().map(|location| (*member_id, location)))
+    }
+
+    /// Returns the members that are connected to the relay behind `link`, or to this one.
+    pub fn behind(&self, link: Option<LinkId>) -> impl Iterator<Item = MemberId> {
+        self.all().filter(move |(_, location)| location.link == link).map(|(member_id, _)| member_id)
+    }
+
+    pub fn occupancy(&self, connections: usize) -> [Occupancy; 4] {
+        [
+            Occupancy::of("located members", self.locations.len(), connections),
+            Occupancy::of("reserved names", self.reservations.len(), connections),
+            Occupancy::of("claimed names", self.claimants.len(), 2 * connections),
+            Occupancy::of("revoked sessions", self.revoked.len(), connections),
+        ]
+    }
+
     pub fn local(&self, member_id: MemberId) -> Option<&Location> {
         self.at(member_id).find(|location| location.link.is_none())
     }
@@ -177,8 +199,9 @@ impl Directory {
     }
 
     fn counting(&self, member_id: MemberId) -> impl Iterator<Item = &Location> {
-        self.at(member_id)
-            .filter(move |location| !location.addresses.is_empty() && !self.is_revoked(member_id, location.link))
+        self.at(member_id).filter(move |location| {
+            !location.addresses.is_empty() && !location.is_void && !self.is_revoked(member_id, location.link)
+        })
     }
 
     pub fn at(&self, member_id: MemberId) -> impl Iterator<Item = &Location> {
@@ -204,6 +227,8 @@ pub mod tests {
             generation: 0,
             member_info: MemberInfo::new(Default::default()),
             instance: None,
+            credential: None,
+            is_void: false,
         })
     }
 

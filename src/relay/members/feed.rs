@@ -135,9 +135,12 @@ fn follow_networks(networks: &Cache<VPCNetwork>, options: &Options, roster: Arc<
 
 fn follow_tunnel_nodes(tunnel_nodes: &Cache<TunnelNode>, roster: Arc<Mutex<Roster>>) -> Subscription {
     tunnel_nodes.subscribe(move |change| {
-        let mut roster = roster.lock();
-        if roster.tunnel_nodes.set(change.name(), change.new.as_deref()) && change.old.is_some() {
-            roster.review_nodes(Utc::now().timestamp());
+        let (mut roster, now) = (roster.lock(), Utc::now().timestamp());
+        let had_members = roster.tunnel_nodes.named(change.name()).is_some();
+        match roster.tunnel_nodes.set(change.name(), change.new.as_deref()) {
+            true if had_members => roster.review_nodes(now),
+            true => roster.review_void_members(now),
+            false => {}
         }
     })
 }

@@ -12,7 +12,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use vpc_protocol::control::{MAX_PEERS, Reason, Refusal};
-use vpc_types::address::Index;
+use vpc_types::{address::Index, occupancy::Occupancy};
 
 /// With more changes than this waiting, a snapshot replaces them.
 const MAX_CHANGES: usize = 1024;
@@ -24,6 +24,7 @@ pub enum Topic {
     Network,
     Trust,
     Relays,
+    Unreachable,
     Drain,
     Observed(SocketAddr),
     NameTaken,
@@ -82,10 +83,17 @@ impl Mailbox {
         self.is_subscribed.store(false, Ordering::Relaxed);
     }
 
+    fn is_subscribed(&self) -> bool {
+        self.is_subscribed.load(Ordering::Relaxed)
+    }
+
+    pub fn occupancy(&self) -> Occupancy {
+        let mail = self.mail.lock();
+        Occupancy::of("mailbox", mail.topics.len() + mail.changes.len(), MAX_TOPICS + MAX_CHANGES)
+    }
+
     pub fn post(&self, topic: Topic) {
-        if matches!(topic, Topic::Network | Topic::Relays | Topic::Access)
-            && !self.is_subscribed.load(Ordering::Relaxed)
-        {
+        if matches!(topic, Topic::Network | Topic::Relays | Topic::Access) && !self.is_subscribed() {
             return;
         }
         let mut mail = self.mail.lock();
@@ -98,7 +106,7 @@ impl Mailbox {
     }
 
     pub fn post_change(&self, change: Change) {
-        if !self.is_subscribed.load(Ordering::Relaxed) {
+        if !self.is_subscribed() {
             return;
         }
         let mut mail = self.mail.lock();

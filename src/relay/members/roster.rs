@@ -1,13 +1,15 @@
 //! Tracks the networks that this relay serves, and the members connected to each. It does no I/O.
 
+mod credentials;
 mod duplicates;
+mod relays;
 #[cfg(test)]
 mod tests;
 
 use std::{
     collections::{BTreeSet, HashMap, hash_map::Entry},
     net::IpAddr,
-    sync::{Arc, Weak},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -23,10 +25,12 @@ use vpc_types::{
     key::PublicKey,
     labels::{self, Labels},
     names::MEMBER_SUBDOMAIN,
+    occupancy::Occupancy,
 };
 
 use super::{
     access::{Backlog, MemberInfo},
+    announcer::News,
     directory::{Directory, Location, MemberId},
     mailbox::{Change, Topic},
     member::MemberConnection,
@@ -38,7 +42,6 @@ use crate::{
         admission::{self, Admission, NetworkConfig},
         tunnel_nodes::TunnelNodes,
     },
-    mesh::announcer::Announcer,
 };
 
 /// At most this many labels added to a Tunnel after admission count, so that an announcement fits in one message.
@@ -59,7 +62,10 @@ pub struct Roster {
     contenders: HashMap<MemberId, Vec<duplicates::Contender>>,
     routers: BTreeSet<MemberId>,
     pub backlog: Arc<Backlog>,
-    announcers: Vec<Weak<Announcer>>,
+    relays: relays::Relays,
+    credentials: credentials::Credentials,
+    /// The time of the last call to `expire`, which is precise enough to date revocations.
+    last_expiry: Instant,
     switch: Arc<SharedSwitch>,
     pub tunnel_nodes: TunnelNodes,
 }
@@ -76,7 +82,7 @@ struct MemberEntry {
 }
 
 impl Roster {
-    pub fn new(relay: &str, switch: Arc<SharedSwitch>) -> Self {
+    pub fn new(relay: &str, switch: Arc<SharedSwitch>, now: Instant) -> Self {
         Self {
             relay: relay.to_owned(),
             routers: BTreeSet::new(),
@@ -87,7 +93,9 @@ impl Roster {
             followers: HashMap::new(),
             revocations: HashMap::new(),
             contenders: HashMap::new(),
-            announcers: Vec::new(),
+            relays: relays::Relays::default(),
+            credentials: credentials::Credentials::default(),
+            last_expiry: now,
             switch,
             tunnel_nodes: TunnelNodes::default(),
         }
@@ -99,6 +107,23 @@ impl Roster {
 
     pub fn len(&self) -> usize {
         self.by_tunnel.len()
+    }
+
+    /// Returns the tables that hold members. A table that has no limit of its own is bounded by `connections`, which
+    /// is the number of connections that all relays together can have.
+    pub fn occupancy(&self, connections: usize) -> Vec<Occupancy> {
+        let entries = self.networks.values().flatten().map(|served| served.member_entries.len()).sum();
+        let mut tables = vec![
+            Occupancy::of("connections", self.by_tunnel.len().max(entries), connections),
+            Occupancy::of("followed members", self.followers.len(), connections),
+            Occupancy::of("contended keys", self.contenders.len(), connections),
+            Occupancy::of("routers", self.routers.len(), connections),
+            Occupancy::of("switch entries", self.switch.read().member_entries(), 2 * connections),
+            Occupancy::of("revocations", self.revocations.len(), MAX_REVOCATIONS),
+        ];
+        tables.extend(self.directory.occupancy(connections));
+        tables.extend(self.everyone().map(|member| member.mailbox.occupancy()).max_by_key(|table| table.entries));
+        tables
     }
 
     pub fn config(&self, network: &str) -> Result<&NetworkConfig, Refusal> {
@@ -138,6 +163,8 @@ impl Roster {
         let [old, new] = [self.config(name).ok(), config.iter().flatten().next()]
             .map(|config| config.map(|config| (&config.settings, &config.labels)));
         let has_news = old != new;
+        let [old_token, new_token] = [self.config(name).ok(), config.iter().flatten().next()]
+            .map(|config| config.map(|config| (config.network_tag, config.token_id.clone())));
         for member in self.members_of(name).cloned().collect::<Vec<_>>() {
             let verdict = match &config {
                 Some(Ok(config)) => member
@@ -161,6 +188,9 @@ impl Roster {
             member_entries: old.map(|old| old.member_entries).unwrap_or_default(),
         });
         self.networks.insert(name.to_owned(), served);
+        if old_token != new_token {
+            self.review_remote_members(self.credentials.reviewed_at);
+        }
     }
 
     /// Checks that an admission is still valid under its TunnelNode's current settings.
@@ -176,6 +206,7 @@ impl Roster {
         for (member, refusal) in refused.collect::<Vec<_>>() {
             self.expel(&member, refusal);
         }
+        self.review_remote_members(now);
     }
 
     pub fn join(
@@ -183,11 +214,11 @@ impl Roster {
         admission: Admission,
         claimed: Claimed,
         binding_key: MacKey,
-        now: i64,
+        (now, unix_time): (Instant, i64),
     ) -> Result<Arc<MemberConnection>, Refusal> {
         // The network or the TunnelNode may have changed while the address was being claimed.
         admission::review(&admission, self.config(&admission.network)?)?;
-        self.review(&admission, now)?;
+        self.review(&admission, unix_time)?;
         let index = claimed.index;
         if let Some(earlier) = self.at(&admission.network, index).cloned() {
             let refusal = if earlier.admission.key == admission.key {
@@ -217,15 +248,20 @@ impl Roster {
             key: member.admission.key,
             names,
             addresses: Vec::new(),
-            since: Instant::now(),
+            since: now,
             named_since: Some(claimed.named_since),
             generation: 0,
             member_info,
             instance: member.admission.instance,
+            credential: Some(member.admission.token_id.clone()),
+            is_void: false,
         };
         self.set_location(member.member_id(), None, Some(location));
         if self.directory.holder(member.admission.network_tag, &own_name) != Some(index) {
             member.mailbox.post(Topic::NameTaken);
+        }
+        if !self.unreachable_relays().is_empty() {
+            member.mailbox.post(Topic::Unreachable);
         }
         Ok(member)
     }
@@ -245,10 +281,14 @@ impl Roster {
         if let Some(location) =
             self.directory.local(member.member_id()).filter(|location| location.session == member.session).cloned()
         {
-            self.switch.lock().carry(member.session, over_websocket.then(|| member.spool.clone()));
+            self.carry(member, over_websocket);
             self.set_location(member.member_id(), None, Some(Location { generation, ..location }));
             member.mailbox.subscribe();
         }
+    }
+
+    pub fn carry(&self, member: &MemberConnection, over_websocket: bool) {
+        self.switch.lock().carry(member.session, over_websocket.then(|| member.spool.clone()));
     }
 
     /// Records the member's readiness if it is a router. Other relays do not need the readiness of any other member.
@@ -296,13 +336,15 @@ impl Roster {
 
     /// Records or removes a connection at this relay, or at the one behind `link`, and notifies the affected members
     /// and relays.
-    pub fn set_location(&mut self, member_id: MemberId, link: Option<LinkId>, location: Option<Location>) {
+    pub fn set_location(&mut self, member_id: MemberId, link: Option<LinkId>, mut location: Option<Location>) {
+        location.iter_mut().for_each(|location| self.judge(member_id, location));
+        let is_void = location.as_ref().is_some_and(|location| location.is_void);
         let name = location.as_ref().and_then(|location| location.names.first().cloned());
         self.amend(member_id, name, |directory| directory.set(member_id, link, location));
-        if link.is_none() {
-            self.announcers
-                .retain(|announcer| announcer.upgrade().inspect(|announcer| announcer.post(member_id)).is_some());
+        if is_void && self.directory.current(member_id).is_none() {
+            self.note_revocation(member_id);
         }
+        self.relays.announce(link, || News::Changed(member_id));
     }
 
     /// Removes a connection because the link to its relay has failed. The member may not have meant to leave, so its
@@ -327,6 +369,7 @@ impl Roster {
     }
 
     pub fn expire(&mut self, now: Instant) {
+        self.last_expiry = now;
         self.revocations.retain(|_, since| now.duration_since(*since) < REVOCATION_MEMORY);
         for member_id in self.directory.expired_reservations(now) {
             self.amend(member_id, None, |directory| directory.release(member_id));
@@ -337,6 +380,7 @@ impl Roster {
     pub fn learn_revocation(&mut self, member_id: MemberId, key: PublicKey, link: LinkId) {
         self.amend(member_id, None, |directory| directory.revoke(member_id, key, Some(link)));
         self.note_revocation(member_id);
+        self.relays.announce(Some(link), || News::Revoked(member_id, key));
         if let Some(member) = self.member_at(member_id).filter(|member| member.admission.key == key) {
             self.leave(&member);
             member.mailbox.close(Reason::Revoked.because("another relay has found its credential revoked"));
@@ -374,17 +418,14 @@ impl Roster {
     fn revoke(&mut self, member_id: MemberId, key: PublicKey) {
         self.amend(member_id, None, |directory| directory.revoke(member_id, key, None));
         self.note_revocation(member_id);
-        self.announcers
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|announcer| announcer.post_revocation(member_id, key));
+        self.relays.announce(None, || News::Revoked(member_id, key));
     }
 
     fn note_revocation(&mut self, member_id: MemberId) {
         if self.revocations.len() >= MAX_REVOCATIONS {
             self.revocations.extract_if(|_, _| true).next();
         }
-        self.revocations.insert(member_id, Instant::now());
+        self.revocations.insert(member_id, self.last_expiry);
     }
 
     /// Applies `change` to the directory, and then updates the switch and notifies the affected members. `new_name` is
@@ -460,13 +501,6 @@ impl Roster {
             .range((network_tag, Index::NONE)..)
             .take_while(move |member_id| member_id.0 == network_tag)
             .map(|member_id| member_id.1)
-    }
-
-    /// Queues every member of this relay in `announcer`, and subscribes it to later changes.
-    pub fn publish_to(&mut self, announcer: &Arc<Announcer>) {
-        self.everyone().for_each(|member| announcer.post(member.member_id()));
-        self.announcers.retain(|announcer| announcer.strong_count() > 0);
-        self.announcers.push(Arc::downgrade(announcer));
     }
 
     /// Stops the member's traffic at once. Its connection closes after the refusal has been sent.

@@ -70,12 +70,12 @@ impl<'a> View<'a> {
         // `Topic::Access` arrives shortly after a network is closed, so that policies applied with that change are
         // known.
         let is_due = topics.remove(&Topic::Access);
+        if is_due {
+            topics.extend(feed.roster.lock().followed_by(self.member).into_iter().map(Topic::Review));
+        }
         snapshot |= is_due && (self.owes_snapshot || is_closed != self.shown.is_some());
         if snapshot {
             (self.shown, self.owes_snapshot) = (is_closed.then(HashMap::new), false);
-        }
-        if is_due {
-            topics.extend(feed.roster.lock().followed_by(self.member).into_iter().map(Topic::Review));
         }
         if snapshot || is_due && is_closed {
             let network = Key::Network(admission.network.clone());
@@ -151,6 +151,7 @@ impl<'a> View<'a> {
                 let labels = feed.roster.lock().config(&admission.network).ok()?.labels.clone();
                 ToAgent::Relays { relays: relays_for(admission.key.seed(), &feed.relays.all(), &labels) }
             }
+            Topic::Unreachable => ToAgent::Unreachable { relays: feed.roster.lock().unreachable_relays().to_vec() },
             Topic::Drain => ToAgent::Drain,
             Topic::Observed(address) => ToAgent::Observed { address },
             Topic::Probe { id, to } => ToAgent::Probe { id, to },

@@ -19,14 +19,14 @@ use vpc_k8s::objects::{ApiError, Readable, Result};
 use vpc_runtime::logging::LogOnce;
 
 use self::plan::{Detector, Step};
-use super::links::Links;
+use super::outbound::Reachability;
 use crate::Shared;
 
 const TICK: Duration = Duration::from_millis(250);
 /// While a suspicion is unconfirmed, the detector checks this often that the API server works.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
-pub async fn run(shared: Arc<Shared>, links: Arc<Links>) -> anyhow::Result<()> {
+pub async fn run(shared: Arc<Shared>, links: Reachability) -> anyhow::Result<()> {
     let (mut detector, mut probed, mut log_once) = (Detector::default(), Instant::now(), LogOnce::default());
     loop {
         tokio::time::sleep(TICK).await;
@@ -38,12 +38,12 @@ pub async fn run(shared: Arc<Shared>, links: Arc<Links>) -> anyhow::Result<()> {
     }
 }
 
-async fn round(shared: &Shared, links: &Links, detector: &mut Detector, probed: &mut Instant) -> Result<()> {
+async fn round(shared: &Shared, links: &Reachability, detector: &mut Detector, probed: &mut Instant) -> Result<()> {
     let (name, leases) = (&shared.options.name, &shared.registration.leases);
     let mut peers = Vec::new();
     if shared.registration.owns_name() {
         let with_lease = |(peer, is_reached): (String, bool)| Some((leases.get(&lease_name(&peer))?, is_reached));
-        peers.extend(links.reachability().into_iter().filter_map(with_lease));
+        peers.extend(links.borrow().iter().cloned().filter_map(with_lease));
     }
     let peers: Vec<_> = peers.iter().filter_map(|(lease, is_reached)| Some((lease.readable()?, *is_reached))).collect();
     let is_in_doubt = |(lease, _): &(&RelayLease, bool)| lease.suspicion().is_some_and(|it| !it.confirmed);

@@ -1,289 +1,354 @@
-//! Keeps a link to every other relay, to learn its members and to send datagrams to them.
+//! Keeps a link to every other relay, to learn its members and to send datagrams to them. Where the direct link fails,
+//! it opens a transit link through a relay that still reaches the other.
 //!
-//! The API is used only to find the relays to dial. A working link is kept even if its Relay object is deleted.
+//! It takes events and the time, gives back actions and its next deadline, and does no I/O except logging. The API is
+//! used only to find the relays to dial. A working link is kept even if its Relay object is deleted.
 
 use std::{
-    collections::{HashMap, HashSet},
-    convert::Infallible,
-    sync::Arc,
+    collections::{BTreeMap, VecDeque},
+    net::SocketAddr,
     time::{Duration, Instant},
 };
 
-use anyhow::{anyhow, bail, ensure};
-use kube::ResourceExt;
-use parking_lot::Mutex;
-use prometheus::IntGauge;
-use tokio::{
-    sync::watch,
-    task::JoinSet,
-    time::{MissedTickBehavior, interval, timeout},
-};
-use vpc_api::relay::Relay;
-use vpc_auth::proof::MacKey;
-use vpc_k8s::{cache::Cache, objects::Readable};
-use vpc_platform::packets::udp::{Path, Socket};
+use anyhow::anyhow;
+use vpc_api::relay::Unreachable;
 use vpc_protocol::{
-    binder::Binder,
-    control::PING_INTERVAL,
-    link::{self, Announcement},
-    path_monitor::Health,
+    binder::Datagram,
+    link::{Announcement, MAX_TRANSIT_RELAYS, Reach},
 };
-use vpc_runtime::{logging::LogOnce, metrics::Metrics, retry::Backoff};
-use vpc_transport::connect::{self, Receiver, Sender};
-use vpc_types::key::decode_key;
+use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
-use super::outages::{self, LinkState};
-use crate::{
-    Shared,
-    forward::switch::LinkId,
-    join::{identity, listener::MAX_CONNECTIONS},
-    members::{
-        access::MemberInfo,
-        directory::{Location, MemberId},
-    },
+use super::{
+    link::{Link, Opened, Tables},
+    outage::{LinkState, Outage},
 };
 
-const MAX_LINKS: usize = 256;
+const MAX_RELAYS: usize = 256;
 const RECONNECT: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const UDP_TIMEOUT: Duration = Duration::from_secs(8);
+/// A transit link is given up sooner than a direct one, since another relay may offer a better one.
+const TRANSIT_TIMEOUT: Duration = Duration::from_secs(3);
+/// A transit link is opened once the direct one has failed for this long, and closed once it has worked for twice that.
+const TRANSIT_AFTER: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(35);
-/// A link must be down for this long before it is logged, so that a restart of the other relay causes no warning.
-const COMPLAIN_AFTER: Duration = Duration::from_secs(3);
+/// A relay must be out of reach for this long before that is logged or members are told, so that its restart causes
+/// neither.
+const REPORT_AFTER: Duration = Duration::from_secs(3);
 
-pub struct Links {
-    shared: Arc<Shared>,
-    relays: Arc<Cache<Relay>>,
-    socket: Arc<Socket>,
-    /// The most recent link to each relay that this one dials.
-    latest: Mutex<HashMap<String, Option<LinkId>>>,
-    changed: watch::Sender<()>,
-    connected: IntGauge,
-    disconnected: IntGauge,
+/// Identifies a dial, and the connection that it opens.
+pub type ConnectionId = u64;
+
+pub enum Event {
+    /// The other Relay objects, each with its addresses.
+    Listed(BTreeMap<String, Vec<String>>),
+    Opened(ConnectionId, Box<Opened>),
+    Announced(ConnectionId, Announcement),
+    Failed(ConnectionId, anyhow::Error),
 }
 
-/// An open link. Dropping it removes the members that were learned through it.
-struct Link<'a> {
-    links: &'a Links,
-    id: LinkId,
-    /// The address that was dialled.
-    address: String,
-    members: HashSet<MemberId>,
-    is_bound: bool,
-    has_worked: bool,
+pub enum Action {
+    Dial(ConnectionId, Dial),
+    /// Ends a dial or a connection.
+    Close(ConnectionId),
+    Probe(SocketAddr, Datagram),
+}
+
+pub struct Dial {
+    pub relay: String,
+    pub addresses: Vec<String>,
+    pub transit_to: Option<String>,
+}
+
+/// The state of the direct links.
+#[derive(Default, PartialEq)]
+pub struct Status {
+    /// Each other relay, and whether it answers over UDP.
+    pub relays: Vec<(String, bool)>,
+    pub outages: Vec<Unreachable>,
+}
+
+pub struct Links {
+    name: String,
+    tables: Tables,
+    peers: BTreeMap<String, Peer>,
+    actions: VecDeque<Action>,
+    last_id: ConnectionId,
+    next_tick: Instant,
+}
+
+struct Peer {
+    /// This is `None` once the Relay object is gone.
+    addresses: Option<Vec<String>>,
+    direct: Slot,
+    transit: Slot,
+    state: LinkState,
+    outage: Outage,
+    /// When the direct link last worked, or else when the relay became known.
+    last_direct: Instant,
+    /// The same, for either link.
+    last_reached: Instant,
+    log_once: LogOnce,
+}
+
+/// One connection at a time, which is opened again whenever it ends.
+struct Slot {
+    /// The dial or connection, and when the dial began.
+    connection: Option<(ConnectionId, Instant)>,
+    link: Option<Link>,
+    through: Vec<String>,
+    backoff: Backoff,
+    not_before: Instant,
+}
+
+impl Slot {
+    fn new(now: Instant) -> Self {
+        Self { connection: None, link: None, through: Vec::new(), backoff: RECONNECT, not_before: now }
+    }
+
+    fn holds(&self, id: ConnectionId) -> bool {
+        self.connection.is_some_and(|(own, _)| own == id)
+    }
+
+    fn is_due(&self, now: Instant) -> bool {
+        self.connection.is_none() && now >= self.not_before
+    }
+
+    fn working(&self) -> Option<&Link> {
+        self.link.as_ref().filter(|link| link.works_since.is_some())
+    }
+
+    /// Returns for how long the dial has gone unanswered, or the open link has had no answer over UDP.
+    fn silence(&self, now: Instant) -> Duration {
+        let since = self.link.as_ref().map(|link| link.last_worked).or(self.connection.map(|(_, started)| started));
+        since.map_or(Duration::ZERO, |since| now - since)
+    }
+}
+
+impl Peer {
+    fn new(now: Instant) -> Self {
+        Self {
+            addresses: None,
+            direct: Slot::new(now),
+            transit: Slot::new(now),
+            state: LinkState::NoConnection("no answer".to_owned()),
+            outage: Outage::default(),
+            last_direct: now,
+            last_reached: now,
+            log_once: LogOnce::default(),
+        }
+    }
+
+    /// Returns the connections that must end, each with the reason.
+    fn failures(&self, now: Instant) -> impl Iterator<Item = (ConnectionId, anyhow::Error)> + use<> {
+        let direct = match &self.direct.link {
+            None if self.direct.silence(now) >= CONNECT_TIMEOUT => Some(anyhow!("no answer")),
+            Some(link) if self.direct.silence(now) >= UDP_TIMEOUT => {
+                Some(anyhow!("no answer over UDP: allow it to {}", link.address))
+            }
+            Some(link) if self.addresses.as_ref().is_some_and(|listed| !listed.contains(&link.address)) => {
+                Some(anyhow!("it has a new address"))
+            }
+            _ => None,
+        };
+        let is_needless = self
+            .direct
+            .link
+            .as_ref()
+            .and_then(|link| link.works_since)
+            .is_some_and(|since| now - since >= 2 * TRANSIT_AFTER);
+        let has_failed = self.transit.silence(now) >= TRANSIT_TIMEOUT;
+        let transit =
+            self.transit.connection.filter(|_| is_needless || has_failed).map(|(id, _)| (id, anyhow!("closed")));
+        self.direct.connection.map(|(id, _)| id).zip(direct).into_iter().chain(transit)
+    }
 }
 
 impl Links {
-    pub fn new(shared: Arc<Shared>, relays: Arc<Cache<Relay>>, socket: Arc<Socket>, metrics: &Metrics) -> Arc<Self> {
-        let peers = metrics.gauges("relay_peers", "Other relays, by the state of the link to them.", &["state"]);
-        let [connected, disconnected] = ["connected", "disconnected"].map(|state| peers.with_label_values(&[state]));
-        Arc::new(Self {
-            shared,
-            relays,
-            socket,
-            latest: Mutex::default(),
-            changed: watch::Sender::new(()),
-            connected,
-            disconnected,
+    pub fn new(name: &str, tables: Tables, now: Instant) -> Self {
+        Self {
+            name: name.to_owned(),
+            tables,
+            peers: BTreeMap::new(),
+            actions: VecDeque::new(),
+            last_id: 0,
+            next_tick: now,
+        }
+    }
+
+    pub fn handle(&mut self, event: Event, now: Instant) {
+        match event {
+            Event::Listed(relays) => self.set_listed(relays, now),
+            Event::Opened(id, opened) => {
+                if let Some(slot) = slot_of(&mut self.peers, id) {
+                    slot.link = Some(Link::open(*opened, &self.tables, now));
+                }
+            }
+            Event::Announced(id, announcement) => {
+                let link = slot_of(&mut self.peers, id).and_then(|slot| slot.link.as_mut());
+                if let Some(Err(problem)) = link.map(|link| link.learn(announcement, &self.tables, now)) {
+                    self.close(id, &problem, now);
+                }
+            }
+            Event::Failed(id, problem) => self.close(id, &problem, now),
+        }
+    }
+
+    pub fn deadline(&self) -> Instant {
+        self.next_tick
+    }
+
+    /// Probes, closes and dials as is due. Returns the new status if anything was due.
+    pub fn poll(&mut self, now: Instant) -> Option<Status> {
+        if now < self.next_tick {
+            return None;
+        }
+        self.next_tick = now + TICK;
+        self.probe(now);
+        for (id, problem) in Vec::from_iter(self.peers.values().flat_map(|peer| peer.failures(now))) {
+            self.close(id, &problem, now);
+        }
+        self.peers.retain(|_, peer| {
+            peer.addresses.is_some() || peer.direct.connection.is_some() || peer.transit.connection.is_some()
+        });
+        self.dial(now);
+        self.publish_reach(now);
+        let outage = |(name, peer): (&String, &Peer)| {
+            Some(Unreachable { cause: peer.outage.cause()?.to_owned(), name: name.clone() })
+        };
+        Some(Status {
+            relays: self.peers.iter().map(|(name, peer)| (name.clone(), peer.direct.working().is_some())).collect(),
+            outages: self.peers.iter().filter_map(outage).collect(),
         })
     }
 
-    /// Returns the name of each other relay, and whether it currently answers over UDP.
-    pub fn reachability(&self) -> Vec<(String, bool)> {
-        let latest = self.latest.lock().clone();
-        let works = |id| self.shared.switch.lock().link(id).is_some_and(|binder| binder.health() == Health::Works);
-        latest.into_iter().map(|(name, id)| (name, id.is_some_and(works))).collect()
+    pub fn next_action(&mut self) -> Option<Action> {
+        self.actions.pop_front()
     }
 
-    pub async fn run(self: Arc<Self>) -> anyhow::Result<()> {
-        let (notify, mut changed) = (self.changed.clone(), self.changed.subscribe());
-        let _subscription = self.relays.subscribe(move |_| notify.send_replace(()));
-        let (mut names, mut keepers) = (HashSet::new(), JoinSet::new());
-        loop {
-            for name in self.relays.all().iter().map(|relay| relay.name_any()) {
-                if name != self.shared.options.name && names.len() < MAX_LINKS && names.insert(name.clone()) {
-                    keepers.spawn(self.clone().keep_and_report(name));
+    fn set_listed(&mut self, mut relays: BTreeMap<String, Vec<String>>, now: Instant) {
+        relays.remove(&self.name);
+        for name in relays.keys() {
+            if self.peers.len() < MAX_RELAYS && !self.peers.contains_key(name) {
+                self.peers.insert(name.clone(), Peer::new(now));
+            }
+        }
+        for (name, peer) in &mut self.peers {
+            if std::mem::replace(&mut peer.addresses, relays.remove(name)) != peer.addresses {
+                peer.direct.not_before = now;
+            }
+        }
+    }
+
+    fn probe(&mut self, now: Instant) {
+        for (name, peer) in &mut self.peers {
+            for Slot { link, through, .. } in [&mut peer.direct, &mut peer.transit] {
+                let Some(link) = link else { continue };
+                self.actions
+                    .extend(link.probe(&self.tables, now).into_iter().map(|(to, probe)| Action::Probe(to, probe)));
+                if link.works_since.is_some() {
+                    peer.last_reached = now;
                 }
-            }
-            tokio::select! {
-                _ = changed.changed() => {}
-                Some(name) = keepers.join_next() => drop(names.remove(&name?)),
-            }
-        }
-    }
-
-    /// Maintains the link to one relay, and reports its outages. Returns the name once that relay is gone.
-    async fn keep_and_report(self: Arc<Self>, name: String) -> String {
-        let state = watch::Sender::new(LinkState::NoConnection("no answer".to_owned()));
-        tokio::select! {
-            () = self.keep(&name, &state) => {}
-            never = outages::report(&self.shared.registration.outages, &name, &state) => match never {},
-        }
-        name
-    }
-
-    async fn keep(&self, name: &str, state: &watch::Sender<LinkState>) {
-        let (mut backoff, mut log_once, mut worked) = (RECONNECT, LogOnce::default(), Instant::now());
-        let mut changed = self.changed.subscribe();
-        self.latest.lock().insert(name.to_owned(), None);
-        self.disconnected.inc();
-        while let Some(addresses) = self.addresses_of(name) {
-            let started = Instant::now();
-            let Err(problem) = self.attend(name, &addresses, state).await;
-            if started.elapsed() > CONNECT_TIMEOUT + UDP_TIMEOUT {
-                (backoff, log_once, worked) = (RECONNECT, LogOnce::default(), Instant::now());
-            } else if worked.elapsed() > COMPLAIN_AFTER {
-                log_once.raise(&format!("relay {name} and its members cannot be reached: {problem:#}"));
-            }
-            let moved = changed.wait_for(|()| self.addresses_of(name).as_ref() != Some(&addresses));
-            timeout(backoff.next_delay(), async { drop(moved.await) }).await.ok();
-        }
-        self.disconnected.dec();
-        self.latest.lock().remove(name);
-    }
-
-    fn addresses_of(&self, name: &str) -> Option<Vec<String>> {
-        let relay = self.relays.get(name)?;
-        let spec = relay.readable().map(|relay| &relay.spec);
-        Some(spec.iter().flat_map(|spec| spec.internal_addresses.iter().chain(&spec.addresses)).cloned().collect())
-    }
-
-    async fn attend(
-        &self,
-        name: &str,
-        addresses: &[String],
-        state: &watch::Sender<LinkState>,
-    ) -> anyhow::Result<Infallible> {
-        ensure!(!addresses.is_empty(), "its Relay lists no address");
-        let dial = connect::race(addresses.iter().map(|address| self.dial(name, address)));
-        let dialled = timeout(CONNECT_TIMEOUT, dial).await.unwrap_or_else(|_| Err(anyhow!("no answer")));
-        let dialled = dialled.inspect_err(|cause| drop(state.send_replace(LinkState::NoConnection(cause.to_string()))));
-        let (address, binder, mut sender, mut receiver) =
-            dialled.map_err(|cause| anyhow!("{cause}: allow TCP and UDP to {}", addresses.join(" or ")))?;
-        let id = self.shared.switch.lock().add_link(binder);
-        self.latest.lock().insert(name.to_owned(), Some(id));
-        let mut link = Link { links: self, id, address, members: HashSet::new(), is_bound: false, has_worked: false };
-
-        let (mut tick, mut ping, mut bound) = (interval(TICK), interval(PING_INTERVAL), Instant::now());
-        [&mut tick, &mut ping].into_iter().for_each(|timer| timer.set_missed_tick_behavior(MissedTickBehavior::Delay));
-        loop {
-            tokio::select! {
-                announcement = receiver.receive() => link.learn(announcement?)?,
-                _ = ping.tick() => sender.ping().await?,
-                _ = tick.tick() => {
-                    if link.keep_binding(name) {
-                        bound = Instant::now();
+                if link.works_since == Some(now) && std::mem::take(&mut link.is_new) {
+                    match through.is_empty() {
+                        true => tracing::info!("linked to relay {name}"),
+                        false => tracing::info!("linked to relay {name} through {}", through.join(" and ")),
                     }
-                    let now = if link.is_bound { LinkState::Works } else { LinkState::NoUdp };
-                    state.send_if_modified(|before| std::mem::replace(before, now.clone()) != now);
-                    ensure!(bound.elapsed() < UDP_TIMEOUT, "no answer over UDP: allow it to {}", link.address);
-                    let has_moved = self.addresses_of(name).is_some_and(|listed| !listed.contains(&link.address));
-                    ensure!(!has_moved, "it has a new address");
                 }
             }
+            if peer.direct.working().is_some() {
+                (peer.state, peer.last_direct) = (LinkState::Works, now);
+            } else if peer.direct.link.is_some() {
+                peer.state = LinkState::NoUdp;
+            }
+            peer.outage.update(&peer.state, now);
         }
     }
 
-    async fn dial(&self, name: &str, address: &str) -> anyhow::Result<(String, Binder, Sender, Receiver)> {
-        let (tls, revocation) = identity::current(&self.shared)?;
-        let resolved = connect::resolve(&[address]).await;
-        ensure!(!resolved.is_empty(), "{address} does not resolve");
-        let (_, sender, mut receiver) = connect::open(resolved, tls.client, link::PATH).await?;
-        receiver.end_at(revocation);
-        let Announcement::Welcome { relay, session, binding_key, udp_addresses } = receiver.receive().await? else {
-            bail!("it sent no welcome");
+    fn dial(&mut self, now: Instant) {
+        let mut dials = Vec::new();
+        for (name, peer) in &self.peers {
+            let Some(addresses) = &peer.addresses else { continue };
+            if peer.direct.is_due(now) {
+                dials.push((name.clone(), Vec::new(), addresses.clone()));
+            }
+            if peer.transit.is_due(now) && now - peer.last_direct >= TRANSIT_AFTER {
+                dials
+                    .extend(self.shortest_chain(name).map(|(through, address)| (name.clone(), through, vec![address])));
+            }
+        }
+        for (name, through, addresses) in dials {
+            let Some(peer) = self.peers.get_mut(&name) else { continue };
+            let (slot, dial) = match through.first() {
+                None => (&mut peer.direct, Dial { relay: name, addresses, transit_to: None }),
+                Some(first) => (&mut peer.transit, Dial { relay: first.clone(), addresses, transit_to: Some(name) }),
+            };
+            self.last_id += 1;
+            (slot.connection, slot.through) = (Some((self.last_id, now)), through);
+            self.actions.push_back(Action::Dial(self.last_id, dial));
+        }
+    }
+
+    /// Returns the relays through which `target` is offered, nearest first, and the address of the nearest.
+    fn shortest_chain(&self, target: &str) -> Option<(Vec<String>, String)> {
+        let is_usable = |offer: &&Reach| {
+            offer.relay == target && offer.through.len() < MAX_TRANSIT_RELAYS && !offer.through.contains(&self.name)
         };
-        ensure!(relay == name, "{address} leads to relay {relay}");
-        let (key, candidates) = (MacKey::new(&decode_key(&binding_key)?), connect::resolve(&udp_addresses).await);
-        Ok((address.to_owned(), Binder::new(session, key, candidates, Instant::now()), sender, receiver))
+        let chains = self.peers.iter().filter_map(|(name, peer)| {
+            let link = peer.direct.working()?;
+            let offer = link.offers.iter().find(is_usable)?;
+            Some(([std::slice::from_ref(name), &offer.through].concat(), link.address.clone()))
+        });
+        chains.min_by_key(|(through, _)| through.len())
+    }
+
+    fn publish_reach(&self, now: Instant) {
+        let reached = self.peers.iter().filter_map(|(name, peer)| {
+            let (slot, link) =
+                [&peer.direct, &peer.transit].into_iter().find_map(|slot| Some((slot, slot.working()?)))?;
+            Some((Reach { relay: name.clone(), through: slot.through.clone() }, link.id))
+        });
+        let unreachable = self.peers.iter().filter(|(_, peer)| now - peer.last_reached >= REPORT_AFTER);
+        self.tables.roster.lock().set_reach(reached.collect(), unreachable.map(|(name, _)| name.clone()).collect());
+    }
+
+    fn close(&mut self, id: ConnectionId, problem: &anyhow::Error, now: Instant) {
+        let Some((name, peer)) =
+            self.peers.iter_mut().find(|(_, peer)| peer.direct.holds(id) || peer.transit.holds(id))
+        else {
+            return;
+        };
+        let is_direct = peer.direct.holds(id);
+        let slot = if is_direct { &mut peer.direct } else { &mut peer.transit };
+        let has_lasted =
+            slot.connection.take().is_some_and(|(_, started)| now - started > CONNECT_TIMEOUT + UDP_TIMEOUT);
+        if has_lasted {
+            slot.backoff.reset();
+        }
+        slot.not_before = now + slot.backoff.next_delay();
+        let was_open = slot.link.take().map(|link| link.close(&self.tables, now)).is_some();
+        self.actions.push_back(Action::Close(id));
+        if !is_direct {
+            return;
+        }
+        if !was_open || peer.state == LinkState::Works {
+            peer.state = LinkState::NoConnection(problem.to_string());
+        }
+        if has_lasted {
+            peer.log_once.clear();
+        } else if now - peer.last_direct > REPORT_AFTER {
+            let addresses = peer.addresses.as_ref().filter(|addresses| !was_open && !addresses.is_empty());
+            let cure = addresses.map(|all| format!(": allow TCP and UDP to {}", all.join(" or "))).unwrap_or_default();
+            let who = if peer.transit.working().is_some() {
+                "is reached only through other relays"
+            } else {
+                "and its members cannot be reached"
+            };
+            peer.log_once.raise(&format!("relay {name} {who}: {problem:#}{cure}"));
+        }
     }
 }
 
-impl Link<'_> {
-    fn learn(&mut self, announcement: Announcement) -> anyhow::Result<()> {
-        let (member_id, location) = match announcement {
-            Announcement::Member {
-                network_tag,
-                index,
-                session,
-                key,
-                names,
-                addresses,
-                age_millis,
-                named_since,
-                generation,
-                attributes,
-                instance,
-            } => {
-                self.members.insert((network_tag, index));
-                ensure!(self.members.len() <= 2 * MAX_CONNECTIONS, "it announces more members than a relay can have");
-                let since = Instant::now().checked_sub(Duration::from_millis(age_millis)).unwrap_or_else(Instant::now);
-                (
-                    (network_tag, index),
-                    Some(Location {
-                        link: Some(self.id),
-                        session,
-                        key,
-                        names,
-                        addresses,
-                        since,
-                        named_since,
-                        generation,
-                        member_info: MemberInfo::new(attributes),
-                        instance,
-                    }),
-                )
-            }
-            Announcement::MemberGone { network_tag, index } => {
-                self.members.remove(&(network_tag, index));
-                ((network_tag, index), None)
-            }
-            Announcement::Revoked { network_tag, index, key } => {
-                self.links.shared.roster.lock().learn_revocation((network_tag, index), key, self.id);
-                return Ok(());
-            }
-            Announcement::Challenge { network_tag, index } => {
-                self.links.shared.roster.lock().challenge_own((network_tag, index));
-                return Ok(());
-            }
-            Announcement::Alive { network_tag, index, instance } => {
-                self.links.shared.roster.lock().learn_alive((network_tag, index), instance);
-                return Ok(());
-            }
-            Announcement::Welcome { .. } | Announcement::Unknown => return Ok(()),
-        };
-        self.links.shared.roster.lock().set_location(member_id, Some(self.id), location);
-        Ok(())
-    }
-
-    /// Sends the probes that are due, and returns whether UDP gets through.
-    fn keep_binding(&mut self, name: &str) -> bool {
-        let (probes, is_bound) =
-            self.links.shared.switch.lock().link(self.id).map_or_else(Default::default, |binder| {
-                (binder.probes(Instant::now(), true), binder.health() == Health::Works)
-            });
-        for (remote, probe) in probes {
-            self.links.socket.send(Path { remote, local: None }, &probe, probe.len());
-        }
-        if is_bound && !std::mem::replace(&mut self.has_worked, true) {
-            tracing::info!("linked to relay {name}");
-        }
-        self.count_as(is_bound);
-        is_bound
-    }
-
-    fn count_as(&mut self, is_bound: bool) {
-        let change = i64::from(is_bound) - i64::from(std::mem::replace(&mut self.is_bound, is_bound));
-        self.links.connected.add(change);
-        self.links.disconnected.sub(change);
-    }
-}
-
-impl Drop for Link<'_> {
-    fn drop(&mut self) {
-        self.count_as(false);
-        let mut roster = self.links.shared.roster.lock();
-        self.members.drain().for_each(|member_id| roster.lose_location(member_id, self.id, Instant::now()));
-        self.links.shared.switch.lock().remove_link(self.id);
-    }
+fn slot_of(peers: &mut BTreeMap<String, Peer>, id: ConnectionId) -> Option<&mut Slot> {
+    peers.values_mut().flat_map(|peer| [&mut peer.direct, &mut peer.transit]).find(|slot| slot.holds(id))
 }

@@ -11,7 +11,7 @@ use tokio::{
 };
 use vpc_api::{
     lease::{LeaseSpec, RelayLease, SUSPICION, lease_name},
-    relay::{Relay, RelaySpec},
+    relay::{Relay, RelaySpec, Unreachable},
     selector::Selector,
 };
 use vpc_k8s::{
@@ -22,7 +22,7 @@ use vpc_k8s::{
 use vpc_runtime::{admin::Readiness, logging::LogOnce, retry::Backoff, tasks::Tasks};
 
 use super::own_addresses::OwnAddresses;
-use crate::{Options, mesh::outages::Outages};
+use crate::Options;
 
 pub const TOPIC: &str = "registration";
 
@@ -36,7 +36,8 @@ pub struct Registration {
     draining: watch::Receiver<bool>,
     identity: String,
     interval: Duration,
-    pub outages: Outages,
+    /// The relays that this one has been unable to link to for a while, sorted by name.
+    pub outages: watch::Sender<Vec<Unreachable>>,
     pub leases: Arc<Cache<RelayLease>>,
     pub relays: Arc<Cache<Relay>>,
     holds_lease: watch::Sender<bool>,
@@ -67,7 +68,7 @@ impl Registration {
             network_selector: options.network_selector.clone(),
             own_addresses,
             draining,
-            outages: Outages::default(),
+            outages: watch::Sender::default(),
             identity: vpc_k8s::process_identity(),
             interval: options.lease_renew_interval,
             leases: cluster.within(namespace).watch().start(cluster, tasks).await,

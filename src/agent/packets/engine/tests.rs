@@ -17,7 +17,7 @@ struct Member {
 
 impl Member {
     fn new(at: u32, key: PrivateKey) -> Self {
-        let mut engine = Engine::new(key, LocalPolicy::default());
+        let mut engine = Engine::new(key, LocalPolicy::default(), Instant::now());
         engine.set_address(ranges("198.19.0.0/16"), index(at));
         let mut output = Output::new(false);
         output.own = index(at);

@@ -1,5 +1,9 @@
 //! Tests of the switch's address binding and forwarding.
 
+use vpc_protocol::{
+    datagram::{Binding, Cookie},
+    path_monitor::Pace,
+};
 use vpc_types::address::testing::index;
 
 use super::*;
@@ -16,7 +20,7 @@ fn send(switch: &mut Switch, port: u16, datagram: &mut [u8]) -> Result<Next, Dro
     let mut verdicts = Vec::new();
     switch.route(Source::Udp(path(port)), datagram, datagram.len(), &mut verdicts);
     match verdicts[0].1 {
-        Ok(Next::Settle(from)) => switch.settle(from, datagram),
+        Ok(Next::Settle(from)) => switch.settle(from, datagram, Instant::now()),
         verdict => verdict,
     }
 }
@@ -67,7 +71,7 @@ fn the_sender_comes_from_the_binding_and_the_receiver_from_the_senders_network()
 fn a_binding_moves_only_by_a_fresh_round_trip_from_the_new_address() {
     let mut switch = Switch::default();
     let session = member(&mut switch, "red", 2, 100);
-    let old_cookie = cookie(&switch.cookie_key, session, path(100));
+    let old_cookie = switch.cookie_key.tag(format!("{session} {}", path(100).remote).as_bytes());
     assert_eq!(bind(&mut switch, 200, session, 2, old_cookie), Err(DropReason::ReplayedBinding));
     let challenge = bind(&mut switch, 200, session, 3, old_cookie).unwrap();
     assert_eq!(send(&mut switch, 200, &mut data(session, 2)), Err(DropReason::UnboundSender));
@@ -80,11 +84,12 @@ fn a_binding_moves_only_by_a_fresh_round_trip_from_the_new_address() {
 fn a_datagram_crosses_one_proved_link_and_no_second() {
     let (mut near, mut far, red) = (Switch::default(), Switch::default(), NetworkTag::of("red"));
     let (sender, receiver) = (member(&mut near, "red", 2, 100), member(&mut far, "red", 3, 101));
-    let link = near.add_link(Binder::new(far.open_for_relay(key()), key(), vec![path(2).remote], Instant::now()));
+    let link = near
+        .add_link(Binder::new(far.open_for_relay(key(), None), key(), vec![path(2).remote], Instant::now()), LAST_HOP);
     near.redirect(red, index(3), vec![(link, receiver)]);
     assert_eq!(send(&mut near, 100, &mut data(sender, 3)), Err(DropReason::NoLink));
 
-    let (_, mut probe) = near.link(link).unwrap().probes(Instant::now(), true)[0];
+    let (_, mut probe) = near.link(link).unwrap().probes(Instant::now(), Pace::Busy)[0];
     for expected in [Next::Relay(path(2)), Next::Nobody] {
         assert_eq!(send(&mut far, 1, &mut probe), Ok(Next::Relay(path(1))));
         assert_eq!(send(&mut near, 2, &mut probe), Ok(expected));
@@ -96,7 +101,7 @@ fn a_datagram_crosses_one_proved_link_and_no_second() {
     assert_eq!(send(&mut far, 1, &mut datagram), to(101));
     assert_eq!(Header::parse(&datagram).unwrap().source, index(2));
 
-    let silent = near.add_link(Binder::new(9, key(), vec![path(3).remote], Instant::now()));
+    let silent = near.add_link(Binder::new(9, key(), vec![path(3).remote], Instant::now()), LAST_HOP);
     near.redirect(red, index(3), vec![(silent, 9), (link, receiver)]);
     assert_eq!(send(&mut near, 100, &mut data(sender, 3)), Ok(Next::Relay(path(2))), "the receiver's spare");
 }

@@ -3,12 +3,11 @@
 //! That process is called the senior. Its connection may be left over from a crash, so it counts only if it answers a
 //! ping.
 
-use std::sync::Weak;
-
 use tokio::sync::oneshot;
 use vpc_protocol::control::{Instance, Reason, Refusal};
 
-use super::{Admission, MemberConnection, MemberId, Roster};
+use super::{Admission, MemberConnection, MemberId, News, Roster};
+use crate::forward::switch::LinkId;
 
 /// At most this many joins may wait for one member's key. Further joins are refused at once.
 const MAX_CONTENDERS: usize = 64;
@@ -48,12 +47,13 @@ impl Roster {
         } else {
             refusal.send(duplicate()).ok();
         }
-        self.announcers.iter().filter_map(Weak::upgrade).for_each(|announcer| announcer.post_challenge(member_id));
-        self.challenge_own(member_id);
+        self.challenge(member_id, None);
         Some(verdict)
     }
 
-    pub fn challenge_own(&mut self, member_id: MemberId) {
+    /// Pings the member wherever it is connected. `link` leads to the relay that asks, unless this one does.
+    pub fn challenge(&mut self, member_id: MemberId, link: Option<LinkId>) {
+        self.relays.announce(link, || News::Challenged(member_id));
         match self.member_at(member_id) {
             Some(member) if member.is_silent() => {
                 self.expel(
@@ -70,14 +70,11 @@ impl Roster {
         let Some(instance) = member.admission.instance.filter(|_| self.by_tunnel.contains_key(&member.tunnel)) else {
             return;
         };
-        self.announcers
-            .iter()
-            .filter_map(Weak::upgrade)
-            .for_each(|announcer| announcer.post_alive(member.member_id(), instance));
-        self.learn_alive(member.member_id(), instance);
+        self.learn_alive(member.member_id(), instance, None);
     }
 
-    pub fn learn_alive(&mut self, member_id: MemberId, alive: Instance) {
+    pub fn learn_alive(&mut self, member_id: MemberId, alive: Instance, link: Option<LinkId>) {
+        self.relays.announce(link, || News::Alive(member_id, alive));
         let contenders = self.contenders.get_mut(&member_id).into_iter();
         let juniors = contenders.flat_map(|all| all.extract_if(.., |contender| alive.precedes(contender.instance)));
         juniors.for_each(|junior| drop(junior.refusal.send(duplicate())));

@@ -12,7 +12,7 @@ use super::*;
 use crate::members::directory::tests::location;
 
 fn roster() -> Roster {
-    let mut roster = Roster::new("relay", Arc::default());
+    let mut roster = Roster::new("relay", Arc::default(), Instant::now());
     roster.set_network("red", Some(Ok(admission::tests::served())));
     roster
 }
@@ -20,7 +20,7 @@ fn roster() -> Roster {
 fn join(roster: &mut Roster, name: &str, at: u8) -> Result<Arc<MemberConnection>, Refusal> {
     let admission = admission::tests::join(json!({"name": name, "publicKey": PublicKey([at; 32])}))?;
     let claimed = Claimed { index: index(at.into()), named_since: Timestamp::from_second(at.into()).unwrap() };
-    let member = roster.join(admission, claimed, MacKey::new(&[0; 32]), 0)?;
+    let member = roster.join(admission, claimed, MacKey::new(&[0; 32]), (Instant::now(), 0))?;
     roster.mark_up(&member, Families { ipv4: true, ipv6: false });
     Ok(member)
 }
@@ -48,7 +48,7 @@ fn a_second_process_with_a_key_is_refused_if_the_first_answers_and_waits_no_long
     assert!([1, 2].into_iter().all(|id| roster.contend(member_id, instance(id)).is_none()), "a senior, and itself");
 
     let mut verdict = roster.contend(member_id, instance(3)).unwrap();
-    roster.learn_alive(member_id, instance(2));
+    roster.learn_alive(member_id, instance(2), None);
     assert_eq!(verdict.try_recv().unwrap().reason, Reason::Duplicate);
     let verdict = roster.contend(member_id, instance(3)).unwrap();
     roster.set_location(member_id, Some(1), None);

@@ -49,7 +49,15 @@ pub fn best(links: impl Iterator<Item = ConnectionState>) -> Option<usize> {
         let health = [Health::Works, Health::Fails, Health::Unknown].iter().position(|health| *health == udp.health);
         let round_trip = udp.round_trip.filter(|_| udp.health == Health::Works).unwrap_or_default();
         let is_cut_off = *is_suspect && udp.health != Health::Works;
-        (is_cut_off, health, *is_leaving, if *is_in_use { with_head_start(round_trip) } else { round_trip }, !is_in_use)
+        let is_stalled = udp.is_stalled && udp.health == Health::Works;
+        (
+            is_cut_off,
+            health,
+            is_stalled,
+            *is_leaving,
+            if *is_in_use { with_head_start(round_trip) } else { round_trip },
+            !is_in_use,
+        )
     };
     links.enumerate().min_by_key(|(_, link)| merit(link)).map(|(place, _)| place)
 }
@@ -88,7 +96,7 @@ mod tests {
     fn the_relay_in_use_stays_unless_it_fails_leaves_or_is_much_farther() {
         let keeps = |used: (Health, u64, bool), other: (Health, u64, bool)| {
             let state = |(health, millis, is_leaving), is_in_use| ConnectionState {
-                udp: Udp { health, round_trip: Some(Duration::from_millis(millis)), moves: 0 },
+                udp: Udp { health, round_trip: Some(Duration::from_millis(millis)), ..Udp::default() },
                 is_suspect: false,
                 is_leaving,
                 is_in_use,

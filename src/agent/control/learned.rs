@@ -10,7 +10,7 @@ use vpc_types::names::HostPort;
 const MAX_ADDRESSES: usize = 32;
 
 /// The remembered addresses, with the most recently listed first.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Learned {
     addresses: Vec<String>,
 }

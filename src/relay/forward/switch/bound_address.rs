@@ -1,0 +1,43 @@
+//! The UDP address that a member or a relay has proved to be its own.
+
+use vpc_auth::proof::MacKey;
+use vpc_platform::packets::udp::Path;
+use vpc_protocol::datagram::{Binding, Cookie, Type};
+
+use super::DropReason;
+
+pub struct BoundAddress {
+    key: MacKey,
+    pub last_counter: u64,
+    pub path: Option<Path>,
+}
+
+impl BoundAddress {
+    pub fn new(key: MacKey) -> Self {
+        Self { key, last_counter: 0, path: None }
+    }
+
+    pub fn open(&self, bind: &[u8]) -> Result<Binding, DropReason> {
+        let request = Binding::open(bind, &self.key).ok_or(DropReason::BadBinding)?;
+        (request.counter > self.last_counter).then_some(request).ok_or(DropReason::ReplayedBinding)
+    }
+
+    pub fn covers(&self, from: Path) -> bool {
+        self.path.is_some_and(|bound| bound.remote == from.remote)
+    }
+
+    /// Overwrites a Bind with its reply. A new address is bound only after it has returned a cookie that was sent to it.
+    pub fn answer(&mut self, from: Path, datagram: &mut [u8], cookie_key: &MacKey) -> Result<(), DropReason> {
+        let request = self.open(datagram)?;
+        self.last_counter = request.counter;
+        let cookie = || cookie_key.tag(format!("{} {}", request.session, from.remote).as_bytes());
+        let reply = if self.path == Some(from) || request.cookie == cookie() {
+            self.path = Some(from);
+            Binding { kind: Type::Bound, cookie: Cookie::default(), ..request }
+        } else {
+            Binding { kind: Type::Challenge, cookie: cookie(), ..request }
+        };
+        datagram.copy_from_slice(&reply.seal(&self.key));
+        Ok(())
+    }
+}
