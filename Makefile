@@ -1,6 +1,6 @@
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: help demo dev test lint cross-check wine unit e2e soak fuzz bench generate image cluster-tools pod-tools e2e-tools test-programs
+.PHONY: help demo dev test lint cross-check wine unit simulation e2e simulate soak fuzz bench generate image cluster-tools pod-tools e2e-tools test-programs
 
 BIN := .tools/bin
 # What the agent meets on ordinary hosts.
@@ -22,9 +22,7 @@ dev: cluster-tools ## Leave the demo's cluster running until Ctrl-C
 
 # Each of its builds is of another kind, so none would use what an incremental one stores.
 test: export CARGO_INCREMENTAL := 0
-# The end-to-end tests often wait, so the cross-check runs beside them, at a priority that takes only idle time.
-test: lint test-programs unit ## Everything that CI runs
-	@printf '%s\n' cross-check e2e | xargs -P 2 -n 1 $(MAKE) --no-print-directory
+test: lint cross-check test-programs unit simulation e2e ## Everything that CI runs
 
 lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workflows
 	@hack/tools.sh shellcheck helm actionlint
@@ -39,13 +37,19 @@ lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workf
 	$(BIN)/actionlint -shellcheck $(BIN)/shellcheck
 
 cross-check: ## Type-check and lint the programs for macOS and Windows
-	chrt --idle 0 hack/cross-check.sh --quiet
+	hack/cross-check.sh
 
 wine: cluster-tools ## Run the Windows programs in the folder PROGRAMS under Wine, against a private cluster
 	$(E2E) --wine $(abspath $(PROGRAMS))
 
 unit: ## Unit tests, and the check that generated files are current
 	cargo test --locked --lib -- $(if $(KUBERNETES_SELECTION_CASES),--include-ignored)
+
+simulation: ## The simulator's fixed seeds and scenarios
+	cargo test --locked --test simulation
+
+simulate: ## Simulate a network through faults; SEED=n picks the scenario, SEED=1-100 a range, and TRACE=1 prints all
+	@cargo test --locked --quiet --test simulation -- --seed '$(or $(SEED),$(shell date +%s))'
 
 e2e: e2e-tools ## End-to-end tests; ONLY=text picks those whose name contains it
 	$(E2E) $(ONLY)
@@ -83,7 +87,7 @@ image: ## Write the image to target/image.tar, without a Docker engine; IMAGE=na
 
 # One build keeps both cores busy where two would not, and the downloads run beside it. `e2e` reports their failures.
 test-programs:
-	@$(MAKE) --no-print-directory e2e-tools & cargo test --locked --no-run --lib --test e2e; status=$$?; wait; exit $$status
+	@$(MAKE) --no-print-directory e2e-tools & cargo test --locked --no-run --lib --test e2e --test simulation; status=$$?; wait; exit $$status
 
 # Without one of these programs its tests are skipped, and say so. With CI set, they fail.
 e2e-tools: cluster-tools pod-tools
