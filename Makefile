@@ -22,7 +22,9 @@ dev: cluster-tools ## Leave the demo's cluster running until Ctrl-C
 
 # Each of its builds is of another kind, so none would use what an incremental one stores.
 test: export CARGO_INCREMENTAL := 0
-test: lint cross-check test-programs unit simulation e2e ## Everything that CI runs
+# The end-to-end tests leave a fifth of the machine idle, which is about what the cross-check needs.
+test: lint test-programs unit simulation ## Everything that CI runs
+	@nice -n 19 hack/cross-check.sh --quiet & $(MAKE) --no-print-directory e2e; status=$$?; wait $$! && exit $$status
 
 lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workflows
 	@hack/tools.sh shellcheck helm actionlint

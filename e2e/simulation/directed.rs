@@ -20,6 +20,7 @@ pub const ALL: &[Directed] = &[
     ("a_long_lossy_path_causes_no_switch", long_lossy_path),
     ("members_talk_through_a_chain_of_relays", chain),
     ("members_meet_at_the_one_relay_that_both_reach", common_relay),
+    ("members_meet_although_tcp_still_joins_their_relays", tcp_only_links),
     ("a_member_that_restarts_with_its_clock_set_back_is_heard", clock_set_back),
     ("a_revocation_holds_though_the_members_relay_has_lost_the_api", revocation_without_api),
 ];
@@ -127,6 +128,20 @@ fn common_relay() -> Outcome<String> {
         format!("the service resolves to {resolved:?}"),
     )?;
     world.check_clean_up(members[0]).map(|()| format!("the pair talked {took:?} after a policy allowed it"))
+}
+
+/// The links keep opening and closing, at different times, and each lists its members.
+fn tcp_only_links() -> Outcome<String> {
+    let (mut world, _) = pair(3, 0, Duration::from_millis(200), |[first, second]| {
+        [(first, 1), (second, 1), (first, 2), (second, 0)].map(|(one, other)| Fault::Partition(one, other)).into()
+    })?;
+    world.begin(4, Fault::UdpPartition(0, 2));
+    world.run_for(seconds(3))?;
+    [(5, 0), (6, 2)].into_iter().for_each(|(id, relay)| world.begin(id, Fault::UdpPartition(relay, 1)));
+    world.end(0);
+    world.end(1);
+    world.run_for(seconds(1))?;
+    world.expect_talk(&[0], seconds(20)).map(|took| format!("the pair talked again after {took:?}"))
 }
 
 /// After a power cut the relay keeps the old connection, so the server keeps its peer, with the time of the last handshake.

@@ -20,6 +20,8 @@ pub enum Fault {
     /// Nothing passes from the first host to the second.
     OneWayPartition(HostId, HostId),
     Partition(HostId, HostId),
+    /// Only TCP passes between the two.
+    UdpPartition(HostId, HostId),
     /// A member's machine sleeps, or a relay's or manager's process is frozen.
     Suspend(HostId),
     /// The process is killed, and its host closes its connections.

@@ -73,6 +73,7 @@ pub struct Network {
     pub hosts: Vec<Host>,
     /// Nothing passes from the first host to the second.
     pub partitions: BTreeSet<(HostId, HostId)>,
+    pub udp_partitions: BTreeSet<(HostId, HostId)>,
     streams: Streams,
     by_address: BTreeMap<Ipv4Addr, HostId>,
     addresses_given: u32,
@@ -100,6 +101,7 @@ impl Network {
             now: Duration::ZERO,
             hosts,
             partitions,
+            udp_partitions: BTreeSet::new(),
             streams,
             by_address,
             addresses_given: 0,
@@ -182,7 +184,11 @@ impl Network {
         let [near, far] = [sender, receiver].map(|id| self.hosts[id].impairment);
         let stops =
             |link: Impairment| link.blocks_udp || link.mtu.is_some_and(|mtu| bytes.len() + IP_AND_UDP_BYTES > mtu);
-        if stops(near) || stops(far) || self.loses(sender, receiver) {
+        if stops(near)
+            || stops(far)
+            || self.udp_partitions.contains(&(sender, receiver))
+            || self.loses(sender, receiver)
+        {
             return;
         }
         for _ in 0..=usize::from(self.random.f64() < near.duplication + far.duplication) {

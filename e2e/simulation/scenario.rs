@@ -32,7 +32,9 @@ impl Step {
     pub fn hosts(self) -> Vec<HostId> {
         use Fault::*;
         match self {
-            Self::Fault(OneWayPartition(one, other) | Partition(one, other), _) => vec![one, other],
+            Self::Fault(OneWayPartition(one, other) | Partition(one, other) | UdpPartition(one, other), _) => {
+                vec![one, other]
+            }
             Self::Fault(
                 Loss(host, _)
                 | Duplication(host, _)
@@ -220,7 +222,7 @@ impl Draw<'_> {
         let (relay, member, other) = (self.relay(), self.member(), self.member());
         let host = if self.random.u8(..3) == 0 { relay } else { member };
         let ends = [(relay, self.relay()), (member, relay), (relay, member), (member, other)][self.random.usize(..4)];
-        let fault = match self.random.u8(..18) {
+        let fault = match self.random.u8(..20) {
             0 => Fault::Loss(host, 0.02),
             1 => return Step::Fault(Fault::Loss(host, self.random.f64() * 0.6), Some(self.duration())),
             2 => Fault::Duplication(host, 0.3),
@@ -233,6 +235,7 @@ impl Draw<'_> {
             14 => Fault::Suspend(host),
             15 => Fault::PowerCut(host),
             16 => return Step::Fault(Fault::Shutdown(relay), Some(self.duration())),
+            17 | 18 if ends.0 != ends.1 => Fault::UdpPartition(ends.0, ends.1),
             _ => Fault::Crash(host),
         };
         Step::Fault(fault, (self.random.u8(..4) > 0).then(|| self.duration()))

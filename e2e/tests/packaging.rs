@@ -159,8 +159,9 @@ fn install(root: &Path, source: &[&str]) -> Command {
 /// It shares the checkout's compiled dependencies, and puts its results in the sandbox, away from the programs that
 /// other tests are running.
 fn cargo(arguments: &[&str]) -> Command {
-    let mut cargo = Command::new("nice");
-    cargo.args(["-n", "19", env!("CARGO")]).args(arguments).current_dir(ELSEWHERE);
+    let mut cargo = Command::new(env!("CARGO"));
+    // One job is this test's share of the machine.
+    cargo.args(arguments).env("CARGO_BUILD_JOBS", "1").current_dir(ELSEWHERE);
     // `cargo test` sets these, and ring would be built again each time that they come or go.
     for (name, _) in env::vars_os() {
         if ["CARGO_MANIFEST_", "CARGO_PKG_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {

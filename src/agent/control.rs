@@ -230,8 +230,9 @@ impl Control {
             if has_changed {
                 self.member.command(Command::Carry { id, spool: web_socket.then(|| link.joined.spool.clone()) });
             }
-            // Only a connection that gets no updates starts them with a snapshot.
-            if best == Some(id) && std::mem::take(&mut link.is_detour) {
+            // Whatever updates the relay was sending, stopping them makes it start again with a snapshot.
+            if best == Some(id) && before != best {
+                link.is_detour = false;
                 self.member.set_detour(id, false);
             }
             if best == Some(id) && (has_changed || before != best) {

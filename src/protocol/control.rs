@@ -137,10 +137,6 @@ pub struct Join {
     /// Whether the agent wants updates about routers.
     #[serde(default)]
     pub uses_routers: bool,
-    /// Current relays ignore this field. It is still sent because a rolling upgrade has relays of format version 1,
-    /// which would otherwise start sending updates before `Use`.
-    #[serde(default)]
-    pub standby: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instance: Option<Instance>,
 }

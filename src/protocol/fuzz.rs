@@ -95,7 +95,7 @@ fn control(input: &[u8]) -> bool {
 
 const CONTROL: &[&str] = &[
     r#"{"type":"join","credential":{"kind":"NetworkToken","token":"t"},"proof":"p","name":"a","labels":{"a":"b"},
-        "publicKey":"AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=","routes":["10.0.0.0/8"],"standby":true}"#,
+        "publicKey":"AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=","routes":["10.0.0.0/8"]}"#,
     r#"{"type":"state","ready":true,"terminating":false,"generation":7,"backendsVersion":1}"#,
     r#"{"type":"lookup","index":16777215}"#,
     r#"{"type":"welcome","ranges":{"ipv6":"fd61:706f:7879:0:100::/72","ipv4":"198.19.0.0/30"},"index":2,"session":1,

@@ -192,10 +192,14 @@ impl World {
 
     /// Adds each relay that a chain of links joins to one of these. A link needs both TCP and UDP.
     fn linked_to(&self, mut relays: BTreeSet<HostId>) -> BTreeSet<HostId> {
-        let has_udp = |relay: &HostId| !self.network.hosts[*relay].impairment.blocks_udp;
+        let has_udp = |(one, other): &(HostId, HostId)| {
+            [one, other].iter().all(|relay| !self.network.hosts[**relay].impairment.blocks_udp)
+                && !self.network.udp_partitions.contains(&(*one, *other))
+        };
         for _ in 0..self.layout.relays {
-            let next = relays.iter().copied().filter(has_udp).flat_map(|relay| self.relays_of(relay)).filter(has_udp);
-            relays.extend(Vec::from_iter(next));
+            let links =
+                relays.iter().flat_map(|&relay| self.relays_of(relay).into_iter().map(move |other| (relay, other)));
+            relays.extend(Vec::from_iter(links.filter(has_udp).map(|(_, other)| other)));
         }
         relays
     }

@@ -51,13 +51,14 @@ impl World {
 
     pub(super) fn reconcile(&mut self) {
         let faults = Vec::from_iter(self.faults.values().copied());
-        let (mut api, mut partitions) = (self.api.lock(), BTreeSet::new());
+        let (mut api, mut partitions, mut udp_partitions) = (self.api.lock(), BTreeSet::new(), BTreeSet::new());
         let was_down = std::mem::take(&mut api.is_down);
         (api.cut_off, api.lag) = Default::default();
         for fault in &faults {
             match *fault {
                 Fault::OneWayPartition(from, to) => partitions.extend([(from, to)]),
                 Fault::Partition(one, other) => partitions.extend([(one, other), (other, one)]),
+                Fault::UdpPartition(one, other) => udp_partitions.extend([(one, other), (other, one)]),
                 Fault::ApiOutage => api.is_down = true,
                 Fault::ApiPartition(host) => api.cut_off.extend([host]),
                 Fault::WatchLag(host, lag) => api.lag.extend([(host, lag)]),
@@ -68,7 +69,7 @@ impl World {
             api.end_watches();
         }
         drop(api);
-        self.network.partitions = partitions;
+        (self.network.partitions, self.network.udp_partitions) = (partitions, udp_partitions);
         (0..self.hosts.len()).for_each(|id| self.reconcile_host(id, &faults));
     }
 

@@ -32,10 +32,11 @@ impl Detours {
         self.views.entry(id).or_default();
     }
 
-    pub fn remove(&mut self, id: LinkId, feed: &mut Feed) -> anyhow::Result<()> {
-        let View { services, slices, .. } = self.views.remove(&id).unwrap_or_default();
+    /// Returns whether the connection was a detour.
+    pub fn remove(&mut self, id: LinkId, feed: &mut Feed) -> anyhow::Result<bool> {
+        let Some(View { services, slices, .. }) = self.views.remove(&id) else { return Ok(false) };
         services.keys().try_for_each(|name| self.apply_service(name, feed))?;
-        slices.keys().try_for_each(|name| feed.set_slice(name, None))
+        slices.keys().try_for_each(|name| feed.set_slice(name, None)).map(|()| true)
     }
 
     pub fn routers(&self) -> impl Iterator<Item = &Routers> {

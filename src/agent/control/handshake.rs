@@ -104,7 +104,6 @@ impl Handshake {
             zone,
             node_name,
             capabilities: [PEER_REMOVAL, POLICY].map(str::to_owned).into(),
-            standby: true,
             instance: Some(self.instance),
         }
     }

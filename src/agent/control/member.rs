@@ -164,8 +164,10 @@ impl Member {
         if is_detour {
             return self.detours.add(id);
         }
-        if let Err(problem) = self.detours.remove(id, &mut self.settings.services) {
-            self.log_once.raise(&problem.to_string());
+        match self.detours.remove(id, &mut self.settings.services) {
+            Ok(false) => return,
+            Ok(true) => {}
+            Err(problem) => self.log_once.raise(&problem.to_string()),
         }
         self.follow_routers(false);
         self.follow_services();

@@ -1,7 +1,7 @@
 //! One open link to another relay: the members learned through it, and its UDP probes. It does no I/O.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     net::SocketAddr,
     sync::Arc,
     time::{Duration, Instant},
@@ -52,10 +52,14 @@ pub struct Link {
     /// This is set until the link is logged as working.
     pub is_new: bool,
     members: BTreeSet<MemberId>,
+    /// The members that count only once UDP works, or `None` if they count at once.
+    withheld: Option<BTreeMap<MemberId, Location>>,
 }
 
 impl Link {
-    pub fn open(Opened { address, binder, hop }: Opened, tables: &Tables, now: Instant) -> Self {
+    /// `is_doubtful` withholds the link's members until UDP works. If only TCP gets through, they would otherwise seem
+    /// to be within reach, and agents would not look for them at another relay.
+    pub fn open(Opened { address, binder, hop }: Opened, is_doubtful: bool, tables: &Tables, now: Instant) -> Self {
         let id = tables.switch.lock().add_link(binder, hop);
         Self {
             id,
@@ -65,6 +69,7 @@ impl Link {
             last_worked: now,
             is_new: true,
             members: BTreeSet::new(),
+            withheld: is_doubtful.then(BTreeMap::new),
         }
     }
 
@@ -111,10 +116,14 @@ impl Link {
                     credential,
                     is_void: false,
                 };
-                roster.set_location((network_tag, index), link, Some(location));
+                match &mut self.withheld {
+                    Some(withheld) => drop(withheld.insert((network_tag, index), location)),
+                    None => roster.set_location((network_tag, index), link, Some(location)),
+                }
             }
             Announcement::MemberGone { network_tag, index } => {
                 self.members.remove(&(network_tag, index));
+                self.withheld.as_mut().map(|withheld| withheld.remove(&(network_tag, index)));
                 roster.set_location((network_tag, index), link, None);
             }
             Announcement::Revoked { network_tag, index, key } => {
@@ -137,6 +146,9 @@ impl Link {
         self.works_since = works.then(|| self.works_since.unwrap_or(now));
         if works {
             self.last_worked = now;
+            for (member_id, location) in self.withheld.take().into_iter().flatten() {
+                tables.roster.lock().set_location(member_id, Some(self.id), Some(location));
+            }
         }
         probes
     }

@@ -180,8 +180,10 @@ impl Links {
         match event {
             Event::Listed(relays) => self.set_listed(relays, now),
             Event::Opened(id, opened) => {
+                let is_doubtful =
+                    self.peers.values().any(|peer| peer.direct.holds(id) && now - peer.last_direct >= REPORT_AFTER);
                 if let Some(slot) = slot_of(&mut self.peers, id) {
-                    slot.link = Some(Link::open(*opened, &self.tables, now));
+                    slot.link = Some(Link::open(*opened, is_doubtful, &self.tables, now));
                 }
             }
             Event::Announced(id, announcement) => {
