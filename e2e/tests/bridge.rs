@@ -93,7 +93,8 @@ pub fn a_service_ref_says_why_it_fails_and_its_gate_waits_for_every_gateway() {
     let mut open = clients[0].enter(|| TcpStream::connect((vips("red")[1], 5432)).unwrap());
     lan::ask(&mut open, TIMEOUT).unwrap();
     opt_in(&world, KUBE_SERVICE, "db", json!("blue"));
-    wait::until("the connection to end with the consent", || lan::ask(&mut open, TIMEOUT).is_err());
+    let ending = wait::until_some("the connection to end with the consent", || lan::ask(&mut open, TIMEOUT).err());
+    assert_ne!(ending.kind(), std::io::ErrorKind::WouldBlock, "the connection hangs, and was not reset");
     opt_in(&world, KUBE_SERVICE, "db", json!("red,blue"));
     expect("red", "True/EndpointsAvailable");
 

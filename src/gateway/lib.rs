@@ -77,12 +77,17 @@ pub struct Options {
     admin_addr: Option<ListenAddr>,
 }
 
+/// The gateway stays this long in a network that has lost its last backend, so that its resets still reach the clients.
+const TIME_TO_RESET: Duration = Duration::from_millis(500);
+
 /// The gateway's membership of one network. Dropping it leaves the network at once.
 struct Joined {
     pools: watch::Sender<Pools>,
     member_state: watch::Sender<MemberState>,
     readiness: Readiness,
     leave: watch::Sender<Option<Leave>>,
+    /// This is set once the network has no backend left.
+    leave_at: Option<Instant>,
 }
 
 struct Gateway {
@@ -118,6 +123,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     loop {
         let networks: BTreeSet<_> = dirty.lock().drain(..).collect();
         networks.into_iter().filter(|network| is_dns_label(network)).for_each(|network| gateway.follow(network));
+        gateway.networks.retain(|_, joined| joined.leave_at.is_none_or(|time| Instant::now() < time));
+        let is_about_to_leave = gateway.networks.values().any(|joined| joined.leave_at.is_some());
         if gateway.networks.values().all(|joined| joined.readiness.is_ready()) || started.elapsed() >= JOIN_TIMEOUT {
             readiness.done(TOPIC);
         }
@@ -129,7 +136,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             () = changed.notified() => {}
             Ok(()) = gateway.silent.changed() => dirty.lock().extend(gateway.networks.keys().cloned()),
             Some(_) = gateway.memberships.join_next() => {}
-            () = sleep(POLL_INTERVAL), if !readiness.is_ready() => {}
+            () = sleep(POLL_INTERVAL), if is_about_to_leave || !readiness.is_ready() => {}
             () = &mut stop, if !gateway.is_leaving => {
                 gateway.is_leaving = true;
                 gateway.networks.values().for_each(|joined| _ = joined.leave.send_replace(Some(Leave::AfterDraining)));
@@ -144,7 +151,10 @@ impl Gateway {
         let stored = self.slices.by(&Key::Network(network.clone()));
         let slices: Vec<_> = stored.iter().filter_map(|slice| slice.readable()).collect();
         if slices.is_empty() {
-            self.networks.remove(&network);
+            if let Some(joined) = self.networks.get_mut(&network) {
+                joined.pools.send_replace(Pools::default());
+                joined.leave_at.get_or_insert(Instant::now() + TIME_TO_RESET);
+            }
             self.probed.send_modify(|probed| drop(probed.remove(&network)));
             return;
         }
@@ -152,7 +162,8 @@ impl Gateway {
             let joined = self.join(&network);
             self.networks.insert(network.clone(), joined);
         }
-        let Some(Joined { pools, member_state, .. }) = self.networks.get(&network) else { return };
+        let Some(Joined { pools, member_state, leave_at, .. }) = self.networks.get_mut(&network) else { return };
+        *leave_at = None;
         let mut listed = pools::from_slices(&slices);
         self.probed.send_modify(|probed| drop(probed.insert(network.clone(), probes::targets_in(&listed))));
         probes::leave_out(&self.silent.borrow(), &mut listed);
@@ -183,6 +194,6 @@ impl Gateway {
         let member = Embedded::new(config, Purpose::Gateway(pools.subscribe()), &self.metrics);
         let (member_state, readiness) = (member.member_state.clone(), member.readiness.clone());
         self.memberships.spawn(member.keep(leave.subscribe()));
-        Joined { pools, member_state, readiness, leave }
+        Joined { pools, member_state, readiness, leave, leave_at: None }
     }
 }
