@@ -9,6 +9,7 @@ use crate::{
     manifests,
     model::{PORTS, Policy, Target},
     network::HostId,
+    scenario::SHORTEST_RESTORE,
     world::{Conversation, Destination, Layout, Outcome, Violation, World},
 };
 
@@ -21,6 +22,7 @@ pub const ALL: &[Directed] = &[
     ("members_talk_through_a_chain_of_relays", chain),
     ("members_meet_at_the_one_relay_that_both_reach", common_relay),
     ("members_meet_although_tcp_still_joins_their_relays", tcp_only_links),
+    ("a_write_that_a_restore_undoes_unseen_is_made_again", unseen_restore),
     ("a_member_that_restarts_with_its_clock_set_back_is_heard", clock_set_back),
     ("a_revocation_holds_though_the_members_relay_has_lost_the_api", revocation_without_api),
 ];
@@ -142,6 +144,20 @@ fn tcp_only_links() -> Outcome<String> {
     world.end(1);
     world.run_for(seconds(1))?;
     world.expect_talk(&[0], seconds(20)).map(|took| format!("the pair talked again after {took:?}"))
+}
+
+/// The relay deletes a Tunnel, and the restore brings it back before the relay's watch has shown either.
+fn unseen_restore() -> Outcome<String> {
+    let (mut world, [client, server]) = pair(1, 0, Duration::from_millis(200), |_| Vec::new())?;
+    world.run_for(seconds(1))?;
+    world.change(Change::Backup);
+    world.begin(0, Fault::WatchLag(0, seconds(30)));
+    world.uninstall(server);
+    world.run_for(seconds(3))?;
+    world.begin(1, Fault::Restore);
+    world.run_for(SHORTEST_RESTORE)?;
+    [0, 1].into_iter().for_each(|fault| world.end(fault));
+    world.check_clean_up(client).map(|()| "no Tunnel is left".to_owned())
 }
 
 /// After a power cut the relay keeps the old connection, so the server keeps its peer, with the time of the last handshake.

@@ -30,6 +30,8 @@ pub enum Fault {
     /// A relay or manager gets SIGTERM.
     Shutdown(HostId),
     ApiOutage,
+    /// The API is down, and comes back with the objects of the last backup.
+    Restore,
     ApiPartition(HostId),
     WatchLag(HostId, Duration),
 }
@@ -42,8 +44,6 @@ pub enum Incident {
     ReplaceNat(HostId, NatKind, Duration),
     /// The host's clock becomes wrong by this many seconds.
     ClockJump(HostId, i64),
-    /// The API's objects go back to the last backup.
-    Restore,
 }
 
 /// Something that an administrator does. The first field is the network, or the member's machine.

@@ -21,7 +21,7 @@ pub const VIOLATION: &str = "VIOLATION:";
 pub const ELSEWHERE: &str = " (elsewhere)";
 
 /// The seeds that `make test` runs. Every seed that has ever failed belongs here.
-const SEEDS: &[u64] = &[29, 54, 62];
+const SEEDS: &[u64] = &[18, 29, 54, 62];
 const SHORTENING_TIME: Duration = Duration::from_secs(40);
 
 struct Run {

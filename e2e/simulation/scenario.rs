@@ -15,6 +15,8 @@ use crate::{
 /// Every seed that is a multiple of this has the largest world.
 const LARGE_EVERY: u64 = 50;
 const CONVERSATIONS: usize = 16;
+/// Nobody restores etcd and restarts the API server in less time, and the watches rely on that.
+pub const SHORTEST_RESTORE: Duration = Duration::from_secs(4);
 const STEPS_PER_ROUND: usize = 40;
 /// An API outage on its own must interrupt no conversation for longer than this, which allows for loss.
 const STATIC_LIMIT: Duration = Duration::from_secs(10);
@@ -171,7 +173,7 @@ impl Scenario {
                 }
             }
         }
-        self.world.run_for(Duration::from_secs(3))?;
+        self.world.run_for(SHORTEST_RESTORE)?;
         endings.into_iter().for_each(|(_, number)| self.world.end(number));
         Ok(())
     }
@@ -247,7 +249,7 @@ impl Draw<'_> {
             self.random.usize(self.layout.relays..self.layout.servers().end),
         );
         let fault = match self.random.u8(..10) {
-            0 => return Step::Incident(Incident::Restore),
+            0 => return Step::Fault(Fault::Restore, Some(SHORTEST_RESTORE + self.duration())),
             1 => Fault::ApiOutage,
             2 | 3 => Fault::ApiPartition(server),
             4 | 5 => Fault::WatchLag(server, millis(&mut self.random, 50..5000)),

@@ -6,7 +6,10 @@
 use std::{
     any::Any,
     collections::HashMap,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -85,6 +88,7 @@ impl<K: Kind> Watch<K> {
             contents: RwLock::new(Indexed::new(self.keys_of)),
             listeners: Mutex::default(),
             changed: watch::Sender::new(()),
+            unseen_writes: AtomicUsize::new(0),
         });
         let mut listed = cache.changed.subscribe();
         let topic = K::plural(&());
@@ -104,7 +108,12 @@ impl<K: Kind> Watch<K> {
         let store = |event: Event<Stored<K>>| match event {
             Event::Init => listed.clear(),
             Event::InitApply(object) => drop(listed.insert(key(&object), self.slim(object))),
-            Event::InitDone => cache.update(&cluster.watches, |contents| contents.replace(std::mem::take(&mut listed))),
+            Event::InitDone => {
+                cache.update(&cluster.watches, |contents| contents.replace(std::mem::take(&mut listed)));
+                if cache.unseen_writes.swap(0, Relaxed) > 0 {
+                    cluster.resync.send_replace(());
+                }
+            }
             Event::Apply(object) => {
                 cache.update(&cluster.watches, |contents| contents.set(&key(&object), Some(self.slim(object))));
             }
@@ -127,6 +136,8 @@ pub struct Cache<K> {
     contents: RwLock<Indexed<K>>,
     listeners: Mutex<Vec<Weak<Listener<K>>>>,
     changed: watch::Sender<()>,
+    /// The writes that the watch has yet to show. If a restore undoes one, the next list shows no change either.
+    unseen_writes: AtomicUsize,
 }
 
 impl<K: Kind> Cache<K> {
@@ -228,7 +239,10 @@ impl<K: Kind> Cache<K> {
 
     async fn catch_up(&self, name: &str, is_current: impl Fn(&Option<String>) -> bool) {
         let mut changed = self.changed.subscribe();
-        tokio::time::timeout(CATCH_UP, changed.wait_for(|()| is_current(&self.version_of(name)))).await.ok();
+        self.unseen_writes.fetch_add(1, Relaxed);
+        if tokio::time::timeout(CATCH_UP, changed.wait_for(|()| is_current(&self.version_of(name)))).await.is_ok() {
+            self.unseen_writes.fetch_update(Relaxed, Relaxed, |count| count.checked_sub(1)).ok();
+        }
     }
 
     fn version_of(&self, name: &str) -> Option<String> {

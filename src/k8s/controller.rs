@@ -137,13 +137,20 @@ pub async fn run<R: Reconciler>(cluster: Cluster, reconciler: Arc<R>) -> anyhow:
     let (triggers, triggered) = mpsc::unbounded();
     let queue =
         Queue(Arc::new(Mutex::new(Work { store, triggers, names: HashMap::new(), log_once: LogOnce::default() })));
-    let _subscriptions = reconciler.subscribe(&queue);
+    let (subscriber, own_queue, mut resync) = (reconciler.clone(), queue.clone(), cluster.resync.subscribe());
+    let subscribe = async {
+        // A new subscription queues every object, and the old one ends only once the new one stands.
+        let mut _subscriptions = subscriber.subscribe(&own_queue);
+        while resync.changed().await.is_ok() {
+            _subscriptions = subscriber.subscribe(&own_queue);
+        }
+    };
 
     let metrics = cluster.controllers;
     let [succeeded, conflicted, failed] =
         ["success", "conflict", "error"].map(|result| metrics.runs.with_label_values(&[R::NAME, result]));
     let duration = metrics.duration.with_label_values(&[R::NAME]);
-    Controller::for_shared_stream(triggered, reader)
+    let reconcile = Controller::for_shared_stream(triggered, reader)
         .with_config(Config::default().concurrency(CONCURRENCY))
         .run(
             move |object, queue: Arc<Queue<R::Primary>>| {
@@ -162,8 +169,11 @@ pub async fn run<R: Reconciler>(cluster: Cluster, reconciler: Arc<R>) -> anyhow:
             },
             Arc::new(queue),
         )
-        .for_each(|_| std::future::ready(()))
-        .await;
+        .for_each(|_| std::future::ready(()));
+    tokio::select! {
+        () = subscribe => {}
+        () = reconcile => {}
+    }
     Ok(())
 }
 

@@ -19,6 +19,7 @@ pub mod slices;
 use std::time::Duration;
 
 use kube::Client;
+use tokio::sync::watch;
 use vpc_platform::process;
 use vpc_runtime::{admin::Readiness, metrics::Metrics};
 
@@ -34,6 +35,8 @@ pub struct Cluster {
     readiness: Readiness,
     watches: WatchMetrics,
     controllers: ControllerMetrics,
+    /// A change makes every controller reconcile all its objects again.
+    resync: watch::Sender<()>,
 }
 
 impl Cluster {
@@ -62,6 +65,7 @@ impl Cluster {
             readiness: readiness.clone(),
             watches: WatchMetrics::new(metrics),
             controllers: ControllerMetrics::new(metrics),
+            resync: watch::Sender::new(()),
         }
     }
 }

@@ -15,6 +15,10 @@ impl World {
     pub fn begin(&mut self, id: usize, fault: Fault) {
         self.announce(&format!("begins {fault:?}"));
         self.faults.insert(id, fault);
+        if let Some((store, declared)) = self.backup.clone().filter(|_| matches!(fault, Fault::Restore)) {
+            self.api.lock().store = store;
+            self.model.change(self.network.now, |networks| *networks = declared);
+        }
         self.reconcile();
     }
 
@@ -31,14 +35,6 @@ impl World {
             Incident::Roam(host) => self.network.roam(host),
             Incident::ReplaceNat(host, kind, timeout) => self.network.replace_nat(host, kind, timeout),
             Incident::ClockJump(host, error) => self.network.hosts[host].clock_error = error,
-            Incident::Restore => {
-                let Some((store, declared)) = self.backup.clone() else { return };
-                let mut api = self.api.lock();
-                api.store = store;
-                api.end_watches();
-                self.model.change(self.network.now, |networks| *networks = declared);
-                self.hosts.iter_mut().for_each(|host| host.knowledge.interrupt());
-            }
         }
     }
 
@@ -59,7 +55,7 @@ impl World {
                 Fault::OneWayPartition(from, to) => partitions.extend([(from, to)]),
                 Fault::Partition(one, other) => partitions.extend([(one, other), (other, one)]),
                 Fault::UdpPartition(one, other) => udp_partitions.extend([(one, other), (other, one)]),
-                Fault::ApiOutage => api.is_down = true,
+                Fault::ApiOutage | Fault::Restore => api.is_down = true,
                 Fault::ApiPartition(host) => api.cut_off.extend([host]),
                 Fault::WatchLag(host, lag) => api.lag.extend([(host, lag)]),
                 _ => {}
