@@ -22,6 +22,7 @@ pub const ALL: &[Directed] = &[
     ("members_talk_through_a_chain_of_relays", chain),
     ("members_meet_at_the_one_relay_that_both_reach", common_relay),
     ("members_meet_although_tcp_still_joins_their_relays", tcp_only_links),
+    ("a_detour_through_a_relay_without_the_api_undoes_no_revocation", stale_detour),
     ("a_write_that_a_restore_undoes_unseen_is_made_again", unseen_restore),
     ("a_member_that_restarts_with_its_clock_set_back_is_heard", clock_set_back),
     ("a_revocation_holds_though_the_members_relay_has_lost_the_api", revocation_without_api),
@@ -144,6 +145,23 @@ fn tcp_only_links() -> Outcome<String> {
     world.end(1);
     world.run_for(seconds(1))?;
     world.expect_talk(&[0], seconds(20)).map(|took| format!("the pair talked again after {took:?}"))
+}
+
+/// The server uses a relay that has the API, and reaches the client only at another that has lost it.
+fn stale_detour() -> Outcome<String> {
+    let (mut world, members) = pair(2, 0, Duration::from_millis(200), |[client, server]| {
+        vec![Fault::Partition(client, 1), Fault::Partition(server, 0), Fault::Delay(0, Duration::from_millis(50))]
+    })?;
+    world.begin(3, Fault::Partition(0, 1));
+    world.end(1);
+    world.run_for(seconds(25))?;
+    world.expect_talk(&[0], seconds(2))?;
+    world.begin(4, Fault::ApiPartition(0));
+    world.change(Change::RevokeKey(members[0]));
+    let revoked = world.network.now;
+    world.run_for(seconds(10))?;
+    let last = world.conversations[0].last_answer.unwrap_or_default().saturating_sub(revoked);
+    require(last < seconds(2), members, format!("the last answer came {last:?} after the revocation"))
 }
 
 /// The relay deletes a Tunnel, and the restore brings it back before the relay's watch has shown either.

@@ -57,6 +57,8 @@ const STABLE_AFTER: Duration = Duration::from_secs(10);
 /// the switch.
 const LINGER: Duration = Duration::from_secs(1);
 pub const CHORE_INTERVAL: Duration = Duration::from_secs(2);
+/// Only the chores reveal that a peer on a detour is revoked, which must take under 2 s.
+const DETOUR_CHORE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Control {
     member: Member,
@@ -145,7 +147,8 @@ impl Control {
     pub fn poll(&mut self, now: Now) -> Instant {
         let Now { monotonic, wall } = now;
         if monotonic >= self.next_chores {
-            self.next_chores = monotonic + CHORE_INTERVAL;
+            let has_detour = self.links.iter().any(|link| link.is_detour);
+            self.next_chores = monotonic + if has_detour { DETOUR_CHORE_INTERVAL } else { CHORE_INTERVAL };
             self.member.run_periodic_work();
         }
         let to_redial = self.dialer.through_shared_address(&self.links, monotonic);

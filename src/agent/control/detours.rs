@@ -15,7 +15,7 @@ use crate::{packets::LinkId, routes::Routers, services::feed::Feed};
 #[derive(Default)]
 pub struct Detours {
     views: BTreeMap<LinkId, View>,
-    /// The services that the relay in use lists. A detour's word does not change those.
+    /// The services that the relay in use lists. A detour may only add endpoints to those.
     listed: HashSet<String>,
 }
 
@@ -23,7 +23,6 @@ pub struct Detours {
 struct View {
     routers: Routers,
     services: BTreeMap<String, Service>,
-    /// Each slice has its connection's ID in its name, so that it stands beside the other relays' versions.
     slices: BTreeMap<String, Slice>,
 }
 
@@ -36,7 +35,7 @@ impl Detours {
     pub fn remove(&mut self, id: LinkId, feed: &mut Feed) -> anyhow::Result<bool> {
         let Some(View { services, slices, .. }) = self.views.remove(&id) else { return Ok(false) };
         services.keys().try_for_each(|name| self.apply_service(name, feed))?;
-        slices.keys().try_for_each(|name| feed.set_slice(name, None)).map(|()| true)
+        slices.keys().try_for_each(|name| feed.set_slice(&copy_name(name, id), None)).map(|()| true)
     }
 
     pub fn routers(&self) -> impl Iterator<Item = &Routers> {
@@ -55,7 +54,8 @@ impl Detours {
                 return Ok(true);
             }
             ToAgent::Service { name, service } => {
-                view.services.insert(name.clone(), service);
+                // Only the relay in use may open a port for a node's pods.
+                view.services.insert(name.clone(), Service { published: false, ..service });
                 self.apply_service(&name, feed)?;
             }
             ToAgent::ServiceGone { name } => {
@@ -63,12 +63,12 @@ impl Detours {
                 self.apply_service(&name, feed)?;
             }
             ToAgent::Slice { name, slice } => {
-                view.slices.insert(format!("{name}@{from}"), slice.clone());
-                feed.set_slice(&format!("{name}@{from}"), Some(slice))?;
+                view.slices.insert(name.clone(), slice);
+                self.apply_slice(&name, feed)?;
             }
             ToAgent::SliceGone { name } => {
-                view.slices.remove(&format!("{name}@{from}"));
-                feed.set_slice(&format!("{name}@{from}"), None)?;
+                view.slices.remove(&name);
+                feed.set_slice(&copy_name(&name, from), None)?;
             }
             _ => {}
         }
@@ -91,8 +91,18 @@ impl Detours {
         feed.begin_snapshot();
         self.listed.clear();
         for View { services, slices, .. } in self.views.values() {
-            slices.iter().try_for_each(|(name, slice)| feed.set_slice(name, Some(slice.clone())))?;
+            slices.keys().try_for_each(|name| self.apply_slice(name, feed))?;
             services.keys().try_for_each(|name| self.apply_service(name, feed))?;
+        }
+        Ok(())
+    }
+
+    /// Lists the endpoints that the detours have in this slice, and that the relay in use does not.
+    pub fn apply_slice(&self, name: &str, feed: &mut Feed) -> anyhow::Result<()> {
+        for (id, slice) in self.views.iter().filter_map(|(id, view)| Some((*id, view.slices.get(name)?))) {
+            let (mut slice, listed) = (slice.clone(), feed.addresses_in(name));
+            slice.endpoints.retain(|endpoint| !listed.contains(&endpoint.address));
+            feed.set_slice(&copy_name(name, id), Some(slice))?;
         }
         Ok(())
     }
@@ -103,4 +113,9 @@ impl Detours {
         }
         feed.set_service(name, self.views.values().find_map(|view| view.services.get(name)).cloned())
     }
+}
+
+/// Returns the name under which a detour's version of a slice stands beside the others.
+fn copy_name(slice: &str, id: LinkId) -> String {
+    format!("{slice}@{id}")
 }

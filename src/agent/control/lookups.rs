@@ -78,22 +78,40 @@ impl Lookups {
         Ok(())
     }
 
-    /// Returns the command that introduces a peer. `rules` is the number of rules that the relay has sent for it.
+    /// Introduces a peer to the packet path. `rules` is the number of rules that the relay has sent for it.
     pub fn take_peer(
         &mut self,
         from: LinkId,
-        index: Index,
-        key: PublicKey,
-        name: String,
+        (index, key, name): (Index, PublicKey, String),
         rules: Option<usize>,
-    ) -> Option<Command> {
+        actions: &mut Actions,
+    ) {
         let access = self.rules.remove(&from).unwrap_or_default();
         // A peer that we have unsubscribed from is ignored, since we would not hear of its removal. So is one whose rules
         // were cut short by a switch of relays: it has been looked up again.
-        (self.source_of(index) == Some(from) && rules.is_none_or(|count| count == access.len())).then(|| {
-            let introduction = Introduction { key, name, access: rules.map(|_| access) };
-            Command::Peer { index, introduction, detour: self.detours.get(&from).copied() }
-        })
+        let Some(detour) = self.peers.get_mut(&index).filter(|_| rules.is_none_or(|count| count == access.len()))
+        else {
+            return;
+        };
+        if self.in_use == Some(from) {
+            actions.extend(detour.take().map(|id| Action::Send(id, ToRelay::Forget { index })));
+        } else if *detour != Some(from) {
+            return;
+        }
+        let introduction = Introduction { key, name, access: rules.map(|_| access) };
+        actions.push_back(Action::Packets(Command::Peer {
+            index,
+            introduction,
+            detour: self.detours.get(&from).copied(),
+        }));
+    }
+
+    /// Asks the relay in use about each peer that takes a detour. It tells nobody of a member that it does not have, and
+    /// may know of a revocation that the other relay has missed.
+    pub fn recheck_detoured(&self, actions: &mut Actions) {
+        for (&index, _) in self.peers.iter().filter(|(_, detour)| detour.is_some()) {
+            actions.extend(self.in_use.map(|id| Action::Send(id, ToRelay::Lookup { index })));
+        }
     }
 
     /// Handles a relay's word that a peer is gone. Returns whether that is final, or else may ask another relay.

@@ -118,7 +118,7 @@ impl Member {
         match message {
             ToAgent::Rules(rules) => self.lookups.take_rules(from, rules)?,
             ToAgent::Peer { index, key, name, rules } => {
-                self.actions.extend(self.lookups.take_peer(from, index, key, name, rules).map(Action::Packets));
+                self.lookups.take_peer(from, (index, key, name), rules, &mut self.actions);
             }
             ToAgent::PeerGone { index, denied } => {
                 if self.lookups.take_absence(from, index, denied, &mut self.actions) {
@@ -148,8 +148,12 @@ impl Member {
             ToAgent::Synced => self.end_snapshot(),
             ToAgent::Service { name, service } => self.detours.set_listed(name, Some(service), services)?,
             ToAgent::ServiceGone { name } => self.detours.set_listed(name, None, services)?,
-            ToAgent::Slice { name, slice } => services.set_slice(&name, Some(slice))?,
-            ToAgent::SliceGone { name } => services.set_slice(&name, None)?,
+            ToAgent::Slice { name, slice } => {
+                services.set_slice(&name, Some(slice)).and_then(|()| self.detours.apply_slice(&name, services))?
+            }
+            ToAgent::SliceGone { name } => {
+                services.set_slice(&name, None).and_then(|()| self.detours.apply_slice(&name, services))?
+            }
             ToAgent::Router { index, router } => self.set_router(index, Some(router))?,
             ToAgent::RouterGone { index } => self.set_router(index, None)?,
             _ => {}
@@ -268,6 +272,7 @@ impl Member {
 
     pub fn run_periodic_work(&mut self) {
         self.lookups.drop_abandoned_questions();
+        self.lookups.recheck_detoured(&mut self.actions);
         let ranges = self.settings.resolver.zone().ranges;
         let silent: BTreeSet<_> =
             self.settings.services.silent().filter_map(|address| ranges?.owner_of(address)).collect();

@@ -51,8 +51,6 @@ pub struct Datapath {
     relaying: Relaying,
     has_new_relaying: bool,
     last_packet: Option<Instant>,
-    /// When the relay in use last delivered data.
-    last_relayed: Option<Instant>,
     last_probe: Instant,
     last_tick: Instant,
 }
@@ -71,7 +69,6 @@ impl Datapath {
             relaying: Relaying::default(),
             has_new_relaying: false,
             last_packet: None,
-            last_relayed: None,
             last_probe: now,
             last_tick: now,
         }
@@ -96,7 +93,7 @@ impl Datapath {
             self.last_probe = now;
             self.engine.probe(now, &mut self.output);
             self.probe_relays(now);
-            self.uplinks.iter_mut().for_each(|uplinks| uplinks.detect_stall(now, self.last_relayed));
+            self.uplinks.iter_mut().for_each(|uplinks| uplinks.detect_stall(now));
         }
         if now - self.last_tick >= TICK {
             self.last_tick = now;
@@ -279,9 +276,7 @@ impl Datapath {
             (Type::Direct, Some(_)) => from,
             (Type::Data, None) => None,
             (Type::Data, Some(from)) if self.relaying.is_relay(from, header.session) => {
-                if self.relaying.session == Some(header.session) {
-                    self.last_relayed = Some(now);
-                }
+                self.relaying.note_data(header.session);
                 None
             }
             (Type::Data, Some(_)) => return Err(DropReason::NotFromRelay),

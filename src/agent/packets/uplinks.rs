@@ -2,7 +2,10 @@
 
 use std::{
     net::SocketAddr,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -40,6 +43,7 @@ pub struct Relaying {
     carriers: Vec<(u32, Carrier)>,
     /// Any connected relay may deliver datagrams, so that none is lost while the others learn of a switch.
     senders: Vec<(SocketAddr, u32)>,
+    has_delivered: Arc<AtomicBool>,
 }
 
 /// How datagrams get to one relay.
@@ -58,6 +62,14 @@ impl Relaying {
         self.senders.contains(&(from, session))
     }
 
+    /// Records that a relay has delivered data, on whichever thread.
+    pub fn note_data(&self, session: u32) {
+        // Reading first keeps the threads from writing to one cache line for every datagram.
+        if self.session == Some(session) && !self.has_delivered.load(Relaxed) {
+            self.has_delivered.store(true, Relaxed);
+        }
+    }
+
     pub fn carrier(&self, session: u32) -> Option<&Carrier> {
         self.carriers.iter().find(|(known, _)| *known == session).map(|(_, carrier)| carrier)
     }
@@ -67,6 +79,9 @@ impl Relaying {
 pub struct Uplinks {
     uplinks: Vec<Uplink>,
     in_use: Option<LinkId>,
+    /// Whether the relay in use has delivered data since the last look, and when it was last found to have.
+    has_delivered: Arc<AtomicBool>,
+    last_data: Option<Instant>,
 }
 
 struct Uplink {
@@ -104,6 +119,7 @@ impl Uplinks {
         let binders = self.uplinks.iter().map(|uplink| &uplink.binder);
         Relaying {
             session: self.used().map(|uplink| uplink.binder.session),
+            has_delivered: self.has_delivered.clone(),
             carriers: self.uplinks.iter().filter_map(carrier).collect(),
             senders: binders
                 .flat_map(|binder| binder.candidates().iter().map(|from| (*from, binder.session)))
@@ -142,10 +158,13 @@ impl Uplinks {
     }
 
     /// Marks the relay in use as stalled if it has been silent while another has answered. If none answers, the fault is
-    /// more likely our own. `last_data` is when it last delivered data: a relay that is merely overloaded still does.
-    pub fn detect_stall(&mut self, now: Instant, last_data: Option<Instant>) {
+    /// more likely our own. A relay that is merely overloaded still delivers data.
+    pub fn detect_stall(&mut self, now: Instant) {
+        if self.has_delivered.swap(false, Relaxed) {
+            self.last_data = Some(now);
+        }
         let since = self.used().and_then(|used| used.binder.monitor().stalled_since(now));
-        let Some(since) = since.filter(|_| last_data.is_none_or(|last| now - last >= SILENT_FOR)) else { return };
+        let Some(since) = since.filter(|_| self.last_data.is_none_or(|last| now - last >= SILENT_FOR)) else { return };
         let has_standby = self.uplinks.iter().any(|uplink| uplink.binder.has_worked_since(since));
         for uplink in self.uplinks.iter_mut().filter(|uplink| self.in_use == Some(uplink.id)) {
             uplink.is_stalled |= has_standby;

@@ -54,6 +54,14 @@ impl Feed {
         true
     }
 
+    /// Returns the endpoints of a slice, as the snapshot has them if one is arriving.
+    pub fn addresses_in(&self, slice: &str) -> Vec<IpAddr> {
+        let zone = self.resolver.zone();
+        let services = self.snapshot.as_ref().or(zone.services.as_ref());
+        let slice = services.and_then(|all| all.slices_of.get(all.service_of.get(slice)?)?.get(slice));
+        slice.iter().flat_map(|slice| slice.endpoints.iter()).map(|endpoint| endpoint.address).collect()
+    }
+
     pub fn silent(&self) -> impl Iterator<Item = IpAddr> {
         self.silent.addresses()
     }

@@ -38,7 +38,7 @@ pub struct Location {
     pub instance: Option<Instance>,
     /// The ID of the credential that admitted the member, unless its relay is too old to say.
     pub credential: Option<String>,
-    /// This relay knows that the credential has ended, though the member's own relay does not.
+    /// This relay knows no such valid credential, though the member's own relay does. The location does not count.
     pub is_void: bool,
 }
 
@@ -77,7 +77,7 @@ impl Directory {
         locations.iter().for_each(|location| self.withdraw(member_id, &location.names));
         locations.retain(|location| location.link != link);
         locations.extend(location);
-        for name in locations.iter().flat_map(|location| &location.names) {
+        for name in locations.iter().filter(|location| !location.is_void).flat_map(|location| &location.names) {
             self.claimants.entry((network_tag, name.clone())).or_default().insert(index);
         }
         if !locations.is_empty() {

@@ -9,7 +9,10 @@ use chrono::Utc;
 use k8s_openapi::api::{core::v1::Secret, discovery::v1::EndpointSlice};
 use kube::Resource;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::{
+    sync::watch,
+    time::{MissedTickBehavior, interval},
+};
 use vpc_api::{network::VPCNetwork, relay::Relay, service::VPCService, tunnel_node::TunnelNode};
 use vpc_auth::tls::RelayConfig;
 use vpc_k8s::{
@@ -139,7 +142,7 @@ fn follow_tunnel_nodes(tunnel_nodes: &Cache<TunnelNode>, roster: Arc<Mutex<Roste
         let had_members = roster.tunnel_nodes.named(change.name()).is_some();
         match roster.tunnel_nodes.set(change.name(), change.new.as_deref()) {
             true if had_members => roster.review_nodes(now),
-            true => roster.review_void_members(now),
+            true => roster.note_new_credential(),
             false => {}
         }
     })
@@ -148,14 +151,16 @@ fn follow_tunnel_nodes(tunnel_nodes: &Cache<TunnelNode>, roster: Arc<Mutex<Roste
 /// Expires reservations, remembered revocations and TunnelNodes. It uses the relay's own clock, so it needs neither the
 /// manager nor the API.
 async fn expire(roster: Arc<Mutex<Roster>>) -> anyhow::Result<()> {
-    let mut checked = Utc::now().timestamp();
+    let (mut checked, mut ticks) = (Utc::now().timestamp(), interval(EXPIRY_INTERVAL));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
-        tokio::time::sleep(EXPIRY_INTERVAL).await;
+        ticks.tick().await;
         let (mut roster, now) = (roster.lock(), Utc::now().timestamp());
         roster.expire(Instant::now());
         if roster.tunnel_nodes.any_expires_within(std::mem::replace(&mut checked, now), now) {
             roster.review_nodes(now);
         }
+        roster.review_remote_members(now);
     }
 }
 

@@ -41,6 +41,8 @@ pub struct MemberConnection {
     pub families: OnceLock<Families>,
     /// This is notified when the agent must be pinged, because another process wants its key.
     pub challenged: Notify,
+    /// The agent follows the network here only because its active relay cannot reach this one.
+    pub is_detour: AtomicBool,
     is_silent: AtomicBool,
 }
 
@@ -62,6 +64,7 @@ impl MemberConnection {
             spool,
             families,
             challenged: Notify::new(),
+            is_detour: AtomicBool::new(false),
             is_silent,
         }
     }

@@ -29,14 +29,13 @@ pub fn follow_claims(claims: &Arc<Claims>, roster: Arc<Mutex<Roster>>) -> Subscr
     let all = claims.clone();
     claims.subscribe(move |change| {
         let [old, new] = [&change.old, &change.new].map(|side| side.as_ref().and_then(|claim| claim.readable()));
+        if let Some(claim) = old.filter(|old| old.spec.revoked) {
+            roster.lock().set_key_revoked(&claim.spec, false);
+        }
         if let Some(claim) = new.filter(|new| new.spec.revoked) {
             let mut roster = roster.lock();
-            roster.revoke_holder(&claim.spec, key_revoked());
-            roster.set_key_revoked(&claim.spec.holder, true);
-        }
-        if let Some(AddressClaim { spec, .. }) = old.filter(|old| old.spec.revoked) {
-            let is_revoked = all.is_revoked(&spec.holder);
-            roster.lock().set_key_revoked(&spec.holder, is_revoked);
+            roster.set_key_revoked(&claim.spec, true);
+            return roster.revoke_holder(&claim.spec, key_revoked());
         }
         let is_member = |claim: &&AddressClaim| claim.spec.holder.kind == MEMBER_HOLDER;
         let Some(AddressClaim { spec, .. }) = old.filter(|_| change.new.is_none()).filter(is_member) else { return };

@@ -9,7 +9,7 @@ mod tests;
 use std::{
     collections::{BTreeSet, HashMap, hash_map::Entry},
     net::IpAddr,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
     time::{Duration, Instant},
 };
 
@@ -188,9 +188,7 @@ impl Roster {
             member_entries: old.map(|old| old.member_entries).unwrap_or_default(),
         });
         self.networks.insert(name.to_owned(), served);
-        if old_token != new_token {
-            self.review_remote_members(self.credentials.reviewed_at);
-        }
+        self.credentials.has_changed |= old_token != new_token;
     }
 
     /// Checks that an admission is still valid under its TunnelNode's current settings.
@@ -206,7 +204,7 @@ impl Roster {
         for (member, refusal) in refused.collect::<Vec<_>>() {
             self.expel(&member, refusal);
         }
-        self.review_remote_members(now);
+        self.credentials.has_changed = true;
     }
 
     pub fn join(
@@ -282,6 +280,7 @@ impl Roster {
             self.directory.local(member.member_id()).filter(|location| location.session == member.session).cloned()
         {
             self.carry(member, over_websocket);
+            member.is_detour.store(false, Relaxed);
             self.set_location(member.member_id(), None, Some(Location { generation, ..location }));
             member.mailbox.subscribe();
         }
@@ -338,12 +337,8 @@ impl Roster {
     /// and relays.
     pub fn set_location(&mut self, member_id: MemberId, link: Option<LinkId>, mut location: Option<Location>) {
         location.iter_mut().for_each(|location| self.judge(member_id, location));
-        let is_void = location.as_ref().is_some_and(|location| location.is_void);
         let name = location.as_ref().and_then(|location| location.names.first().cloned());
         self.amend(member_id, name, |directory| directory.set(member_id, link, location));
-        if is_void && self.directory.current(member_id).is_none() {
-            self.note_revocation(member_id);
-        }
         self.relays.announce(link, || News::Changed(member_id));
     }
 

@@ -2,6 +2,7 @@
 
 use std::{
     net::IpAddr,
+    sync::atomic::Ordering::Relaxed,
     time::{Duration, Instant},
 };
 
@@ -78,7 +79,10 @@ impl<'a> Session<'a> {
         match message {
             ToRelay::Use { generation, web_socket } => roster.lock().choose(member, generation, web_socket),
             ToRelay::Carry { web_socket } => roster.lock().carry(member, web_socket),
-            ToRelay::Follow => member.mailbox.subscribe(),
+            ToRelay::Follow => {
+                member.is_detour.store(true, Relaxed);
+                member.mailbox.subscribe();
+            }
             ToRelay::Standby => roster.lock().stand_by(member),
             ToRelay::Observe => {
                 let address = self.switch.read().address_of(member.session);

@@ -5,7 +5,7 @@
 use std::{
     collections::HashMap,
     hash::{BuildHasher, RandomState},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use ipnet::IpNet;
@@ -244,6 +244,10 @@ impl<'a> View<'a> {
     fn change(&mut self, change: Change) -> Option<ToAgent> {
         let roster = self.feed.roster.lock();
         let viewer = self.viewer(&roster);
+        // In an open network the agent's active relay lists every service and endpoint, so a second list could only be stale.
+        if viewer.is_none() && self.member.is_detour.load(Relaxed) && !matches!(change, Change::Router(_)) {
+            return None;
+        }
         let present = match &change {
             Change::Service(name) => self
                 .service(name, viewer.as_ref(), &roster)
