@@ -7,7 +7,7 @@ use std::{
 
 pub const ROLES: u8 = 3;
 pub const SUBNETS: u8 = 2;
-pub const POLICIES: u8 = 5;
+pub const POLICIES: u8 = 10;
 /// The first service is headless, and the second has virtual IPs.
 pub const SERVICES: u8 = 2;
 /// The first credential is the network's token, and the others are TunnelNodes.

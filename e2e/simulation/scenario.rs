@@ -210,9 +210,9 @@ impl Draw<'_> {
         let disturbs_api = self.random.bool();
         let steps = (first..first + STEPS_PER_ROUND).map(|number| {
             let step = match self.random.u8(..100) {
-                0..22 => Step::Change(self.change()),
-                22..38 if disturbs_api => self.api_fault(),
-                38..50 => Step::Incident(self.incident()),
+                0..25 => Step::Change(self.change()),
+                25..40 if disturbs_api => self.api_fault(),
+                40..50 => Step::Incident(self.incident()),
                 _ => self.fault(),
             };
             (number, millis(&mut self.random, 0..700), step)
@@ -334,7 +334,7 @@ impl Draw<'_> {
     }
 
     fn port(&mut self) -> u16 {
-        PORTS[usize::from(self.random.u8(..4) == 0)]
+        PORTS[self.random.usize(..PORTS.len())]
     }
 
     fn role(&mut self) -> u8 {
