@@ -82,3 +82,39 @@ impl Fault {
         }
     }
 }
+
+#[derive(Clone, Copy, Debug)]
+pub enum Step {
+    /// A fault that ends after this long, or else stays while the world settles.
+    Fault(Fault, Option<Duration>),
+    Incident(Incident),
+    Change(Change),
+}
+
+impl Step {
+    /// Returns the hosts that the step names. One that names none may concern any host.
+    pub fn hosts(self) -> Vec<HostId> {
+        use Fault::*;
+        match self {
+            Self::Fault(OneWayPartition(one, other) | Partition(one, other) | UdpPartition(one, other), _) => {
+                vec![one, other]
+            }
+            Self::Fault(
+                Loss(host, _)
+                | Duplication(host, _)
+                | Delay(host, _)
+                | Jitter(host, _)
+                | SmallMtu(host, _)
+                | WatchLag(host, _),
+                _,
+            )
+            | Self::Fault(
+                BlockedUdp(host) | Suspend(host) | Crash(host) | PowerCut(host) | Shutdown(host) | ApiPartition(host),
+                _,
+            )
+            | Self::Incident(Incident::Roam(host) | Incident::ReplaceNat(host, ..) | Incident::ClockJump(host, _))
+            | Self::Change(Change::RevokeKey(host) | Change::Reinstall(host, _)) => vec![host],
+            _ => Vec::new(),
+        }
+    }
+}

@@ -77,7 +77,6 @@ mod tests {
     use vpc_runtime::{admin::Readiness, metrics::Metrics};
 
     use super::*;
-    use crate::{ControllerMetrics, WatchMetrics};
 
     /// Mocks the API server, because a real one validates its built-in kinds and would never serve a malformed object.
     async fn answer(uri: Uri) -> String {
@@ -100,13 +99,8 @@ mod tests {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let config = kube::Config::new(format!("http://{}", listener.local_addr().unwrap()).parse().unwrap());
         tokio::spawn(async { axum::serve(listener, Router::new().fallback(answer)).await });
-        let metrics = Metrics::default();
-        let cluster = Cluster {
-            client: config.try_into().unwrap(),
-            readiness: Readiness::waiting_for("the test"),
-            watches: WatchMetrics::new(&metrics),
-            controllers: ControllerMetrics::new(&metrics),
-        };
+        let cluster =
+            Cluster::with_client(config.try_into().unwrap(), &Metrics::default(), &Readiness::waiting_for("the test"));
         let (sender, mut updates) = tokio::sync::mpsc::channel(3);
         let deliver = move |update| {
             let text = match update {

@@ -6,3 +6,4 @@ mod link;
 mod links;
 mod outage;
 pub mod outbound;
+mod peer;

@@ -120,22 +120,11 @@ impl Member {
             ToAgent::Peer { index, key, name, rules } => {
                 self.lookups.take_peer(from, (index, key, name), rules, &mut self.actions);
             }
-            ToAgent::PeerGone { index, denied } => {
-                if self.lookups.take_absence(from, index, denied, &mut self.actions) {
-                    // Services drop this endpoint only once a manager knows that it is gone, and the leading manager may
-                    // be lost too. So we stop using it now.
-                    self.set_silent(index, true);
-                    self.command(if denied { Command::PeerDenied(index) } else { Command::PeerGone(index) });
-                }
-            }
+            ToAgent::PeerGone { index, denied } => self.on_absence(from, index, denied),
             ToAgent::Resolved { id, addresses, name } => {
                 self.lookups.take_answer(from, id, Answer { addresses, name }, &mut self.actions);
             }
-            message if !is_in_use => {
-                if self.detours.take_update(from, message, services)? {
-                    self.follow_routers(false);
-                }
-            }
+            message if !is_in_use => self.on_detour_update(from, message)?,
             ToAgent::Notice { message } => tracing::warn!("{}", message.escape_debug()),
             ToAgent::Network(settings) => {
                 self.settings.resolver.zone().configure(&settings);
@@ -159,6 +148,22 @@ impl Member {
             _ => {}
         }
         self.follow_services();
+        Ok(())
+    }
+
+    fn on_absence(&mut self, from: LinkId, index: Index, is_denied: bool) {
+        if self.lookups.take_absence(from, index, is_denied, &mut self.actions) {
+            // Services drop this endpoint only once a manager knows that it is gone, and the leading manager may be lost
+            // too. So we stop using it now.
+            self.set_silent(index, true);
+            self.command(if is_denied { Command::PeerDenied(index) } else { Command::PeerGone(index) });
+        }
+    }
+
+    fn on_detour_update(&mut self, from: LinkId, message: ToAgent) -> anyhow::Result<()> {
+        if self.detours.take_update(from, message, &mut self.settings.services)? {
+            self.follow_routers(false);
+        }
         Ok(())
     }
 

@@ -10,40 +10,29 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::anyhow;
 use vpc_api::relay::Unreachable;
 use vpc_protocol::{
     binder::Datagram,
     link::{Announcement, MAX_TRANSIT_RELAYS, Reach},
 };
-use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
 use super::{
     link::{Link, Opened, Tables},
-    outage::{LinkState, Outage},
+    outage::LinkState,
+    peer::{CONNECT_TIMEOUT, ConnectionId, Peer, Slot, TRANSIT_AFTER, UDP_TIMEOUT},
 };
 
 const MAX_RELAYS: usize = 256;
-const RECONNECT: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-const UDP_TIMEOUT: Duration = Duration::from_secs(8);
-/// A transit link is given up sooner than a direct one, since another relay may offer a better one.
-const TRANSIT_TIMEOUT: Duration = Duration::from_secs(3);
-/// A transit link is opened once the direct one has failed for this long, and closed once it has worked for twice that.
-const TRANSIT_AFTER: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(35);
 /// A relay must be out of reach for this long before that is logged or members are told, so that its restart causes
 /// neither.
 const REPORT_AFTER: Duration = Duration::from_secs(3);
 
-/// Identifies a dial, and the connection that it opens.
-pub type ConnectionId = u64;
-
 pub enum Event {
     /// The other Relay objects, each with its addresses.
     Listed(BTreeMap<String, Vec<String>>),
     Opened(ConnectionId, Box<Opened>),
-    Announced(ConnectionId, Announcement),
+    Announced(ConnectionId, Box<Announcement>),
     Failed(ConnectionId, anyhow::Error),
 }
 
@@ -77,93 +66,6 @@ pub struct Links {
     next_tick: Instant,
 }
 
-struct Peer {
-    /// This is `None` once the Relay object is gone.
-    addresses: Option<Vec<String>>,
-    direct: Slot,
-    transit: Slot,
-    state: LinkState,
-    outage: Outage,
-    /// When the direct link last worked, or else when the relay became known.
-    last_direct: Instant,
-    /// The same, for either link.
-    last_reached: Instant,
-    log_once: LogOnce,
-}
-
-/// One connection at a time, which is opened again whenever it ends.
-struct Slot {
-    /// The dial or connection, and when the dial began.
-    connection: Option<(ConnectionId, Instant)>,
-    link: Option<Link>,
-    through: Vec<String>,
-    backoff: Backoff,
-    not_before: Instant,
-}
-
-impl Slot {
-    fn new(now: Instant) -> Self {
-        Self { connection: None, link: None, through: Vec::new(), backoff: RECONNECT, not_before: now }
-    }
-
-    fn holds(&self, id: ConnectionId) -> bool {
-        self.connection.is_some_and(|(own, _)| own == id)
-    }
-
-    fn is_due(&self, now: Instant) -> bool {
-        self.connection.is_none() && now >= self.not_before
-    }
-
-    fn working(&self) -> Option<&Link> {
-        self.link.as_ref().filter(|link| link.works_since.is_some())
-    }
-
-    /// Returns for how long the dial has gone unanswered, or the open link has had no answer over UDP.
-    fn silence(&self, now: Instant) -> Duration {
-        let since = self.link.as_ref().map(|link| link.last_worked).or(self.connection.map(|(_, started)| started));
-        since.map_or(Duration::ZERO, |since| now - since)
-    }
-}
-
-impl Peer {
-    fn new(now: Instant) -> Self {
-        Self {
-            addresses: None,
-            direct: Slot::new(now),
-            transit: Slot::new(now),
-            state: LinkState::NoConnection("no answer".to_owned()),
-            outage: Outage::default(),
-            last_direct: now,
-            last_reached: now,
-            log_once: LogOnce::default(),
-        }
-    }
-
-    /// Returns the connections that must end, each with the reason.
-    fn failures(&self, now: Instant) -> impl Iterator<Item = (ConnectionId, anyhow::Error)> + use<> {
-        let direct = match &self.direct.link {
-            None if self.direct.silence(now) >= CONNECT_TIMEOUT => Some(anyhow!("no answer")),
-            Some(link) if self.direct.silence(now) >= UDP_TIMEOUT => {
-                Some(anyhow!("no answer over UDP: allow it to {}", link.address))
-            }
-            Some(link) if self.addresses.as_ref().is_some_and(|listed| !listed.contains(&link.address)) => {
-                Some(anyhow!("it has a new address"))
-            }
-            _ => None,
-        };
-        let is_needless = self
-            .direct
-            .link
-            .as_ref()
-            .and_then(|link| link.works_since)
-            .is_some_and(|since| now - since >= 2 * TRANSIT_AFTER);
-        let has_failed = self.transit.silence(now) >= TRANSIT_TIMEOUT;
-        let transit =
-            self.transit.connection.filter(|_| is_needless || has_failed).map(|(id, _)| (id, anyhow!("closed")));
-        self.direct.connection.map(|(id, _)| id).zip(direct).into_iter().chain(transit)
-    }
-}
-
 impl Links {
     pub fn new(name: &str, tables: Tables, now: Instant) -> Self {
         Self {
@@ -188,7 +90,7 @@ impl Links {
             }
             Event::Announced(id, announcement) => {
                 let link = slot_of(&mut self.peers, id).and_then(|slot| slot.link.as_mut());
-                if let Some(Err(problem)) = link.map(|link| link.learn(announcement, &self.tables, now)) {
+                if let Some(Err(problem)) = link.map(|link| link.learn(*announcement, &self.tables, now)) {
                     self.close(id, &problem, now);
                 }
             }

@@ -27,7 +27,8 @@ use vpc_types::key::decode_key;
 
 use super::{
     link::{Opened, Tables},
-    links::{Action, ConnectionId, Dial, Event, Links},
+    links::{Action, Dial, Event, Links},
+    peer::ConnectionId,
 };
 use crate::{Shared, join::identity};
 
@@ -99,7 +100,7 @@ async fn attend(
     ping.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         tokio::select! {
-            announcement = receiver.receive() => report(Event::Announced(id, announcement?)).await?,
+            announcement = receiver.receive() => report(Event::Announced(id, Box::new(announcement?))).await?,
             _ = ping.tick() => sender.ping().await?,
         }
     }

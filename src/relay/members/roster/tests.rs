@@ -1,12 +1,14 @@
 //! Tests of the roster's handling of names, duplicate keys, followers and revocations.
 
+use std::time::Duration;
+
 use std::net::IpAddr;
 
 use futures::FutureExt;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use vpc_protocol::control::Instance;
-use vpc_types::address::testing::index;
+use vpc_types::{address::testing::index, key::PublicKey};
 
 use super::*;
 use crate::members::directory::tests::location;
