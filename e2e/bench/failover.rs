@@ -81,7 +81,8 @@ pub fn run() {
     for (name, target, cause, mend) in events {
         let round = |_| {
             fleet.settle(&agents);
-            let victim = fleet.busiest(|| stream.wait_for(500));
+            // The last round's relay needs this long to be a full spare again, since TCP and its probes have backed off.
+            let victim = fleet.busiest(|| stream.wait_for(WATCHED_MESSAGES));
             let stall = stream.stall_from(|| cause(&mut fleet, victim));
             mend(&mut fleet, victim);
             stall

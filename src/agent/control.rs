@@ -268,6 +268,12 @@ impl Control {
             self.links.iter().filter(is_detour).map(|link| (link.id, link.joined.admitted.welcome.session)).collect();
         for link in &mut self.links {
             if std::mem::replace(&mut link.is_detour, detours.contains_key(&link.id)) != link.is_detour {
+                if link.is_detour {
+                    tracing::warn!(
+                        "the relay in use cannot reach relay {}, so its members are reached there",
+                        link.relay()
+                    );
+                }
                 self.member.set_detour(link.id, link.is_detour);
             }
             let is_carrier = link.uses_websocket && (self.in_use == Some(link.id) || link.is_detour);
