@@ -21,6 +21,7 @@ mod route;
 mod routers;
 mod shards;
 mod silence;
+mod tail;
 mod trial;
 mod uplinks;
 mod worker;

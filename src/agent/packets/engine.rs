@@ -255,6 +255,7 @@ impl Engine {
             lookup.initiation = Some(datagram.to_vec());
             return Ok(0);
         };
+        let silence = peer.silence.duration(now);
         let opened = peer.open(ranges.ipv6_of(sender).into(), datagram, output);
         // The peer has a session that we have lost, and would take 15 s to notice. Anybody can forge a direct datagram,
         // so only a relayed one starts a handshake. A peer whose probes fail soon falls back to the relay.
@@ -278,7 +279,9 @@ impl Engine {
         if !Tunn::dst_address(packet).is_some_and(|to| is_ours(ranges, own, &self.firewall.local_policy, to)) {
             return Err(DropReason::NotForUs);
         }
-        if peers::is_message(packet) {
+        let is_message = peers::is_message(packet);
+        let repeated = peer.tail.heard(is_message, silence);
+        if is_message {
             let (mut message, mut replies) = (Message::parse(packet).ok_or(DropReason::Malformed)?, Outgoing::new());
             if let Message::Offer { candidates, .. } = &mut message {
                 // A path to an overlay address would send the tunnel through itself.
@@ -288,6 +291,7 @@ impl Engine {
             peer.route.receive(message, from, now, self.candidates.as_deref(), &mut replies);
             peer.tell(&mut replies, ranges, output);
             peer.release(now, output);
+            repeated.inspect(|segment| _ = self.seal(segment, now, output));
             return Ok(0);
         }
         peer.last_used = now;

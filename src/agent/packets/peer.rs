@@ -19,6 +19,7 @@ use super::{
     reassembly::Reassembly,
     route::{Outgoing, Route, SendPath},
     silence::{Silence, Step},
+    tail::Tail,
 };
 
 /// WireGuard's own 5 s would stall every connection whose first handshake is lost. This interval doubles up to 4 s,
@@ -33,6 +34,7 @@ pub struct Peer {
     pub route: Route,
     pub pieces: Reassembly,
     pub silence: Silence,
+    pub tail: Tail,
     index: Index,
     tunnel: Box<Tunn>,
     /// This is set while boringtun queues packets until there is a session.
@@ -53,6 +55,7 @@ impl Peer {
             route: Route::new(now),
             pieces: Reassembly::default(),
             silence: Silence::default(),
+            tail: Tail::default(),
             index,
             tunnel,
             waiting: false,
@@ -64,6 +67,7 @@ impl Peer {
     pub fn seal(&mut self, packet: &[u8], now: Instant, output: &mut Output) {
         self.last_used = now;
         self.silence.sent(now);
+        self.tail.sent(packet, self.silence.duration(now));
         if self.route.holds(packet, now) {
             return;
         }

@@ -33,6 +33,11 @@ impl Silence {
         self.unanswered.get_or_insert_with(|| Unanswered { since: now, next_ping: now + SUSPECT_AFTER, pings: 0 });
     }
 
+    /// Returns for how long what we have sent has gone unanswered.
+    pub fn duration(&self, now: Instant) -> Duration {
+        self.unanswered.as_ref().map_or(Duration::ZERO, |unanswered| now - unanswered.since)
+    }
+
     /// Records an answer. Returns whether it is the first since the start, a report or a call to `doubt`.
     pub fn heard(&mut self) -> bool {
         self.unanswered = None;
