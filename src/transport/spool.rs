@@ -8,8 +8,8 @@ use vpc_protocol::{
 };
 use vpc_types::address::Index;
 
-/// When this many frames are queued, further datagrams are dropped, as in a router. A longer queue would only add
-/// delay.
+/// When this many frames are queued, further datagrams go into the reserve or are dropped, as in a router. A longer
+/// queue would only add delay.
 const MAX_FRAMES: usize = 8;
 const FRAME_BYTES: usize = 32 * 1024;
 /// A full spool still accepts this many datagrams, a few per sender, so that a flooding sender cannot starve the
@@ -33,6 +33,7 @@ struct Queue {
 impl Spool {
     /// Queues the datagram, and returns whether there was room for it.
     pub fn push(&self, datagram: &[u8]) -> bool {
+        // Two bytes of length precede each datagram in a frame.
         let (mut queue, needed) = (self.queue.lock(), 2 + datagram.len());
         let starts_frame = queue.frames.last().is_none_or(|frame| frame.len() + needed > FRAME_BYTES);
         let is_full = queue.frames.len() + usize::from(starts_frame) > MAX_FRAMES;

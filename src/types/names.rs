@@ -61,7 +61,8 @@ pub fn label_from_hostname(hostname: &str) -> Option<String> {
     Some(label.trim_matches('-').to_owned()).filter(|label| is_dns_label(label))
 }
 
-/// Returns an object's name as a label value. A name that is too long is truncated, and a hash keeps it unique.
+/// Returns an object's name as a Kubernetes label's value. A name that is too long is truncated, and a hash keeps it
+/// unique.
 pub fn shorten(name: &str) -> String {
     if name.len() <= MAX_LABEL {
         return name.to_owned();
