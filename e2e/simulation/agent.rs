@@ -5,12 +5,12 @@ mod connection;
 use std::{
     collections::{HashMap, VecDeque},
     net::{IpAddr, SocketAddr},
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use vpc_agent::cores::{
     self, Action, CHORE_INTERVAL, Control, Counters, Datapath, DatapathSettings, Event, Feed, Found, Identity, Learned,
-    LocalPolicy, Now, Presented, Resolver, RouteMap,
+    LocalPolicy, Presented, Resolver, RouteMap, now,
 };
 use vpc_auth::token::Token;
 use vpc_protocol::{
@@ -56,10 +56,6 @@ pub struct Agent {
     /// The number of times that the member has moved to another relay, or between UDP and the WebSocket.
     pub switches: u32,
     path: Option<(u64, bool)>,
-}
-
-fn now() -> Now {
-    Now { monotonic: Instant::now(), wall: SystemTime::now() }
 }
 
 impl Agent {

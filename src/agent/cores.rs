@@ -1,10 +1,11 @@
-//! The parts of the agent that own no clock and no socket, for the simulator to run.
+//! The parts of the agent that own no socket, for the simulator to run.
 
 pub use super::{
     control::{
-        Action, CHORE_INTERVAL, CONNECT_TIMEOUT, Connection, Control, Dial, Event, Handshake, Identity, JOIN_TIMEOUT,
-        Joined, Learned, Liveness, Now, Progress, Settings, Verdict, addresses_of,
+        Action, CHORE_INTERVAL, CONNECT_TIMEOUT, Control, Dial, Event, Identity, JOIN_TIMEOUT, Joined, Learned,
+        Liveness, Progress, Settings, Verdict,
     },
+    control_loop::now,
     dns::{Resolver, zone::Found},
     packets::{Command, Counters, Datapath, LinkId, LocalPolicy, Settings as DatapathSettings},
     pod::Presented,

@@ -9,6 +9,7 @@ use vpc_auth::proof::PrivateKey;
 use vpc_platform::packets::coalesce::WriteBatch;
 use vpc_protocol::{
     binder::Datagram,
+    control::MAX_PEERS,
     datagram::{HEADER_BYTES, Header, MAX_DATAGRAM_BYTES, Type},
     frame,
 };
@@ -196,7 +197,7 @@ impl Datapath {
     }
 
     pub fn occupancy(&self) -> impl Iterator<Item = Occupancy> {
-        let detours = Occupancy::of("detours", self.output.detours.len(), vpc_protocol::control::MAX_PEERS);
+        let detours = Occupancy::of("detours", self.output.detours.len(), MAX_PEERS);
         self.engine.occupancy().chain([detours])
     }
 

@@ -50,7 +50,6 @@ pub struct Dial {
 }
 
 /// The state of the direct links.
-#[derive(Default, PartialEq)]
 pub struct Status {
     /// Each other relay, and whether it answers over UDP.
     pub relays: Vec<(String, bool)>,
@@ -150,10 +149,11 @@ impl Links {
                 let Some(link) = link else { continue };
                 self.actions
                     .extend(link.probe(&self.tables, now).into_iter().map(|(to, probe)| Action::Probe(to, probe)));
-                if link.works_since.is_some() {
-                    peer.last_reached = now;
+                if link.works_since.is_none() {
+                    continue;
                 }
-                if link.works_since == Some(now) && std::mem::take(&mut link.is_new) {
+                peer.last_reached = now;
+                if std::mem::take(&mut link.is_new) {
                     match through.is_empty() {
                         true => tracing::info!("linked to relay {name}"),
                         false => tracing::info!("linked to relay {name} through {}", through.join(" and ")),
