@@ -3,7 +3,10 @@
 mod control_plane;
 mod crowd;
 mod failover;
+mod load;
+mod members;
 mod packets;
+mod pairs;
 mod reactions;
 mod service_proxy;
 mod usage;
@@ -14,9 +17,12 @@ use crate::{Scenario, harness::sandbox};
 
 pub const ALL: &[Scenario] = &[
     ("bench::packets", packets::run),
+    ("bench::pairs", pairs::run),
     ("bench::reactions", reactions::run),
     ("bench::crowd", crowd::run),
+    ("bench::members", members::run),
     ("bench::control_plane", control_plane::run),
+    ("bench::large_cluster", control_plane::run_large),
     ("bench::failover", failover::run),
     ("bench::service_proxy", service_proxy::run),
 ];

@@ -160,12 +160,12 @@ impl Subject {
 }
 
 /// Returns the median time from a status write to its own watch event, for a Tunnel that no service selects.
-fn bare_write(world: &World) -> f64 {
-    world.create(TUNNEL, "bare", json!({"spec": {"networkRef": {"name": "none"}, "relayRef": {"name": "absent"}}}));
+fn bare_write(world: &World, name: &str) -> f64 {
+    world.create(TUNNEL, name, json!({"spec": {"networkRef": {"name": "none"}, "relayRef": {"name": "absent"}}}));
     let events = world.watch(TUNNEL);
     let write = |number| {
         thread::sleep(REST);
-        let sent = world.patch_statuses(TUNNEL, &[("bare".to_owned(), json!({"stateGeneration": number}))])[0];
+        let sent = world.patch_statuses(TUNNEL, &[(name.to_owned(), json!({"stateGeneration": number}))])[0];
         (events.recv_timeout(TIMEOUT).unwrap().0 - sent).as_secs_f64() * 1e3
     };
     median((0..SINGLE_CHANGES).map(write).collect())
@@ -178,7 +178,7 @@ pub fn run() {
     add_tunnels(&world, &manager, 0..count / 10);
     let small = ours.single(&world, count / 10, 0);
     add_tunnels(&world, &manager, count / 10..count);
-    let (bare, single, burst) = (bare_write(&world), ours.single(&world, count, 1), ours.burst(&world, count));
+    let (bare, single, burst) = (bare_write(&world, "bare"), ours.single(&world, count, 1), ours.burst(&world, count));
     usage::wait_until_idle(manager.process.id());
     let (running, heap) = (usage::peak_megabytes(manager.process.id()), manager.process.heap_bytes() as f64 / 1e6);
 
@@ -212,8 +212,8 @@ pub fn run() {
         verdict(single <= 1.5 * small)
     );
     println!(
-        "The manager's peak memory: {memory:.0} MB, with a heap of {heap:.0}; the target is 64: {}",
-        verdict(memory <= 64.0)
+        "The manager's peak memory: {memory:.0} MB, with a heap of {heap:.0}; the target is 56: {}",
+        verdict(memory <= 56.0)
     );
     println!(
         "On a restart it is ready in {ready:.1} s and writes {writes} objects; the target is 5 and none: {}",
@@ -235,5 +235,30 @@ pub fn run() {
         "A burst of {}, median and 99th percentile: {burst:.0?} ms, and Kubernetes' {their_burst:.0?}; the target is to be ahead: {}",
         count / MEMBERS_PER_SERVICE,
         verdict(burst[0] < their_burst[0] && burst[1] < their_burst[1])
+    );
+}
+
+/// Measures how the time of a change and the manager's memory grow with ten times the Tunnels.
+pub fn run_large() {
+    let (world, count) = (World::start(), setting("BENCH_LARGE_TUNNELS", 100_000));
+    let ours = Subject { members: TUNNEL, slices: SLICE, not_ready: json!({"ready": false}) };
+    let (manager, tenth) = (world.manager(MANAGER_FLAGS), count / 10);
+    let measure = |size, name| {
+        (ours.single(&world, size, 0), bare_write(&world, name), usage::peak_megabytes(manager.process.id()))
+    };
+    add_tunnels(&world, &manager, 0..tenth);
+    let (small, small_bare, small_memory) = measure(tenth, "bare-1");
+    (1..10).for_each(|part| add_tunnels(&world, &manager, part * tenth..(part + 1) * tenth));
+    let (large, large_bare, memory) = measure(count, "bare-2");
+    println!("\nA bare write takes {small_bare:.1} ms at {tenth} Tunnels, and {large_bare:.1} ms at {count}");
+    println!(
+        "One change: {small:.1} ms and {large:.1} ms, or {:.2} times; the target is 1.5: {}",
+        large / small,
+        verdict(large <= 1.5 * small)
+    );
+    println!(
+        "The manager's peak memory: {small_memory:.0} MB and {memory:.0} MB, or {:.1} times; the target is 10: {}",
+        memory / small_memory,
+        verdict(memory <= 10.0 * small_memory)
     );
 }

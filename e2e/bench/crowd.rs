@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::{setting, usage, verdict};
@@ -16,12 +17,12 @@ use crate::harness::{
     process::Process,
     sandbox::scratch,
     traffic, wait,
-    world::World,
+    world::{Role, World},
 };
 
-/// A relay accepts 128 concurrent handshakes from one address.
 const AGENTS_PER_HOST: usize = 100;
 const PEERS: usize = 1000;
+const AFTER_PAUSE: Duration = Duration::from_secs(20);
 
 /// Returns each member's IPv4 address by member name, ignoring the Tunnels named in `old`.
 fn addresses(world: &World, old: &[String]) -> BTreeMap<String, Ipv4Addr> {
@@ -93,5 +94,22 @@ pub fn run() {
         "An agent's peak memory with {} peers: {memory:.1} MB; the target is 40: {}",
         peers.len(),
         verdict(memory <= 40.0)
+    );
+    pause(&relay, count + 1);
+}
+
+/// Stops the relay for a moment, as an overloaded machine does, and checks that the agents do not make that worse.
+fn pause(relay: &Role, members: usize) {
+    let (admitted, datagrams) = (r#"vpc_relay_joins_total{result="Admitted"}"#, "vpc_relay_received_packets_total");
+    let (time, joins, received) = (setting("BENCH_PAUSE_MILLIS", 2000), relay.metric(admitted), relay.metric(datagrams));
+    relay.process.signal(Signal::SIGSTOP);
+    thread::sleep(Duration::from_millis(time as u64));
+    relay.process.signal(Signal::SIGCONT);
+    thread::sleep(AFTER_PAUSE);
+    relay.wait_for_metric("vpc_relay_members", members as u64);
+    let (rejoined, each) = (relay.metric(admitted) - joins, (relay.metric(datagrams) - received) / members as u64);
+    println!(
+        "The relay pauses for {time} ms. Within {AFTER_PAUSE:?} it gets {each} datagrams from each agent, and {rejoined} join again; the target is none: {}",
+        verdict(rejoined == 0)
     );
 }

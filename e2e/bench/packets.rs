@@ -1,62 +1,111 @@
 //! Measures throughput, round-trip time and small-packet rate between two hosts, through each kind of tunnel.
 
-mod load;
 mod peers;
+mod targets;
 
-use std::{collections::BTreeMap, net::SocketAddr, time::Duration};
+use std::{
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use serde_json::json;
 
-use self::load::Figures;
-use super::{median, setting, usage, verdict};
+use self::targets::Samples;
+use super::{load, median, setting, usage, verdict};
 use crate::harness::{
     api::{NETWORK, POLICY},
-    host::Host,
+    host::{self, Host},
+    process::Process,
     wait,
     world::{Credential, Role, World},
 };
 
 const POLICIES: usize = 1000;
+const JUMBO: &str = "-9000";
+/// A name that ends in `JUMBO` has that MTU on its links.
+const SETUPS: [&str; 13] = [
+    "veth",
+    "wireguard-go",
+    "direct",
+    "relayed",
+    "websocket",
+    "policies",
+    "userspace",
+    "gotatun",
+    "nebula",
+    "wireguard-go-9000",
+    "direct-9000",
+    "relayed-9000",
+    "gotatun-9000",
+];
 
-/// A network path under test. The client sends to `to`, where `load::serve` listens.
-struct NetworkPath {
+/// Two hosts with a tunnel between them. The client sends to `to`, where `load::serve` listens.
+struct Setup {
     name: &'static str,
     client: Host,
     to: SocketAddr,
     agents: Vec<Role>,
+    _peers: Vec<Process>,
     _server: Host,
 }
 
-fn hosts(name: &str) -> [Host; 2] {
-    let pair = ["client", "server"].map(|side| Host::new(&format!("{name}-{side}")));
-    load::serve(&pair[1]);
-    pair
+impl Setup {
+    fn start(world: &World, [open, closed]: [&Credential; 2], name: &'static str) -> Self {
+        let (kind, mtu) = name.strip_suffix(JUMBO).map_or((name, 1500), |kind| (kind, 9000));
+        let [client, server] = ["client", "server"].map(|side| Host::new(&format!("{name}-{side}")));
+        let hosts = [&client, &server];
+        hosts.iter().for_each(|host| host.set_mtu(mtu));
+        if kind == "websocket" {
+            hosts.iter().for_each(|host| host.block("udp", "6081"));
+        }
+        load::serve(&server);
+        let expose = format!("--expose={}", load::PORT);
+        let (mut agents, mut processes) = (Vec::new(), Vec::new());
+        let mut ours = |network, path, flags| join(world, network, hosts, path, flags, &mut agents);
+        let address = match kind {
+            "veth" => server.address.into(),
+            "wireguard-go" => peers::wireguard_go(hosts, mtu, &mut processes),
+            "gotatun" => peers::gotatun(hosts, mtu, &mut processes),
+            "nebula" => peers::nebula(hosts, &mut processes),
+            "policies" => ours(closed, "direct", [&["--label=app=client"], &["--label=app=server"]]),
+            "userspace" => ours(open, "direct", [&["--userspace"], &["--userspace", &expose]]),
+            path => ours(open, path, [&[], &[]]),
+        };
+        let to = (address, load::PORT).into();
+        wait::until(name, || load::answers(&client, to));
+        Self { name, client, to, agents, _peers: processes, _server: server }
+    }
 }
 
-fn ours(world: &World, network: &Credential, name: &'static str, is_direct: bool, flags: [&[&str]; 2]) -> NetworkPath {
-    let [client, server] = hosts(name);
-    let start = |host: &Host, flags: &[&str]| {
+/// Starts an agent on each host, and waits until both take `path`. Returns the address that the client sends to.
+fn join(
+    world: &World,
+    network: &Credential,
+    [client, server]: [&Host; 2],
+    path: &str,
+    flags: [&[&str]; 2],
+    agents: &mut Vec<Role>,
+) -> IpAddr {
+    let mut start = |host: &Host, flags: &[&str]| {
         let mut command = network.agent_command(host);
-        command.env("VPC_NO_DIRECT", (!is_direct).to_string()).args(flags);
-        Role::with_admin_address(&host.name, &mut command, host.address.into()).ready()
+        command.env("VPC_NO_DIRECT", (path != "direct").to_string()).args(flags);
+        agents.push(Role::with_admin_address(&host.name, &mut command, host.address.into()).ready());
     };
-    let receiver = start(&server, flags[1]);
+    start(server, flags[1]);
     let mut to = SocketAddr::new(world.addresses_of(&server.name)[1], load::PORT);
     let forwards = format!("--forward={0}={to},{0}={to}/udp", load::PORT);
     let is_userspace = flags[0].contains(&"--userspace");
-    let sender = start(&client, &[flags[0], is_userspace.then_some(forwards.as_str()).as_slice()].concat());
+    start(client, &[flags[0], is_userspace.then_some(forwards.as_str()).as_slice()].concat());
     if is_userspace {
         to.set_ip([127, 0, 0, 1].into());
     }
-    let path = format!(r#"vpc_agent_paths{{path="{}"}}"#, if is_direct { "direct" } else { "relayed" });
-    wait::until("the path", || {
-        load::answers(&client, to) && [&sender, &receiver].iter().all(|agent| agent.metric(&path) == 1)
-    });
-    NetworkPath { name, client, to, agents: vec![sender, receiver], _server: server }
+    let series = format!(r#"vpc_agent_paths{{path="{path}"}}"#);
+    wait::until("the path", || load::answers(client, to) && agents.iter().all(|agent| agent.metric(&series) == 1));
+    to.ip()
 }
 
 /// Creates policies with distinct selectors and ports. All match both members, which is the agents' worst case.
-fn write_policies(world: &World) {
+fn write_policies(world: &World, count: usize) {
     let policy = |number: usize| {
         let selector = |app: &str| json!({"matchLabels": {"app": app}, "matchExpressions": [{"key": format!("not-{number}"), "operator": "DoesNotExist"}]});
         let port = if number == 0 { load::PORT.into() } else { 2 * number };
@@ -66,74 +115,54 @@ fn write_policies(world: &World) {
             json!({"spec": {"networkRef": {"name": "closed"}, "from": [{"selector": selector("client")}], "to": [to]}}),
         )
     };
-    world.create_all(POLICY, (0..POLICIES).map(policy));
+    world.create_all(POLICY, (0..count).map(policy));
     let token = json!({"allowedLabels": {"app": ["client", "server"]}});
     world.create(NETWORK, "closed", json!({"spec": {"defaultAction": "Deny", "networkToken": token}}));
 }
 
-pub fn run() {
-    let (world, manager, _relay) = World::running();
-    let (rounds, time) = (setting("BENCH_ROUNDS", 5), Duration::from_millis(setting("BENCH_MILLIS", 1500) as u64));
-    write_policies(&world);
-    let (open, closed) = (world.network("open", json!({})), world.credential("closed"));
-    let (mut others, expose) = (Vec::new(), format!("--expose={}", load::PORT));
-    let mut through = |name, start: fn([&Host; 2]) -> (std::net::IpAddr, Vec<_>)| {
-        let [client, server] = hosts(name);
-        let (address, processes) = start([&client, &server]);
-        others.extend(processes);
-        wait::until(name, || load::answers(&client, (address, load::PORT).into()));
-        NetworkPath { name, client, to: (address, load::PORT).into(), agents: Vec::new(), _server: server }
+/// Returns the setups that `BENCH_WAYS` lists, or else all that have their program.
+fn chosen() -> Vec<&'static str> {
+    let Ok(listed) = std::env::var("BENCH_WAYS") else {
+        let has_program = |name: &&str| peers::wireguard_go_path().is_some() || !name.starts_with("wireguard-go");
+        return SETUPS.into_iter().filter(has_program).collect();
     };
-    let ways = [
-        through("veth", |[_, server]| (server.address.into(), Vec::new())),
-        through("gotatun", peers::gotatun),
-        through("nebula", peers::nebula),
-        ours(&world, &open, "direct", true, [&[], &[]]),
-        ours(&world, &closed, "policies", true, [&["--label=app=client"], &["--label=app=server"]]),
-        ours(&world, &open, "relayed", false, [&[], &[]]),
-        ours(&world, &open, "userspace", true, [&["--userspace"], &["--userspace", &expose]]),
-    ];
+    let known = |name: &str| SETUPS.into_iter().find(|known| *known == name);
+    listed.split(',').map(|name| known(name).unwrap_or_else(|| panic!("{name:?} is none of {SETUPS:?}"))).collect()
+}
+
+pub fn run() {
+    let ((world, manager, _relay), names) = (World::running(), chosen());
+    let (rounds, time) = (setting("BENCH_ROUNDS", 11), Duration::from_millis(setting("BENCH_MILLIS", 1500) as u64));
+    let policies = if names.contains(&"policies") { POLICIES } else { 0 };
+    write_policies(&world, policies);
+    host::ip("link set bridge0 mtu 9000");
+    let networks = [world.network("open", json!({})), world.credential("closed")];
+    let setups = Vec::from_iter(names.iter().map(|name| Setup::start(&world, networks.each_ref(), name)));
     wait::until("the policies' conditions", || {
-        manager.metric(r#"vpc_objects{kind="VPCPolicy",state="ready"}"#) == POLICIES as u64
+        manager.metric(r#"vpc_objects{kind="VPCPolicy",state="ready"}"#) == policies as u64
     });
     usage::wait_until_idle(manager.process.id());
 
-    let only = std::env::var("BENCH_WAYS").unwrap_or_default();
-    let mut samples = BTreeMap::<_, Vec<Figures>>::new();
-    for way in (0..rounds).flat_map(|_| &ways).filter(|way| only.is_empty() || only.contains(way.name)) {
-        samples.entry(way.name).or_default().push(load::measure(&way.client, way.to, time));
+    let mut samples = Samples::default();
+    for Setup { name, client, to, .. } in (0..rounds).flat_map(|_| &setups) {
+        samples.add(name, load::measure(client, *to, time));
     }
-    let of = |name: &str, figure: fn(&Figures) -> f64| {
-        samples.get(name).map_or(f64::NAN, |all| median(all.iter().map(figure).collect()))
-    };
-    println!("\nThe median of {rounds} rounds, beside {}", peers::versions());
-    println!("{:<12}{:>10}{:>18}{:>22}{:>18}", "", "Gbit/s", "Round trip, us", "Under load, us", "64 B, 1000/s");
-    for NetworkPath { name, .. } in &ways {
-        let [speed, idle, loaded, small] = FIGURES.map(|figure| of(name, figure));
-        println!("{name:<12}{speed:>10.2}{idle:>18.0}{loaded:>22.0}{small:>18.0}");
+    println!("\nThe median of {rounds} turns, beside {}", peers::versions(&names));
+    samples.print(&names);
+    let named = |name| setups.iter().find(|setup| setup.name == name);
+    let agents = ["direct", "relayed", "direct-9000", "relayed-9000"].into_iter().filter_map(named);
+    let memory = agents.flat_map(|setup| &setup.agents).map(|agent| usage::peak_megabytes(agent.process.id()));
+    if let Some(memory) = memory.reduce(f64::max) {
+        println!("An agent's peak memory: {memory:.1} MB; the target is 14: {}", verdict(memory <= 14.0));
     }
-    let [speed, idle, loaded, small] = FIGURES;
-    let ratio = |name, figure| of(name, figure) / of("gotatun", figure);
-    for (what, ratio, least) in [
-        ("Direct throughput", ratio("direct", speed), 5.0),
-        ("Relayed throughput", ratio("relayed", speed), 4.0),
-        ("Userspace throughput", ratio("userspace", speed), 1.0),
-        ("Idle round trips", 1.0 / ratio("direct", idle), 1.0),
-        ("Round trips under load", 1.0 / ratio("direct", loaded), 1.0),
-        ("Small packets", ratio("direct", small), 1.0),
-    ] {
-        println!("{what}: {ratio:.2} times as fast as gotatun; the target is {least}: {}", verdict(ratio >= least));
+    if let Some((open, closed)) = named("direct").zip(named("policies")) {
+        policy_cost(open, closed, 2 * rounds, time / 3);
     }
-    let memory = ways[3].agents.iter().map(|agent| usage::peak_megabytes(agent.process.id())).fold(0.0, f64::max);
-    println!("An agent's peak memory: {memory:.1} MB; the target is 20: {}", verdict(memory <= 20.0));
-    policy_cost(&ways[3], &ways[4], 4 * rounds, time / 3);
 }
 
-const FIGURES: [fn(&Figures) -> f64; 4] = [|f| f.gigabits, |f| f.idle_micros, |f| f.loaded_micros, |f| f.kilopackets];
-
 /// Measures the throughput cost of policies over many short pairs of runs, because noise between runs exceeds it.
-fn policy_cost(open: &NetworkPath, closed: &NetworkPath, pairs: usize, time: Duration) {
-    let speed = |way: &NetworkPath| load::stream(&way.client, way.to, time, || {}).0;
+fn policy_cost(open: &Setup, closed: &Setup, pairs: usize, time: Duration) {
+    let speed = |setup: &Setup| load::stream(&setup.client, setup.to, time, || {}).0;
     let pair = |number: usize| {
         if number.is_multiple_of(2) { speed(closed) / speed(open) } else { 1.0 / (speed(open) / speed(closed)) }
     };

@@ -160,6 +160,12 @@ impl Host {
         ));
     }
 
+    /// Sets the MTU at both ends of the host's link to the bridge.
+    pub fn set_mtu(&self, mtu: usize) {
+        self.ip(&format!("link set eth0 mtu {mtu}"));
+        ip(&format!("link set host{} mtu {mtu}", self.address.octets()[3]));
+    }
+
     /// Sets a value under /proc/sys/net.
     pub fn set(&self, setting: &str, value: &str) {
         self.enter(|| fs::write(format!("/proc/sys/net/{setting}"), value).unwrap());

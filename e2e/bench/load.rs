@@ -30,13 +30,12 @@ pub struct Figures {
 pub fn serve(host: &Host) {
     let at = (Ipv4Addr::UNSPECIFIED, PORT);
     let (tcp, udp) = host.enter(|| (TcpListener::bind(at).unwrap(), UdpSocket::bind(at).unwrap()));
-    thread::spawn(move || {
+    let count = |mut stream: TcpStream| {
         let mut block = vec![0; BLOCK_BYTES];
-        for mut stream in tcp.incoming().flatten() {
-            let total: usize = std::iter::from_fn(|| stream.read(&mut block).ok().filter(|length| *length > 0)).sum();
-            stream.write_all(&total.to_be_bytes()).ok();
-        }
-    });
+        let total: usize = std::iter::from_fn(|| stream.read(&mut block).ok().filter(|length| *length > 0)).sum();
+        stream.write_all(&total.to_be_bytes()).ok();
+    };
+    thread::spawn(move || tcp.incoming().flatten().for_each(|stream| drop(thread::spawn(move || count(stream)))));
     thread::spawn(move || {
         let mut datagram = [0; SMALL_BYTES];
         while let Ok((length, from)) = udp.recv_from(&mut datagram) {
@@ -66,6 +65,10 @@ fn round_trip(socket: &UdpSocket) -> Result<f64, f64> {
 
 pub fn answers(host: &Host, to: SocketAddr) -> bool {
     round_trip(&socket(host, to)).is_ok()
+}
+
+pub fn connects(host: &Host, to: SocketAddr) -> bool {
+    host.enter(|| TcpStream::connect_timeout(&to, Duration::from_secs(1)).is_ok())
 }
 
 fn round_trips(socket: &UdpSocket, time: Duration, pause: Duration) -> f64 {
