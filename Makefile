@@ -75,11 +75,12 @@ fuzz/Cargo.toml: fuzz/Cargo.toml.in fuzz/targets
 		printf '\n[[bin]]\nname = "%s"\npath = "targets/%s.rs"\n' $$name $$name; \
 	done; } >$@
 
-bench: cluster-tools ## Benchmarks, in release mode; ONLY=text picks those whose name contains it
+bench: cluster-tools ## Benchmarks, in release mode; ONLY=text picks those whose name contains it, and WIREGUARD_GO=path adds that peer
 	@hack/tools.sh kube-proxy kube-controller-manager
 	@hack/debian-tools.sh nft nebula nebula-cert
 	@hack/gotatun.sh
-	cargo test --locked --release --test e2e -- --bench $(ONLY)
+	cargo build --locked --release --bin vpc-manager --bin vpc-dataplane
+	cargo test --locked --profile harness --test e2e -- --bench $(ONLY)
 
 generate: ## Write crds/, the chart's copy, docs/reference/api.md and docs/reference/commands.md from the code
 	REGENERATE=1 cargo test --locked --lib generated_files

@@ -30,6 +30,7 @@ mod nodes;
 mod overload;
 mod packaging;
 mod packets;
+mod path_mtu;
 mod paths;
 mod peer_proxy;
 mod platforms;
@@ -224,6 +225,12 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_transfer_goes_on_while_the_manager_and_the_api_server_are_stopped
         when_ipv4_runs_out_members_and_services_are_ipv6_only_until_an_address_is_free
     }
+    path_mtu {
+        a_connection_fills_jumbo_frames_and_survives_each_narrowing_of_its_path
+        a_narrow_link_between_two_relays_sets_the_size
+        a_router_passes_a_jumbo_paths_data_on_in_the_senders_own_segments
+        userspace_mode_fills_jumbo_frames_on_each_of_its_threads
+    }
     paths {
         behind_port_preserving_nats_members_go_direct_and_fall_back_when_that_fails
         behind_port_randomising_nats_members_stay_relayed_and_work
@@ -266,6 +273,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
     }
     proxies {
         envoy_serves_http_grpc_and_tcp_from_members_and_follows_them
+        a_change_wakes_only_the_streams_of_the_proxies_that_use_it
         an_envoy_whose_lan_overlaps_the_network_is_given_no_ipv4_address
         tls_needs_the_secrets_consent_and_a_rejected_update_is_a_condition
         on_sigterm_it_serves_for_the_minimum_and_waits_for_connections_up_to_the_timeout

@@ -101,7 +101,8 @@ pub fn run() {
 /// Stops the relay for a moment, as an overloaded machine does, and checks that the agents do not make that worse.
 fn pause(relay: &Role, members: usize) {
     let (admitted, datagrams) = (r#"vpc_relay_joins_total{result="Admitted"}"#, "vpc_relay_received_packets_total");
-    let (time, joins, received) = (setting("BENCH_PAUSE_MILLIS", 2000), relay.metric(admitted), relay.metric(datagrams));
+    let (time, joins, received) =
+        (setting("BENCH_PAUSE_MILLIS", 2000), relay.metric(admitted), relay.metric(datagrams));
     relay.process.signal(Signal::SIGSTOP);
     thread::sleep(Duration::from_millis(time as u64));
     relay.process.signal(Signal::SIGCONT);

@@ -13,7 +13,10 @@ use serde_json::json;
 
 use self::member::Crowd;
 use super::{setting, usage, verdict};
-use crate::harness::{wait, world::World};
+use crate::harness::{
+    wait,
+    world::{Role, World},
+};
 
 /// The members first join in groups of this size, since each needs a new address from the API server.
 const GROUP: usize = 100;
@@ -21,6 +24,8 @@ const TUNNELS: &str = r#"vpc_watch_objects{kind="Tunnel",state="readable"}"#;
 
 pub fn run() {
     let ((world, _manager, mut relay), count) = (World::running(), setting("BENCH_MEMBERS", 10_000));
+    // With the usual range, the kernel's search for a free port would be a good part of the load.
+    std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "10000 65000").unwrap();
     let mut crowd = Crowd::new(&world.network("crowd", json!({})));
     while crowd.len() < count {
         crowd.grow(GROUP.min(count - crowd.len()));
@@ -28,7 +33,7 @@ pub fn run() {
         relay.wait_for_metric(TUNNELS, (crowd.len().saturating_sub(5 * GROUP)) as u64);
     }
     let writes = r#"vpc_reconciles_total{controller="tunnel",result="success"}"#;
-    let wait_for_writes = |relay: &crate::harness::world::Role| {
+    let wait_for_writes = |relay: &Role| {
         let mut before = None;
         while before.replace(relay.metric(writes)) != before || relay.metric(TUNNELS) != count as u64 {
             wait::until("progress with the Tunnels", || {

@@ -66,7 +66,8 @@ fn measure(way: &str, role: &Role, threads: &str, clients: &[Host], targets: &[S
     );
     let total: Duration = busy.iter().sum();
     let shares = Vec::from_iter(busy.iter().map(|busy| 100.0 * busy.div_duration_f64(total)));
-    let (working, cores) = (shares.iter().filter(|share| **share >= 5.0).count(), thread::available_parallelism().unwrap());
+    let (working, cores) =
+        (shares.iter().filter(|share| **share >= 5.0).count(), thread::available_parallelism().unwrap());
     println!(
         "Its packet threads' shares of the work: {shares:.0?}%; the target is work for {} threads: {}",
         cores.get().min(2),

@@ -59,7 +59,8 @@ pub fn cpu_time(process: u32) -> Duration {
 /// Returns the CPU time of each of the process's threads that have this name, in the order of their IDs.
 pub fn thread_times(process: u32, name: &str) -> Vec<Duration> {
     let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap().map(|entry| entry.unwrap().path());
-    let mut threads = Vec::from_iter(threads.filter(|it| fs::read_to_string(it.join("comm")).is_ok_and(|it| it.starts_with(name))));
+    let mut threads =
+        Vec::from_iter(threads.filter(|it| fs::read_to_string(it.join("comm")).is_ok_and(|it| it.starts_with(name))));
     threads.sort();
     let nanos = |thread: PathBuf| fs::read_to_string(thread.join("schedstat")).ok()?.split(' ').next()?.parse().ok();
     threads.into_iter().map(|thread| Duration::from_nanos(nanos(thread).unwrap())).collect()

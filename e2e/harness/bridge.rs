@@ -9,7 +9,7 @@ use super::{
     sandbox::{self, scratch},
     site::{KUBE_NODE, KUBE_SERVICE, KUBE_SLICE},
     wait,
-    world::{Credential, DATAPLANE, RELAY_ADDRESS, Role, World, secret_text},
+    world::{Credential, DATAPLANE, RELAY_ADDRESS, Role, World, program, secret_text},
 };
 
 pub const ALLOW_NETWORKS: &str = "vpc.apoxy.dev/allow-networks";
@@ -46,7 +46,7 @@ impl World {
     }
 
     pub fn restart_node_member(&self, host: &Host, network: &Credential) -> Role {
-        let mut command = host.command(DATAPLANE);
+        let mut command = host.command(program(DATAPLANE));
         command.env("KUBECONFIG", self.cluster.kubeconfig_of("vpc-node"));
         command.args(["node", "--node-name", &host.name, "--name", &host.name, "--network", &network.network]);
         command.args(["--relay", RELAY_ADDRESS, "--token-file", &network.token_file, "--ca-file", &network.ca_file]);
@@ -61,7 +61,7 @@ impl World {
         let bound = ["--audience=vpc.apoxy.dev", "--bound-object-kind=Pod", "--bound-object-name", &host.name];
         let token = self.cluster.kubectl(&[&["create", "token", "vpc-gateway", "-n", NAMESPACE][..], &bound].concat());
         let trust = wait::until_some("the CA", || Some(self.get(SECRET, "vpc-trust")).filter(Value::is_object));
-        let mut command = host.command(DATAPLANE);
+        let mut command = host.command(program(DATAPLANE));
         command.env("KUBECONFIG", self.cluster.kubeconfig_of("vpc-gateway")).args([
             "gateway",
             "--relay",

@@ -20,7 +20,7 @@ use super::{
     process::{Process, run},
     sandbox::{self, repository, scratch, tool},
     wait,
-    world::{DATAPLANE, Role, http_get},
+    world::{DATAPLANE, Role, http_get, program},
 };
 
 pub const KUBE_NODE: Kind = Kind::v1("", "Node");
@@ -260,7 +260,7 @@ impl Site {
 
     /// Starts `vpc-dataplane node` as `node-a`, with the chart's ServiceAccount.
     pub fn start_proxy(&self, host: &Host, flags: &[&str]) -> Role {
-        let mut command = host.command(DATAPLANE);
+        let mut command = host.command(program(DATAPLANE));
         command.env("KUBECONFIG", &self.kubeconfig).args(["node", "--node-name", "node-a"]).args(flags);
         Role::with_admin_address("proxy", &mut command, host.address.into())
     }

@@ -40,9 +40,12 @@ pub fn use_programs_in(folder: PathBuf) {
     *INSTALLED.lock().unwrap() = Some(folder);
 }
 
-fn program(built: &str) -> PathBuf {
+/// Returns the program to start. The benchmarks are built with a profile of their own, and start the release build.
+pub fn program(built: &str) -> PathBuf {
     let built = Path::new(built);
-    INSTALLED.lock().unwrap().as_ref().map_or(built.to_owned(), |folder| folder.join(built.file_name().unwrap()))
+    let release = (!cfg!(debug_assertions)).then(|| built.ancestors().nth(2).unwrap().join("release"));
+    let folder = INSTALLED.lock().unwrap().clone().or(release);
+    folder.map_or(built.to_owned(), |folder| folder.join(built.file_name().unwrap()))
 }
 
 pub struct World {

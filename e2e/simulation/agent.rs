@@ -10,7 +10,7 @@ use std::{
 
 use vpc_agent::cores::{
     self, Action, CHORE_INTERVAL, Control, Counters, Datapath, DatapathSettings, Event, Feed, Found, Identity, Learned,
-    LocalPolicy, Presented, Resolver, RouteMap, now,
+    LocalPolicy, Presented, Resolver, RouteMap, Thread, now,
 };
 use vpc_auth::token::Token;
 use vpc_protocol::{
@@ -68,7 +68,12 @@ impl Agent {
             routes: identity.routing.own.clone(),
             ..LocalPolicy::default()
         };
-        let packets = DatapathSettings { key: identity.key.clone(), local_policy, counters: Counters::new(&metrics) };
+        let packets = DatapathSettings {
+            key: identity.key.clone(),
+            local_policy,
+            counters: Counters::new(&metrics),
+            routers: Default::default(),
+        };
         let settings = cores::Settings {
             identity,
             direct_port: installation.allows_direct_paths.then_some(PORT),
@@ -80,7 +85,7 @@ impl Agent {
         Self {
             host,
             control: Control::new(settings, installation.relays.clone(), installation.learned.clone(), &metrics, now),
-            datapath: Datapath::new(packets, false, true, now.monotonic),
+            datapath: Datapath::new(packets, false, Thread::ONLY, now.monotonic),
             resolver,
             connections: Vec::new(),
             events: VecDeque::new(),
@@ -98,7 +103,7 @@ impl Agent {
     }
 
     pub fn take_packet(&mut self, packet: &[u8]) {
-        self.datapath.seal(packet, Instant::now());
+        self.datapath.seal(&mut packet.to_vec(), 0, Instant::now());
     }
 
     pub fn take_item(&mut self, end: End, item: Item, network: &mut Network) {

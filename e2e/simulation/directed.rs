@@ -19,6 +19,7 @@ pub type Directed = (&'static str, fn() -> Outcome<String>);
 pub const ALL: &[Directed] = &[
     ("a_stream_moves_off_a_silent_relay_before_tcp_retransmits", silent_relay),
     ("a_long_lossy_path_causes_no_switch", long_lossy_path),
+    ("members_stay_with_their_only_relay_while_it_is_slow", slow_relay),
     ("members_talk_through_a_chain_of_relays", chain),
     ("members_meet_at_the_one_relay_that_both_reach", common_relay),
     ("members_meet_although_tcp_still_joins_their_relays", tcp_only_links),
@@ -90,6 +91,19 @@ fn long_lossy_path() -> Outcome<String> {
     world.run_for(seconds(180))?;
     let count = switches(&world) - before;
     require(count == 0, members, format!("there were {count} switches in 180 s"))
+}
+
+/// Joining again costs a relay far more than the probes that it is late with.
+fn slow_relay() -> Outcome<String> {
+    let (mut world, members) = pair(1, 0, Duration::from_millis(200), |_| Vec::new())?;
+    let connections = |world: &World| members.map(|host| Vec::from_iter(world.agent(host).expect("it runs").relays()));
+    let before = connections(&world);
+    world.begin(0, Fault::Suspend(0));
+    world.run_for(seconds(8))?;
+    world.end(0);
+    let took = world.expect_talk(&[0], seconds(2))?;
+    let has_stayed = connections(&world) == before;
+    require(has_stayed, members, format!("the pair talked again after {took:?}; on the same connections: {has_stayed}"))
 }
 
 /// Each of five relays reaches only its neighbours, and each member only the relay at its end.

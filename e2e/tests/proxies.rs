@@ -146,6 +146,25 @@ pub fn envoy_serves_http_grpc_and_tcp_from_members_and_follows_them() {
     assert!(site.edge.fetch("http://127.0.0.1:9901/config_dump").unwrap_err().contains("403"));
 }
 
+pub fn a_change_wakes_only_the_streams_of_the_proxies_that_use_it() {
+    let site = Site::new(json!({"listeners": [{"port": 7000, "service": to("web")}]}));
+    let (_first, wakeups) = (site.backend("web-1", "web"), || site.roles[0].metric("vpc_xds_wakeups_total"));
+    let _envoy = Mount::of(&site.world, "door", "mount").run_script(&site.edge);
+    site.wait_for_page("http://any.test:7000/", "web-1");
+    let mut numbers = 0..;
+    let mut wakeups_by_another_service = || {
+        let (before, name) = (wakeups(), format!("other-{}", numbers.next().unwrap()));
+        site.world.service(&name, "red", "web");
+        site.world.wait_for_condition(SERVICE, &name, "Ready", "True/EndpointsAvailable");
+        wakeups() - before
+    };
+    // The Proxy's own status changes a few times after its Envoy connects.
+    wait::until("five changes in a row that wake nothing", || (0..5).all(|_| wakeups_by_another_service() == 0));
+    let (before, _second) = (wakeups(), site.backend("web-2", "web"));
+    site.wait_for_page("http://any.test:7000/", "web-2");
+    assert!(wakeups() > before);
+}
+
 pub fn an_envoy_whose_lan_overlaps_the_network_is_given_no_ipv4_address() {
     let mut site = Site::new(json!({"listeners": [{"port": 8080, "service": to("web")}]}));
     let (backend, [office, stranger]) = (site.backend("web-1", "web"), ["office", "stranger"].map(Host::new));

@@ -36,6 +36,8 @@ pub struct Config {
     pub host_dns: HostDnsMode,
     pub allows_direct_paths: bool,
     pub udp_offload: bool,
+    /// The number of packet threads. `None` gives each core one.
+    pub threads: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -58,7 +60,7 @@ pub struct Declared {
 /// How programs' packets reach the member.
 #[derive(Clone)]
 pub enum ModeConfig {
-    Tun { threads: usize, offload: bool },
+    Tun { offload: bool },
     Userspace(userspace::Config),
 }
 
@@ -96,7 +98,12 @@ impl Config {
             host_dns: HostDnsMode::Register,
             allows_direct_paths: true,
             udp_offload: true,
+            threads: None,
         }
+    }
+
+    pub(super) fn threads(&self) -> usize {
+        self.threads.unwrap_or_else(|| default_threads(MAX_DEFAULT_THREADS))
     }
 
     pub(super) fn is_userspace(&self) -> bool {
@@ -131,11 +138,6 @@ impl Declared {
 }
 
 impl ModeConfig {
-    /// Returns TUN mode with a thread for each core, unless `threads` gives their number.
-    pub fn tun(threads: Option<usize>, offload: bool) -> Self {
-        Self::Tun { threads: threads.unwrap_or_else(|| default_threads(MAX_DEFAULT_THREADS)), offload }
-    }
-
     /// Returns userspace mode with no proxy and no port for local programs.
     pub fn userspace() -> Self {
         Self::Userspace(userspace::Config::default())

@@ -23,7 +23,7 @@ use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use vpc_auth::random_bytes;
 use vpc_protocol::{
     binder::Binder,
-    control::{Diagnosis, MemberState, Reason, Refusal, ToAgent, ToRelay},
+    control::{Diagnosis, MemberState, Reason, Refusal, SILENCE_LIMIT, ToAgent, ToRelay},
     path_monitor::Health,
 };
 use vpc_runtime::{in_progress::InProgress, logging::LogOnce, metrics::Metrics};
@@ -38,6 +38,7 @@ use self::{
     dialer::{Dialer, Target},
     handshake::AlreadyJoined,
     key_ownership::KeyOwnership,
+    liveness::CHECK_TIMEOUT,
     member::Member,
 };
 pub use self::{
@@ -46,7 +47,7 @@ pub use self::{
     events::{Action, Dial, Event, Joined, Now},
     handshake::{CONNECT_TIMEOUT, Handshake, Identity, JOIN_TIMEOUT, Progress},
     learned::Learned,
-    liveness::{Liveness, Verdict},
+    liveness::{Answer, Liveness, Verdict},
     member::{Settings, TOPIC},
 };
 use crate::packets::{Command, LinkId, Udp};
@@ -56,6 +57,8 @@ const STABLE_AFTER: Duration = Duration::from_secs(10);
 /// A connection stays open this long after its last use, to receive what other relays sent to it before they learned of
 /// the switch.
 const LINGER: Duration = Duration::from_secs(1);
+/// The host has slept if the wall clock has gained this much on the monotonic one.
+const SHORTEST_SLEEP: Duration = Duration::from_secs(5);
 pub const CHORE_INTERVAL: Duration = Duration::from_secs(2);
 /// Only the chores reveal that a peer on a detour is revoked, which must take under 2 s.
 const DETOUR_CHORE_INTERVAL: Duration = Duration::from_secs(1);
@@ -73,6 +76,7 @@ pub struct Control {
     /// The names of the relays that are joined or being joined.
     joined: InProgress<String>,
     next_chores: Instant,
+    last_poll: Now,
     log_once: LogOnce,
     joins: IntCounterVec,
     switches: IntCounter,
@@ -100,6 +104,7 @@ impl Control {
             state_generation: next_generation(0, now.wall),
             joined: InProgress::default(),
             next_chores: now.monotonic,
+            last_poll: now,
             log_once: LogOnce::default(),
             joins,
             switches: metrics.counter("agent_relay_switches_total", "Times that a relay was taken into use."),
@@ -120,12 +125,12 @@ impl Control {
                     self.on_lost(id, problem, now);
                 }
             }
-            Event::Suspected(id, is_suspect) => {
-                self.links.iter_mut().filter(|link| link.id == id).for_each(|link| link.is_suspect = is_suspect);
+            Event::Checked(id, answer) => {
+                self.links.iter_mut().filter(|link| link.id == id).for_each(|link| link.answer = answer);
             }
             Event::Lost(id, problem) => self.on_lost(id, problem, now),
             Event::CertificateRevoked(id) => self.on_revoked_certificate(id),
-            Event::Probed(report) => report.into_iter().for_each(|(id, udp)| self.on_probes(id, udp)),
+            Event::Probed(report) => report.into_iter().for_each(|(id, udp)| self.on_probes(id, udp, now.monotonic)),
             Event::Request(request) => self.member.on_request(request),
             Event::Question(question) => self.member.lookups.ask(question, &mut self.member.actions),
             Event::State(state, diagnosis) => {
@@ -136,7 +141,7 @@ impl Control {
             }
             Event::LocalAddresses(addresses) => {
                 if self.member.set_local_addresses(addresses) {
-                    self.member.actions.extend(self.links.iter().map(|link| Action::Doubt(link.id)));
+                    self.doubt_all(now.monotonic);
                 }
                 self.offer_addresses();
             }
@@ -151,11 +156,12 @@ impl Control {
             self.next_chores = monotonic + if has_detour { DETOUR_CHORE_INTERVAL } else { CHORE_INTERVAL };
             self.member.run_periodic_work();
         }
+        self.give_up_overdue(now);
         let to_redial = self.dialer.through_shared_address(&self.links, monotonic);
         let leaving = self.leaving(to_redial);
         let state_of = |(link, is_leaving): (&Connection, &bool)| ConnectionState {
             udp: link.udp,
-            is_suspect: link.is_suspect,
+            is_suspect: link.answer != Answer::Timely,
             is_leaving: *is_leaving,
             is_in_use: self.in_use == Some(link.id),
         };
@@ -208,6 +214,29 @@ impl Control {
 
     pub fn occupancy(&self) -> impl Iterator<Item = Occupancy> {
         self.member.lookups.occupancy().into_iter()
+    }
+
+    fn doubt_all(&mut self, now: Instant) {
+        for link in &mut self.links {
+            link.disturbed = Some(now);
+            self.member.actions.push_back(Action::Doubt(link.id));
+        }
+    }
+
+    /// Closes the connections whose check is overdue, if a new one could do better. Otherwise the relay is probably just
+    /// overloaded, and all its members joining again would keep it so. It then has until `SILENCE_LIMIT`.
+    fn give_up_overdue(&mut self, now: Now) {
+        let before = std::mem::replace(&mut self.last_poll, now);
+        let on_the_wall = now.wall.duration_since(before.wall).unwrap_or_default();
+        if on_the_wall > now.monotonic - before.monotonic + SHORTEST_SLEEP {
+            self.doubt_all(now.monotonic);
+        }
+        let has_other_relay = || self.dialer.ranking(&self.links).iter().any(|relay| !relay.is_connected);
+        let is_disturbed = |link: &Connection| link.disturbed.is_some_and(|at| now.monotonic - at < SILENCE_LIMIT);
+        let overdue = self.links.iter().filter(|link| link.answer == Answer::Overdue);
+        for id in Vec::from_iter(overdue.filter(|link| is_disturbed(link) || has_other_relay()).map(|link| link.id)) {
+            self.on_lost(id, anyhow::anyhow!("no answer within {CHECK_TIMEOUT:?}"), now);
+        }
     }
 
     /// Returns for each connection whether it should be closed. The two best are kept, and any other that leads to
@@ -335,10 +364,11 @@ impl Control {
         self.links.push(link);
     }
 
-    fn on_probes(&mut self, id: LinkId, udp: Udp) {
+    fn on_probes(&mut self, id: LinkId, udp: Udp, now: Instant) {
         let Some(link) = self.links.iter_mut().find(|link| link.id == id) else { return };
         let (before, families) = (std::mem::replace(&mut link.udp, udp), self.member.families());
         let actions = &mut self.member.actions;
+        link.disturbed = (udp.moves != before.moves).then_some(now).or(link.disturbed);
         if udp.moves != before.moves || (before.health, udp.health) == (Health::Works, Health::Fails) {
             actions.push_back(Action::Doubt(id));
         }

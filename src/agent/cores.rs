@@ -7,7 +7,7 @@ pub use super::{
     },
     control_loop::now,
     dns::{Resolver, zone::Found},
-    packets::{Command, Counters, Datapath, LinkId, LocalPolicy, Settings as DatapathSettings},
+    packets::{Command, Counters, Datapath, LinkId, LocalPolicy, Settings as DatapathSettings, Thread},
     pod::Presented,
     routes::{RouteOptions, map::RouteMap},
     services::feed::Feed,

@@ -35,8 +35,8 @@ pub enum Host {
 impl Mode {
     pub fn open(config: &Config, purpose: &Purpose, readiness: &Readiness) -> anyhow::Result<Self> {
         Ok(match &config.mode {
-            &ModeConfig::Tun { threads, offload } => {
-                Self::Tun(Box::new(TunMode::open(&config.network, purpose, threads, offload, readiness)?))
+            &ModeConfig::Tun { offload } => {
+                Self::Tun(Box::new(TunMode::open(&config.network, purpose, config.threads(), offload, readiness)?))
             }
             ModeConfig::Userspace(settings) => Self::Userspace(Box::new(UserspaceMode::open(settings)?)),
         })
@@ -71,7 +71,12 @@ impl Mode {
             published: matches!(purpose, Purpose::Node { .. }).then(Default::default),
             all_flows: Default::default(),
         };
-        let settings = packets::Settings { key: key.clone(), local_policy, counters: Counters::new(metrics) };
+        let settings = packets::Settings {
+            key: key.clone(),
+            local_policy,
+            counters: Counters::new(metrics),
+            routers: Default::default(),
+        };
         match self {
             Self::Tun(mode) => {
                 let (host, packets) = mode.start(config, purpose, settings, resolver, metrics, tasks).await?;

@@ -93,7 +93,7 @@ pub struct Options {
     #[arg(long, env = "VPC_NO_DIRECT")]
     no_direct: bool,
     /// How many threads move packets, each for its share of the peers [default: one for each core, up to 4]
-    #[arg(long, env = "VPC_THREADS", value_name = "COUNT", value_parser = parse_threads, conflicts_with_all = ["enabled", "accept_routes", "exit_node"])]
+    #[arg(long, env = "VPC_THREADS", value_name = "COUNT", value_parser = parse_threads, conflicts_with = "portable_io")]
     threads: Option<usize>,
     /// Turn off the TUN device's checksum and segmentation offloads
     #[arg(long, env = "VPC_NO_TUN_OFFLOAD")]
@@ -141,6 +141,7 @@ impl Options {
             },
             allows_direct_paths: !self.no_direct,
             udp_offload: !self.no_udp_offload,
+            threads: self.threads,
         })
     }
 
@@ -168,9 +169,7 @@ impl Options {
             return Ok(ModeConfig::Userspace(config));
         }
         ensure!(IS_LINUX, "a TUN device needs Linux: add --userspace");
-        // A thread must hear from all routers to choose among them, so a member that uses routers has only one.
-        let uses_routers = self.accept_routes || self.exit_node.is_some();
-        Ok(ModeConfig::tun(if uses_routers { Some(1) } else { self.threads }, !self.no_tun_offload))
+        Ok(ModeConfig::Tun { offload: !self.no_tun_offload })
     }
 
     fn routing(&self) -> anyhow::Result<RouteOptions> {

@@ -1,18 +1,22 @@
-//! The agent's packet loops. Each has a thread of its own, and shares no lock with the others or the control side.
+//! The agent's packet loops. Each has a thread of its own, and shares no lock with the control side.
 
 mod command;
 mod counters;
 mod datapath;
 mod device;
+mod dispatch;
 mod drop_reason;
 mod engine;
 mod firewall;
+mod flow_rate;
 mod flows;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod inner;
 mod lookups;
 mod output;
+mod overtaking;
+mod path_size;
 mod peer;
 mod peer_map;
 mod reassembly;
@@ -36,7 +40,7 @@ use vpc_platform::{
     packets::inputs::{Inputs, Waker},
     socket_options,
 };
-use vpc_protocol::control::MAX_PEERS;
+use vpc_protocol::{control::MAX_PEERS, datagram::Header, frame};
 use vpc_runtime::{metrics::Metrics, tasks::Tasks};
 use vpc_transport::udp_metrics;
 
@@ -45,6 +49,7 @@ pub use self::{
     counters::{Counters, Drops},
     datapath::{Datapath, Settings},
     device::Device,
+    dispatch::{Thread, owner_of},
     drop_reason::DropReason,
     engine::{
         Introduction,
@@ -60,6 +65,8 @@ pub use self::{
 use self::{shards::Shards, worker::Worker};
 
 const MAX_QUEUED_COMMANDS: usize = 1024;
+/// A frame of up to 64 KiB waits until the queue is this short, which slows the WebSocket down.
+const MAX_QUEUED_FRAMES: usize = 16;
 
 /// The control side's handle to the packet threads.
 pub struct Packets {
@@ -84,6 +91,7 @@ impl Commands {
                 Command::Published { open, withdrawn } => {
                     Command::Published { open: open.clone(), withdrawn: withdrawn.clone() }
                 }
+                Command::Routers(offers) => Command::Routers(offers.clone()),
                 Command::DenyAll => Command::DenyAll,
                 Command::OnLink(ranges) => Command::OnLink(ranges.clone()),
                 _ => continue,
@@ -96,7 +104,7 @@ impl Commands {
     pub async fn engine_status(&self, query: StatusQuery) -> Option<EngineStatus> {
         let mut whole = EngineStatus::default();
         for (position, thread) in self.0.iter().enumerate() {
-            if query.peer.is_none_or(|peer| shards::owner_of(peer, self.0.len()) == position) {
+            if query.peer.is_none_or(|peer| owner_of(peer, self.0.len()) == position) {
                 let (asker, part) = oneshot::channel();
                 deliver(thread, Command::QueryStatus(query, asker)).await;
                 whole.extend(part.await.ok()?);
@@ -110,13 +118,20 @@ impl Commands {
             Command::Peer { index, .. }
             | Command::PeerGone(index)
             | Command::PeerDenied(index)
-            | Command::Recheck(index) => shards::owner_of(*index, self.0.len()),
+            | Command::Recheck(index) => owner_of(*index, self.0.len()),
+            // A frame nearly always comes from one peer.
+            Command::Frame(frame) => {
+                frame::first(frame).and_then(Header::parse).map_or(0, |it| owner_of(it.source, self.0.len()))
+            }
             _ => 0,
         }
     }
 }
 
 async fn deliver((inbox, waker): &(mpsc::Sender<Command>, Waker), command: Command) {
+    if matches!(command, Command::Frame(_)) {
+        inbox.reserve_many(MAX_QUEUED_COMMANDS - MAX_QUEUED_FRAMES).await.ok();
+    }
     inbox.send(command).await.ok();
     waker.wake();
 }
@@ -144,13 +159,12 @@ pub fn start<I: Inputs + ?Sized + 'static, D: Device>(
     for ((inputs, open), shards) in threads.into_iter().zip(Shards::for_each(&wakers)) {
         let (socket, waker) = (inputs.socket(), inputs.waker());
         let (sender, inbox) = mpsc::channel(MAX_QUEUED_COMMANDS);
-        let is_first = commands.is_empty();
         commands.push((sender, waker.clone()));
         let (settings, outbox, udp, relaying) = (settings.clone(), outbox.clone(), udp.clone(), relaying.clone());
         let relaying_updates = relaying.subscribe();
         tasks.spawn_thread("packets", move || {
             let device = open(inputs)?;
-            let datapath = Datapath::new(settings, device.has_offload(), is_first, Instant::now());
+            let datapath = Datapath::new(settings, device.has_offload(), shards.thread(), Instant::now());
             Worker { socket, waker, inbox, outbox, shards, udp, relaying, relaying_updates, datapath }.run(device)
         })?;
     }

@@ -134,10 +134,10 @@ async fn speak(
 
 async fn check_liveness(id: LinkId, signals: &Signals, events: &mpsc::Sender<Event>) -> anyhow::Result<Infallible> {
     loop {
-        let verdict = signals.liveness.lock().poll(Instant::now())?;
+        let verdict = signals.liveness.lock().poll(Instant::now());
         match verdict {
             Some(Verdict::Ping) => signals.ping.notify_one(),
-            Some(Verdict::Suspect(is_suspect)) => send(events, Event::Suspected(id, is_suspect)).await?,
+            Some(Verdict::Report(answer)) => send(events, Event::Checked(id, answer)).await?,
             None => {
                 let due = signals.liveness.lock().deadline();
                 timeout_at(due.into(), signals.liveness_changed.notified()).await.ok();

@@ -1,7 +1,6 @@
 //! Userspace mode: a TCP/IP stack in this process, which programs reach through a proxy and through forwarded ports.
 //!
-//! The stack and every connection's task run on the packet loop's thread, between its iterations, so data never crosses
-//! threads.
+//! Each packet thread has a stack, and runs its connections' tasks between the iterations of its loop.
 
 mod clients;
 mod connector;
@@ -23,6 +22,7 @@ mod names;
 mod own_addresses;
 mod socks;
 mod stack;
+mod stacks;
 mod stream;
 
 use std::sync::Arc;
@@ -42,14 +42,8 @@ pub use self::{
     inbound_ports::Pools,
 };
 use self::{
-    device::StackDevice,
-    dialer::Dialer,
-    in_transit::InTransit,
-    inbound_ports::InboundPorts,
-    listeners::Listeners,
-    metrics::ConnectionMetrics,
-    own_addresses::OwnAddresses,
-    stack::{Arrivals, Stack},
+    device::StackDevice, dialer::Dialer, in_transit::InTransit, inbound_ports::InboundPorts, listeners::Listeners,
+    metrics::ConnectionMetrics, own_addresses::OwnAddresses, stack::Arrivals, stacks::Stacks,
 };
 use super::{
     Purpose,
@@ -66,7 +60,7 @@ pub struct UserspaceMode {
 
 /// The control loop's handle to userspace mode. It changes nothing on the host.
 pub struct Host {
-    stack: Stack,
+    stacks: Stacks,
     resolver: Resolver,
     pub connector: Connector,
     _dns: Option<Server>,
@@ -99,10 +93,14 @@ impl UserspaceMode {
             Purpose::Gateway(pools) => InboundPorts::Gateway(pools.clone()),
             _ => InboundPorts::Exposed(config.exposed),
         };
-        let ((stack, arrivals), in_transit) =
-            (Stack::new(inbound_ports.clone(), connection_metrics.clone()), InTransit::default());
+        let inputs = packets::open_port(None, |socket| match config.has_portable_io {
+            true => inputs::portable(socket).map(|only| vec![only]),
+            false => inputs::fastest(socket, member.threads(), member.udp_offload),
+        })?;
+        let ((stacks, arrivals), in_transit) =
+            (Stacks::new(inputs.len(), &inbound_ports, &connection_metrics), InTransit::default());
         let dialer = Arc::new(Dialer {
-            stack: stack.clone(),
+            stacks: stacks.clone(),
             resolver: resolver.clone(),
             connection_metrics,
             inbound_ports,
@@ -112,42 +110,44 @@ impl UserspaceMode {
         resolver.send_through_stack(names::exchange_through(Arc::downgrade(&dialer)));
         listeners.announce();
         let connector = Connector(dialer.clone());
-        let inputs = packets::open_port(None, |socket| match config.has_portable_io {
-            true => inputs::portable(socket),
-            false => inputs::fastest(socket, member.udp_offload),
-        })?;
-        let threads = vec![(inputs, move |inputs| start_runtime(listeners, arrivals, &dialer, inputs))];
+        let mut listeners = Some(listeners);
+        let devices = arrivals.into_iter().enumerate().map(|(thread, arrivals)| {
+            let (listeners, dialer) = (listeners.take(), dialer.clone());
+            move |inputs| start_runtime(thread, listeners, arrivals, &dialer, inputs)
+        });
+        let threads = inputs.into_iter().zip(devices).collect();
         let packets = packets::start(threads, settings, metrics, tasks)?;
-        Ok((Host { stack, resolver: resolver.clone(), connector, _dns: dns, in_transit }, packets))
+        Ok((Host { stacks, resolver: resolver.clone(), connector, _dns: dns, in_transit }, packets))
     }
 }
 
-/// Creates the runtime of the packet thread, and starts the tasks that accept connections in it.
+/// Creates the runtime of a packet thread, and starts the tasks that accept connections in it.
 fn start_runtime(
-    listeners: Listeners,
+    thread: usize,
+    listeners: Option<Listeners>,
     arrivals: Arrivals,
     dialer: &Arc<Dialer>,
     inputs: Box<dyn Inputs>,
 ) -> anyhow::Result<StackDevice> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _inside = runtime.enter();
-    listeners.serve(dialer)?;
+    listeners.map(|listeners| listeners.serve(dialer)).transpose()?;
     tokio::spawn(inbound::serve(arrivals, dialer.clone()));
-    Ok(StackDevice::new(runtime, dialer.stack.clone(), inputs))
+    Ok(StackDevice::new(runtime, dialer.stacks.clone(), thread, inputs))
 }
 
 impl Host {
     /// Gives the stack the member's addresses. Connections survive if the addresses are the same as before.
     pub fn attach(&self, ranges: Ranges, index: Index) {
         let own_addresses = OwnAddresses { ranges, index };
-        self.stack.set_addresses(own_addresses);
+        self.stacks.set_addresses(own_addresses);
         self.resolver.zone().families = Families { ipv4: ranges.ipv4_of(index).is_some(), ipv6: true };
     }
 
     pub fn unfinished(&self) -> CountUnfinished {
-        let (stack, in_transit) = (self.stack.clone(), self.in_transit.clone());
+        let (stacks, in_transit) = (self.stacks.clone(), self.in_transit.clone());
         Box::new(move |_| {
-            let (waiting, Unfinished { open, closing }) = (in_transit.count(), stack.unfinished());
+            let (waiting, Unfinished { open, closing }) = (in_transit.count(), stacks.unfinished());
             // The counts are not added, since a connection with bytes in the kernel usually has some in the stack too.
             Unfinished { open: open.max(waiting), closing }
         })

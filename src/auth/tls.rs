@@ -142,8 +142,8 @@ fn key(pair: &Pair) -> anyhow::Result<PrivateKeyDer<'static>> {
 #[expect(deprecated, reason = "it lacks post-quantum key exchange, but the alternative is a second crypto library")]
 fn provider() -> Arc<CryptoProvider> {
     let mut provider = rustls::crypto::ring::default_provider();
-    // X25519 goes first because the default order starts with P-384, which costs more than all the rest of a join.
-    provider.kx_groups.sort_by_key(|group| group.name() != NamedGroup::X25519);
+    // rustls picks P-384 whenever both ends have it, whatever their order. It costs more than all the rest of a join.
+    provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
     Arc::new(provider)
 }
 
@@ -152,4 +152,31 @@ fn certificates(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let certificates = parsed.ok().context("its PEM is damaged")?;
     ensure!(!certificates.is_empty(), "it holds no PEM certificate");
     Ok(certificates)
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{ClientConnection, Connection, HandshakeKind};
+
+    use super::*;
+
+    #[test]
+    fn a_handshake_takes_one_round_trip_and_x25519() {
+        let issued = rcgen::generate_simple_self_signed([RELAY_NAME.to_owned()]).unwrap();
+        let pair = Pair { certificate: issued.cert.pem(), key: issued.signing_key.serialize_pem() };
+        let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13]).unwrap();
+        let config = builder.with_root_certificates(roots(&pair.certificate).unwrap()).with_no_client_auth();
+        let client = ClientConnection::new(Arc::new(config), RELAY_NAME.try_into().unwrap()).unwrap();
+        let server = ServerConnection::new(server_config(&pair).unwrap()).unwrap();
+        let mut ends: [Connection; 2] = [client.into(), server.into()];
+        for _ in 0..3 {
+            let mut flight = Vec::new();
+            ends[0].write_tls(&mut flight).unwrap();
+            ends[1].read_tls(&mut &flight[..]).unwrap();
+            ends[1].process_new_packets().unwrap();
+            ends.reverse();
+        }
+        let agreed = |end: &Connection| (end.handshake_kind(), end.negotiated_key_exchange_group().map(|it| it.name()));
+        assert_eq!(ends.each_ref().map(agreed), [(Some(HandshakeKind::Full), Some(NamedGroup::X25519)); 2]);
+    }
 }

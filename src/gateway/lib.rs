@@ -25,7 +25,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 use vpc_agent::{Config, CredentialFiles, Declared, Embedded, Leave, ModeConfig, Pools, Purpose};
-use vpc_command_line::flags::{ListenAddr, parse_duration};
+use vpc_command_line::flags::{ListenAddr, parse_duration, parse_threads};
 use vpc_k8s::{Cluster, backends, cache::Cache, index::Key, objects::Readable, slices};
 use vpc_protocol::control::MemberState;
 use vpc_runtime::{
@@ -72,6 +72,9 @@ pub struct Options {
     /// Always go through a relay, and show this pod's addresses to no member
     #[arg(long, env = "VPC_NO_DIRECT")]
     no_direct: bool,
+    /// How many threads move each network's packets [default: one for each core, up to 4]
+    #[arg(long, env = "VPC_THREADS", value_name = "COUNT", value_parser = parse_threads)]
+    threads: Option<usize>,
     /// Serves /livez, /readyz and /metrics
     #[arg(long, env = "VPC_ADMIN_ADDR", value_name = "ADDR")]
     admin_addr: Option<ListenAddr>,
@@ -179,8 +182,9 @@ impl Gateway {
     }
 
     fn join(&mut self, network: &str) -> Joined {
-        let Options { relay, token_file, ca_file, state_dir, zone, node_name, drain_timeout, no_direct, .. } =
-            self.options.clone();
+        let Options {
+            relay, token_file, ca_file, state_dir, zone, node_name, drain_timeout, no_direct, threads, ..
+        } = self.options.clone();
         let files = CredentialFiles { token: token_file, ca: ca_file, pod_labels: None };
         let zone = zone.filter(|zone| !zone.is_empty());
         let declared = Declared { name: "gateway".to_owned(), labels: Default::default(), zone, node_name };
@@ -188,6 +192,7 @@ impl Gateway {
             state_dir: state_dir.map(|folder| folder.join(network)),
             drain_timeout,
             allows_direct_paths: !no_direct,
+            threads,
             ..Config::new(network, relay, files, declared, ModeConfig::userspace())
         };
         let (pools, leave) = (watch::Sender::default(), watch::Sender::new(None));

@@ -28,7 +28,7 @@ pub struct GatewayPort {
 }
 
 pub async fn watch(cluster: &Cluster, namespace: &str, tasks: &mut Tasks) -> Arc<Cache<EndpointSlice>> {
-    slices::watch_those_of(MANAGER, cluster, namespace, tasks).await
+    slices::watch_those_of(MANAGER, cluster, namespace).start(cluster, tasks).await
 }
 
 pub fn labels_for(service: &str, network: &str, front: &GatewayPort) -> Labels {

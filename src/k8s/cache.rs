@@ -26,7 +26,8 @@ use vpc_runtime::{metrics::Metrics, tasks::Tasks};
 
 use super::{
     Cluster,
-    index::{Change, Indexed, Key, KeysOf},
+    entry::Entry,
+    index::{Change, Indexed, Key, KeysOf, Replacement},
     objects::{Kind, Objects, Only, Result, Stored},
 };
 
@@ -53,11 +54,18 @@ pub struct Watch<K> {
     pub(super) selectors: ListParams,
     keys_of: KeysOf<K>,
     trim: fn(&mut K),
+    store: fn(&Stored<K>) -> Entry<K>,
 }
 
 impl<K: Kind> Objects<K> {
     pub fn watch(self) -> Watch<K> {
-        Watch { objects: self, selectors: ListParams::default(), keys_of: |_| Vec::new(), trim: |_| {} }
+        Watch {
+            objects: self,
+            selectors: ListParams::default(),
+            keys_of: |_| Vec::new(),
+            trim: |_| {},
+            store: Entry::whole,
+        }
     }
 }
 
@@ -79,6 +87,11 @@ impl<K: Kind> Watch<K> {
     /// Sets a function that drops the unneeded parts of each object before it is cached.
     pub fn trimmed(self, trim: fn(&mut K)) -> Self {
         Self { trim, ..self }
+    }
+
+    /// Keeps the objects in a third of the memory or less. Each read then takes some microseconds for each object.
+    pub fn packed(self) -> Self {
+        Self { store: Entry::packed, ..self }
     }
 
     /// Starts the watch immediately. The future resolves after the first full list, so no caller sees a partial cache.
@@ -107,7 +120,10 @@ impl<K: Kind> Watch<K> {
         let key = |object: &Stored<K>| self.objects.key_of(object.meta());
         let store = |event: Event<Stored<K>>| match event {
             Event::Init => listed.clear(),
-            Event::InitApply(object) => drop(listed.insert(key(&object), self.slim(object))),
+            Event::InitApply(object) => {
+                let (name, entry) = (key(&object), self.slim(object));
+                listed.insert(name.clone(), cache.contents.read().share(&name, entry));
+            }
             Event::InitDone => {
                 cache.update(&cluster.watches, |contents| contents.replace(std::mem::take(&mut listed)));
                 if cache.unseen_writes.swap(0, Relaxed) > 0 {
@@ -122,11 +138,10 @@ impl<K: Kind> Watch<K> {
         self.drive(&cluster, store).await
     }
 
-    fn slim(&self, mut object: Stored<K>) -> Arc<Stored<K>> {
+    fn slim(&self, mut object: Stored<K>) -> Entry<K> {
         object.meta_mut().managed_fields = None;
         object.0.iter_mut().for_each(self.trim);
-        // Cloning drops spare capacity, and avoids the heap fragmentation that parsing leaves behind.
-        Arc::new(object.clone())
+        (self.store)(&object)
     }
 }
 
@@ -142,7 +157,7 @@ pub struct Cache<K> {
 
 impl<K: Kind> Cache<K> {
     pub fn get(&self, name: &str) -> Option<Arc<Stored<K>>> {
-        self.contents.read().get(name).cloned()
+        self.contents.read().get(name).map(Entry::read)
     }
 
     /// Falls back to the API server on a miss, so it also finds an object that the watch's selector excludes.
@@ -154,23 +169,37 @@ impl<K: Kind> Cache<K> {
     }
 
     pub fn all(&self) -> Vec<Arc<Stored<K>>> {
-        self.contents.read().all().cloned().collect()
+        self.iter().collect()
+    }
+
+    /// Works like `all`, but reads each object only when the iterator reaches it.
+    pub fn iter(&self) -> Snapshot<K> {
+        Snapshot(Vec::from_iter(self.contents.read().all().cloned()).into_iter())
     }
 
     /// Returns the objects that have this key, sorted by name.
     pub fn by(&self, key: &Key) -> Vec<Arc<Stored<K>>> {
-        self.contents.read().by(key).cloned().collect()
+        self.iter_by(key).collect()
+    }
+
+    /// Works like `by`, but reads each object only when the iterator reaches it.
+    pub fn iter_by(&self, key: &Key) -> Snapshot<K> {
+        Snapshot(Vec::from_iter(self.contents.read().by(key).cloned()).into_iter())
+    }
+
+    pub fn names_by(&self, key: &Key) -> Vec<Arc<str>> {
+        self.contents.read().names_by(key).to_vec()
     }
 
     pub fn count(&self, key: &Key) -> usize {
-        self.contents.read().count(key)
+        self.contents.read().names_by(key).len()
     }
 
     /// Calls `listener` for each existing object, and then after each change. The listener must not block.
     pub fn subscribe(&self, listener: impl Fn(&Change<K>) + Send + Sync + 'static) -> Subscription {
         let listener: Arc<Listener<K>> = Arc::new(listener);
         let mut listeners = self.listeners.lock();
-        self.all().into_iter().for_each(|object| listener(&Change { old: None, new: Some(object) }));
+        self.iter().for_each(|object| listener(&Change { old: None, new: Some(object) }));
         listeners.retain(|listener| listener.strong_count() > 0);
         listeners.push(Arc::downgrade(&listener));
         Subscription::holding(listener)
@@ -251,18 +280,36 @@ impl<K: Kind> Cache<K> {
 
     fn update<C>(&self, metrics: &WatchMetrics, apply: impl FnOnce(&mut Indexed<K>) -> C)
     where
-        C: IntoIterator<Item = Change<K>>,
+        C: IntoIterator<Item = Replacement<K>>,
     {
         // The lock is held throughout, so a new subscriber's initial replay cannot interleave with a change.
         let listeners = self.listeners.lock();
         let changes = apply(&mut self.contents.write());
-        for change in changes {
+        for change in changes.into_iter().map(|change| change.read()) {
             metrics.record(&change);
             listeners.iter().filter_map(Weak::upgrade).for_each(|listener| listener(&change));
         }
         self.changed.send_replace(());
     }
 }
+
+/// Some of a cache's objects, as they were at one moment.
+#[derive(Clone)]
+pub struct Snapshot<K>(std::vec::IntoIter<Entry<K>>);
+
+impl<K: Kind> Iterator for Snapshot<K> {
+    type Item = Arc<Stored<K>>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.0.next().as_ref().map(Entry::read)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.0.size_hint()
+    }
+}
+
+impl<K: Kind> ExactSizeIterator for Snapshot<K> {}
 
 #[derive(Clone)]
 pub struct WatchMetrics {

@@ -1,7 +1,7 @@
 //! Allocates all network IDs and addresses. An AddressClaim is named after what it claims, so creating it is the atomic
 //! step that allocates it.
 
-use std::{collections::HashSet, sync::Arc};
+use std::collections::HashSet;
 
 use chrono::{SecondsFormat, Utc};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -11,7 +11,6 @@ use vpc_api::{
     claim::{AddressClaim, Holder},
     tunnel_node::Enrolments,
 };
-use vpc_runtime::tasks::Tasks;
 use vpc_types::{
     address::{Index, Ranges},
     labels::{self, Labels},
@@ -19,7 +18,7 @@ use vpc_types::{
 
 use super::{
     Cluster,
-    cache::Cache,
+    cache::{Cache, Watch},
     index::Key,
     objects::{ApiError, Readable, Result, Stored},
 };
@@ -30,8 +29,8 @@ const MAX_RACES: usize = 32;
 
 pub type Claims = Cache<AddressClaim>;
 
-pub async fn watch(cluster: &Cluster, tasks: &mut Tasks) -> Arc<Claims> {
-    cluster.all().watch().indexed(keys).trimmed(drop_labels).start(cluster, tasks).await
+pub fn watch(cluster: &Cluster) -> Watch<AddressClaim> {
+    cluster.all().watch().indexed(keys).trimmed(drop_labels)
 }
 
 /// Drops the labels, which would take a third of a claim's memory. Only the backup label matters, so `None` records
@@ -106,12 +105,13 @@ impl Claims {
 
     /// Counts the network's claimed IPv4 addresses.
     pub fn dual_stack_count(&self, ranges: Ranges) -> usize {
-        let claims = self.by(&Key::NetworkId(ranges.prefix.id()));
-        claims
-            .iter()
-            .filter_map(|claim| claim.readable()?.spec.index)
-            .filter(|index| ranges.dual_stack_indexes().contains(&index.get()))
-            .count()
+        self.indexes_in(ranges).filter(|index| ranges.dual_stack_indexes().contains(&index.get())).count()
+    }
+
+    /// Returns the network's claimed indexes. They are taken from the claims' names, so no claim is read.
+    pub fn indexes_in(&self, ranges: Ranges) -> impl Iterator<Item = Index> + use<> {
+        let names = self.names_by(&Key::NetworkId(ranges.prefix.id()));
+        names.into_iter().filter_map(|name| name.rsplit_once('-')?.1.parse::<u32>().ok()?.try_into().ok())
     }
 
     pub fn is_ipv4_exhausted(&self, ranges: Ranges) -> bool {

@@ -2,13 +2,17 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
+    hash::{BuildHasher, RandomState},
     sync::Arc,
 };
 
-use kube::{Resource, ResourceExt};
+use kube::Resource;
 use vpc_api::claim::Holder;
 
-use super::objects::{Kind, Stored};
+use super::{
+    entry::Entry,
+    objects::{Kind, Stored},
+};
 
 /// A secondary index key for looking up objects.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +43,14 @@ pub enum Key {
     Gated,
     /// Finds the gateways' Tunnels in this network.
     Gateways(String),
+    /// Finds the Tunnels in this network that advertise a route.
+    Routers(String),
+    /// Finds the Tunnels in this network that have this label.
+    Label {
+        network: String,
+        key: String,
+        value: String,
+    },
     /// Finds the AddressClaims of the entries in one object's status, such as a Proxy's replicas.
     Entries {
         kind: String,
@@ -74,68 +86,94 @@ impl<K: Kind> Change<K> {
     }
 }
 
-pub struct Indexed<K> {
-    objects: HashMap<Arc<str>, Arc<Stored<K>>>,
+/// A `Change` whose objects have not been read yet. A whole list's worth of read objects would undo the packing.
+pub(super) struct Replacement<K> {
+    pub old: Option<Entry<K>>,
+    pub new: Option<Entry<K>>,
+}
+
+impl<K: Kind> Replacement<K> {
+    pub fn read(&self) -> Change<K> {
+        Change { old: self.old.as_ref().map(Entry::read), new: self.new.as_ref().map(Entry::read) }
+    }
+}
+
+/// Stands for a `Key`, in a tenth of its memory. Its 128 bits come from a secret seed, so no two keys share one.
+type Fingerprint = [u64; 2];
+
+pub(super) struct Indexed<K> {
+    objects: HashMap<Arc<str>, Entry<K>>,
     /// Each list is sorted. Most keys have one name, for which a set would take ten times the memory.
-    names_by_key: HashMap<Key, Vec<Arc<str>>>,
+    names_by_key: HashMap<Fingerprint, Vec<Arc<str>>>,
+    seed: RandomState,
     keys_of: KeysOf<K>,
 }
 
 impl<K: Kind> Indexed<K> {
     pub fn new(keys_of: KeysOf<K>) -> Self {
-        Self { objects: HashMap::new(), names_by_key: HashMap::new(), keys_of }
+        Self { objects: HashMap::new(), names_by_key: HashMap::new(), seed: RandomState::new(), keys_of }
     }
 
-    pub fn get(&self, name: &str) -> Option<&Arc<Stored<K>>> {
+    pub fn get(&self, name: &str) -> Option<&Entry<K>> {
         self.objects.get(name)
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Arc<Stored<K>>> {
+    pub fn all(&self) -> impl Iterator<Item = &Entry<K>> {
         self.objects.values()
     }
 
     /// Returns the objects that have this key, sorted by name.
-    pub fn by(&self, key: &Key) -> impl Iterator<Item = &Arc<Stored<K>>> {
-        self.names_by_key.get(key).into_iter().flatten().map(|name| &self.objects[name])
+    pub fn by(&self, key: &Key) -> impl Iterator<Item = &Entry<K>> {
+        self.names_by(key).iter().map(|name| &self.objects[name])
     }
 
-    pub fn count(&self, key: &Key) -> usize {
-        self.names_by_key.get(key).map_or(0, Vec::len)
+    pub fn names_by(&self, key: &Key) -> &[Arc<str>] {
+        self.names_by_key.get(&self.fingerprint(key)).map_or(&[], Vec::as_slice)
     }
 
-    pub fn set(&mut self, name: &str, new: Option<Arc<Stored<K>>>) -> Option<Change<K>> {
-        // The content is compared too, because a restored etcd reuses resource versions.
-        let version = |object: &Arc<Stored<K>>| (object.uid(), object.resource_version());
-        let content = |object: &Arc<Stored<K>>| object.0.as_ref().ok().and_then(|it| serde_json::to_value(it).ok());
-        let known = self.objects.get(name);
-        if known.map(version) == new.as_ref().map(version) && known.map(content) == new.as_ref().map(content) {
-            return None;
+    pub fn set(&mut self, name: &str, new: Option<Entry<K>>) -> Option<Replacement<K>> {
+        match (self.objects.get(name), &new) {
+            (Some(known), Some(new)) if known.is_same(new) => return None,
+            (None, None) => return None,
+            _ => {}
         }
-        let old = self.objects.remove(name);
-        let place = |names: &[Arc<str>]| names.binary_search_by(|listed| (**listed).cmp(name));
-        for key in old.iter().flat_map(|old| (self.keys_of)(old)) {
-            let Some(names) = self.names_by_key.get_mut(&key) else { continue };
-            place(names).map(|place| names.remove(place)).ok();
+        let (name, old) =
+            self.objects.remove_entry(name).map_or_else(|| (name.into(), None), |(name, old)| (name, Some(old)));
+        // A key that stays is left alone, since its list may hold every name.
+        let [old_keys, new_keys] = [&old, &new].map(|entry| self.fingerprints_of(entry.as_ref()));
+        for key in old_keys.difference(&new_keys) {
+            let Some(names) = self.names_by_key.get_mut(key) else { continue };
+            names.binary_search(&name).map(|place| names.remove(place)).ok();
             if names.is_empty() {
-                self.names_by_key.remove(&key);
+                self.names_by_key.remove(key);
             }
         }
-        if let Some(new) = &new {
-            let name = Arc::<str>::from(name);
-            for key in (self.keys_of)(new) {
-                let names = self.names_by_key.entry(key).or_insert_with(|| Vec::with_capacity(1));
-                place(names).map_err(|place| names.insert(place, name.clone())).ok();
-            }
-            self.objects.insert(name, new.clone());
+        for key in new_keys.difference(&old_keys) {
+            let names = self.names_by_key.entry(*key).or_insert_with(|| Vec::with_capacity(1));
+            names.binary_search(&name).map_err(|place| names.insert(place, name.clone())).ok();
         }
-        Some(Change { old, new })
+        self.objects.extend(new.clone().map(|new| (name, new)));
+        Some(Replacement { old, new })
     }
 
     /// Replaces the contents with a full list and returns the changes. An object that the list lacks counts as deleted.
-    pub fn replace(&mut self, mut listed: HashMap<String, Arc<Stored<K>>>) -> Vec<Change<K>> {
+    pub fn replace(&mut self, mut listed: HashMap<String, Entry<K>>) -> Vec<Replacement<K>> {
         let names: BTreeSet<String> =
             self.objects.keys().map(|name| name.to_string()).chain(listed.keys().cloned()).collect();
         names.iter().filter_map(|name| self.set(name, listed.remove(name))).collect()
+    }
+
+    /// Returns the entry that is stored already if it is the same, so that a relist needs no second copy of everything.
+    pub fn share(&self, name: &str, entry: Entry<K>) -> Entry<K> {
+        self.objects.get(name).filter(|known| known.is_same(&entry)).cloned().unwrap_or(entry)
+    }
+
+    fn fingerprints_of(&self, entry: Option<&Entry<K>>) -> BTreeSet<Fingerprint> {
+        entry.into_iter().flat_map(|entry| (self.keys_of)(&entry.read())).map(|key| self.fingerprint(&key)).collect()
+    }
+
+    fn fingerprint(&self, key: &Key) -> Fingerprint {
+        [false, true].map(|half| self.seed.hash_one((half, key)))
     }
 }
 
@@ -151,10 +189,10 @@ pub mod tests {
         Arc::new(serde_json::from_value(object).unwrap())
     }
 
-    fn tunnel(name: &str, version: &str, network: &str) -> Arc<Stored<Tunnel>> {
-        stored(
+    fn tunnel(name: &str, version: &str, network: &str) -> Entry<Tunnel> {
+        Entry::packed(&stored(
             json!({"metadata": {"name": name, "resourceVersion": version}, "spec": {"networkRef": {"name": network}}}),
-        )
+        ))
     }
 
     fn by_network() -> Indexed<Tunnel> {
@@ -166,7 +204,7 @@ pub mod tests {
         let mut index = by_network();
         index.set("a", Some(tunnel("a", "1", "red")));
         index.set("a", Some(tunnel("a", "2", "blue")));
-        assert_eq!(index.count(&Key::Network("red".into())), 0);
+        assert_eq!(index.names_by(&Key::Network("red".into())).len(), 0);
         assert_eq!(index.by(&Key::Network("blue".into())).count(), 1);
         index.set("a", None);
         assert!(index.names_by_key.is_empty());
@@ -179,6 +217,7 @@ pub mod tests {
         let mut index = by_network();
         index.replace(list([("same", "1"), ("changed", "2"), ("deleted", "3")]));
         let changes = index.replace(list([("same", "1"), ("changed", "4"), ("added", "5")]));
+        let changes = Vec::from_iter(changes.iter().map(Replacement::read));
         let seen: Vec<_> = changes.iter().map(|c| (c.name(), c.old.is_some(), c.new.is_some())).collect();
         assert_eq!(seen, [("added", false, true), ("changed", true, true), ("deleted", true, false)]);
     }
@@ -188,6 +227,6 @@ pub mod tests {
         let mut index = by_network();
         index.set("a", Some(tunnel("a", "7", "red")));
         assert_eq!(index.replace([("a".to_owned(), tunnel("a", "7", "blue"))].into()).len(), 1);
-        assert_eq!(index.count(&Key::Network("blue".into())), 1);
+        assert_eq!(index.names_by(&Key::Network("blue".into())).len(), 1);
     }
 }

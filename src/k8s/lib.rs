@@ -8,6 +8,7 @@ pub mod client;
 pub mod controller;
 pub mod digest;
 pub mod discovery;
+mod entry;
 pub mod events;
 pub mod index;
 pub mod leader;

@@ -1,10 +1,9 @@
 //! Defines the membership EndpointSlices, which list a service's members. The manager writes them and relays read them.
 
-use std::{net::IpAddr, sync::Arc};
+use std::net::IpAddr;
 
 use k8s_openapi::api::discovery::v1::{Endpoint, EndpointSlice};
 use kube::ResourceExt;
-use vpc_runtime::tasks::Tasks;
 use vpc_types::{
     labels::{self, Labels},
     names::shorten,
@@ -12,7 +11,7 @@ use vpc_types::{
 
 use super::{
     Cluster,
-    cache::Cache,
+    cache::Watch,
     discovery::MANAGED_BY,
     index::Key,
     objects::{Kind, Stored},
@@ -23,23 +22,18 @@ pub const HEADLESS: &str = "service.kubernetes.io/headless";
 
 pub const MANAGER: &str = "vpc-manager.vpc.apoxy.dev";
 
-pub async fn watch(cluster: &Cluster, namespace: &str, tasks: &mut Tasks) -> Arc<Cache<EndpointSlice>> {
-    watch_those_of(MANAGER, cluster, namespace, tasks).await
+pub fn watch(cluster: &Cluster, namespace: &str) -> Watch<EndpointSlice> {
+    watch_those_of(MANAGER, cluster, namespace)
 }
 
 /// Watches every slice in the namespace, but indexes only the membership slices.
-pub async fn watch_namespace(cluster: &Cluster, namespace: &str, tasks: &mut Tasks) -> Arc<Cache<EndpointSlice>> {
+pub fn watch_namespace(cluster: &Cluster, namespace: &str) -> Watch<EndpointSlice> {
     let of_members = |slice: &Stored<_>| if manager_of(slice) == MANAGER { keys(slice) } else { Vec::new() };
-    cluster.within(namespace).watch().indexed(of_members).start(cluster, tasks).await
+    cluster.within(namespace).watch().indexed(of_members)
 }
 
-pub(super) async fn watch_those_of(
-    manager: &str,
-    cluster: &Cluster,
-    namespace: &str,
-    tasks: &mut Tasks,
-) -> Arc<Cache<EndpointSlice>> {
-    cluster.within(namespace).watch().labelled(MANAGED_BY, manager).indexed(keys).start(cluster, tasks).await
+pub(super) fn watch_those_of(manager: &str, cluster: &Cluster, namespace: &str) -> Watch<EndpointSlice> {
+    cluster.within(namespace).watch().labelled(MANAGED_BY, manager).indexed(keys)
 }
 
 fn keys(slice: &Stored<EndpointSlice>) -> Vec<Key> {

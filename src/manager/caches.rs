@@ -12,7 +12,7 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use vpc_api::{
     claim::Holder, lease::RelayLease, network::VPCNetwork, policy::VPCPolicy, proxy::Proxy, relay::Relay,
-    service::VPCService, tunnel::Tunnel, tunnel_node::TunnelNode,
+    selector::Selector, service::VPCService, tunnel::Tunnel, tunnel_node::TunnelNode,
 };
 use vpc_k8s::{
     Cluster,
@@ -71,6 +71,7 @@ impl Caches {
             .watch()
             .indexed(tunnel_keys)
             .trimmed(|tunnel| tunnel.spec.public_key = None)
+            .packed()
             .start(cluster, tasks);
         let bridge = Bridge::start(cluster, options, tasks).await;
         let mut caches = Self {
@@ -82,12 +83,15 @@ impl Caches {
             proxies: cluster.all().watch().indexed(proxy_keys).start(cluster, tasks).await,
             managers: cluster.within(namespace).watch().start(cluster, tasks).await,
             leases: cluster.within(options.lease_namespace()).watch().start(cluster, tasks).await,
-            claims: claims::watch(cluster, tasks).await,
+            claims: claims::watch(cluster).packed().start(cluster, tasks).await,
             // Some watch must see a slice that has lost its labels. With bridging on, the bridge's watch does.
             slices: match bridge {
-                Some(_) => slices::watch(cluster, namespace, tasks).await,
-                None => slices::watch_namespace(cluster, namespace, tasks).await,
-            },
+                Some(_) => slices::watch(cluster, namespace),
+                None => slices::watch_namespace(cluster, namespace),
+            }
+            .packed()
+            .start(cluster, tasks)
+            .await,
             secrets: cluster
                 .within(namespace)
                 .watch()
@@ -116,6 +120,20 @@ impl Caches {
         }
         caches
     }
+
+    /// Returns a key that finds all of the network's Tunnels that the selector matches, and as few others as possible.
+    pub fn key_for(&self, network: &str, selector: &Selector) -> Key {
+        let single = selector.match_expressions.iter().filter(|term| term.operator == "In" && term.values.len() == 1);
+        let required = selector.match_labels.iter().chain(single.map(|term| (&term.key, &term.values[0])));
+        let keys = required.filter_map(|(key, value)| label_key(network, key, value));
+        keys.min_by_key(|key| self.tunnels.count(key)).unwrap_or_else(|| Key::Network(network.to_owned()))
+    }
+}
+
+/// Returns `None` for the labels that nearly all Tunnels share.
+fn label_key(network: &str, key: &str, value: &str) -> Option<Key> {
+    let is_indexed = ![labels::NETWORK, labels::RELAY].contains(&key);
+    is_indexed.then(|| Key::Label { network: network.to_owned(), key: key.to_owned(), value: value.to_owned() })
 }
 
 fn network_keys(network: &Stored<VPCNetwork>) -> Vec<Key> {
@@ -187,6 +205,9 @@ fn tunnel_keys(tunnel: &Stored<Tunnel>) -> Vec<Key> {
     if let Some(network) = tunnel.labels().get(labels::NETWORK) {
         keys.push(Key::Network(network.clone()));
         keys.extend(labels::is_gateway(tunnel.labels()).then(|| Key::Gateways(network.clone())));
+        let status = tunnel.readable().and_then(|tunnel| tunnel.status.as_ref());
+        keys.extend(status.filter(|it| !it.advertised_routes.is_empty()).map(|_| Key::Routers(network.clone())));
+        keys.extend(tunnel.labels().iter().filter_map(|(key, value)| label_key(network, key, value)));
     }
     keys.extend(holder_of(tunnel).map(Key::Holder));
     keys

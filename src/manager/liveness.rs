@@ -7,7 +7,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
-use kube::{Resource, ResourceExt};
+use kube::{Resource, ResourceExt, api::ObjectMeta};
 use parking_lot::Mutex;
 use vpc_api::{
     condition::{self, Condition, Conditioned, READY},
@@ -16,7 +16,7 @@ use vpc_api::{
     tunnel::Tunnel,
 };
 use vpc_k8s::{
-    cache::Subscription,
+    cache::{Snapshot, Subscription},
     controller::{Next, Queue, Reconciler},
     index::Key,
     objects::{Only, Readable, Stored},
@@ -29,6 +29,9 @@ use super::{
 };
 
 const PARALLEL_DELETES: usize = 16;
+
+/// A Tunnel to delete: how many Tunnels its member has, and what identifies it.
+type Doomed = (Option<usize>, ObjectMeta);
 
 pub struct RelayLeaseWatcher {
     context: Arc<Context>,
@@ -70,7 +73,7 @@ impl Reconciler for RelayLeaseWatcher {
     async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
         let caches = &self.context.caches;
         let relay = caches.relays.get(name);
-        let tunnels = || caches.tunnels.by(&Key::Relay(name.to_owned()));
+        let tunnels = || caches.tunnels.iter_by(&Key::Relay(name.to_owned()));
         let mut lease = caches.leases.get(&lease::lease_name(name));
         if relay.is_none() && lease.is_none() && caches.tunnels.count(&Key::Relay(name.to_owned())) == 0 {
             self.records.lock().remove(name);
@@ -88,7 +91,7 @@ impl Reconciler for RelayLeaseWatcher {
         };
         if is_bad_news {
             // The Tunnels are listed before the Lease is read again, so a recovering relay's new ones are not deleted.
-            doomed = tunnels();
+            doomed = tunnels().map(|tunnel| self.doomed(&tunnel)).collect();
             // The Lease is read from the API server, because the cache may be stale.
             lease = caches.leases.api.get(&lease::lease_name(name)).await?.map(Arc::new);
             verdict = self.judge(name, relay.as_deref(), lease.as_deref());
@@ -164,7 +167,7 @@ impl RelayLeaseWatcher {
         &self,
         name: &str,
         relay: Option<&Stored<Relay>>,
-        tunnels: Vec<Arc<Stored<Tunnel>>>,
+        tunnels: Vec<Doomed>,
         lease: Option<&Stored<RelayLease>>,
     ) -> anyhow::Result<()> {
         let caches = &self.context.caches;
@@ -184,11 +187,13 @@ impl RelayLeaseWatcher {
         Ok(())
     }
 
-    async fn collect_orphans(&self, name: &str, mut tunnels: Vec<Arc<Stored<Tunnel>>>) -> anyhow::Result<()> {
-        let uids = tunnels.iter().filter_map(|tunnel| tunnel.uid());
+    async fn collect_orphans(&self, name: &str, tunnels: Snapshot<Tunnel>) -> anyhow::Result<()> {
+        let uids = tunnels.clone().filter_map(|tunnel| tunnel.uid());
         let now = self.context.clock.now();
         let due = self.records.lock().entry(name.to_owned()).or_default().overdue_orphans(uids, now, self.limits);
-        tunnels.retain(|tunnel| tunnel.uid().is_some_and(|uid| due.contains(&uid)));
+        let overdue =
+            tunnels.take_while(|_| !due.is_empty()).filter(|it| it.uid().is_some_and(|uid| due.contains(&uid)));
+        let tunnels = Vec::from_iter(overdue.map(|tunnel| self.doomed(&tunnel)));
         if !tunnels.is_empty() && self.context.caches.relays.api.get(name).await?.is_none() {
             tracing::info!(relay = name, "deleting {} Tunnels whose Relay does not exist", tunnels.len());
             self.delete_tunnels(tunnels).await?;
@@ -196,13 +201,17 @@ impl RelayLeaseWatcher {
         Ok(())
     }
 
+    fn doomed(&self, tunnel: &Stored<Tunnel>) -> Doomed {
+        let ObjectMeta { name, uid, resource_version, deletion_timestamp, .. } = tunnel.meta().clone();
+        let siblings = holder_of(tunnel).map(|holder| self.context.caches.tunnels.count(&Key::Holder(holder)));
+        (siblings, ObjectMeta { name, uid, resource_version, deletion_timestamp, ..ObjectMeta::default() })
+    }
+
     /// Deletes the Tunnels. Those of members with no other Tunnel go first, because each is an unreachable endpoint.
-    async fn delete_tunnels(&self, mut tunnels: Vec<Arc<Stored<Tunnel>>>) -> anyhow::Result<()> {
-        let cache = &self.context.caches.tunnels;
-        tunnels.sort_by_cached_key(|tunnel| holder_of(tunnel).map(|holder| cache.count(&Key::Holder(holder))));
-        let delete = |tunnel: Arc<Stored<Tunnel>>| async move {
-            self.context.caches.tunnels.delete(tunnel.meta(), Only::ThisObject).await
-        };
+    async fn delete_tunnels(&self, mut tunnels: Vec<Doomed>) -> anyhow::Result<()> {
+        tunnels.sort_by_key(|(siblings, _)| *siblings);
+        let delete =
+            |(_, tunnel): Doomed| async move { self.context.caches.tunnels.delete(&tunnel, Only::ThisObject).await };
         Ok(stream::iter(tunnels).map(Ok).try_for_each_concurrent(PARALLEL_DELETES, delete).await?)
     }
 }

@@ -2,7 +2,11 @@
 
 mod plan;
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
+    time::Duration,
+};
 
 use kube::{Resource, ResourceExt};
 use parking_lot::Mutex;
@@ -10,16 +14,18 @@ use tokio::sync::Notify;
 use vpc_api::{
     condition::{self, Conditioned},
     policy::VPCPolicyStatus,
+    selector::Selector,
+    tunnel::Tunnel,
 };
 use vpc_k8s::{
     cache::{Cache, Subscription},
     cache_task,
     index::Key,
-    objects::{ApiError, Kind, Readable, Result},
+    objects::{ApiError, Kind, Readable, Result, Stored},
 };
 
 use self::plan::Facts;
-use super::Context;
+use super::{Context, caches::Caches};
 
 /// The pause between passes. Any member can affect any policy of its network, so a burst of joins is handled in one
 /// pass.
@@ -63,12 +69,43 @@ pub async fn keep(context: Arc<Context>) -> anyhow::Result<()> {
     cache_task::on_each_change(&dirty.changed, PAUSE, settle_all).await
 }
 
+/// Returns the network's routers, its gateways, and for each selector one Tunnel that it selects, if there is any. The
+/// conditions depend on no other Tunnel.
+fn examples<'a>(
+    caches: &Caches,
+    network: &str,
+    selectors: impl Iterator<Item = &'a Selector>,
+) -> Vec<Arc<Stored<Tunnel>>> {
+    let mut by_key = HashMap::<Key, Vec<&Selector>>::new();
+    selectors.for_each(|selector| by_key.entry(caches.key_for(network, selector)).or_default().push(selector));
+    let mut found = [Key::Routers, Key::Gateways].map(|key| caches.tunnels.by(&key(network.to_owned()))).concat();
+    for (key, mut unmatched) in by_key {
+        for tunnel in caches.tunnels.iter_by(&key) {
+            let (before, Some(labels)) = (unmatched.len(), tunnel.readable().map(Tunnel::policy_labels)) else {
+                continue;
+            };
+            unmatched.retain(|selector| !(selector.matches(tunnel.labels()) && vpc_policy::selects(selector, &labels)));
+            found.extend((unmatched.len() < before).then_some(tunnel));
+            if unmatched.is_empty() {
+                break;
+            }
+        }
+    }
+    found
+}
+
 async fn settle(context: &Context, name: &str) -> Result<()> {
     let (caches, key) = (&context.caches, Key::Network(name.to_owned()));
     if caches.policies.count(&key) == 0 {
         return Ok(());
     }
-    let (network, services, tunnels) = (caches.networks.get(name), caches.services.by(&key), caches.tunnels.by(&key));
+    let (network, services, policies) = (caches.networks.get(name), caches.services.by(&key), caches.policies.by(&key));
+    let of_services = services.iter().filter_map(|service| service.readable()?.spec.selector.as_ref());
+    let of_policies = policies.iter().filter_map(|policy| policy.readable()).flat_map(|policy| {
+        let targets = policy.spec.to.iter().filter_map(|target| target.selector.as_ref());
+        policy.spec.from.iter().map(|source| &source.selector).chain(targets)
+    });
+    let tunnels = examples(caches, name, of_services.chain(of_policies));
     let tunnel_nodes = caches.tunnel_nodes.by(&key);
     let facts = Facts {
         tunnel_nodes: tunnel_nodes.iter().filter_map(|node| node.readable()).collect(),
@@ -77,7 +114,7 @@ async fn settle(context: &Context, name: &str) -> Result<()> {
         tunnels: tunnels.iter().filter_map(|tunnel| tunnel.readable()).collect(),
     };
     let mut outcome = Ok(());
-    for stored in caches.policies.by(&key) {
+    for stored in &policies {
         let Some(policy) = stored.readable() else { continue };
         let (old, generation) = (policy.conditions(), policy.metadata.generation);
         let status = VPCPolicyStatus {

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use kube::ResourceExt;
 use tokio::sync::Notify;
 use vpc_api::{
-    claim::{AddressClaim, AddressClaimSpec, MEMBER_HOLDER},
+    claim::{AddressClaim, AddressClaimSpec, MEMBER_HOLDER, claim_name},
     network::VPCNetwork,
     tunnel::Tunnel,
 };
@@ -24,7 +24,7 @@ use vpc_types::{
 
 use super::caches::Caches;
 
-/// The pause between passes, which are costly because each reads all claims.
+/// The pause between passes, which are costly because each lists all claims.
 const PAUSE: Duration = Duration::from_secs(1);
 
 pub async fn keep(caches: Caches) -> anyhow::Result<()> {
@@ -65,7 +65,9 @@ async fn renumber(caches: &Caches, network: &str, ranges: Ranges) -> Result<()> 
             && !claims.is_revoked(holder)
             && claims.dual_stack_index_of(holder, ranges).is_none()
     };
-    let mut waiting = claims.by(&Key::NetworkId(ranges.prefix.id()));
+    let without_ipv4 = claims.indexes_in(ranges).filter(|index| ranges.ipv4_of(*index).is_none());
+    let mut waiting =
+        Vec::from_iter(without_ipv4.filter_map(|index| claims.get(&claim_name(ranges.prefix.id(), Some(index)))));
     waiting.retain(|claim| claim.readable().is_some_and(is_waiting));
     waiting.sort_by_key(|claim| claim.creation_timestamp());
     for old in waiting.iter().filter_map(|claim| claim.readable()) {

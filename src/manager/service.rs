@@ -186,9 +186,10 @@ impl ServiceReconciler {
                 (gateways, awaits)
             }
             (None, _) if plan::selector_problem(service).is_none() => {
-                let tunnels = caches.tunnels.by(&Key::Network(service.network().to_owned()));
-                let selected =
-                    tunnels.iter().filter(|tunnel| service.selects(tunnel.labels())).filter_map(|t| t.readable());
+                let keys = service.spec.selector.iter().map(|selector| caches.key_for(service.network(), selector));
+                let candidates = keys.flat_map(|key| caches.tunnels.iter_by(&key));
+                let tunnels = Vec::from_iter(candidates.filter(|tunnel| service.selects(tunnel.labels())));
+                let selected = tunnels.iter().filter_map(|tunnel| tunnel.readable());
                 (
                     members::members(selected, &|pod| {
                         caches.pods.as_ref().map(|pods| pods.state(pod)).unwrap_or_default()

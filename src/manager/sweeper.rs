@@ -54,15 +54,16 @@ pub async fn run(context: Arc<Context>) -> anyhow::Result<()> {
 async fn pass_names_on(context: &Context, waiting: &mut Quarantine) {
     let Caches { claims, tunnels, .. } = &context.caches;
     let is_connected = |claim: &AddressClaim| tunnels.count(&Key::Holder(claim.spec.holder.clone())) > 0;
-    let all = claims.all();
-    let connected = all.iter().filter_map(|claim| claim.readable()).filter(|claim| is_connected(claim));
-    let in_use: HashSet<_> =
-        connected.flat_map(|claim| claim.spec.names.iter().map(|name| (claim.spec.network_id, name))).collect();
+    let mut in_use = HashSet::new();
+    for claim in claims.iter() {
+        let Some(AddressClaim { spec, .. }) = claim.readable().filter(|claim| is_connected(claim)) else { continue };
+        in_use.extend(spec.names.iter().map(|name| (spec.network_id, name.clone())));
+    }
     let is_replaced = |claim: &Stored<AddressClaim>| {
         claim.readable().is_some_and(|claim @ AddressClaim { spec, .. }| {
             spec.named_since.is_some()
                 && !is_connected(claim)
-                && spec.names.iter().any(|name| in_use.contains(&(spec.network_id, name)))
+                && spec.names.iter().any(|name| in_use.contains(&(spec.network_id, name.clone())))
         })
     };
     for claim in waiting.due(context, claims, is_replaced) {
@@ -141,7 +142,11 @@ fn is_enrolment(caches: &Caches, claim: &AddressClaim) -> bool {
     let (Some(id), holder) = (&claim.spec.credential, &claim.spec.holder) else { return false };
     let has_place = |node: &TunnelNode| {
         node.network().is_none_or(|network| Some(network) == holder.network.as_deref())
-            && node.spec.max_agents.is_none_or(|max| (caches.claims.enrolled_before(id, holder) as i64) < max.into())
+            && node.spec.max_agents.map(i64::from).is_none_or(|max| {
+                // Counting reads no claim, and nearly always settles it.
+                caches.claims.count(&Key::Credential(id.clone())) as i64 <= max
+                    || (caches.claims.enrolled_before(id, holder) as i64) < max
+            })
     };
     let secrets = caches.secrets.by(&Key::Credential(id.clone()));
     let mut tunnel_nodes =
@@ -189,16 +194,15 @@ impl Quarantine {
         cache: &Cache<K>,
         abandoned: impl Fn(&Stored<K>) -> bool,
     ) -> Vec<Arc<Stored<K>>> {
-        let (now, earlier, mut objects) = (context.clock.now(), std::mem::take(&mut self.since), cache.all());
-        objects.retain(|object| abandoned(object));
-        objects.retain(|object| {
+        let (now, earlier) = (context.clock.now(), std::mem::take(&mut self.since));
+        let due = cache.iter().filter(|object| abandoned(object)).filter(|object| {
             // The key includes the UID, because a restored etcd can reuse a version for another object.
             let version = (object.uid(), object.resource_version());
             let since = earlier.get(&version).copied().unwrap_or(now);
             self.since.insert(version, since);
             now.saturating_sub(since) >= self.length
         });
-        objects
+        due.collect()
     }
 
     fn report(&mut self, outcome: Result<(), ApiError>) {

@@ -7,6 +7,7 @@ mod render;
 mod replicas;
 mod session;
 pub(super) mod subscriptions;
+mod wakeups;
 
 use std::{
     net::IpAddr,
@@ -34,9 +35,9 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use prometheus::IntCounter;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::watch,
     task::JoinSet,
 };
 use tonic::{Request, Response, Status, Streaming};
@@ -68,7 +69,8 @@ struct Server {
     caches: Caches,
     tls_secrets: Arc<TlsSecrets>,
     replicas: Arc<Replicas>,
-    changed: watch::Sender<()>,
+    wakeups: wakeups::Wakeups,
+    woken: IntCounter,
     log_once: parking_lot::Mutex<LogOnce>,
 }
 
@@ -91,7 +93,9 @@ pub fn start(
         caches: caches.clone(),
         tls_secrets: tls_secrets.clone(),
         replicas,
-        changed: watch::Sender::new(()),
+        wakeups: Default::default(),
+        woken: metrics
+            .counter("xds_wakeups_total", "Times that a change made an Envoy's stream rebuild its configuration."),
         log_once: Default::default(),
     };
     tasks.spawn("xDS", serve(listener, Arc::new(server)));
@@ -99,12 +103,7 @@ pub fn start(
 }
 
 async fn serve(listener: TcpListener, server: Arc<Server>) -> anyhow::Result<()> {
-    let [for_proxies, for_services, for_slices] = [(); 3].map(|()| server.changed.clone());
-    let _subscriptions = [
-        server.caches.proxies.subscribe(move |_| for_proxies.send_replace(())),
-        server.caches.services.subscribe(move |_| for_services.send_replace(())),
-        server.caches.slices.subscribe(move |_| for_slices.send_replace(())),
-    ];
+    let _subscriptions = server.wakeups.follow(&server.caches);
     let (mut connections, handshakes) = (JoinSet::new(), Handshakes::default());
     loop {
         let Ok((stream, remote)) = listener.accept().await else {

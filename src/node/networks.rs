@@ -78,7 +78,7 @@ impl Options {
             Ok(Config {
                 state_dir: self.state_dir.as_ref().map(|folder| folder.join(network)),
                 allows_direct_paths: !self.no_direct,
-                ..Config::new(network, self.relay.clone(), files, declared, ModeConfig::tun(None, true))
+                ..Config::new(network, self.relay.clone(), files, declared, ModeConfig::Tun { offload: true })
             })
         };
         BTreeSet::from_iter(&self.network).into_iter().map(member).collect()

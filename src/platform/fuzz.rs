@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use tun_rs::{VIRTIO_NET_HDR_LEN, checksum};
+use vpc_protocol::datagram::MAX_DATAGRAM_BYTES;
 use vpc_types::{
     fuzz::{Target, from_parts, parts, texts},
     transport::Family,
@@ -18,7 +19,7 @@ use super::{
         sockets,
         udp::port_reader,
     },
-    packets::coalesce::WriteBatch,
+    packets::{coalesce::WriteBatch, superpacket::Layout},
     text_file,
 };
 
@@ -75,7 +76,14 @@ fn joined_runs() -> Vec<Vec<u8>> {
 /// Checks that splitting the frames as the kernel would restores each packet's addresses, ports, sequence number and
 /// payload.
 fn coalesce(input: &[u8]) -> bool {
-    let (packets, mut batch): (Vec<_>, _) = (parts(input).map(with_checksums).collect(), WriteBatch::new(true));
+    let all = || parts(input).filter(|packet| packet.len() <= MAX_DATAGRAM_BYTES).map(with_checksums);
+    // A superpacket changes on its way, so it is only checked for panics.
+    for mut batch in [true, false].map(WriteBatch::new) {
+        all().for_each(|packet| batch.push(&packet));
+        batch.drain(|_| {});
+    }
+    let packets = Vec::from_iter(all().filter(|packet| Layout::of_superpacket(packet).is_none()));
+    let mut batch = WriteBatch::new(true);
     packets.iter().for_each(|packet| batch.push(packet));
     let (mut expected, mut has_joined) = (packets.iter(), false);
     batch.drain(|frame| {

@@ -2,7 +2,16 @@
 
 pub mod coalesce;
 pub mod inputs;
+pub mod superpacket;
 pub mod udp;
+
+/// Bulk flows have queues of their own, so that a small flow never waits behind one.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Class {
+    #[default]
+    Small,
+    Bulk,
+}
 
 /// The error that ends a packet loop when another program deletes its TUN device.
 #[derive(Debug, thiserror::Error)]

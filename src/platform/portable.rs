@@ -18,8 +18,8 @@ pub fn process_metrics() -> Option<Box<dyn Collector>> {
     None
 }
 
-pub fn fastest_inputs(socket: UdpSocket, _offload: bool) -> io::Result<Box<dyn Inputs>> {
-    inputs::portable(socket)
+pub fn fastest_inputs(socket: UdpSocket, _threads: usize, _offload: bool) -> io::Result<Vec<Box<dyn Inputs>>> {
+    Ok(vec![inputs::portable(socket)?])
 }
 
 /// Adds `bytes` to an Internet checksum, and does not complement the result.

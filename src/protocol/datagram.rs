@@ -7,16 +7,29 @@ pub const HEADER_BYTES: usize = 16;
 /// These are the offsets of the header fields that identify a datagram's sender.
 pub const TYPE_AT: usize = 1;
 pub const HOP_AT: usize = 2;
+pub const FRAGMENT_AT: usize = 3;
 pub const SOURCE_AT: usize = 6;
 pub const SESSION_AT: usize = 12;
-/// The size of the largest inner packet, which is the minimum MTU of IPv6.
+/// The size of the largest packet that a host sends or receives, which is the minimum MTU of IPv6. Only a superpacket,
+/// which stands for several TCP segments, is larger.
 pub const MTU: usize = 1280;
 pub const WIREGUARD_BYTES: usize = 32;
-pub const MAX_DATAGRAM_BYTES: usize = HEADER_BYTES + WIREGUARD_BYTES + MTU;
+/// A datagram is this much larger than the packet in it.
+pub const OVERHEAD_BYTES: usize = HEADER_BYTES + WIREGUARD_BYTES;
+/// A path is taken to carry datagrams of this size until probes show otherwise.
+pub const BASE_DATAGRAM_BYTES: usize = OVERHEAD_BYTES + MTU;
+/// This fills a jumbo frame of 9,000 bytes over IPv4.
+pub const MAX_DATAGRAM_BYTES: usize = 8972;
 pub const BINDING_BYTES: usize = HEADER_BYTES + 8 + 2 * TAG_BYTES;
 /// An Echo is a header plus 8 bytes of the sender's choice. That is too few to reflect another protocol's message at a
 /// spoofed source address.
 pub const ECHO_BYTES: usize = HEADER_BYTES + 8;
+
+/// The `fragment` field of a whole datagram.
+pub const WHOLE: [u8; 3] = [0; 3];
+/// The `fragment` field of a whole datagram from a bulk flow, which others may overtake. It reads as the only piece of a
+/// datagram, so a receiver need not know it.
+pub const BULK: [u8; 3] = [0, 0, 1];
 
 /// The first byte in protocol version 1. Its top bit distinguishes it from plain WireGuard, so both can share a socket.
 const VERSION: u8 = 0x81;
@@ -42,7 +55,7 @@ pub struct Header {
     pub kind: Type,
     /// This is 0 from an agent. Between relays it is 1, or the label of a transit link.
     pub hop: u8,
-    /// The fragment's position and its datagram's ID, or all zeros for a whole datagram. Relays forward it unchanged.
+    /// The fragment's position and its datagram's ID, or `WHOLE` or `BULK`. Relays forward it unchanged.
     pub fragment: [u8; 3],
     /// The sender's index. A relay overwrites whatever an agent puts here.
     pub source: Index,
@@ -53,9 +66,10 @@ pub struct Header {
 
 impl Header {
     pub fn new(kind: Type, destination: Index, session: u32) -> Self {
-        Self { kind, hop: 0, fragment: [0; 3], source: Index::NONE, destination, session }
+        Self { kind, hop: 0, fragment: WHOLE, source: Index::NONE, destination, session }
     }
 
+    #[inline]
     pub fn parse(datagram: &[u8]) -> Option<Self> {
         let &[VERSION, kind, hop, f0, f1, f2, s0, s1, s2, d0, d1, d2, ref session @ ..] =
             datagram.first_chunk::<HEADER_BYTES>()?
@@ -74,6 +88,7 @@ impl Header {
         })
     }
 
+    #[inline]
     pub fn write(&self, datagram: &mut [u8]) {
         datagram[..3].copy_from_slice(&[VERSION, self.kind as u8, self.hop]);
         datagram[3..6].copy_from_slice(&self.fragment);

@@ -11,7 +11,7 @@ use vpc_types::{
 
 use crate::{
     control::{ToAgent, ToRelay},
-    datagram::{Binding, HEADER_BYTES, Header, MTU, Type},
+    datagram::{Binding, HEADER_BYTES, Header, MAX_DATAGRAM_BYTES, OVERHEAD_BYTES, Type},
     link::Announcement,
     peers::{self, MAX_CANDIDATES, Message},
 };
@@ -59,17 +59,22 @@ fn packet_of(message: &Message) -> Vec<u8> {
 fn peer_messages() -> Vec<Vec<u8>> {
     let candidates = ["192.0.2.1:7", "[2001:db8::1]:9"].map(|text| text.parse().unwrap()).repeat(4);
     let offer = Message::Offer { candidates, wants_reply: true };
-    [offer, Message::Ping { stamp: 1 }, Message::Size { round: 1, class: 2 }, Message::SizeSeen { round: 1, class: 0 }]
-        .iter()
-        .map(packet_of)
-        .collect()
+    [
+        offer,
+        Message::Ping { stamp: 1 },
+        Message::Size { round: 1, bytes: 456 },
+        Message::SizeSeen { round: 1, bytes: 1472 },
+    ]
+    .iter()
+    .map(packet_of)
+    .collect()
 }
 
 fn peer_message(input: &[u8]) -> bool {
     let Some(message) = Message::parse(input) else { return false };
     assert!(!matches!(&message, Message::Offer { candidates, .. } if candidates.len() > MAX_CANDIDATES));
     let packet = packet_of(&message);
-    assert!(packet.len() <= MTU && peers::is_message(&packet));
+    assert!(OVERHEAD_BYTES + packet.len() <= MAX_DATAGRAM_BYTES && peers::is_message(&packet));
     assert_eq!(Message::parse(&packet), Some(message));
     true
 }

@@ -15,9 +15,12 @@ const TIMEOUT: Duration = Duration::from_millis(300);
 const STALL_TIMEOUT: Duration = Duration::from_millis(75);
 /// A path stalls or fails only after this many unanswered probes, so that a process that was itself frozen does not blame it.
 const PROBES_TO_FAIL: u32 = 3;
-/// After this long without a reply, a path is probed only every `BROKEN_INTERVAL`.
+/// After this long without a reply, a path with traffic is probed only every `BROKEN_INTERVAL`.
 const EAGER_FOR: Duration = Duration::from_secs(2);
 const BROKEN_INTERVAL: Duration = Duration::from_secs(1);
+/// An idle path that has worked is probed this often while a reply is missing. Nothing waits for that path, and a relay
+/// that is slow with thousands of idle members must not get many times their usual probes.
+const IDLE_RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Health {
@@ -50,9 +53,9 @@ impl PathMonitor {
         self.health
     }
 
-    /// Returns whether an unanswered probe may soon fail the path, in which case the caller should poll again soon.
+    /// Returns whether the first probes await their reply, in which case the caller should poll again soon.
     pub fn is_waiting(&self) -> bool {
-        self.unanswered.is_some() && self.health != Health::Fails
+        self.unanswered.is_some() && self.health == Health::Unknown
     }
 
     /// Returns the minimum round trip time. Unlike the smoothed one, it does not grow with load.
@@ -74,13 +77,14 @@ impl PathMonitor {
 
     /// Updates the path's health, and returns whether a probe is due. If so, the caller must send one.
     pub fn is_due(&mut self, now: Instant, pace: Pace) -> bool {
-        if self
-            .unanswered
-            .is_some_and(|(since, count)| count >= PROBES_TO_FAIL && now - since >= TIMEOUT + 3 * self.usual)
-        {
+        let is_patient = pace == Pace::Idle && self.health != Health::Unknown;
+        let timeout = if is_patient { PROBES_TO_FAIL * IDLE_RETRY_INTERVAL } else { TIMEOUT } + 3 * self.usual;
+        if self.unanswered.is_some_and(|(since, count)| count >= PROBES_TO_FAIL && now - since >= timeout) {
             self.health = Health::Fails;
         }
         let interval = match (self.unanswered, pace) {
+            (Some((since, _)), _) if is_patient && now - since >= timeout => IDLE_INTERVAL,
+            (Some(_), _) if is_patient => IDLE_RETRY_INTERVAL,
             (Some((since, _)), _) if self.health == Health::Fails && now - since >= EAGER_FOR => BROKEN_INTERVAL,
             (_, Pace::Urgent) if self.health == Health::Works && self.is_overdue(now) => URGENT_INTERVAL / 2,
             (_, Pace::Urgent) if self.health == Health::Works => URGENT_INTERVAL,
@@ -125,8 +129,17 @@ mod tests {
     fn a_busy_path_fails_sooner_than_an_idle_or_a_long_one_and_a_freeze_is_no_failure() {
         assert_eq!(
             [time_to_fail(0, Pace::Busy, 25), time_to_fail(200, Pace::Busy, 25), time_to_fail(0, Pace::Idle, 25)],
-            [400, 1000, 2300]
+            [400, 1000, 3500]
         );
         assert_eq!(time_to_fail(0, Pace::Busy, 60_000), 240_000);
+    }
+
+    #[test]
+    fn an_idle_path_that_falls_silent_gets_only_two_more_probes_than_usual() {
+        let (start, mut path_monitor) = (Instant::now(), PathMonitor::default());
+        path_monitor.answered(Duration::ZERO);
+        let times = (0..10_000).step_by(25);
+        let sent = times.filter(|millis| path_monitor.is_due(start + Duration::from_millis(*millis), Pace::Idle));
+        assert_eq!(Vec::from_iter(sent), [0, 500, 1000, 3000, 5000, 7000, 9000]);
     }
 }

@@ -5,15 +5,16 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use super::datagram::{HEADER_BYTES, MAX_DATAGRAM_BYTES, WIREGUARD_BYTES};
+use super::datagram::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES, OVERHEAD_BYTES};
 
-/// A path is probed with these sizes: a full datagram, half of one, and a third, which fits IPv4's minimum of 576
-/// bytes.
-pub const SIZES: [usize; 3] = [MAX_DATAGRAM_BYTES, 672, 456];
+/// Every path is probed with these sizes: the base datagram, half of one, and a third, which fits IPv4's minimum of 576
+/// bytes. A message names one of them by its index, and spells any larger size out.
+pub const SIZES: [usize; 3] = [BASE_DATAGRAM_BYTES, 672, 456];
+const LARGER: u8 = SIZES.len() as u8;
 pub const MAX_CANDIDATES: usize = 8;
 
 /// The size of the datagram that holds a Ping or a Pong.
-pub const PING_BYTES: usize = HEADER_BYTES + WIREGUARD_BYTES + IPV6_HEADER_BYTES + 5;
+pub const PING_BYTES: usize = OVERHEAD_BYTES + IPV6_HEADER_BYTES + 5;
 
 const IPV6_HEADER_BYTES: usize = 40;
 const NO_NEXT_HEADER: u8 = 59;
@@ -32,14 +33,14 @@ pub enum Message {
     Pong {
         stamp: u32,
     },
-    /// Probes the MTU of the path in use. It is padded to fill a datagram of `SIZES[class]` bytes.
+    /// Probes the MTU of the path in use. It is padded to fill a datagram of this size.
     Size {
         round: u8,
-        class: u8,
+        bytes: usize,
     },
     SizeSeen {
         round: u8,
-        class: u8,
+        bytes: usize,
     },
 }
 
@@ -64,11 +65,11 @@ impl Message {
             }
             Self::Ping { stamp } => packet.extend([2].into_iter().chain(stamp.to_be_bytes())),
             Self::Pong { stamp } => packet.extend([3].into_iter().chain(stamp.to_be_bytes())),
-            Self::Size { round, class } => {
-                packet.extend([4, round, class]);
-                packet.resize(SIZES[usize::from(class)] - HEADER_BYTES - WIREGUARD_BYTES, 0);
+            Self::Size { round, bytes } => {
+                packet.extend([4, round].into_iter().chain(write_size(bytes)));
+                packet.resize(bytes - OVERHEAD_BYTES, 0);
             }
-            Self::SizeSeen { round, class } => packet.extend([5, round, class]),
+            Self::SizeSeen { round, bytes } => packet.extend([5, round].into_iter().chain(write_size(bytes))),
         }
         let length = (packet.len() - IPV6_HEADER_BYTES) as u16;
         packet[4..6].copy_from_slice(&length.to_be_bytes());
@@ -77,7 +78,6 @@ impl Message {
 
     /// Returns `None` for a malformed message, and for a type that a later version adds.
     pub fn parse(packet: &[u8]) -> Option<Self> {
-        let is_class = |class: u8| usize::from(class) < SIZES.len();
         Some(match *packet.get(IPV6_HEADER_BYTES..)? {
             [1, wants_reply, ref rest @ ..] => {
                 let candidate = |&[ref address @ .., high, low]: &[u8; 18]| {
@@ -88,10 +88,26 @@ impl Message {
             }
             [2, a, b, c, d, ..] => Self::Ping { stamp: u32::from_be_bytes([a, b, c, d]) },
             [3, a, b, c, d, ..] => Self::Pong { stamp: u32::from_be_bytes([a, b, c, d]) },
-            [4, round, class, ..] if is_class(class) => Self::Size { round, class },
-            [5, round, class, ..] if is_class(class) => Self::SizeSeen { round, class },
+            [4, round, ref size @ ..] => Self::Size { round, bytes: read_size(size)? },
+            [5, round, ref size @ ..] => Self::SizeSeen { round, bytes: read_size(size)? },
             _ => return None,
         })
+    }
+}
+
+fn write_size(bytes: usize) -> Vec<u8> {
+    match SIZES.iter().position(|size| *size == bytes) {
+        Some(class) => vec![class as u8],
+        None => [&[LARGER][..], &(bytes as u16).to_be_bytes()].concat(),
+    }
+}
+
+fn read_size(field: &[u8]) -> Option<usize> {
+    match *field {
+        [LARGER, high, low, ..] => Some(u16::from_be_bytes([high, low]).into())
+            .filter(|bytes| (BASE_DATAGRAM_BYTES + 1..=MAX_DATAGRAM_BYTES).contains(bytes)),
+        [class, ..] => SIZES.get(usize::from(class)).copied(),
+        [] => None,
     }
 }
 
@@ -106,8 +122,10 @@ mod tests {
             Message::Offer { candidates, wants_reply: true },
             Message::Ping { stamp: 1 << 31 },
             Message::Pong { stamp: 2 },
-            Message::Size { round: 9, class: 0 },
-            Message::SizeSeen { round: 9, class: 2 },
+            Message::Size { round: 9, bytes: SIZES[0] },
+            Message::Size { round: 9, bytes: 1472 },
+            Message::SizeSeen { round: 9, bytes: SIZES[2] },
+            Message::SizeSeen { round: 9, bytes: MAX_DATAGRAM_BYTES },
         ] {
             let packet = message.to_packet(Ipv6Addr::LOCALHOST, Ipv6Addr::LOCALHOST);
             assert!(is_message(&packet));

@@ -44,7 +44,7 @@ impl Server {
         let relays = cluster.all().watch().start(cluster, tasks).await;
         let feed = Feed::start(cluster, &options, &roster, relays.clone(), metrics, readiness, tasks).await;
         let claims = feed.claims.clone();
-        let tunnels = cluster.all().watch().labelled(labels::RELAY, &options.name).start(cluster, tasks).await;
+        let tunnels = cluster.all().watch().labelled(labels::RELAY, &options.name).packed().start(cluster, tasks).await;
         let own_addresses = own_addresses::follow(cluster, &options, readiness, tasks).await;
         let registration =
             Registration::start(cluster, &options, relays, own_addresses.clone(), draining.clone(), readiness, tasks)

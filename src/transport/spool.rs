@@ -3,15 +3,16 @@
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use vpc_protocol::{
-    datagram::{Header, MAX_DATAGRAM_BYTES},
+    control::MAX_MESSAGE_BYTES,
+    datagram::{Header, MAX_DATAGRAM_BYTES, MTU},
     frame::append,
 };
 use vpc_types::address::Index;
 
 /// When this many frames are queued, further datagrams go into the reserve or are dropped, as in a router. A longer
 /// queue would only add delay.
-const MAX_FRAMES: usize = 8;
-const FRAME_BYTES: usize = 32 * 1024;
+const MAX_FRAMES: usize = 16;
+const FRAME_BYTES: usize = MAX_MESSAGE_BYTES;
 /// A full spool still accepts this many datagrams, a few per sender, so that a flooding sender cannot starve the
 /// others.
 const RESERVE: usize = 64;
@@ -41,7 +42,8 @@ impl Spool {
             return false;
         }
         if starts_frame {
-            queue.frames.push(Vec::new());
+            // A large datagram is seldom alone, and growing the frame would copy it several times.
+            queue.frames.push(Vec::with_capacity(if datagram.len() > MTU { FRAME_BYTES } else { needed }));
         }
         append(queue.frames.last_mut().expect("there is one now"), datagram);
         self.arrived.notify_one();
@@ -89,7 +91,7 @@ mod tests {
             (0..1000).filter(|_| spool.push(&datagram)).count()
         };
         for _ in 0..2 {
-            assert_eq!([flood(3), flood(4)], [192 + RESERVE_PER_SENDER, RESERVE_PER_SENDER]);
+            assert_eq!([flood(3), flood(4)], [7 * MAX_FRAMES + RESERVE_PER_SENDER, RESERVE_PER_SENDER]);
             assert_eq!((5..100).map(flood).sum::<usize>(), RESERVE - 2 * RESERVE_PER_SENDER);
             spool.take().now_or_never().unwrap();
         }
@@ -98,10 +100,10 @@ mod tests {
     #[test]
     fn what_fits_comes_out_in_order_and_a_cut_frame_yields_only_whole_datagrams() {
         let spool = Spool::default();
-        let accepted = (0..=255).take_while(|n| spool.push(&[*n; 1328])).count();
+        let accepted = (0..=255).take_while(|n| spool.push(&[*n; 5000])).count();
         let mut frames = spool.take().now_or_never().unwrap();
-        assert_eq!((accepted, frames.len()), (192, MAX_FRAMES));
-        assert!(frames.iter_mut().flat_map(|frame| datagrams_in(frame)).map(|datagram| datagram[1327]).eq(0..192));
-        assert_eq!(datagrams_in(&mut frames[0][..2 * 1330 - 1]).count(), 1);
+        assert_eq!((accepted, frames.len()), (208, MAX_FRAMES));
+        assert!(frames.iter_mut().flat_map(|frame| datagrams_in(frame)).map(|datagram| datagram[4999]).eq(0..208));
+        assert_eq!(datagrams_in(&mut frames[0][..2 * 5002 - 1]).count(), 1);
     }
 }

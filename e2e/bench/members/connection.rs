@@ -33,7 +33,12 @@ pub struct Credentials {
 }
 
 /// Joins, and then serves the connection until it fails or `orders` is closed.
-pub async fn run(dial: Box<Dial>, credentials: Credentials, orders: UnboundedReceiver<Order>, member: UnboundedSender<Input>) {
+pub async fn run(
+    dial: Box<Dial>,
+    credentials: Credentials,
+    orders: UnboundedReceiver<Order>,
+    member: UnboundedSender<Input>,
+) {
     let (id, report) = (dial.id, |event| drop(member.send(Input::Control(event))));
     match Box::pin(join(*dial, &credentials)).await {
         Ok((joined, socket)) => {
@@ -45,7 +50,10 @@ pub async fn run(dial: Box<Dial>, credentials: Credentials, orders: UnboundedRec
     }
 }
 
-async fn join(mut dial: Dial, Credentials { tls, presented }: &Credentials) -> anyhow::Result<(Joined, (Sender, Receiver))> {
+async fn join(
+    mut dial: Dial,
+    Credentials { tls, presented }: &Credentials,
+) -> anyhow::Result<(Joined, (Sender, Receiver))> {
     let (address, path) = (RELAY_ADDRESS.parse()?, connect_path(dial.handshake.network()));
     let stream = timeout(CONNECT_TIMEOUT, connect::tcp(vec![address], None)).await??;
     let caller = Some((&presented.token, dial.handshake.public_key()));
@@ -61,7 +69,8 @@ async fn join(mut dial: Dial, Credentials { tls, presented }: &Credentials) -> a
         }
     };
     let (admitted, dialled) = (timeout(JOIN_TIMEOUT, exchange).await??, dial.addresses[0].clone());
-    let joined = Joined { admitted, dialled, tcp_address: address, udp_addresses: vec![address], spool: Arc::default() };
+    let joined =
+        Joined { admitted, dialled, tcp_address: address, udp_addresses: vec![address], spool: Arc::default() };
     Ok((joined, (sender, receiver)))
 }
 
@@ -88,10 +97,10 @@ async fn serve(
             },
             () = sleep_until(liveness.deadline().into()) => {}
         }
-        while let Some(verdict) = liveness.poll(Instant::now())? {
+        while let Some(verdict) = liveness.poll(Instant::now()) {
             match verdict {
                 Verdict::Ping => sender.ping().await?,
-                Verdict::Suspect(is_suspect) => report(Event::Suspected(id, is_suspect)),
+                Verdict::Report(answer) => report(Event::Checked(id, answer)),
             }
         }
     }

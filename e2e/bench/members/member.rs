@@ -21,7 +21,7 @@ use vpc_agent::{
     Declared,
     cores::{
         Action, Control, Counters, Datapath, DatapathSettings, Event, Feed, Identity, LinkId, Presented, Resolver,
-        Settings, now,
+        Settings, Thread, now,
     },
 };
 use vpc_auth::{proof::PrivateKey, tls, token::Token};
@@ -70,7 +70,8 @@ struct Member {
 impl Crowd {
     pub fn new(credential: &Credential) -> Self {
         vpc_platform::process::raise_file_limit();
-        let presented = Presented { token: Token::parse(credential.token.clone()).unwrap(), pod_labels: Default::default() };
+        let presented =
+            Presented { token: Token::parse(credential.token.clone()).unwrap(), pod_labels: Default::default() };
         let credentials = Credentials { tls: tls::client_config(&credential.ca).unwrap(), presented };
         Self { runtime: Runtime::new().unwrap(), network: credential.network.clone(), credentials, members: Vec::new() }
     }
@@ -157,10 +158,10 @@ impl Member {
             resolver: resolver.clone(),
             readiness: Readiness::waiting_for("start"),
         };
-        let packets = DatapathSettings { key, local_policy: Default::default(), counters };
+        let packets = DatapathSettings { key, local_policy: Default::default(), counters, routers: Default::default() };
         Self {
             control: Control::new(settings, vec![RELAY_ADDRESS.parse().unwrap()], Default::default(), &metrics, now()),
-            datapath: Datapath::new(packets, false, true, Instant::now()),
+            datapath: Datapath::new(packets, false, Thread::ONLY, Instant::now()),
             resolver,
             connections: HashMap::new(),
             credentials,

@@ -48,7 +48,13 @@ pub fn gotatun(hosts: [&Host; 2], link_mtu: usize, processes: &mut Vec<Process>)
 }
 
 /// Starts a WireGuard with the MTU that wg-quick would choose. Returns the second host's tunnel address.
-fn wireguard(program: &Path, flags: &[&str], hosts: [&Host; 2], link_mtu: usize, processes: &mut Vec<Process>) -> IpAddr {
+fn wireguard(
+    program: &Path,
+    flags: &[&str],
+    hosts: [&Host; 2],
+    link_mtu: usize,
+    processes: &mut Vec<Process>,
+) -> IpAddr {
     let hex = |bytes: [u8; 32]| bytes.map(|byte| format!("{byte:02x}")).concat();
     let key = |side: usize| StaticSecret::from([side as u8 + 8; 32]);
     let start = |side: usize| {

@@ -52,7 +52,10 @@ impl Samples {
         let substitutes = WITHOUT_WIREGUARD_GO.into_iter().filter(|_| !has_wireguard_go);
         for (what, merit, [ours, theirs], least) in substitutes.chain(TARGETS) {
             let Some(ratio) = self.ratio(merit, ours, theirs) else { continue };
-            println!("{what}: {ratio:.2} times as fast as {theirs}; the target is {least}: {}", verdict(ratio >= least));
+            println!(
+                "{what}: {ratio:.2} times as fast as {theirs}; the target is {least}: {}",
+                verdict(ratio >= least)
+            );
         }
         for setup in ["direct", "relayed"].into_iter().filter(|setup| setups.contains(setup)) {
             let micros = 1.0 / self.median(setup, LOADED);

@@ -116,9 +116,9 @@ impl Connection {
         let Phase::Joined { liveness, spool } = &mut self.phase else { return Ok(None) };
         spool.drain().into_iter().for_each(|frame| network.send(self.end, Item::Message(Message::binary(frame))));
         loop {
-            match liveness.poll(now)? {
+            match liveness.poll(now) {
                 Some(Verdict::Ping) => network.send(self.end, Item::Message(Message::Ping(Default::default()))),
-                Some(Verdict::Suspect(is_suspect)) => return Ok(Some(Event::Suspected(self.id, is_suspect))),
+                Some(Verdict::Report(answer)) => return Ok(Some(Event::Checked(self.id, answer))),
                 None => return Ok(None),
             }
         }

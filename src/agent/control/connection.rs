@@ -4,6 +4,7 @@ use std::{net::SocketAddr, time::Instant};
 
 use vpc_types::address::{Index, Ranges};
 
+use super::Answer;
 use super::events::Joined;
 use crate::packets::{LinkId, Udp};
 
@@ -19,8 +20,10 @@ pub struct Connection {
     pub(super) unreachable: Vec<String>,
     /// Whether the relay has been told that our packets get through.
     pub(super) is_up: bool,
-    /// Whether the relay is slow to answer on its WebSocket.
-    pub(super) is_suspect: bool,
+    /// How late the relay's answer on its WebSocket is.
+    pub(super) answer: Answer,
+    /// When our address last changed, or the host last woke from sleep. Either can cut a connection without a sign.
+    pub(super) disturbed: Option<Instant>,
     pub(super) uses_websocket: bool,
     /// Whether the relay leads to members whom the relay in use cannot reach, and sends us updates for that reason.
     pub(super) is_detour: bool,
@@ -41,7 +44,8 @@ impl Connection {
             observed: None,
             unreachable: Vec::new(),
             is_up: false,
-            is_suspect: false,
+            answer: Answer::Timely,
+            disturbed: None,
             uses_websocket: false,
             is_detour: false,
             is_carrier: false,

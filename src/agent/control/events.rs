@@ -16,6 +16,7 @@ use vpc_types::{
 };
 
 use super::{
+    Answer,
     handshake::{Admitted, Handshake},
     learned::Learned,
 };
@@ -40,7 +41,7 @@ pub enum Event {
     Attached,
     Message(LinkId, ToAgent),
     /// The relay has become slow to answer on its WebSocket, or has recovered.
-    Suspected(LinkId, bool),
+    Checked(LinkId, Answer),
     Lost(LinkId, anyhow::Error),
     CertificateRevoked(LinkId),
     /// The results of the UDP probes have changed.

@@ -1,4 +1,4 @@
-//! Decides when to ping a relay on its WebSocket, and when to suspect it or give it up. It does no I/O.
+//! Decides when to ping a relay on its WebSocket, and when it counts as slow. It does no I/O.
 //!
 //! Each connection's own task runs one, so that a busy control loop cannot make a relay look slow.
 
@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use vpc_protocol::control::PING_INTERVAL;
 
-/// How long a relay has to answer a check before the connection is closed.
-const CHECK_TIMEOUT: Duration = Duration::from_secs(4);
+/// A check is overdue after this long.
+pub const CHECK_TIMEOUT: Duration = Duration::from_secs(4);
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// The standby relay is preferred once a check takes this long plus twice the time of the last answer.
 const SUSPECT_AFTER: Duration = Duration::from_millis(400);
@@ -20,18 +20,27 @@ pub struct Liveness {
     last_answer: Duration,
     is_doubted: bool,
     is_carrier: bool,
-    is_suspect: bool,
+    reported: Answer,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
     Ping,
-    Suspect(bool),
+    Report(Answer),
+}
+
+/// How late the answer to the last check is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub enum Answer {
+    #[default]
+    Timely,
+    Slow,
+    Overdue,
 }
 
 impl Liveness {
     pub fn new(now: Instant) -> Self {
-        let (is_doubted, is_carrier, is_suspect) = Default::default();
+        let (is_doubted, is_carrier, reported) = Default::default();
         Self {
             next_ping: now,
             asked: None,
@@ -39,12 +48,11 @@ impl Liveness {
             last_answer: Duration::ZERO,
             is_doubted,
             is_carrier,
-            is_suspect,
+            reported,
         }
     }
 
-    /// Asks for a check, which ends the connection unless the relay answers. TCP reports no error when a relay vanishes
-    /// or our address changes.
+    /// Asks for a check. TCP reports no error when a relay vanishes or our address changes.
     pub fn doubt(&mut self) {
         self.is_doubted = true;
     }
@@ -62,25 +70,31 @@ impl Liveness {
         true
     }
 
-    /// Returns the next thing to do, or an error if the relay is lost. It must be called until it returns `None`.
-    pub fn poll(&mut self, now: Instant) -> anyhow::Result<Option<Verdict>> {
-        let waited = self.asked.map(|asked| now - asked);
-        anyhow::ensure!(waited < Some(CHECK_TIMEOUT), "no answer within {CHECK_TIMEOUT:?}");
-        let is_suspect = waited >= Some(self.patience());
-        if std::mem::replace(&mut self.is_suspect, is_suspect) != is_suspect {
-            return Ok(Some(Verdict::Suspect(is_suspect)));
+    /// Returns the next thing to do. It must be called until it returns `None`.
+    pub fn poll(&mut self, now: Instant) -> Option<Verdict> {
+        let answer = match self.asked.map(|asked| now - asked) {
+            Some(waited) if waited >= CHECK_TIMEOUT => Answer::Overdue,
+            Some(waited) if waited >= self.patience() => Answer::Slow,
+            _ => Answer::Timely,
+        };
+        if std::mem::replace(&mut self.reported, answer) != answer {
+            return Some(Verdict::Report(answer));
         }
         if self.next_check().is_some_and(|due| now >= due) {
             (self.asked, self.is_doubted) = (Some(now), false);
         } else if now < self.next_ping {
-            return Ok(None);
+            return None;
         }
         self.next_ping = now + PING_INTERVAL;
-        Ok(Some(Verdict::Ping))
+        Some(Verdict::Ping)
     }
 
     pub fn deadline(&self) -> Instant {
-        let limit = self.asked.map(|asked| asked + if self.is_suspect { CHECK_TIMEOUT } else { self.patience() });
+        let limit = self.asked.and_then(|asked| match self.reported {
+            Answer::Timely => Some(asked + self.patience()),
+            Answer::Slow => Some(asked + CHECK_TIMEOUT),
+            Answer::Overdue => None,
+        });
         limit.or(self.next_check()).map_or(self.next_ping, |due| due.min(self.next_ping))
     }
 
@@ -98,22 +112,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_doubted_relay_is_pinged_suspected_and_given_up_unless_it_answers() {
+    fn a_doubted_relay_is_pinged_and_reported_as_slow_and_then_overdue_unless_it_answers() {
         let start = Instant::now();
         let mut liveness = Liveness::new(start);
         let next = |liveness: &mut Liveness| {
             let due = liveness.deadline();
-            ((due - start).as_millis(), liveness.poll(due).ok())
+            ((due - start).as_millis(), liveness.poll(due))
         };
         liveness.doubt();
-        assert_eq!(next(&mut liveness), (0, Some(Some(Verdict::Ping))));
-        assert_eq!(next(&mut liveness), (400, Some(Some(Verdict::Suspect(true)))));
+        assert_eq!(next(&mut liveness), (0, Some(Verdict::Ping)));
+        assert_eq!(next(&mut liveness), (400, Some(Verdict::Report(Answer::Slow))));
         assert!(liveness.heard(start + Duration::from_millis(500)));
-        assert_eq!(liveness.poll(start + Duration::from_millis(500)).unwrap(), Some(Verdict::Suspect(false)));
+        assert_eq!(liveness.poll(start + Duration::from_millis(500)), Some(Verdict::Report(Answer::Timely)));
         assert_eq!(liveness.deadline(), start + PING_INTERVAL);
         liveness.set_carrier(true);
-        assert_eq!(next(&mut liveness), (1000, Some(Some(Verdict::Ping))));
-        assert_eq!(next(&mut liveness), (2400, Some(Some(Verdict::Suspect(true)))));
-        assert_eq!(next(&mut liveness), (5000, None));
+        assert_eq!(next(&mut liveness), (1000, Some(Verdict::Ping)));
+        assert_eq!(next(&mut liveness), (2400, Some(Verdict::Report(Answer::Slow))));
+        assert_eq!(next(&mut liveness), (5000, Some(Verdict::Report(Answer::Overdue))));
     }
 }

@@ -5,10 +5,10 @@ use std::{io, time::Duration};
 use vpc_platform::{
     linux::{
         inputs::LinuxInputs,
-        tun::{ReadBatch, Tun},
+        tun::{ReadBuffer, Tun},
     },
     packets::{
-        ReadError,
+        Class, ReadError,
         coalesce::WriteBatch,
         inputs::{Inputs, Ready},
         udp::ReceiveBatch,
@@ -34,10 +34,10 @@ pub struct TunMode {
     readiness: Readiness,
 }
 
-/// One thread's queue of the device.
-struct Queue {
-    tun: Tun,
-    batch: ReadBatch,
+/// One thread's queues of the device, by `Class`.
+struct Queues {
+    tuns: [Tun; 2],
+    buffer: ReadBuffer,
     inputs: Box<LinuxInputs>,
 }
 
@@ -50,7 +50,7 @@ impl TunMode {
         readiness: &Readiness,
     ) -> anyhow::Result<Self> {
         let name = matches!(purpose, Purpose::Node { .. }).then(|| node_device(network));
-        Ok(Self { tun: Tun::open(name.as_deref(), MTU, offload, threads)?, threads, readiness: readiness.clone() })
+        Ok(Self { tun: Tun::open(name.as_deref(), MTU, offload)?, threads, readiness: readiness.clone() })
     }
 
     pub fn start_balancer(&self, metrics: &Metrics, tasks: &mut Tasks) -> anyhow::Result<Balancer> {
@@ -72,13 +72,15 @@ impl TunMode {
         let host = Host::start(tun.link.clone(), config, node, resolver.clone(), readiness, tasks).await?;
         let mut on_link = host.on_link.clone();
         settings.local_policy.on_link = on_link.borrow_and_update().clone();
-        let mut queues = (1..threads).map(|_| tun.another_queue()).collect::<Result<Vec<_>, _>>()?;
-        queues.insert(0, tun);
+        settings.counters.tun_offload.set(tun.has_offload().into());
+        let pair = |small: Tun| small.another_queue().map(|bulk| [small, bulk]);
+        let mut queues = (1..threads).map(|_| pair(tun.another_queue()?)).collect::<Result<Vec<_>, _>>()?;
+        queues.insert(0, pair(tun)?);
         let inputs = packets::open_port(underlay::mark_for(config), |socket| {
             LinuxInputs::group(socket, threads, config.udp_offload)
         })?;
         let devices =
-            queues.into_iter().map(|tun| move |inputs| Ok(Queue { tun, batch: ReadBatch::default(), inputs }));
+            queues.into_iter().map(|tuns| move |inputs| Ok(Queues { tuns, buffer: ReadBuffer::default(), inputs }));
         let packets = packets::start(inputs.into_iter().zip(devices).collect(), settings, metrics, tasks)?;
         if config.routing.is_exit_node() {
             let commands = packets.commands.clone();
@@ -94,24 +96,28 @@ impl TunMode {
     }
 }
 
-impl Device for Queue {
+impl Device for Queues {
     fn has_offload(&self) -> bool {
-        self.tun.has_offload()
+        self.tuns[0].has_offload()
     }
 
     fn wait(&mut self, includes_device: bool, limit: Duration) -> io::Result<Ready> {
-        self.inputs.wait(includes_device.then_some(&self.tun), limit)
+        self.inputs.wait(includes_device.then_some(&self.tuns), limit)
     }
 
-    fn receive_datagrams(&mut self, batch: &mut ReceiveBatch) -> io::Result<()> {
-        self.inputs.receive(batch)
+    fn small_flows(&mut self) -> io::Result<Ready> {
+        self.inputs.small_flows(&self.tuns[Class::Small as usize])
     }
 
-    fn read(&mut self) -> Result<impl Iterator<Item = &[u8]>, ReadError> {
-        self.tun.read(&mut self.batch)
+    fn receive_datagrams(&mut self, only_small: bool, batch: &mut ReceiveBatch) -> io::Result<()> {
+        if only_small { self.inputs.receive_common(batch) } else { self.inputs.receive(batch) }
+    }
+
+    fn read(&mut self, class: Class, each: impl FnMut(&mut [u8])) -> Result<(), ReadError> {
+        self.tuns[class as usize].read(&mut self.buffer, each)
     }
 
     fn write(&mut self, batch: &mut WriteBatch) -> usize {
-        self.tun.write(batch)
+        Tun::write(&self.tuns, batch)
     }
 }

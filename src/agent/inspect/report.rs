@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use vpc_command_line::output::{Line, Mark, Report, list};
-use vpc_protocol::datagram::MAX_DATAGRAM_BYTES;
+use vpc_protocol::datagram::BASE_DATAGRAM_BYTES;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -129,8 +129,10 @@ impl Peer {
             Path::Tcp => "relayed over TCP".to_owned(),
         };
         let mut mtu = format!("MTU {}", self.mtu);
-        if self.datagram_bytes < MAX_DATAGRAM_BYTES {
+        if self.datagram_bytes < BASE_DATAGRAM_BYTES {
             mtu += &format!(", in pieces of {} bytes", self.datagram_bytes);
+        } else if self.datagram_bytes > BASE_DATAGRAM_BYTES {
+            mtu += &format!(", TCP in datagrams of {} bytes", self.datagram_bytes);
         }
         let round_trip = self.round_trip_millis.map_or_else(|| "no answer".to_owned(), in_millis);
         let mark = Mark::of(self.round_trip_millis.is_some());

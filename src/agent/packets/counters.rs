@@ -11,7 +11,7 @@ pub struct Counters {
     received: Traffic,
     /// This counts the packets that all threads have received.
     pub(super) received_packets: IntCounter,
-    pub(super) tun_offload: IntGauge,
+    pub tun_offload: IntGauge,
     pub drops: Drops,
     peers: IntGauge,
     paths: [IntGauge; 3],
@@ -63,16 +63,10 @@ impl Counters {
         }
     }
 
-    pub(super) fn count(&self, direction: Direction, result: Result<usize, DropReason>) {
-        match result {
-            Ok(0) => {}
-            Ok(bytes) => {
-                let traffic = if direction == Direction::In { &self.received } else { &self.sent };
-                traffic.packets.inc();
-                traffic.bytes.inc_by(bytes as u64);
-            }
-            Err(reason) => self.dropped(reason, 1),
-        }
+    pub(super) fn count(&self, direction: Direction, packets: usize, bytes: usize) {
+        let traffic = if direction == Direction::In { &self.received } else { &self.sent };
+        traffic.packets.inc_by(packets as u64);
+        traffic.bytes.inc_by(bytes as u64);
     }
 
     pub(super) fn flush(&self) {

@@ -18,11 +18,12 @@ use vpc_types::{address::Index, occupancy::Occupancy};
 use super::{
     command::Command,
     counters::Counters,
+    dispatch::{Dispatch, Handover, SharedRouters, Thread},
     drop_reason::DropReason,
-    engine::Engine,
+    engine::{Engine, Sealed},
     firewall::LocalPolicy,
     flows::Direction,
-    output::{NextHop, Output, Request},
+    output::{Destination, NextHop, Output, Request},
     uplinks::{Carrier, LinkId, Relaying, Udp, Uplinks},
 };
 
@@ -39,6 +40,7 @@ pub struct Settings {
     pub key: PrivateKey,
     pub local_policy: LocalPolicy,
     pub counters: Counters,
+    pub routers: SharedRouters,
 }
 
 pub struct Datapath {
@@ -57,14 +59,13 @@ pub struct Datapath {
 }
 
 impl Datapath {
-    pub fn new(settings: Settings, has_offload: bool, probes_relays: bool, now: Instant) -> Self {
-        let Settings { key, local_policy, counters } = settings;
-        counters.tun_offload.set(has_offload.into());
+    pub fn new(settings: Settings, has_offload: bool, thread: Thread, now: Instant) -> Self {
+        let Settings { key, local_policy, counters, routers } = settings;
         Self {
-            engine: Engine::new(key, local_policy, now),
+            engine: Engine::new(key, local_policy, Dispatch::new(thread, routers), now),
             output: Output::new(has_offload),
             counters,
-            uplinks: probes_relays.then(Uplinks::default),
+            uplinks: (thread.number == 0).then(Uplinks::default),
             probes: Vec::new(),
             reported: Vec::new(),
             relaying: Relaying::default(),
@@ -90,6 +91,7 @@ impl Datapath {
 
     /// Runs the timers that are due.
     pub fn poll(&mut self, now: Instant) {
+        self.release(now);
         if now >= self.deadline() {
             self.last_probe = now;
             self.engine.probe(now, &mut self.output);
@@ -104,6 +106,8 @@ impl Datapath {
     }
 
     pub fn handle_command(&mut self, command: Command, now: Instant) {
+        // The command may change what is allowed, so the next packet must not rely on an earlier one's check.
+        self.output.packets.close();
         match command {
             Command::Address { ranges, index } => {
                 self.engine.set_address(ranges, index);
@@ -148,23 +152,43 @@ impl Datapath {
         }
     }
 
-    /// Handles a packet from the host.
-    pub fn seal(&mut self, packet: &[u8], now: Instant) {
-        let result = self.engine.seal(packet, now, &mut self.output);
-        self.count(Direction::Out, result, now);
+    /// Handles a packet from the host, unless another thread must. `asked` is from the last such `Handover`, or 0.
+    pub fn seal(&mut self, packet: &mut [u8], asked: usize, now: Instant) -> Option<Handover> {
+        match self.engine.seal(packet, asked, now, &mut self.output) {
+            Ok(Sealed::ForAnother(handover)) => return Some(handover),
+            Ok(Sealed::Sent(packets)) => self.count(Direction::Out, packets, packet.len(), now),
+            Err(reason) => self.counters.dropped(reason, 1),
+        }
+        None
     }
 
     /// Handles one datagram. `from` is `None` if it came over a WebSocket.
     pub fn receive(&mut self, from: Option<SocketAddr>, datagram: &[u8], now: Instant) {
         let result = self.take_datagram(from, datagram, now);
-        self.count(Direction::In, result, now);
+        self.count_received(result, now);
+        self.release(now);
+    }
+
+    fn release(&mut self, now: Instant) {
+        while self.engine.has_waiting()
+            && let Some(result) = self.engine.release(now, &mut self.output)
+        {
+            self.count_received(result, now);
+        }
+    }
+
+    fn count_received(&mut self, result: Result<usize, DropReason>, now: Instant) {
+        match result {
+            Ok(bytes) => self.count(Direction::In, (bytes > 0).into(), bytes, now),
+            Err(reason) => self.counters.dropped(reason, 1),
+        }
     }
 
     /// Passes the datagrams for the UDP socket to `send`, in runs of one size. `send` returns how many were lost.
     pub fn send_datagrams(&mut self, mut send: impl FnMut(SocketAddr, &[u8], usize) -> usize) {
         self.counters.flush();
         self.probes.drain(..).for_each(|(to, probe)| _ = send(to, &probe, probe.len()));
-        for (next_hop, run, size) in self.output.datagrams.drain() {
+        for (Destination { next_hop, probe, .. }, run, size) in self.output.datagrams.drain() {
             let (lost, reason) = match next_hop {
                 NextHop::Peer(to) => (send(to, run, size), DropReason::SendFailed),
                 NextHop::Relay(session) => match self.relaying.carrier(session) {
@@ -175,7 +199,8 @@ impl Datapath {
                     None => (run.len().div_ceil(size), DropReason::NoRelay),
                 },
             };
-            self.counters.dropped(reason, lost);
+            // A probe is meant to fail if it is too large for the link.
+            self.counters.dropped(reason, if probe.is_none() { lost } else { 0 });
         }
     }
 
@@ -226,8 +251,13 @@ impl Datapath {
         self.engine.awaits_services
     }
 
-    pub(super) fn addressee(&self, packet: &[u8]) -> Option<Index> {
-        self.engine.addressee(packet)
+    /// Returns the routers that other threads should ping.
+    pub(super) fn take_pings(&mut self) -> impl Iterator<Item = Index> {
+        self.output.pings.drain(..)
+    }
+
+    pub(super) fn ping(&mut self, router: Index, now: Instant) {
+        self.engine.ping(router, now, &mut self.output);
     }
 
     pub(super) fn has_many_datagrams(&self) -> bool {
@@ -255,11 +285,11 @@ impl Datapath {
         self.last_packet.is_some_and(|last| now - last < BUSY)
     }
 
-    fn count(&mut self, direction: Direction, result: Result<usize, DropReason>, now: Instant) {
-        if result.is_ok_and(|length| length > 0) {
+    fn count(&mut self, direction: Direction, packets: usize, bytes: usize, now: Instant) {
+        if packets > 0 {
             self.last_packet = Some(now);
+            self.counters.count(direction, packets, bytes);
         }
-        self.counters.count(direction, result);
     }
 
     fn change_uplinks(&mut self, now: Instant, change: impl FnOnce(&mut Uplinks)) {

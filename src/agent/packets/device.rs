@@ -2,7 +2,7 @@
 
 use std::{io, time::Duration};
 
-use vpc_platform::packets::{ReadError, coalesce::WriteBatch, inputs::Ready, udp::ReceiveBatch};
+use vpc_platform::packets::{Class, ReadError, coalesce::WriteBatch, inputs::Ready, udp::ReceiveBatch};
 
 /// A device also holds its thread's `Inputs`, because one call must wait for both.
 pub trait Device {
@@ -12,11 +12,14 @@ pub trait Device {
     /// Waits at most `limit` for the inputs, and with `includes_device` for inner packets too.
     fn wait(&mut self, includes_device: bool, limit: Duration) -> io::Result<Ready>;
 
-    /// Fills `batch` from the UDP socket without blocking.
-    fn receive_datagrams(&mut self, batch: &mut ReceiveBatch) -> io::Result<()>;
+    /// Returns at once whether small flows wait, in the socket or the device.
+    fn small_flows(&mut self) -> io::Result<Ready>;
 
-    /// Returns the next batch of inner packets without blocking.
-    fn read(&mut self) -> Result<impl Iterator<Item = &[u8]>, ReadError>;
+    /// Fills `batch` from the UDP socket without blocking. `only_small` is set only after `small_flows` has found some.
+    fn receive_datagrams(&mut self, only_small: bool, batch: &mut ReceiveBatch) -> io::Result<()>;
+
+    /// Passes `each` the next few packets or superpackets from the queue of this class, without blocking.
+    fn read(&mut self, class: Class, each: impl FnMut(&mut [u8])) -> Result<(), ReadError>;
 
     /// Writes and empties the batch. Returns how many writes were refused.
     fn write(&mut self, batch: &mut WriteBatch) -> usize;

@@ -13,10 +13,11 @@ use std::{
 use boringtun::noise::{Packet, Tunn};
 use ipnet::IpNet;
 use vpc_auth::proof::PrivateKey;
+use vpc_platform::packets::{Class, coalesce::Received, superpacket::Layout};
 use vpc_protocol::{
     access::Access,
     control::MAX_PEERS,
-    datagram::{Header, MTU, Type},
+    datagram::{BULK, Header, MTU, Type, WHOLE},
     ip,
     peers::{self, Message},
 };
@@ -28,9 +29,10 @@ use vpc_types::{
 
 use super::{
     DropReason,
+    dispatch::{Addressee, Dispatch, Handover},
     firewall::{Firewall, LocalPolicy, Published, Refused},
     flows::Direction,
-    inner::{self, Body},
+    inner::{self, Body, Inner},
     lookups::{Lookup, Lookups},
     output::{Output, Request},
     peer::Peer,
@@ -38,7 +40,7 @@ use super::{
     reassembly::DatagramBuffer,
     refusal,
     route::Outgoing,
-    routers::{Offer, Routers},
+    routers::Offer,
 };
 
 const IDLE_LIMIT: Duration = Duration::from_secs(300);
@@ -50,8 +52,10 @@ pub struct Engine {
     key: PrivateKey,
     address: Option<(Ranges, Index)>,
     peers: PeerMap<Peer>,
+    /// These peers have datagrams that wait in their `Overtaking`.
+    with_waiting: BTreeSet<Index>,
     lookups: Lookups,
-    routers: Routers,
+    dispatch: Dispatch,
     firewall: Firewall,
     next_expiry: Instant,
     next_absent_lookup: Instant,
@@ -72,15 +76,24 @@ pub struct Introduction {
     pub access: Option<Access>,
 }
 
+/// What has become of a packet from the host.
+#[derive(Debug, PartialEq)]
+pub enum Sealed {
+    /// It has been sent, or waits to be, as this many packets.
+    Sent(usize),
+    ForAnother(Handover),
+}
+
 impl Engine {
-    pub fn new(key: PrivateKey, local_policy: LocalPolicy, now: Instant) -> Self {
+    pub fn new(key: PrivateKey, local_policy: LocalPolicy, dispatch: Dispatch, now: Instant) -> Self {
         Self {
             key,
             awaits_services: local_policy.published.is_some(),
             address: None,
             peers: peer_map::new(),
+            with_waiting: BTreeSet::new(),
             lookups: Lookups::default(),
-            routers: Routers::default(),
+            dispatch,
             firewall: Firewall::new(local_policy),
             next_expiry: now,
             next_absent_lookup: now,
@@ -128,7 +141,9 @@ impl Engine {
             peer.route.tick(now, now - peer.last_used, self.candidates.as_deref(), &mut messages);
             peer.tell(&mut messages, ranges, output);
         }
-        self.routers.probe(now).into_iter().for_each(|router| self.ping(router, now, output));
+        let (own, others) = self.dispatch.probe(now);
+        own.into_iter().for_each(|router| self.ping(router, now, output));
+        output.pings.extend(others);
     }
 
     /// Pings a peer on the path in use. For an unknown peer, the first calls only start the lookup and the handshake.
@@ -146,7 +161,7 @@ impl Engine {
     }
 
     pub fn set_routers(&mut self, offers: &[Offer]) {
-        self.routers.replace(offers, self.address.map_or(Index::NONE, |(_, own)| own));
+        self.dispatch.set_routers(offers, self.address.map_or(Index::NONE, |(_, own)| own));
     }
 
     pub fn publish(&mut self, open: Published, withdrawn: &Published, output: &mut Output) {
@@ -164,29 +179,50 @@ impl Engine {
         self.address = Some((ranges, index));
     }
 
-    /// Returns the member that a packet from the host is addressed to, or `None` if the packet needs a router.
-    pub fn addressee(&self, packet: &[u8]) -> Option<Index> {
-        self.address?.0.owner_of(Tunn::dst_address(packet)?)
-    }
-
-    /// Checks and encrypts a packet from the host, and returns its length.
-    pub fn seal(&mut self, packet: &[u8], now: Instant, output: &mut Output) -> Result<usize, DropReason> {
+    /// Checks and encrypts a packet from the host, and overwrites it if it is a superpacket. `asked` is from the
+    /// `Handover` that brought the packet here, or 0.
+    pub fn seal(
+        &mut self,
+        packet: &mut [u8],
+        asked: usize,
+        now: Instant,
+        output: &mut Output,
+    ) -> Result<Sealed, DropReason> {
         let (ranges, own) = self.address.ok_or(DropReason::NoRelay)?;
-        let (source, destination) = ip::addresses(packet).ok_or(DropReason::Malformed)?;
+        let (_, destination) = ip::addresses(packet).ok_or(DropReason::Malformed)?;
         // The kernel sends multicast on every new link, which is not worth counting as a drop.
         if destination.is_multicast() {
-            return Ok(0);
+            return Ok(Sealed::Sent(0));
         }
-        let router = || {
-            let chosen = ranges.is_routable(destination).then(|| self.routers.choose(destination, now))??;
-            Some(self.routers.former(destination).find(|old| self.firewall.continues(*old, packet)).unwrap_or(chosen))
-        };
-        let Some(index) = ranges.owner_of(destination).or_else(router).filter(|index| *index != own) else {
-            let refused = inner::parse(packet).filter(|_| ranges.is_routable(destination));
-            refused.and_then(|inner| refusal::of(packet, inner)).inspect(|answer| output.packets.push(answer));
-            return Err(DropReason::NoRoute);
-        };
-        if packet.len() > MTU {
+        let continues = |inner: &Inner| matches!(inner.body, Body::Tcp(segment) if !segment.opens());
+        let carries = inner::parse(packet).filter(continues).map(|inner| {
+            let firewall = &self.firewall;
+            move |router| firewall.tracks(router, inner.tuple)
+        });
+        match self.dispatch.addressee(ranges, destination, asked, carries, now) {
+            Some(Addressee::Other(handover)) => Ok(Sealed::ForAnother(handover)),
+            Some(Addressee::Own(index)) if index != own => self.seal_for(index, packet, now, output).map(Sealed::Sent),
+            _ => {
+                let refused = inner::parse(packet).filter(|_| ranges.is_routable(destination));
+                refused.and_then(|inner| refusal::of(packet, inner)).inspect(|answer| output.packets.push(answer));
+                Err(DropReason::NoRoute)
+            }
+        }
+    }
+
+    /// Checks a packet for one of this thread's peers, and returns as how many packets it is sent. One check covers all
+    /// the segments of a superpacket.
+    fn seal_for(
+        &mut self,
+        index: Index,
+        packet: &mut [u8],
+        now: Instant,
+        output: &mut Output,
+    ) -> Result<usize, DropReason> {
+        let (ranges, own) = self.address.ok_or(DropReason::NoRelay)?;
+        let ((source, _), layout) =
+            (ip::addresses(packet).ok_or(DropReason::Malformed)?, Layout::of_superpacket(packet));
+        if packet.len() > MTU && layout.is_none() {
             return Err(DropReason::TooLarge);
         }
         if !is_ours(ranges, own, &self.firewall.local_policy, source) {
@@ -195,18 +231,24 @@ impl Engine {
         if ends_with_own_ping(packet, own) {
             return Err(DropReason::OwnDatagram);
         }
-        match self.peers.get_mut(&index) {
-            Some(peer) => match self.firewall.check(ranges, index, Direction::Out, packet, now) {
-                Ok(()) => peer.seal(packet, now, output),
+        match (self.peers.get_mut(&index), layout) {
+            (Some(peer), _) => match self.firewall.check(ranges, index, Direction::Out, packet, now) {
+                Ok(class) => Ok(peer.send(packet, class, now, output)),
                 Err(Refused(reason, answer)) => {
                     answer.inspect(|answer| output.packets.push(answer));
-                    return Err(reason);
+                    Err(reason)
                 }
             },
-            None if self.is_cut_off => return Err(DropReason::NoRelay),
-            None => self.lookups.hold(index, packet, now, output)?,
+            (None, _) if self.is_cut_off => Err(DropReason::NoRelay),
+            (None, None) => self.lookups.hold(index, packet, now, output).map(|()| 1),
+            (None, Some(layout)) => {
+                let mut held = Ok(0);
+                layout.segment(packet, |segment| {
+                    held = held.and_then(|count| self.lookups.hold(index, segment, now, output).map(|()| count + 1));
+                });
+                held
+            }
         }
-        Ok(packet.len())
     }
 
     /// Handles the body of a datagram, and returns the length of the inner packet, or 0 if there is none. `direct` is
@@ -219,30 +261,46 @@ impl Engine {
         now: Instant,
         output: &mut Output,
     ) -> Result<usize, DropReason> {
-        if direct.is_none() && header.fragment == [0; 3] {
-            return self.open(header.source, None, body, now, output);
-        }
+        let is_whole = [WHOLE, BULK].contains(&header.fragment);
         let Some(peer) = self.peers.get_mut(&header.source).filter(|_| direct.is_none() || self.candidates.is_some())
         else {
-            // Anybody can send to our port, so a direct datagram starts no lookup.
-            return Err(if direct.is_some() {
-                DropReason::UnknownPeer
-            } else {
-                self.lookups.start(header.source, now, output).map(|_| DropReason::NoSession)?
-            });
+            return match direct {
+                // Anybody can send to our port, so a direct datagram starts no lookup.
+                Some(_) => Err(DropReason::UnknownPeer),
+                None if is_whole => self.open(header.source, None, Class::Small, body, now, output),
+                None => self.lookups.start(header.source, now, output).and(Err(DropReason::NoSession)),
+            };
         };
-        if header.fragment == [0; 3] {
-            return self.open(header.source, direct, body, now, output);
+        if is_whole {
+            let class = if header.fragment == BULK { Class::Bulk } else { Class::Small };
+            if peer.overtaking.holds(direct, class, body, now) {
+                self.with_waiting.insert(header.source);
+                return Ok(0);
+            }
+            return self.open(header.source, direct, class, body, now, output);
         }
         let mut whole = [0; size_of::<DatagramBuffer>()];
         let length = peer.pieces.add(header.fragment, body, &mut whole);
-        length.map_or(Ok(0), |length| self.open(header.source, direct, &whole[..length], now, output))
+        length.map_or(Ok(0), |length| self.open(header.source, direct, Class::Small, &whole[..length], now, output))
+    }
+
+    /// Opens the next datagram that has waited for its peer's bulk flows, if one is due. It returns what `receive` does.
+    pub fn release(&mut self, now: Instant, output: &mut Output) -> Option<Result<usize, DropReason>> {
+        self.with_waiting.retain(|index| self.peers.get(index).is_some_and(|peer| peer.overtaking.is_waiting()));
+        let due = |index: &Index| Some((*index, self.peers.get_mut(index)?.overtaking.release(now)?));
+        let (sender, (direct, class, datagram)) = self.with_waiting.iter().find_map(due)?;
+        Some(self.open(sender, direct, class, &datagram, now, output))
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.with_waiting.is_empty()
     }
 
     fn open(
         &mut self,
         sender: Index,
         direct: Option<SocketAddr>,
+        class: Class,
         datagram: &[u8],
         now: Instant,
         output: &mut Output,
@@ -262,13 +320,21 @@ impl Engine {
         if opened == Err(DropReason::NoSession) && direct.is_none() {
             peer.initiate(now, output);
         }
-        let Some((length, source)) = opened? else { return Ok(0) };
-        self.routers.hear(sender, now);
+        if class == Class::Bulk && opened.is_ok() {
+            peer.overtaking.note_bulk(datagram, now);
+        }
+        let length = match opened? {
+            None => return Ok(0),
+            Some(Received::Joined(length)) => return Ok(length),
+            Some(Received::Reserved(length)) => length,
+        };
+        self.dispatch.hear(sender, now);
         let packet = &output.packets.reserve()[..length];
+        let (source, destination) = ip::addresses(packet).ok_or(DropReason::Malformed)?;
         // An ICMP error comes from an intermediate hop, so it is checked by the destination that it quotes.
         let about =
             || inner::parse(packet).filter(|inner| inner.body == Body::Error).map(|error| error.tuple.source.ip());
-        let is_routed = |address| ranges.is_routable(address) && self.routers.accepts(sender, address);
+        let is_routed = |address| ranges.is_routable(address) && self.dispatch.accepts(sender, address);
         if ranges.owner_of(source) != Some(sender)
             && !is_routed(source)
             && !(ranges.is_routable(source) && about().is_some_and(is_routed))
@@ -276,7 +342,7 @@ impl Engine {
             return Err(DropReason::ForgedSource);
         }
         // Without this check, a peer could reach this host's other networks through it.
-        if !Tunn::dst_address(packet).is_some_and(|to| is_ours(ranges, own, &self.firewall.local_policy, to)) {
+        if !is_ours(ranges, own, &self.firewall.local_policy, destination) {
             return Err(DropReason::NotForUs);
         }
         let is_message = peers::is_message(packet);
@@ -291,15 +357,20 @@ impl Engine {
             peer.route.receive(message, from, now, self.candidates.as_deref(), &mut replies);
             peer.tell(&mut replies, ranges, output);
             peer.release(now, output);
-            repeated.inspect(|segment| _ = self.seal(segment, now, output));
+            repeated.and_then(|mut segment| self.seal_for(sender, &mut segment, now, output).ok());
             return Ok(0);
         }
-        peer.last_used = now;
-        if let Err(Refused(reason, answer)) = self.firewall.check(ranges, sender, Direction::In, packet, now) {
-            answer.inspect(|answer| peer.seal(answer, now, output));
-            return Err(reason);
+        if length > MTU && Layout::of_superpacket(packet).is_none() {
+            return Err(DropReason::TooLarge);
         }
-        output.packets.commit(length);
+        peer.last_used = now;
+        match self.firewall.check(ranges, sender, Direction::In, packet, now) {
+            Ok(class) => output.packets.commit(length, Some(sender), class),
+            Err(Refused(reason, answer)) => {
+                answer.inspect(|answer| peer.seal(answer, Class::Small, now, output));
+                return Err(reason);
+            }
+        }
         Ok(length)
     }
 
@@ -322,15 +393,15 @@ impl Engine {
         if self.peers.get(&index).is_none_or(|peer| peer.key != key) {
             self.peers.insert(index, Peer::new(&self.key, index, key, now));
         }
-        let Some(Lookup { packets, initiation, .. }) = lookup else { return Vec::new() };
+        let Some(Lookup { mut packets, initiation, .. }) = lookup else { return Vec::new() };
         if let Some(initiation) = &initiation {
-            self.open(index, None, initiation, now, output).ok();
+            self.open(index, None, Class::Small, initiation, now, output).ok();
         }
         // If no packet or initiation was waiting, the peer has sent data for a session that we do not have.
         if let Some(peer) = self.peers.get_mut(&index).filter(|_| initiation.is_none() && packets.is_empty()) {
             peer.initiate(now, output);
         }
-        packets.iter().filter_map(|packet| self.seal(packet, now, output).err()).collect()
+        packets.iter_mut().filter_map(|packet| self.seal_for(index, packet, now, output).err()).collect()
     }
 
     /// Removes a peer, and returns how many packets were waiting for its lookup.

@@ -16,6 +16,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use vpc_platform::packets::Class;
 use vpc_protocol::{
     access::{Access, Rule, TCP, UDP, protocol_name},
     control::MAX_PEERS,
@@ -200,7 +201,7 @@ impl Firewall {
         }
     }
 
-    /// Checks a packet and tracks its flow. Nothing passes for a peer whose access is unknown.
+    /// Checks a packet, tracks its flow, and returns the flow's class. Nothing passes for a peer whose access is unknown.
     pub fn check(
         &mut self,
         ranges: Ranges,
@@ -208,7 +209,7 @@ impl Firewall {
         direction: Direction,
         packet: &[u8],
         now: Instant,
-    ) -> Result<(), Refused> {
+    ) -> Result<Class, Refused> {
         let PeerState { name, access, flows, .. } =
             self.peer_states.get_mut(&peer).ok_or(Refused(DropReason::Denied, None))?;
         let (local_policy, before, inner) = (&self.local_policy, flows.len(), inner::parse(packet));
@@ -220,14 +221,17 @@ impl Firewall {
             self.flows += 1;
             local_policy.all_flows.fetch_add(1, Relaxed);
         }
-        let Err(stop) = verdict else { return Ok(()) };
+        let stop = match verdict {
+            Ok(class) => return Ok(class),
+            Err(stop) => stop,
+        };
         let local = ip::addresses(packet)
             .map(|(source, destination)| if direction == Direction::In { destination } else { source });
         if access.is_none()
             && local_policy.published.is_none()
             && local.is_some_and(|local| local_policy.is_open_at(ranges, local, direction))
         {
-            return Ok(());
+            return Ok(Class::Small);
         }
         Err(match (stop, inner) {
             (Stop::Full, _) => Refused(DropReason::TooManyFlows, None),
@@ -279,12 +283,9 @@ impl Firewall {
         self.peer_states.iter().filter(|(_, peer_state)| peer_state.flows.has_connection()).map(|(index, _)| *index)
     }
 
-    /// Returns whether a packet from the host belongs to an existing TCP connection with this peer.
-    pub fn continues(&self, peer: Index, packet: &[u8]) -> bool {
-        self.peer_states
-            .get(&peer)
-            .zip(inner::parse(packet))
-            .is_some_and(|(peer_state, inner)| peer_state.flows.continues(inner))
+    /// Returns whether there is a flow with this peer. The tuple is as this host sends it.
+    pub fn tracks(&self, peer: Index, tuple: Tuple) -> bool {
+        self.peer_states.get(&peer).is_some_and(|peer_state| peer_state.flows.contains(tuple))
     }
 
     pub fn in_flight(&self, peer: Index, now: Instant) -> InFlight {

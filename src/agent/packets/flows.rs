@@ -5,12 +5,14 @@ use std::{
     time::{Duration, Instant},
 };
 
+use vpc_platform::packets::Class;
 use vpc_protocol::{
     access::TCP,
     ip::{ACK, FIN, RST, SYN, TcpHeader},
 };
 
 use super::{
+    flow_rate::FlowRate,
     inner::{Body, Fragment, Inner, Tuple},
     refusal,
 };
@@ -75,6 +77,7 @@ struct Flow {
     /// Data was last sent in this direction.
     speaker: Option<Direction>,
     last_seen: Instant,
+    rate: FlowRate,
 }
 
 impl Direction {
@@ -105,9 +108,8 @@ impl Flows {
         self.table.values().any(|flow| flow.is_allowed && flow.is_established && !flow.is_closed())
     }
 
-    /// Returns whether a packet from the host belongs to an existing TCP connection.
-    pub fn continues(&self, Inner { tuple, body, .. }: Inner) -> bool {
-        matches!(body, Body::Tcp(segment) if !segment.opens()) && self.table.contains_key(&tuple)
+    pub fn contains(&self, key: Tuple) -> bool {
+        self.table.contains_key(&key)
     }
 
     pub fn in_flight(&self, now: Instant) -> InFlight {
@@ -129,7 +131,7 @@ impl Flows {
         counts
     }
 
-    /// Decides whether a packet may pass, and updates its flow. `may_open` says whether a packet with that direction
+    /// Decides whether a packet may pass, updates its flow, and returns its class. `may_open` says whether a packet with that direction
     /// and tuple may start a flow.
     pub fn pass(
         &mut self,
@@ -138,7 +140,7 @@ impl Flows {
         may_open: impl Fn(Direction, Tuple) -> bool,
         has_room: bool,
         now: Instant,
-    ) -> Result<(), Stop> {
+    ) -> Result<Class, Stop> {
         let key = direction.orient(inner.tuple);
         let opener = match (inner.body, self.table.get_mut(&key)) {
             (Body::LaterFragment, _) => return self.pass_later_fragment(inner, now),
@@ -153,14 +155,16 @@ impl Flows {
             }
             (Body::Error | Body::EchoReply, None) => return Err(Stop::Stray),
             (_, Some(flow)) if flow.is_allowed => {
-                flow.note(direction, inner.body, now);
-                return self.note_fragment(inner, now);
+                flow.note(direction, inner, now);
+                // Later fragments show no ports, and so are small. They must not overtake the first.
+                let class = if inner.fragment.is_none() { flow.rate.class } else { Class::Small };
+                return self.note_fragment(inner, now).map(|_| class);
             }
             (_, Some(_)) => return Err(Stop::Ended),
             (Body::Tcp(segment), None) => match opener_of_unknown(direction, inner.tuple, &may_open) {
                 // An untracked ACK from a server passes without creating a flow. If the host has such a connection, its
                 // reply creates the flow.
-                Err(Stop::Stray) if segment.flags & (SYN | ACK) == ACK => return Ok(()),
+                Err(Stop::Stray) if segment.flags & (SYN | ACK) == ACK => return Ok(Class::Small),
                 opener => opener?,
             },
             (Body::Datagram | Body::EchoRequest, None) => direction,
@@ -179,8 +183,9 @@ impl Flows {
             ack: None,
             speaker: None,
             last_seen: now,
+            rate: FlowRate::default(),
         };
-        flow.note(direction, inner.body, now);
+        flow.note(direction, inner, now);
         self.table.insert(key, flow);
         self.note_fragment(inner, now)
     }
@@ -226,23 +231,23 @@ impl Flows {
         }
     }
 
-    fn note_fragment(&mut self, Inner { tuple, fragment, .. }: Inner, now: Instant) -> Result<(), Stop> {
+    fn note_fragment(&mut self, Inner { tuple, fragment, .. }: Inner, now: Instant) -> Result<Class, Stop> {
         if let Some(first) = fragment {
             self.fragmented.truncate(MAX_FRAGMENTED - 1);
             self.fragmented.push_front((tuple, first, now));
         }
-        Ok(())
+        Ok(Class::Small)
     }
 
     /// Passes a fragment whose first fragment has passed. An overlap is refused, as it could rewrite the checked ports.
-    fn pass_later_fragment(&self, Inner { tuple, fragment, .. }: Inner, now: Instant) -> Result<(), Stop> {
+    fn pass_later_fragment(&self, Inner { tuple, fragment, .. }: Inner, now: Instant) -> Result<Class, Stop> {
         let addresses = |tuple: &Tuple| (tuple.source.ip(), tuple.destination.ip());
         let follows = |(flow, first, seen): &(Tuple, Fragment, Instant)| {
             addresses(flow) == addresses(&tuple)
                 && fragment.is_some_and(|later| later.id == first.id && later.boundary >= first.boundary)
                 && now.duration_since(*seen) < FRAGMENT_LIFE
         };
-        self.fragmented.iter().any(follows).then_some(()).ok_or(Stop::Stray)
+        self.fragmented.iter().any(follows).then_some(Class::Small).ok_or(Stop::Stray)
     }
 }
 
@@ -269,8 +274,8 @@ fn opener_of_unknown(
 }
 
 impl Flow {
-    fn note(&mut self, direction: Direction, body: Body, now: Instant) {
-        self.last_seen = now;
+    fn note(&mut self, direction: Direction, Inner { body, bytes, .. }: Inner, now: Instant) {
+        self.rate.note(bytes, now - std::mem::replace(&mut self.last_seen, now));
         // A keepalive may carry one byte.
         if !matches!(body, Body::Tcp(TcpHeader { payload: 0 | 1, .. })) {
             self.speaker = Some(direction);

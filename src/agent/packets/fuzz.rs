@@ -9,7 +9,7 @@ use std::{
 use vpc_auth::proof::PrivateKey;
 use vpc_protocol::{
     access::{Access, ICMP, PortRange, Rule, TCP, UDP},
-    datagram::{HEADER_BYTES, Header, Type},
+    datagram::{HEADER_BYTES, Header, MAX_DATAGRAM_BYTES, Type},
     ip::{self, ACK, ICMPV6, SYN},
 };
 use vpc_types::{
@@ -19,6 +19,7 @@ use vpc_types::{
 
 use super::{
     DropReason,
+    dispatch::{Dispatch, Thread},
     engine::{Engine, Introduction},
     firewall::{Firewall, LocalPolicy, Refused},
     flows::Direction,
@@ -97,7 +98,7 @@ fn firewall(input: &[u8]) -> bool {
     firewall.admit_peer(ranges(), index(3), PublicKey([3; 32]), String::new(), access, |_| {});
     for packet in parts(input) {
         match firewall.check(ranges(), index(3), Direction::In, packet, now) {
-            Ok(()) => {
+            Ok(_) => {
                 let inner = inner::parse(packet).unwrap();
                 let is_open = (inner.tuple.protocol, inner.tuple.destination.port()) == (TCP, 80);
                 assert!(is_open || inner.body == Body::LaterFragment && has_passed);
@@ -129,15 +130,18 @@ fn direct_datagrams() -> Vec<Vec<u8>> {
 fn from_a_stranger(input: &[u8]) -> bool {
     static KEYS: LazyLock<(PrivateKey, PublicKey)> =
         LazyLock::new(|| (PrivateKey([2; 32].into()), PrivateKey([3; 32].into()).public()));
-    let (mut engine, mut output, now) =
-        (Engine::new(KEYS.0.clone(), local_policy(), Instant::now()), Output::new(false), Instant::now());
+    let (mut engine, mut output, now) = (
+        Engine::new(KEYS.0.clone(), local_policy(), Dispatch::new(Thread::ONLY, Default::default()), Instant::now()),
+        Output::new(false),
+        Instant::now(),
+    );
     engine.set_address(ranges(), index(2));
     engine.set_candidates(Vec::new(), now);
     engine.add_peer(index(3), Introduction { key: KEYS.1, name: String::new(), access: None }, now, &mut output);
     let (stranger, mut is_read) = (SocketAddr::from(([192, 0, 2, 9], 9)), false);
     // More datagrams would put WireGuard under load, and it would then answer a handshake with a (shorter) cookie.
     for datagram in parts(input).take(8) {
-        let Some(header) = Header::parse(datagram) else { continue };
+        let Some(header) = Header::parse(datagram).filter(|_| datagram.len() <= MAX_DATAGRAM_BYTES) else { continue };
         let outcome = engine.receive(header, Some(stranger), &datagram[HEADER_BYTES..], now, &mut output);
         is_read |= outcome.is_err_and(|reason| ![DropReason::Malformed, DropReason::UnknownPeer].contains(&reason));
         assert_eq!(output.datagrams.drain().count(), 0);

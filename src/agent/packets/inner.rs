@@ -40,6 +40,7 @@ pub struct Inner {
     pub tuple: Tuple,
     pub body: Body,
     pub fragment: Option<Fragment>,
+    pub bytes: usize,
 }
 
 impl Tuple {
@@ -55,7 +56,7 @@ pub fn parse(packet: &[u8]) -> Option<Inner> {
         boundary: if offset > 0 { offset } else { length },
     });
     let Some(transport) = ip.transport() else {
-        return Some(Inner { tuple: with_ports(&ip, 0, 0), body: Body::LaterFragment, fragment });
+        return Some(Inner { tuple: with_ports(&ip, 0, 0), body: Body::LaterFragment, fragment, bytes: packet.len() });
     };
     let (tuple, body) = match (ip.protocol, is_icmp(&ip).then(|| transport.first()).flatten()) {
         (TCP, _) => (tuple_of(&ip)?, Body::Tcp(TcpHeader::parse(transport)?)),
@@ -69,7 +70,7 @@ pub fn parse(packet: &[u8]) -> Option<Inner> {
         (ICMP | ICMPV6, _) => return None,
         _ => (tuple_of(&ip)?, Body::Datagram),
     };
-    Some(Inner { tuple, body, fragment })
+    Some(Inner { tuple, body, fragment, bytes: packet.len() })
 }
 
 fn is_icmp(ip: &IpPacket) -> bool {

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, net::SocketAddr};
 
 use boringtun::noise::TunnResult;
-use vpc_platform::packets::{coalesce::WriteBatch, udp::SendBatch};
-use vpc_protocol::datagram::{HEADER_BYTES, Header, Type};
+use vpc_platform::packets::{Class, coalesce::WriteBatch, udp::SendBatch};
+use vpc_protocol::datagram::{BASE_DATAGRAM_BYTES, BULK, HEADER_BYTES, Header, Type, WHOLE};
 use vpc_types::address::Index;
 
 use super::{
@@ -29,10 +29,29 @@ pub enum NextHop {
     Relay(u32),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub struct Destination {
+    pub next_hop: NextHop,
+    /// A size probe has its size here, which keeps it out of any run. The kernel passes a run over a virtual link
+    /// whatever that link's MTU.
+    pub probe: Option<usize>,
+    /// A run arrives in one socket, so it must hold one class only.
+    pub is_bulk: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Content {
+    Packet(Class),
+    /// The message probes this size.
+    Probe(usize),
+}
+
 pub struct Output {
-    pub datagrams: SendBatch<NextHop>,
+    pub datagrams: SendBatch<Destination>,
     pub packets: WriteBatch,
     pub requests: Vec<Request>,
+    /// These routers belong to other threads, which should ping them.
+    pub pings: Vec<Index>,
     /// This is the session ID at the relay in use.
     pub session: u32,
     /// The session ID to use instead for each peer that only another of our relays reaches.
@@ -48,6 +67,7 @@ impl Output {
             datagrams,
             packets,
             requests: Vec::new(),
+            pings: Vec::new(),
             session: 0,
             detours: BTreeMap::new(),
             own: Index::NONE,
@@ -56,10 +76,24 @@ impl Output {
     }
 
     /// Queues the WireGuard message that `write` puts right after our header. Returns its type, if one was written.
+    #[inline]
     pub fn send(
         &mut self,
         to: Index,
         send_path: SendPath,
+        room: usize,
+        write: impl FnOnce(&mut [u8]) -> TunnResult<'_>,
+    ) -> Option<u8> {
+        self.send_as(to, send_path, Content::Packet(Class::Small), room, write)
+    }
+
+    /// Works like `send`, for a message that may be a bulk flow's or a size probe.
+    #[inline]
+    pub fn send_as(
+        &mut self,
+        to: Index,
+        send_path: SendPath,
+        content: Content,
         room: usize,
         write: impl FnOnce(&mut [u8]) -> TunnResult<'_>,
     ) -> Option<u8> {
@@ -74,8 +108,11 @@ impl Output {
         let TunnResult::WriteToNetwork(message) = write(body) else { return None };
         let (length, kind) = (message.len(), message[0]);
         if HEADER_BYTES + length <= send_path.limit {
-            header.write(front);
-            self.datagrams.commit(HEADER_BYTES + length, next_hop);
+            // On a path that needs pieces, a flow's whole datagrams must stay in line with its pieces.
+            let is_bulk = content == Content::Packet(Class::Bulk) && send_path.limit >= BASE_DATAGRAM_BYTES;
+            let probe = if let Content::Probe(bytes) = content { Some(bytes) } else { None };
+            Header { fragment: if is_bulk { BULK } else { WHOLE }, ..header }.write(front);
+            self.datagrams.commit(HEADER_BYTES + length, Destination { next_hop, probe, is_bulk });
         } else {
             let mut whole = [0; size_of::<DatagramBuffer>()];
             whole[..length].copy_from_slice(message);
@@ -92,7 +129,7 @@ impl Output {
             let datagram = self.datagrams.reserve(HEADER_BYTES + piece.len());
             Header { fragment: reassembly::label(number, last, self.last_cut), ..header }.write(datagram);
             datagram[HEADER_BYTES..].copy_from_slice(piece);
-            self.datagrams.commit(HEADER_BYTES + piece.len(), next_hop);
+            self.datagrams.commit(HEADER_BYTES + piece.len(), Destination { next_hop, probe: None, is_bulk: false });
         }
     }
 }

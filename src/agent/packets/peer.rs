@@ -7,7 +7,11 @@ use std::{
 
 use boringtun::noise::{Tunn, TunnResult, errors::WireGuardError};
 use vpc_auth::{proof::PrivateKey, random_bytes};
-use vpc_protocol::datagram::{MAX_DATAGRAM_BYTES, MTU, WIREGUARD_BYTES};
+use vpc_platform::packets::{Class, coalesce::Received, superpacket::Layout};
+use vpc_protocol::{
+    datagram::{BASE_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES, MTU, OVERHEAD_BYTES, WIREGUARD_BYTES},
+    peers::Message,
+};
 use vpc_types::{
     address::{Index, Ranges},
     key::PublicKey,
@@ -15,7 +19,8 @@ use vpc_types::{
 
 use super::{
     DropReason,
-    output::{Output, Request},
+    output::{Content, Output, Request},
+    overtaking::Overtaking,
     reassembly::Reassembly,
     route::{Outgoing, Route, SendPath},
     silence::{Silence, Step},
@@ -35,6 +40,7 @@ pub struct Peer {
     pub pieces: Reassembly,
     pub silence: Silence,
     pub tail: Tail,
+    pub overtaking: Overtaking,
     index: Index,
     tunnel: Box<Tunn>,
     /// This is set while boringtun queues packets until there is a session.
@@ -56,6 +62,7 @@ impl Peer {
             pieces: Reassembly::default(),
             silence: Silence::default(),
             tail: Tail::default(),
+            overtaking: Overtaking::default(),
             index,
             tunnel,
             waiting: false,
@@ -64,7 +71,30 @@ impl Peer {
         }
     }
 
-    pub fn seal(&mut self, packet: &[u8], now: Instant, output: &mut Output) {
+    /// Sends a packet from the host, and returns how many packets that took. It overwrites a superpacket.
+    pub fn send(&mut self, packet: &mut [u8], class: Class, now: Instant, output: &mut Output) -> usize {
+        self.route.size.want(OVERHEAD_BYTES + packet.len());
+        // Only a peer that has answered a larger probe knows superpackets, and boringtun queues only ordinary packets.
+        let (limit, mut count) = (self.route.size.limit(), 0);
+        let Some(layout) = Layout::of_superpacket(packet) else {
+            self.seal(packet, class, now, output);
+            return 1;
+        };
+        let takes_superpackets = limit > BASE_DATAGRAM_BYTES && self.has_session();
+        let seal = |part: &mut [u8]| {
+            self.seal(part, class, now, output);
+            count += 1;
+        };
+        if takes_superpackets {
+            layout.cut(packet, limit - OVERHEAD_BYTES, seal)
+        } else {
+            layout.segment(packet, seal)
+        }
+        count
+    }
+
+    #[inline]
+    pub fn seal(&mut self, packet: &[u8], class: Class, now: Instant, output: &mut Output) {
         self.last_used = now;
         self.silence.sent(now);
         self.tail.sent(packet, self.silence.duration(now));
@@ -72,52 +102,42 @@ impl Peer {
             return;
         }
         let room = (packet.len() + WIREGUARD_BYTES).max(HANDSHAKE_BYTES);
-        let sent =
-            output.send(self.index, self.route.send_path(), room, |buffer| self.tunnel.encapsulate(packet, buffer));
+        let sent = output.send_as(self.index, self.route.send_path(), Content::Packet(class), room, |buffer| {
+            self.tunnel.encapsulate(packet, buffer)
+        });
         if sent.is_none_or(|kind| !is_data(kind)) {
             self.waiting = true;
             self.last_initiation = sent.map(|_| now).or(self.last_initiation);
         }
     }
 
-    /// Decrypts a datagram into the output's next packet, and returns that packet's length and source. The caller
-    /// commits it. Under load, WireGuard binds its handshake cookie to `cookie_address`.
+    /// Decrypts a datagram into the output's packets. Under load, WireGuard binds its handshake cookie to
+    /// `cookie_address`.
     pub fn open(
         &mut self,
         cookie_address: IpAddr,
         datagram: &[u8],
         output: &mut Output,
-    ) -> Result<Option<(usize, IpAddr)>, DropReason> {
-        let mut reply = [0; HANDSHAKE_BYTES];
-        let (packet, reply_length) =
-            match self.tunnel.decapsulate(Some(cookie_address), datagram, output.packets.reserve()) {
-                TunnResult::WriteToTunnelV4(packet, source) => (Some((packet.len(), source.into())), 0),
-                TunnResult::WriteToTunnelV6(packet, source) => (Some((packet.len(), source.into())), 0),
-                TunnResult::WriteToNetwork(message) => {
-                    reply[..message.len()].copy_from_slice(message);
-                    (None, message.len())
+    ) -> Result<Option<Received>, DropReason> {
+        let mut reply = Ok(Vec::new());
+        let packet = output.packets.receive(self.index, |room| {
+            match self.tunnel.decapsulate(Some(cookie_address), datagram, room) {
+                TunnResult::WriteToTunnelV4(packet, _) | TunnResult::WriteToTunnelV6(packet, _) => {
+                    return Some(packet.len());
                 }
-                TunnResult::Done => (None, 0),
-                // A peer whose clock has gone back cannot start a session, since WireGuard takes its handshake for a replay.
-                // It can still answer ours.
-                TunnResult::Err(
-                    WireGuardError::NoCurrentSession
-                    | WireGuardError::WrongIndex
-                    | WireGuardError::WrongTai64nTimestamp,
-                ) => {
-                    return Err(DropReason::NoSession);
-                }
-                TunnResult::Err(WireGuardError::DuplicateCounter | WireGuardError::InvalidCounter) => {
-                    return Err(DropReason::Replayed);
-                }
-                TunnResult::Err(_) => return Err(DropReason::Undecryptable),
-            };
+                TunnResult::WriteToNetwork(message) => reply = Ok(message.to_vec()),
+                TunnResult::Done => {}
+                TunnResult::Err(error) => reply = Err(reason_for(&error)),
+            }
+            None
+        });
+        let reply = reply?;
         if self.silence.heard() {
             output.requests.push(Request::Answers(self.index));
         }
-        if reply_length > 0 {
-            output.send(self.index, self.route.send_path(), reply_length, |buffer| {
-                buffer.copy_from_slice(&reply[..reply_length]);
+        if !reply.is_empty() {
+            output.send(self.index, self.route.send_path(), reply.len(), |buffer| {
+                buffer.copy_from_slice(&reply);
                 TunnResult::WriteToNetwork(buffer)
             });
         }
@@ -143,7 +163,9 @@ impl Peer {
 
     /// Sends the packets that a path trial has held back.
     pub fn release(&mut self, now: Instant, output: &mut Output) {
-        std::mem::take(&mut self.route.released).iter().for_each(|packet| self.seal(packet, now, output));
+        std::mem::take(&mut self.route.released)
+            .iter_mut()
+            .for_each(|packet| _ = self.send(packet, Class::Small, now, output));
     }
 
     /// Sends and drains `messages`. They are never fragmented, since some of them probe the path MTU.
@@ -152,7 +174,12 @@ impl Peer {
             let packet = message.to_packet(ranges.ipv6_of(output.own), ranges.ipv6_of(self.index));
             let (send_path, room) =
                 (SendPath { direct, limit: MAX_DATAGRAM_BYTES }, (packet.len() + WIREGUARD_BYTES).max(HANDSHAKE_BYTES));
-            output.send(self.index, send_path, room, |buffer| self.tunnel.encapsulate(&packet, buffer));
+            let content = if let Message::Size { bytes, .. } = message {
+                Content::Probe(bytes)
+            } else {
+                Content::Packet(Class::Small)
+            };
+            output.send_as(self.index, send_path, content, room, |buffer| self.tunnel.encapsulate(&packet, buffer));
         }
     }
 
@@ -194,6 +221,17 @@ impl Peer {
         if self.waiting {
             self.initiate(now, output);
         }
+    }
+}
+
+fn reason_for(error: &WireGuardError) -> DropReason {
+    use WireGuardError::{DuplicateCounter, InvalidCounter, NoCurrentSession, WrongIndex, WrongTai64nTimestamp};
+    match error {
+        // A peer whose clock has gone back cannot start a session, since WireGuard takes its handshake for a replay. It
+        // can still answer ours.
+        NoCurrentSession | WrongIndex | WrongTai64nTimestamp => DropReason::NoSession,
+        DuplicateCounter | InvalidCounter => DropReason::Replayed,
+        _ => DropReason::Undecryptable,
     }
 }
 

@@ -7,10 +7,13 @@ use std::{
 
 use vpc_protocol::{
     path_monitor::{Health, Pace, PathMonitor},
-    peers::{MAX_CANDIDATES, Message, SIZES},
+    peers::{MAX_CANDIDATES, Message},
 };
 
-use super::trial::{PROBE_CLASS, Trial};
+use super::{
+    path_size::PathSize,
+    trial::{PROBE_BYTES, Trial},
+};
 
 /// A direct path is probed often for this long after the last packet. After `LAPSE` it is given up.
 const BUSY: Duration = Duration::from_secs(1);
@@ -19,13 +22,12 @@ const PUNCHES: u8 = 10;
 const PUNCH_INTERVAL: Duration = Duration::from_millis(100);
 const FIRST_OFFER_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_OFFER_PAUSE: Duration = Duration::from_secs(16);
-const SIZING_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SendPath {
     /// `None` means that datagrams go through the relay.
     pub direct: Option<SocketAddr>,
-    /// A larger datagram is sent in pieces.
+    /// Superpackets are cut to fill datagrams of this size, and any larger datagram is sent in pieces.
     pub limit: usize,
 }
 
@@ -41,7 +43,8 @@ pub type Outgoing = Vec<(Option<SocketAddr>, Message)>;
 
 pub struct Route {
     pub echo: Option<Echo>,
-    send_path: SendPath,
+    pub size: PathSize,
+    direct: Option<SocketAddr>,
     epoch: Instant,
     path_monitor: PathMonitor,
     candidates: Vec<SocketAddr>,
@@ -55,17 +58,14 @@ pub struct Route {
     next_punch: Instant,
     next_offer: Instant,
     offer_pause: Duration,
-    next_sizing: Instant,
-    round: u8,
-    is_round_answered: bool,
     has_lapsed: bool,
 }
 
 impl Route {
-    /// Starts with the largest size, since only an answered size probe shows that the peer can reassemble pieces.
     pub fn new(now: Instant) -> Self {
         Self {
-            send_path: SendPath { direct: None, limit: SIZES[0] },
+            size: PathSize::new(now),
+            direct: None,
             epoch: now,
             echo: None,
             path_monitor: PathMonitor::default(),
@@ -77,29 +77,29 @@ impl Route {
             next_punch: now,
             next_offer: now,
             offer_pause: FIRST_OFFER_PAUSE,
-            next_sizing: now,
-            round: 0,
-            is_round_answered: false,
             has_lapsed: false,
         }
     }
 
+    #[inline]
     pub fn send_path(&self) -> SendPath {
-        self.send_path
+        SendPath { direct: self.direct, limit: self.size.limit() }
     }
 
     /// Restarts path and size discovery after a local change, such as a new address or another relay.
     pub fn reconsider(&mut self, now: Instant) {
-        (self.next_offer, self.offer_pause, self.next_sizing) = (now, FIRST_OFFER_PAUSE, now);
+        (self.next_offer, self.offer_pause) = (now, FIRST_OFFER_PAUSE);
+        self.size.restart(now);
     }
 
     pub fn leave_direct(&mut self, now: Instant) {
-        if self.send_path.direct.take().is_some() {
+        if self.direct.take().is_some() {
             self.reconsider(now);
         }
     }
 
     /// Returns whether a packet from the host is held back until the current trial ends.
+    #[inline]
     pub fn holds(&mut self, packet: &[u8], now: Instant) -> bool {
         self.trial.as_mut().is_some_and(|trial| trial.hold(packet, now))
     }
@@ -110,8 +110,7 @@ impl Route {
         if !trial.held.is_empty() && self.rejected.len() < MAX_CANDIDATES {
             self.rejected.push(trial.address);
         }
-        // The probe may be among the released packets, so a new round invalidates its answer.
-        (self.round, self.released) = (self.round.wrapping_add(1), trial.held);
+        self.released = trial.held;
         self.punches_left = self.punches_left.max(2);
     }
 
@@ -121,7 +120,7 @@ impl Route {
         if self.has_lapsed {
             return self.leave_direct(now);
         }
-        if let Some(address) = self.send_path.direct {
+        if let Some(address) = self.direct {
             if self.path_monitor.is_due(now, if idle < BUSY { Pace::Busy } else { Pace::Idle }) {
                 out.push((Some(address), self.ping(now)));
             }
@@ -129,14 +128,11 @@ impl Route {
                 self.leave_direct(now);
             }
         }
-        if idle < BUSY && now >= self.next_sizing && self.trial.is_none() {
-            (self.round, self.is_round_answered) = (self.round.wrapping_add(1), false);
-            self.next_sizing = now + SIZING_INTERVAL;
-            out.extend(
-                (0..SIZES.len() as u8).map(|class| (self.send_path.direct, Message::Size { round: self.round, class })),
-            );
+        if idle < BUSY && self.trial.is_none() {
+            let sizes = self.size.probes(now);
+            out.extend(sizes.into_iter().map(|bytes| (self.direct, Message::Size { round: self.size.round(), bytes })));
         }
-        let Some(own) = own.filter(|_| self.send_path.direct.is_none()) else { return };
+        let Some(own) = own.filter(|_| self.direct.is_none()) else { return };
         if idle < BUSY && now >= self.next_offer {
             self.next_offer = now + self.offer_pause;
             self.offer_pause = (2 * self.offer_pause).min(LONGEST_OFFER_PAUSE);
@@ -176,45 +172,40 @@ impl Route {
                 self.punches_left = self.punches_left.max(1);
             }
             (Message::Ping { stamp }, None, _) => out.push((None, Message::Pong { stamp })),
-            (Message::Pong { stamp }, Some(from), Some(_)) if self.send_path.direct == Some(from) => {
+            (Message::Pong { stamp }, Some(from), Some(_)) if self.direct == Some(from) => {
                 let round_trip = self.hear(stamp, now);
                 self.path_monitor.answered(round_trip);
             }
             (Message::Pong { stamp }, Some(from), Some(_)) if self.may_try(from) => {
-                self.trial = Some(Trial::new(from, self.since(stamp, now), now));
-                self.round = self.round.wrapping_add(1);
-                out.push((Some(from), Message::Size { round: self.round, class: PROBE_CLASS }));
+                // The probe has a round of its own, so that no other answer is taken for its.
+                self.size.skip_round();
+                self.trial = Some(Trial::new(from, self.size.round(), self.since(stamp, now), now));
+                out.push((Some(from), Message::Size { round: self.size.round(), bytes: PROBE_BYTES }));
             }
-            (Message::Pong { stamp }, None, _) if self.send_path.direct.is_none() => _ = self.hear(stamp, now),
-            (Message::Size { round, class }, from, _) => out.push((from, Message::SizeSeen { round, class })),
-            (Message::SizeSeen { round, .. }, ..) if round == self.round && self.trial.is_some() => self.go_direct(now),
-            (Message::SizeSeen { round, class }, ..) if round == self.round => {
-                let (size, is_first) =
-                    (SIZES[usize::from(class)], !std::mem::replace(&mut self.is_round_answered, true));
-                // The larger probes were sent first and got no answer. An early retry shows if they were merely lost.
-                if is_first && size < self.send_path.limit {
-                    self.next_sizing = self.next_sizing.min(now + SIZING_INTERVAL / 8);
-                }
-                self.send_path.limit = if is_first { size } else { size.max(self.send_path.limit) };
+            (Message::Pong { stamp }, None, _) if self.direct.is_none() => _ = self.hear(stamp, now),
+            (Message::Size { round, bytes }, from, _) => out.push((from, Message::SizeSeen { round, bytes })),
+            (Message::SizeSeen { round, .. }, ..) if self.trial.as_ref().is_some_and(|it| it.round == round) => {
+                self.go_direct(now);
             }
+            (Message::SizeSeen { round, bytes }, ..) => self.size.answered(round, bytes, now),
             _ => {}
         }
     }
 
     fn may_try(&self, address: SocketAddr) -> bool {
-        !self.has_lapsed && self.send_path.direct.is_none() && self.trial.is_none() && !self.rejected.contains(&address)
+        !self.has_lapsed && self.direct.is_none() && self.trial.is_none() && !self.rejected.contains(&address)
     }
 
     fn go_direct(&mut self, now: Instant) {
         let Some(Trial { address, round_trip, held, .. }) = self.trial.take() else { return };
-        (self.send_path.direct, self.released, self.echo) =
-            (Some(address), held, Some(Echo { heard: now, round_trip }));
-        (self.path_monitor, self.punches_left, self.next_sizing) = (PathMonitor::default(), 0, now);
+        (self.direct, self.released, self.echo) = (Some(address), held, Some(Echo { heard: now, round_trip }));
+        (self.path_monitor, self.punches_left) = (PathMonitor::default(), 0);
+        self.size.restart(now);
         self.path_monitor.answered(round_trip);
     }
 
     fn punch(&mut self, now: Instant, out: &mut Outgoing) {
-        let is_searching = self.send_path.direct.is_none() && self.trial.is_none() && !self.candidates.is_empty();
+        let is_searching = self.direct.is_none() && self.trial.is_none() && !self.candidates.is_empty();
         if is_searching && self.punches_left > 0 && now >= self.next_punch {
             (self.punches_left, self.next_punch) = (self.punches_left - 1, now + PUNCH_INTERVAL);
             out.extend(self.candidates.iter().map(|candidate| (Some(*candidate), self.ping(now))));
@@ -251,6 +242,8 @@ pub fn is_worth_trying(candidate: &SocketAddr) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use vpc_protocol::peers::SIZES;
+
     use super::*;
 
     /// Two busy routes, with a relay that always works. Size probes above `run`'s `mtu` are lost.
@@ -269,6 +262,7 @@ mod tests {
                 self.now += Duration::from_millis(25);
                 for side in 0..2 {
                     let mut out = Outgoing::new();
+                    self.routes[side].size.want(SIZES[0]);
                     self.routes[side].tick(self.now, Duration::ZERO, Some(&[address(side)]), &mut out);
                     self.deliver(side, out, direct_works, mtu);
                 }
@@ -278,7 +272,7 @@ mod tests {
 
         fn deliver(&mut self, sender: usize, messages: Outgoing, direct_works: bool, mtu: usize) {
             for (to, message) in messages {
-                let too_large = matches!(message, Message::Size { class, .. } if SIZES[usize::from(class)] > mtu);
+                let too_large = matches!(message, Message::Size { bytes, .. } if bytes > mtu);
                 if !too_large && (to.is_none() || direct_works) {
                     let (mut replies, from, own) =
                         (Outgoing::new(), to.map(|_| address(sender)), [address(1 - sender)]);
@@ -307,7 +301,13 @@ mod tests {
         for (idle, expected) in [(Duration::ZERO, Some(address(1))), (LAPSE, None)] {
             route.tick(now, idle, Some(&own), &mut out);
             route.receive(Message::Pong { stamp: 0 }, Some(address(1)), now, Some(&own), &mut out);
-            route.receive(Message::SizeSeen { round: route.round, class: 2 }, None, now, Some(&own), &mut out);
+            route.receive(
+                Message::SizeSeen { round: route.size.round(), bytes: PROBE_BYTES },
+                None,
+                now,
+                Some(&own),
+                &mut out,
+            );
             assert_eq!(route.send_path().direct, expected);
         }
     }
@@ -318,11 +318,11 @@ mod tests {
             let (mut now, own, mut out) = (Instant::now(), [address(0)], Outgoing::new());
             let mut route = Route::new(now);
             route.receive(Message::Pong { stamp: 0 }, Some(address(1)), now, Some(&own), &mut out);
-            let Some((_, Message::Size { round, class })) = out.pop() else { panic!("no probe") };
+            let Some((_, Message::Size { round, bytes })) = out.pop() else { panic!("no probe") };
             assert_eq!([60, 534, 1280].map(|size| route.holds(&vec![0; size], now)), [false, true, false]);
             now += Duration::from_millis(if is_answered_meanwhile { 1 } else { 50 });
             route.end_failed_trial(now);
-            route.receive(Message::SizeSeen { round, class }, Some(address(1)), now, Some(&own), &mut out);
+            route.receive(Message::SizeSeen { round, bytes }, Some(address(1)), now, Some(&own), &mut out);
             route.receive(Message::Pong { stamp: 0 }, Some(address(1)), now, Some(&own), &mut out);
             assert_eq!(
                 route.send_path(),

@@ -1,4 +1,4 @@
-//! Divides the peers among the packet threads. Each peer belongs to one thread, so threads share no state or lock.
+//! Divides the peers among the packet threads. Each peer belongs to one thread, so its session needs no lock.
 //!
 //! The kernel nearly always delivers a packet to the thread that owns its peer. The other packets, such as a flow's
 //! first, are handed over.
@@ -8,7 +8,8 @@ use std::net::SocketAddr;
 use tokio::sync::mpsc;
 use vpc_platform::packets::inputs::Waker;
 use vpc_protocol::frame;
-use vpc_types::address::Index;
+
+use super::dispatch::Thread;
 
 /// Each thread queues at most this many handoffs, of up to 64 KiB each.
 const MAX_HANDOFFS: usize = 64;
@@ -17,9 +18,12 @@ const HANDOFF_BYTES: usize = 64 * 1024;
 /// The source of a handoff's packets.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
-    Host,
+    /// This carries `Handover::asked`.
+    Host(usize),
     /// The address is `None` if the datagrams came over a WebSocket.
     Network(Option<SocketAddr>),
+    /// Each packet is only the index of a router to ping.
+    Pings,
 }
 
 /// A batch of packets for another thread, framed as in a `Spool`.
@@ -43,12 +47,6 @@ struct Shard {
     open: Option<(Handoff, usize)>,
 }
 
-/// Returns the thread that owns a peer, as the socket filter computes it. Relays' replies have no source, so they go to
-/// the first thread.
-pub fn owner_of(peer: Index, threads: usize) -> usize {
-    usize::from(peer.to_bytes()[2]) % threads
-}
-
 impl Shards {
     pub fn for_each(wakers: &[Waker]) -> Vec<Self> {
         let (senders, receivers): (Vec<_>, Vec<_>) = wakers.iter().map(|_| mpsc::channel(MAX_HANDOFFS)).unzip();
@@ -66,17 +64,12 @@ impl Shards {
             .collect()
     }
 
-    pub fn is_alone(&self) -> bool {
-        self.shards.len() == 1
+    pub fn thread(&self) -> Thread {
+        Thread { number: self.own, count: self.shards.len() }
     }
 
-    /// Queues the packet for the peer's thread and returns true, unless this thread owns the peer.
-    pub fn hand_over(&mut self, peer: Index, origin: Origin, packet: &[u8]) -> bool {
-        let owner = owner_of(peer, self.shards.len());
-        if owner == self.own {
-            return false;
-        }
-        let shard = &mut self.shards[owner];
+    pub fn hand_over(&mut self, thread: usize, origin: Origin, packet: &[u8]) {
+        let shard = &mut self.shards[thread];
         if shard
             .open
             .as_ref()
@@ -87,7 +80,6 @@ impl Shards {
         let (open, count) = shard.open.get_or_insert_with(|| (Handoff { origin, frame: Vec::new() }, 0));
         frame::append(&mut open.frame, packet);
         *count += 1;
-        true
     }
 
     pub fn flush(&mut self) {
@@ -97,7 +89,7 @@ impl Shards {
     /// Sends the first thread an empty handoff to signal traffic, during which it probes the relays more often.
     pub fn report_traffic(&mut self) {
         if self.own != 0 {
-            self.shards[0].open.get_or_insert((Handoff { origin: Origin::Host, frame: Vec::new() }, 0));
+            self.shards[0].open.get_or_insert((Handoff { origin: Origin::Host(0), frame: Vec::new() }, 0));
         }
     }
 

@@ -13,10 +13,10 @@ use std::{
 
 use vpc_protocol::peers::SIZES;
 
-/// The probe has this size class, because it fits every path and few packets are near its size.
-pub const PROBE_CLASS: u8 = 2;
+/// The probe has this size, because it fits every path and few packets are near it.
+pub const PROBE_BYTES: usize = SIZES[2];
 /// A wrapped probe gains anything from the smallest IP and UDP headers to several layers of encapsulation.
-const WRAPPED_PROBE: RangeInclusive<usize> = SIZES[PROBE_CLASS as usize] + 28..=SIZES[PROBE_CLASS as usize] + 320;
+const WRAPPED_PROBE: RangeInclusive<usize> = PROBE_BYTES + 28..=PROBE_BYTES + 320;
 /// A packet may be held for twice the path's round-trip time plus this.
 const SLACK: Duration = Duration::from_millis(50);
 const LONGEST: Duration = Duration::from_secs(2);
@@ -24,15 +24,16 @@ const MAX_HELD: usize = 256;
 
 pub struct Trial {
     pub address: SocketAddr,
+    pub round: u8,
     pub round_trip: Duration,
     pub held: Vec<Vec<u8>>,
     deadline: Instant,
 }
 
 impl Trial {
-    pub fn new(address: SocketAddr, round_trip: Duration, now: Instant) -> Self {
+    pub fn new(address: SocketAddr, round: u8, round_trip: Duration, now: Instant) -> Self {
         let deadline = now + (4 * (round_trip + SLACK)).min(LONGEST);
-        Self { address, round_trip, held: Vec::new(), deadline }
+        Self { address, round, round_trip, held: Vec::new(), deadline }
     }
 
     /// Returns whether the packet might be the probe and must not be sent. Beyond `MAX_HELD`, such a packet is dropped.

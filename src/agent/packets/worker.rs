@@ -5,7 +5,7 @@ use std::{net::SocketAddr, sync::Arc, time::Instant};
 use anyhow::{Context, bail};
 use tokio::sync::{mpsc, watch};
 use vpc_platform::packets::{
-    Deleted, ReadError,
+    Class, Deleted, ReadError,
     inputs::Waker,
     udp::{Path, ReceiveBatch, Socket},
 };
@@ -18,12 +18,17 @@ use vpc_types::address::Index;
 use super::{
     Command, Device, DropReason, LinkId, Request, Udp,
     datapath::{Datapath, TICK},
+    dispatch::{Handover, owner_of},
     shards::{Handoff, Origin, Shards},
     uplinks::Relaying,
 };
 
-/// The device is read at most this many times before the socket has its turn.
-const READ_BUDGET: usize = 64;
+/// A queue of the device is read at most this many times before the other inputs have their turn.
+const READS_PER_TURN: usize = 64;
+/// A turn also ends after this many bytes. Long turns let the ACKs of a bulk flow go in batches.
+const TURN_BYTES: usize = 480_000;
+/// Small flows are served after this many bytes of a bulk flow's turn, which is about one superpacket.
+const SLICE_BYTES: usize = 48_000;
 
 pub struct Worker {
     pub socket: Arc<Socket>,
@@ -39,7 +44,7 @@ pub struct Worker {
 
 impl Worker {
     pub fn run(mut self, mut device: impl Device) -> anyhow::Result<()> {
-        let (mut datagrams, mut reported_traffic) = (ReceiveBatch::default(), None);
+        let (mut datagrams, mut reported_traffic) = (<[ReceiveBatch; 2]>::default(), None);
         while !self.inbox.is_closed() {
             let limit = self.datapath.deadline().saturating_duration_since(Instant::now());
             let ready = device.wait(!self.datapath.awaits_services(), limit)?;
@@ -51,7 +56,10 @@ impl Worker {
                 self.read_socket(&mut device, &mut datagrams, now)?;
             }
             if ready.device {
-                self.read_device(&mut device, now)?;
+                self.read_device(&mut device, Class::Small, TURN_BYTES, now)?;
+            }
+            if ready.bulk_device {
+                self.read_bulk_device(&mut device, &mut datagrams[1], now)?;
             }
             self.datapath.poll(now);
             if self.datapath.last_packet() == Some(now) && reported_traffic.is_none_or(|last| now - last >= TICK) {
@@ -90,7 +98,10 @@ impl Worker {
         }
         for packet in frame::datagrams_in(&mut frame) {
             match origin {
-                Origin::Host => self.seal(packet, now),
+                Origin::Host(asked) => self.seal(packet, asked, now),
+                Origin::Pings => {
+                    packet.first_chunk().into_iter().for_each(|it| self.datapath.ping(Index::from_bytes(*it), now))
+                }
                 Origin::Network(from) => self.receive(from, packet, device, now),
             }
         }
@@ -98,10 +109,22 @@ impl Worker {
         self.flush_datagrams();
     }
 
-    fn read_device(&mut self, device: &mut impl Device, now: Instant) -> anyhow::Result<()> {
-        for _ in 0..READ_BUDGET {
-            match device.read() {
-                Ok(packets) => packets.for_each(|packet| self.seal(packet, now)),
+    /// Reads one of the device's queues, until it is empty or has given `budget` bytes. Returns how many it gave.
+    fn read_device(
+        &mut self,
+        device: &mut impl Device,
+        class: Class,
+        budget: usize,
+        now: Instant,
+    ) -> anyhow::Result<usize> {
+        let mut bytes = 0;
+        for _ in 0..READS_PER_TURN {
+            let seal = |packet: &mut [u8]| {
+                bytes += packet.len();
+                self.seal(packet, 0, now);
+            };
+            match device.read(class, seal) {
+                Ok(()) => {}
                 Err(ReadError::Empty) => break,
                 Err(ReadError::Gone(name)) => bail!(Deleted(name)),
                 Err(ReadError::BadPacket) => self.datapath.count_drops(DropReason::Malformed, 1),
@@ -109,32 +132,85 @@ impl Worker {
             if self.datapath.has_many_datagrams() {
                 self.flush_datagrams();
             }
+            if bytes >= budget {
+                break;
+            }
+        }
+        Ok(bytes)
+    }
+
+    fn read_bulk_device(
+        &mut self,
+        device: &mut impl Device,
+        spare: &mut ReceiveBatch,
+        now: Instant,
+    ) -> anyhow::Result<()> {
+        for _ in 0..TURN_BYTES / SLICE_BYTES {
+            if self.read_device(device, Class::Bulk, SLICE_BYTES, now)? < SLICE_BYTES {
+                break;
+            }
+            self.serve_small_flows(device, spare, now)?;
         }
         Ok(())
     }
 
-    fn seal(&mut self, packet: &[u8], now: Instant) {
-        if self.shards.is_alone()
-            || !self.datapath.addressee(packet).is_some_and(|peer| self.shards.hand_over(peer, Origin::Host, packet))
-        {
-            self.datapath.seal(packet, now);
+    /// Lets the small flows through in the middle of a bulk flow's turn.
+    fn serve_small_flows(
+        &mut self,
+        device: &mut impl Device,
+        spare: &mut ReceiveBatch,
+        now: Instant,
+    ) -> anyhow::Result<()> {
+        let ready = device.small_flows()?;
+        if ready.socket {
+            device.receive_datagrams(true, spare).context("cannot receive UDP")?;
+            spare.runs().for_each(|(from, run, size)| self.receive_run(from, run, size, device, now));
+            self.flush_packets(device);
+        }
+        if ready.device && !self.datapath.awaits_services() {
+            self.read_device(device, Class::Small, SLICE_BYTES, now)?;
+        }
+        if ready.socket || ready.device {
+            self.flush_datagrams();
+        }
+        Ok(())
+    }
+
+    fn seal(&mut self, packet: &mut [u8], asked: usize, now: Instant) {
+        if let Some(Handover { thread, asked }) = self.datapath.seal(packet, asked, now) {
+            self.shards.hand_over(thread, Origin::Host(asked), packet);
         }
     }
 
-    fn read_socket(&mut self, device: &mut impl Device, batch: &mut ReceiveBatch, now: Instant) -> anyhow::Result<()> {
-        device.receive_datagrams(batch).context("cannot receive UDP")?;
+    fn read_socket(
+        &mut self,
+        device: &mut impl Device,
+        [batch, spare]: &mut [ReceiveBatch; 2],
+        now: Instant,
+    ) -> anyhow::Result<()> {
+        device.receive_datagrams(false, batch).context("cannot receive UDP")?;
+        let (is_bulk, mut bytes) = (batch.is_bulk, 0);
         for (from, run, size) in batch.runs() {
-            run.chunks(size).for_each(|datagram| self.receive(Some(from.remote), datagram, device, now));
+            if is_bulk && bytes >= SLICE_BYTES {
+                bytes = 0;
+                self.serve_small_flows(device, spare, now)?;
+            }
+            self.receive_run(from, run, size, device, now);
+            bytes += run.len();
         }
         self.flush_packets(device);
         Ok(())
     }
 
+    fn receive_run(&mut self, from: Path, run: &[u8], size: usize, device: &mut impl Device, now: Instant) {
+        run.chunks(size).for_each(|datagram| self.receive(Some(from.remote), datagram, device, now));
+    }
+
     fn receive(&mut self, from: Option<SocketAddr>, datagram: &[u8], device: &mut impl Device, now: Instant) {
-        if self.shards.is_alone()
-            || !sender_of(datagram).is_some_and(|peer| self.shards.hand_over(peer, Origin::Network(from), datagram))
-        {
-            self.datapath.receive(from, datagram, now);
+        let thread = self.shards.thread();
+        match sender_of(datagram).filter(|peer| !thread.owns(*peer)) {
+            Some(peer) => self.shards.hand_over(owner_of(peer, thread.count), Origin::Network(from), datagram),
+            None => self.datapath.receive(from, datagram, now),
         }
         if self.datapath.has_many_packets() {
             self.flush_packets(device);
@@ -151,6 +227,9 @@ impl Worker {
     fn flush(&mut self) {
         self.share_relaying();
         self.flush_datagrams();
+        for router in self.datapath.take_pings() {
+            self.shards.hand_over(owner_of(router, self.shards.thread().count), Origin::Pings, &router.to_bytes());
+        }
         self.shards.flush();
         self.datapath.count_drops(DropReason::QueueFull, std::mem::take(&mut self.shards.lost));
         for request in self.datapath.take_requests() {

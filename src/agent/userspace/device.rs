@@ -4,31 +4,38 @@ use std::{future::poll_fn, io, time::Duration};
 
 use tokio::{runtime::Runtime, task::yield_now, time::sleep};
 use vpc_platform::packets::{
-    ReadError,
+    Class, ReadError,
     coalesce::WriteBatch,
     inputs::{Inputs, Ready},
     udp::ReceiveBatch,
 };
+use vpc_protocol::ip;
 
-use super::stack::{Outbox, Stack};
+use super::{
+    stack::{Outbox, Stack},
+    stacks::Stacks,
+};
 use crate::packets::Device;
 
 pub struct StackDevice {
     stack: Stack,
+    stacks: Stacks,
     batch: Outbox,
     inputs: Box<dyn Inputs>,
     runtime: Runtime,
 }
 
 impl StackDevice {
-    pub fn new(runtime: Runtime, stack: Stack, inputs: Box<dyn Inputs>) -> Self {
-        Self { stack, batch: Outbox::default(), inputs, runtime }
+    pub fn new(runtime: Runtime, stacks: Stacks, thread: usize, inputs: Box<dyn Inputs>) -> Self {
+        let stack = stacks.of_thread(thread).clone();
+        stack.set_runtime(runtime.handle().clone());
+        Self { stack, stacks, batch: Outbox::default(), inputs, runtime }
     }
 }
 
 impl Device for StackDevice {
     fn has_offload(&self) -> bool {
-        false
+        true
     }
 
     fn wait(&mut self, includes_device: bool, limit: Duration) -> io::Result<Ready> {
@@ -49,20 +56,27 @@ impl Device for StackDevice {
         })
     }
 
-    fn receive_datagrams(&mut self, batch: &mut ReceiveBatch) -> io::Result<()> {
+    /// The stack's connections send in turn, and their tasks can answer only between the loop's iterations.
+    fn small_flows(&mut self) -> io::Result<Ready> {
+        Ok(Ready::default())
+    }
+
+    fn receive_datagrams(&mut self, _: bool, batch: &mut ReceiveBatch) -> io::Result<()> {
         self.inputs.receive(batch)
     }
 
-    fn read(&mut self) -> Result<impl Iterator<Item = &[u8]>, ReadError> {
+    fn read(&mut self, _: Class, each: impl FnMut(&mut [u8])) -> Result<(), ReadError> {
         self.stack.transmit(&mut self.batch);
-        if self.batch.is_empty() { Err(ReadError::Empty) } else { Ok(self.batch.packets()) }
+        self.batch.for_each(each);
+        if self.batch.is_empty() { Err(ReadError::Empty) } else { Ok(()) }
     }
 
     /// Always returns 0, because the stack counts its own drops with more precise reasons.
     fn write(&mut self, batch: &mut WriteBatch) -> usize {
-        if !batch.is_empty() {
-            self.stack.receive(batch);
-        }
+        batch.drain_packets(|packet| {
+            let source = ip::addresses(packet).map(|(source, _)| source);
+            source.map_or(&self.stack, |source| self.stacks.with(source, self.stack.own_addresses())).receive(packet);
+        });
         0
     }
 }

@@ -1,6 +1,6 @@
 //! Opens TCP connections and UDP flows for local programs.
 
-use std::{io, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{
@@ -19,6 +19,7 @@ use super::{
     metrics::{Cause, ConnectionMetrics, Direction, Failure, Open},
     own_addresses::NextHop,
     stack::Stack,
+    stacks::Stacks,
     stream::Stream,
 };
 use crate::{dns::Resolver, listening::Suspects};
@@ -30,7 +31,7 @@ const MAX_REPICKS: usize = 4;
 const STAGGER: Duration = Duration::from_millis(250);
 
 pub struct Dialer {
-    pub stack: Stack,
+    pub stacks: Stacks,
     pub resolver: Resolver,
     pub connection_metrics: ConnectionMetrics,
     pub inbound_ports: InboundPorts,
@@ -41,7 +42,7 @@ pub struct Dialer {
 impl Dialer {
     pub async fn connect(&self, to: &Destination) -> Result<Stream, Failure> {
         let _dial = self.in_transit.dial();
-        let candidates = || to.candidates(Protocol::Tcp, self.stack.own_addresses(), &self.resolver);
+        let candidates = || to.candidates(Protocol::Tcp, self.stacks.own_addresses(), &self.resolver);
         let connected = async {
             for _ in 0..MAX_REPICKS {
                 let candidates = candidates().await?;
@@ -61,7 +62,7 @@ impl Dialer {
         let _dial = self.in_transit.dial();
         let opened = async {
             let mut failure = not_joined();
-            for candidate in to.candidates(Protocol::Udp, self.stack.own_addresses(), &self.resolver).await? {
+            for candidate in to.candidates(Protocol::Udp, self.stacks.own_addresses(), &self.resolver).await? {
                 match self.flow_to(candidate).await {
                     Ok(end) => return Ok(((end, candidate), candidate.direction())),
                     Err(error) => failure = explain(candidate, &error),
@@ -116,7 +117,7 @@ impl Dialer {
 
     async fn connect_to(&self, Candidate { address, next_hop, .. }: Candidate) -> io::Result<Stream> {
         match next_hop {
-            NextHop::Overlay => self.stack.connect(address).await.map(Stream::overlay),
+            NextHop::Overlay => self.stack_with(address).connect(address).await.map(Stream::overlay),
             NextHop::Hairpin => self.connect_to_exposed(address.port()).await,
             NextHop::Direct => TcpStream::connect(address).await.map(Stream::host),
         }
@@ -124,7 +125,7 @@ impl Dialer {
 
     async fn flow_to(&self, Candidate { address, next_hop, .. }: Candidate) -> io::Result<End> {
         match next_hop {
-            NextHop::Overlay => self.stack.open_flow(address).map(End::Overlay),
+            NextHop::Overlay => self.stack_with(address).open_flow(address).map(End::Overlay),
             NextHop::Hairpin => self.flow_to_exposed(address.port()).await,
             NextHop::Direct => End::direct(address).await,
         }
@@ -136,6 +137,10 @@ impl Dialer {
 
     pub async fn flow_to_exposed(&self, port: u16) -> io::Result<End> {
         LocalFlow::open(port, self.reach(Protocol::Udp, port)?).await.map(End::Exposed)
+    }
+
+    fn stack_with(&self, remote: SocketAddr) -> &Stack {
+        self.stacks.with(remote.ip(), self.stacks.own_addresses())
     }
 
     fn reach(&self, protocol: Protocol, port: u16) -> io::Result<Reach> {

@@ -67,7 +67,7 @@ impl Proxy {
         };
         tokio::spawn(async {
             if let Ok(client) = upgrade::on(request).await {
-                splice(TokioIo::new(client), server).await;
+                server.serve(|| Some(TokioIo::new(client))).await;
             }
         });
         Response::default()

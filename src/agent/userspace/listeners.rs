@@ -26,7 +26,7 @@ use super::{
     http,
     metrics::Failure,
     socks,
-    stream::{Stream, splice},
+    stream::Stream,
 };
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -183,6 +183,6 @@ async fn forward(client: TcpStream, permit: OwnedSemaphorePermit, target: Arc<Ta
     // The client is wrapped first, so that an early return resets its connection.
     let client = Stream::host(client).holding(permit);
     admission.ok()?;
-    splice(client, target.report(target.dialer.connect(&target.to).await)?).await;
+    target.report(target.dialer.connect(&target.to).await)?.serve(|| client.move_here()).await;
     Some(())
 }

@@ -7,13 +7,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{
-    destination::Destination,
-    dialer::Dialer,
-    listeners::HANDSHAKE_TIMEOUT,
-    metrics::Cause,
-    stream::{Stream, splice},
-};
+use super::{destination::Destination, dialer::Dialer, listeners::HANDSHAKE_TIMEOUT, metrics::Cause, stream::Stream};
 
 pub const VERSION: u8 = 5;
 const NO_AUTHENTICATION: u8 = 0;
@@ -47,7 +41,7 @@ pub async fn serve(mut client: Stream, dialer: &Dialer) -> io::Result<()> {
     let reply = connected.as_ref().err().copied().unwrap_or(Reply::Succeeded);
     send_reply(&mut client, reply).await?;
     let Ok(server) = connected else { return client.shutdown().await };
-    splice(client, server).await;
+    server.serve(|| client.move_here()).await;
     Ok(())
 }
 

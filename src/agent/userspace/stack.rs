@@ -9,6 +9,7 @@ mod handles;
 mod inbox;
 mod link;
 pub(super) mod packet;
+mod places;
 mod recovery;
 mod tcp;
 #[cfg(test)]
@@ -19,26 +20,28 @@ use std::{
     io,
     net::SocketAddr,
     ops::RangeInclusive,
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::{Context, Poll, Waker},
     time::Duration,
 };
 
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
-use vpc_platform::{packets::coalesce::WriteBatch, ports::Unfinished};
+use tokio::{runtime::Handle, sync::mpsc};
+use vpc_platform::ports::Unfinished;
 
 use self::{
     fragments::Reassembly,
     handles::Notice,
     link::StackInterface,
     packet::{Datagram, Ends, Packet},
-    tcp::{Connections, MAX_CONNECTIONS},
+    places::Place,
+    tcp::Connections,
 };
 pub use self::{
     handles::{Arrival, Arrivals, Flow, OverlayStream, PendingSyn},
     inbox::Inbox,
     link::Outbox,
+    places::{MAX_FLOWS, Places},
 };
 use super::{
     flags::Protocol,
@@ -48,21 +51,20 @@ use super::{
 };
 use crate::packets::DropReason;
 
-/// Each direction has its own limit, so that members cannot use up the flows that local programs need.
-pub const MAX_FLOWS: usize = 2048;
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32_768..=60_999;
 
-/// A shared handle to the stack. Only the packet loop's thread locks it, except for an address change or a drain.
+/// A shared handle to the stack. Other threads than its own seldom lock it.
 #[derive(Clone)]
-pub struct Stack(Arc<Mutex<State>>);
+pub struct Stack(Arc<Mutex<State>>, Arc<OnceLock<Handle>>);
 
 struct State {
     own_addresses: Option<OwnAddresses>,
     inbound_ports: InboundPorts,
     link: StackInterface,
     connections: Connections,
-    inbound_flows: HashMap<Ends, Arc<Inbox>>,
-    outbound_flows: HashMap<Ends, Arc<Inbox>>,
+    inbound_flows: HashMap<Ends, (Arc<Inbox>, Place)>,
+    outbound_flows: HashMap<Ends, (Arc<Inbox>, Place)>,
+    places: Places,
     reassembly: Reassembly,
     /// This is the ID of the last datagram that was sent in fragments.
     fragment_id: u32,
@@ -74,13 +76,14 @@ struct State {
 }
 
 impl Stack {
-    pub fn new(inbound_ports: InboundPorts, connection_metrics: ConnectionMetrics) -> (Self, Arrivals) {
+    pub fn new(inbound_ports: InboundPorts, places: Places, connection_metrics: ConnectionMetrics) -> (Self, Arrivals) {
         let (notices, noticed) = mpsc::unbounded_channel();
-        let stack = Self(Arc::new(Mutex::new(State {
+        let state = State {
             own_addresses: None,
             inbound_ports,
             link: StackInterface::new(),
-            connections: Connections::default(),
+            connections: Connections::new(places.clone()),
+            places,
             inbound_flows: HashMap::new(),
             outbound_flows: HashMap::new(),
             reassembly: Reassembly::default(),
@@ -88,8 +91,14 @@ impl Stack {
             notices,
             sleeper: None,
             connection_metrics,
-        })));
+        };
+        let stack = Self(Arc::new(Mutex::new(state)), Arc::default());
         (stack.clone(), Arrivals::new(stack, noticed))
+    }
+
+    /// Records the runtime of the stack's thread.
+    pub fn set_runtime(&self, runtime: Handle) {
+        self.1.set(runtime).ok();
     }
 
     pub fn own_addresses(&self) -> Option<OwnAddresses> {
@@ -120,19 +129,19 @@ impl Stack {
 
     pub fn open_flow(&self, remote: SocketAddr) -> io::Result<Flow> {
         let mut state = self.0.lock();
-        if state.outbound_flows.len() >= MAX_FLOWS {
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "too many UDP flows are open"));
-        }
+        let is_full = || io::Error::new(io::ErrorKind::QuotaExceeded, "too many UDP flows are open");
+        let (inbox, place) = (Arc::<Inbox>::default(), state.places.outbound_flows.take().ok_or_else(is_full)?);
         let ends = state.free_ends(remote, |ends| state.flow(ends).is_some())?;
-        let inbox = state.outbound_flows.entry(ends).or_default().clone();
+        state.outbound_flows.insert(ends, (inbox.clone(), place));
         Ok(Flow::new(self.clone(), ends, inbox))
     }
 
-    /// Processes and drains a batch of packets from members.
-    pub fn receive(&self, batch: &mut WriteBatch) {
-        let mut state = self.0.lock();
-        state.link.read_clock();
-        batch.drain(|packet| state.receive(packet));
+    /// Processes a packet from a member.
+    pub fn receive(&self, packet: &[u8]) {
+        self.change(|state| {
+            state.link.read_clock();
+            state.receive(packet);
+        });
     }
 
     /// Replaces the contents of `batch` with the next packets for members.
@@ -187,7 +196,7 @@ impl State {
     }
 
     fn flow(&self, ends: Ends) -> Option<&Arc<Inbox>> {
-        self.outbound_flows.get(&ends).or_else(|| self.inbound_flows.get(&ends))
+        self.outbound_flows.get(&ends).or_else(|| self.inbound_flows.get(&ends)).map(|(inbox, _)| inbox)
     }
 
     fn free_ends(&self, remote: SocketAddr, is_taken: impl Fn(Ends) -> bool) -> io::Result<Ends> {
@@ -204,14 +213,8 @@ impl State {
                 if self.connections.receive(ends, bytes, &mut self.link) {
                     return;
                 }
-                if opens
-                    && self.admits(
-                        Protocol::Tcp,
-                        ends,
-                        self.connections.inbound() < self.inbound_ports.capacity(MAX_CONNECTIONS),
-                    )
-                {
-                    self.connections.hold(ends, bytes);
+                if opens && let Some(place) = self.admit(Protocol::Tcp, ends) {
+                    self.connections.hold(ends, bytes, place);
                     self.notices.send(Notice::Tcp(ends)).ok();
                 } else {
                     self.link.answer(bytes);
@@ -222,7 +225,9 @@ impl State {
                     self.link.answer(bytes);
                 }
             }
-            Packet::PortUnreachable(ends) => self.outbound_flows.get(&ends).into_iter().for_each(|inbox| inbox.close()),
+            Packet::PortUnreachable(ends) => {
+                self.outbound_flows.get(&ends).into_iter().for_each(|(inbox, _)| inbox.close())
+            }
             Packet::Ping => self.link.answer(bytes),
             Packet::Fragment => self.receive_fragment(bytes),
             _ => self.connection_metrics.drops.count(DropReason::DeviceRefused, 1),
@@ -246,9 +251,10 @@ impl State {
     /// Delivers a UDP payload to its flow, creating the flow if needed. Returns whether the port is open.
     fn deliver(&mut self, ends: Ends, payload: &[u8]) -> bool {
         if self.flow(ends).is_none()
-            && self.admits(Protocol::Udp, ends, self.inbound_flows.len() < self.inbound_ports.capacity(MAX_FLOWS))
+            && let Some(place) = self.admit(Protocol::Udp, ends)
         {
-            let inbox = self.inbound_flows.entry(ends).or_default().clone();
+            let inbox = Arc::<Inbox>::default();
+            self.inbound_flows.insert(ends, (inbox.clone(), place));
             self.notices.send(Notice::Udp(ends, inbox)).ok();
         }
         self.flow(ends)
@@ -258,11 +264,14 @@ impl State {
             .is_some()
     }
 
-    fn admits(&self, protocol: Protocol, ends: Ends, has_room: bool) -> bool {
+    fn admit(&self, protocol: Protocol, ends: Ends) -> Option<Place> {
         let is_exposed = self.inbound_ports.has(protocol, ends.local.port());
-        if !is_exposed || !has_room {
+        let limit =
+            if protocol == Protocol::Tcp { &self.places.inbound_connections } else { &self.places.inbound_flows };
+        let place = is_exposed.then(|| limit.take()).flatten();
+        if place.is_none() {
             self.connection_metrics.failed(Direction::Inbound, if is_exposed { Cause::Limit } else { Cause::Refused });
         }
-        is_exposed && has_room
+        place
     }
 }

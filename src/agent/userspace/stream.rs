@@ -8,10 +8,13 @@ use std::{
     time::Duration,
 };
 
+use futures::future::OptionFuture;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf, copy_bidirectional_with_sizes},
     net::TcpStream,
+    runtime::Handle,
+    task::JoinSet,
 };
 
 use super::stack::OverlayStream;
@@ -56,6 +59,23 @@ impl Stream {
     pub fn host_ends(&self) -> Option<[SocketAddr; 2]> {
         let Socket::Host(stream) = &self.socket else { return None };
         Some([stream.local_addr().ok()?, stream.peer_addr().ok()?])
+    }
+
+    /// Splices a local client to this connection, on the thread that moves its packets. `client` is called there.
+    pub async fn serve<C>(self, client: impl FnOnce() -> Option<C> + Send + 'static)
+    where
+        C: AsyncRead + AsyncWrite + Unpin + Send,
+    {
+        let runtime = if let Socket::Overlay(stream) = &self.socket { stream.runtime() } else { None };
+        let (runtime, mut task) = (runtime.unwrap_or_else(Handle::current), JoinSet::new());
+        task.spawn_on(async { OptionFuture::from(client().map(|client| splice(client, self))).await }, &runtime);
+        task.join_next().await;
+    }
+
+    /// Makes the current runtime the one that waits for a connection on the host.
+    pub fn move_here(self) -> Option<Self> {
+        let Socket::Host(stream) = self.socket else { return Some(self) };
+        Some(Self { socket: Socket::Host(stream.into_std().and_then(TcpStream::from_std).ok()?), held: self.held })
     }
 }
 

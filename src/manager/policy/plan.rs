@@ -20,6 +20,7 @@ pub struct Facts<'a> {
     pub network: Option<&'a VPCNetwork>,
     pub tunnel_nodes: Vec<&'a TunnelNode>,
     pub services: Vec<&'a VPCService>,
+    /// This need not hold every Tunnel: one for each selector, and the routers and gateways, are enough.
     pub tunnels: Vec<&'a Tunnel>,
 }
 

@@ -77,7 +77,7 @@ impl HealthSession {
             let Some(RequestType::EndpointHealthResponse(report)) = message.request_type else { continue };
             let [ipv4_works, ipv6_works] = [Family::V4, Family::V6].map(|family| is_healthy(&report, family));
             if self.server.replicas.record_families(&self.proxy, &self.replica, ipv4_works, ipv6_works) {
-                self.server.changed.send_replace(());
+                self.server.wakeups.wake(&self.proxy);
             }
             self.failures = if ipv4_works || ipv6_works { 0 } else { self.failures.saturating_add(1) };
             let verdict = (self.failures == 0 || self.failures >= REPORTS_TO_FAIL).then_some(self.failures == 0);

@@ -35,7 +35,7 @@ use super::{
 };
 use crate::{caches::Caches, tls_secrets::POLL_INTERVAL};
 
-/// Any change to a Proxy, service or slice wakes every stream, so each stream waits this long to batch changes.
+/// A stream that is woken waits this long, since a member's change rewrites a slice for each address family.
 const COALESCE: Duration = Duration::from_millis(50);
 const RETURN_PAUSE: Duration = Duration::from_millis(200);
 /// Responses wait this long for the first health report, which shows whether IPv4 is safe, and is due after 2 s.
@@ -95,7 +95,7 @@ impl Session {
         let registration = server.replicas.register(&node.cluster, describe(&node, remote)?);
         let registration = registration
             .ok_or_else(|| Status::resource_exhausted(format!("a Proxy has at most {MAX_REPLICAS} replicas")))?;
-        let (changed, subscriptions) = (server.changed.subscribe(), Subscriptions::default());
+        let (changed, subscriptions) = (server.wakeups.subscribe(&node.cluster), Subscriptions::default());
         let is_returning = !first.version_info.is_empty();
         let reports_health = node.metadata.is_some_and(|metadata| metadata.fields.contains_key(REPORTS_HEALTH));
         let mut session = Self {
@@ -134,7 +134,10 @@ impl Session {
                     Some(request) => self.take(request),
                     None => return Ok(None),
                 },
-                _ = self.changed.changed() => sleep(COALESCE).await,
+                _ = self.changed.changed() => {
+                    self.server.woken.inc();
+                    sleep(COALESCE).await;
+                }
                 () = sleep(POLL_INTERVAL) => {}
                 () = sleep_until(self.first_report_due), if Instant::now() < self.first_report_due => {}
             }

@@ -29,8 +29,8 @@ pub struct LinuxInputs {
     registered: Vec<AsyncFd<OwnedFd>>,
 }
 
-pub fn fastest_inputs(socket: UdpSocket, offload: bool) -> io::Result<Box<dyn Inputs>> {
-    Ok(LinuxInputs::group(socket, 1, offload)?.remove(0))
+pub fn fastest_inputs(socket: UdpSocket, threads: usize, offload: bool) -> io::Result<Vec<Box<dyn Inputs>>> {
+    Ok(LinuxInputs::group(socket, threads, offload)?.into_iter().map(|inputs| inputs as _).collect())
 }
 
 impl LinuxInputs {
@@ -43,14 +43,24 @@ impl LinuxInputs {
         PortReader::group(socket, Reader::Agent, threads, offload)?.into_iter().map(inputs).collect()
     }
 
-    /// Blocks for at most `limit`, until these inputs or `tun` are ready.
-    pub fn wait(&self, tun: Option<&Tun>, limit: Duration) -> io::Result<Ready> {
+    /// Blocks for at most `limit`, until these inputs or the device's queues are ready.
+    pub fn wait(&self, queues: Option<&[Tun; 2]>, limit: Duration) -> io::Result<Ready> {
         let [event, port] = self.descriptors();
-        let [waker, socket, device] = match tun {
-            Some(tun) => poll::readable([event, port, tun.as_fd()], limit)?,
-            None => poll::readable([event, port], limit).map(|[waker, socket]| [waker, socket, false])?,
+        let [waker, socket, device, bulk_device] = match queues {
+            Some([small, bulk]) => poll::readable([event, port, small.as_fd(), bulk.as_fd()], limit)?,
+            None => poll::readable([event, port], limit).map(|[waker, socket]| [waker, socket, false, false])?,
         };
-        Ok(Ready { waker, socket, device })
+        Ok(Ready { waker, socket, device, bulk_device })
+    }
+
+    /// Returns at once whether small flows wait in the socket's common lane, or in this queue of the device.
+    pub fn small_flows(&self, queue: &Tun) -> io::Result<Ready> {
+        let [socket, device] = poll::readable([self.port_reader.common(), queue.as_fd()], Duration::ZERO)?;
+        Ok(Ready { socket, device, ..Ready::default() })
+    }
+
+    pub fn receive_common(&mut self, batch: &mut ReceiveBatch) -> io::Result<()> {
+        self.port_reader.receive_common(batch)
     }
 
     fn descriptors(&self) -> [BorrowedFd<'_>; 2] {

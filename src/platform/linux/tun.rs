@@ -11,15 +11,21 @@ use nix::{
     errno::Errno,
     sys::stat::{Mode, SFlag, makedev, mknod},
 };
-use tun_rs::{DeviceBuilder, SyncDevice, VIRTIO_NET_HDR_LEN};
+use tun_rs::{DeviceBuilder, SyncDevice, VIRTIO_NET_HDR_LEN, VirtioNetHdr};
+use vpc_protocol::access::{TCP, UDP};
 
-use crate::packets::{ReadError, coalesce::WriteBatch};
+use crate::packets::{
+    ReadError,
+    coalesce::WriteBatch,
+    superpacket::{self, Layout},
+};
 
 const NODE: &str = "/dev/net/tun";
 const LARGEST_PACKET: usize = 65_535;
-/// This many slots can hold the largest packet when it is split at the smallest usual MSS, 536.
-const READ_SLOTS: usize = 128;
-const READ_SLOT_BYTES: usize = 2048;
+/// These are values of `struct virtio_net_hdr`.
+const NEEDS_CHECKSUM: u8 = 1;
+const GSO_NONE: u8 = 0;
+const GSO_UDP: u8 = 5;
 
 /// An open TUN device. Unless it is persistent, the kernel removes it with its addresses, routes and resolver settings
 /// when it is closed, however the process ends.
@@ -46,7 +52,7 @@ pub fn device_patterns() -> impl Iterator<Item = String> {
 
 impl Tun {
     /// Opens a device. If `name` is given, the device is persistent and may already exist.
-    pub fn open(name: Option<&str>, mtu: usize, offload: bool, queues: usize) -> anyhow::Result<Self> {
+    pub fn open(name: Option<&str>, mtu: usize, offload: bool) -> anyhow::Result<Self> {
         // Containers start without the device node. If creating it fails, the open below reports the problem.
         if !Path::new(NODE).exists() && std::fs::create_dir_all("/dev/net").is_ok() {
             mknod(NODE, SFlag::S_IFCHR, Mode::S_IRUSR | Mode::S_IWUSR, makedev(10, 200)).ok();
@@ -56,8 +62,7 @@ impl Tun {
                 .name(name.unwrap_or("vpc%d"))
                 .mtu(mtu as u16)
                 .offload(offload)
-                // A persistent device is always multi-queue, because every process must open it with the same flag.
-                .multi_queue(queues > 1 || name.is_some())
+                .multi_queue(true)
                 .build_sync()?;
             name.map(|_| device.persist()).transpose()?;
             device.set_nonblocking(true)?;
@@ -77,10 +82,14 @@ impl Tun {
         self.device.tcp_gso()
     }
 
-    /// Reads once without blocking, and splits the data into packets.
-    pub fn read<'a>(&self, batch: &'a mut ReadBatch) -> Result<impl Iterator<Item = &'a [u8]> + use<'a>, ReadError> {
-        match self.device.recv_multiple(&mut batch.whole, &mut batch.slots, &mut batch.sizes, 0) {
-            Ok(count) => Ok(batch.slots.iter().zip(batch.sizes).take(count).map(|(slot, size)| &slot[..size])),
+    /// Reads once without blocking, and passes `each` a packet, a superpacket, or the packets of a UDP batch.
+    pub fn read(&self, buffer: &mut ReadBuffer, mut each: impl FnMut(&mut [u8])) -> Result<(), ReadError> {
+        match self.device.recv(&mut buffer.0) {
+            Ok(length) if self.has_offload() => unpack(&mut buffer.0[..length], each).ok_or(ReadError::BadPacket),
+            Ok(length) => {
+                each(&mut buffer.0[..length]);
+                Ok(())
+            }
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
                 Err(ReadError::Empty)
             }
@@ -91,10 +100,11 @@ impl Tun {
         }
     }
 
-    /// Writes and empties the batch. Returns how many writes the kernel refused.
-    pub fn write(&self, batch: &mut WriteBatch) -> usize {
+    /// Empties the batch into the queue of each frame's class, which is thus where the flow's replies come from. Returns
+    /// how many writes the kernel refused.
+    pub fn write(queues: &[Self; 2], batch: &mut WriteBatch) -> usize {
         let mut refused = 0;
-        batch.drain(|frame| refused += usize::from(self.device.send(frame).is_err()));
+        batch.drain_classes(|frame, class| refused += usize::from(queues[class as usize].device.send(frame).is_err()));
         refused
     }
 }
@@ -103,6 +113,27 @@ impl AsFd for Tun {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.device.as_fd()
     }
+}
+
+/// Does the work that a frame's virtio header asks for, as far as a superpacket cannot put it off.
+fn unpack(frame: &mut [u8], mut each: impl FnMut(&mut [u8])) -> Option<()> {
+    let (header, packet) = (VirtioNetHdr::decode(frame).ok()?, frame.get_mut(VIRTIO_NET_HDR_LEN..)?);
+    let [start, offset, size] = [header.csum_start, header.csum_offset, header.gso_size].map(usize::from);
+    if header.gso_type == GSO_NONE {
+        if header.flags & NEEDS_CHECKSUM != 0 {
+            packet.get(start + offset + 1)?;
+            superpacket::finish_checksum(packet, start, offset);
+        }
+        each(packet);
+        return Some(());
+    }
+    let layout = Layout::new(packet, if header.gso_type == GSO_UDP { UDP } else { TCP }, start, size)?;
+    if layout.mark(packet) {
+        each(packet)
+    } else {
+        layout.segment(packet, each)
+    }
+    Some(())
 }
 
 fn explain(error: &io::Error) -> anyhow::Error {
@@ -126,15 +157,10 @@ fn explain(error: &io::Error) -> anyhow::Error {
     }
 }
 
-pub struct ReadBatch {
-    whole: Vec<u8>,
-    slots: Vec<Vec<u8>>,
-    sizes: [usize; READ_SLOTS],
-}
+pub struct ReadBuffer(Vec<u8>);
 
-impl Default for ReadBatch {
+impl Default for ReadBuffer {
     fn default() -> Self {
-        let slots = vec![vec![0; READ_SLOT_BYTES]; READ_SLOTS];
-        Self { whole: vec![0; VIRTIO_NET_HDR_LEN + LARGEST_PACKET], slots, sizes: [0; READ_SLOTS] }
+        Self(vec![0; VIRTIO_NET_HDR_LEN + LARGEST_PACKET])
     }
 }

@@ -48,11 +48,13 @@ pub struct Ready {
     pub waker: bool,
     pub socket: bool,
     pub device: bool,
+    /// The device has a second queue, for bulk flows.
+    pub bulk_device: bool,
 }
 
-/// Returns the fastest implementation that this system has.
-pub fn fastest(socket: UdpSocket, offload: bool) -> io::Result<Box<dyn Inputs>> {
-    crate::system::fastest_inputs(socket, offload)
+/// Returns the fastest implementation that this system has, for each thread. Only Linux serves more than one.
+pub fn fastest(socket: UdpSocket, threads: usize, offload: bool) -> io::Result<Vec<Box<dyn Inputs>>> {
+    crate::system::fastest_inputs(socket, threads, offload)
 }
 
 /// Returns the portable implementation. `socket` must be non-blocking.
@@ -99,7 +101,7 @@ impl Inputs for Portable {
         };
         self.flag.waiter.register(context.waker());
         let (waker, socket) = (self.flag.is_set.load(SeqCst), reader.poll_recv_ready(context)?.is_ready());
-        if waker || socket { Poll::Ready(Ok(Ready { waker, socket, device: false })) } else { Poll::Pending }
+        if waker || socket { Poll::Ready(Ok(Ready { waker, socket, ..Ready::default() })) } else { Poll::Pending }
     }
 
     fn receive(&mut self, batch: &mut ReceiveBatch) -> io::Result<()> {
@@ -134,7 +136,7 @@ mod tests {
 
     #[tokio::test]
     async fn each_implementation_is_ready_for_just_as_long_as_something_waits() {
-        for open in [portable, |socket| fastest(socket, true)] {
+        for open in [portable, |socket| fastest(socket, 1, true).map(|mut all| all.remove(0))] {
             let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
             socket.set_nonblocking(true).unwrap();
             let (remote, mut inputs) = (socket.local_addr().unwrap(), open(socket).unwrap());

@@ -154,11 +154,18 @@ pub struct ReceiveBatch {
     slots: [Box<[u8]>; RECEIVE_SLOTS],
     meta: [RecvMeta; RECEIVE_SLOTS],
     pub(crate) filled: usize,
+    /// Whether the datagrams are from bulk flows or heavy senders, so that others may be handled in between.
+    pub is_bulk: bool,
 }
 
 impl Default for ReceiveBatch {
     fn default() -> Self {
-        Self { slots: std::array::from_fn(|_| vec![0; RECEIVE_BYTES].into()), meta: Default::default(), filled: 0 }
+        Self {
+            slots: std::array::from_fn(|_| vec![0; RECEIVE_BYTES].into()),
+            meta: Default::default(),
+            filled: 0,
+            is_bulk: false,
+        }
     }
 }
 
@@ -202,6 +209,10 @@ impl<T> Default for SendBatch<T> {
 }
 
 impl<T: PartialEq> SendBatch<T> {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self { bytes: Vec::with_capacity(bytes), ..Self::default() }
+    }
+
     /// Returns a buffer for the next datagram. `commit` adds the datagram to the batch.
     pub fn reserve(&mut self, size: usize) -> &mut [u8] {
         if self.bytes.len() < self.used + size {
@@ -224,11 +235,11 @@ impl<T: PartialEq> SendBatch<T> {
     }
 
     /// Empties the batch, yielding each run's destination, bytes and datagram size.
-    pub fn drain(&mut self) -> impl Iterator<Item = (T, &[u8], usize)> {
-        let mut rest = &self.bytes[..std::mem::take(&mut self.used)];
+    pub fn drain(&mut self) -> impl Iterator<Item = (T, &mut [u8], usize)> {
+        let mut rest = &mut self.bytes[..std::mem::take(&mut self.used)];
         self.runs.drain(..).map(move |run| {
             let bytes;
-            (bytes, rest) = rest.split_at(run.bytes);
+            (bytes, rest) = std::mem::take(&mut rest).split_at_mut(run.bytes);
             (run.to, bytes, run.size)
         })
     }

@@ -6,9 +6,9 @@ use anyhow::Context;
 use prometheus::{IntCounter, IntCounterVec};
 use vpc_platform::{
     linux::udp::port_reader::PortReader,
-    packets::udp::{Path, ReceiveBatch},
+    packets::udp::{Path, ReceiveBatch, SendBatch},
 };
-use vpc_protocol::frame;
+use vpc_protocol::{datagram::Header, frame};
 use vpc_runtime::metrics::Metrics;
 
 use super::switch::{DropReason, Next, SharedSwitch, Source};
@@ -67,9 +67,14 @@ impl Forwarder {
 
     /// Forwards the datagrams in a WebSocket frame. It runs on the task of the connection that received the frame.
     pub(crate) fn take_frame(&self, session: u32, frame: &mut [u8]) {
-        let mut verdicts = Verdicts::new();
+        // The datagrams are gathered into runs, so that one lookup and one UDP send serve many.
+        let (mut verdicts, mut runs) = (Verdicts::new(), SendBatch::with_capacity(frame.len()));
         for datagram in frame::datagrams_in(frame) {
-            self.forward(&*self.underlay, Source::WebSocket(session), datagram, datagram.len(), &mut verdicts);
+            runs.reserve(datagram.len()).copy_from_slice(datagram);
+            runs.commit(datagram.len(), Header::parse(datagram));
+        }
+        for (_, run, size) in runs.drain() {
+            self.forward(&*self.underlay, Source::WebSocket(session), run, size, &mut verdicts);
         }
     }
 

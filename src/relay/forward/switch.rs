@@ -156,7 +156,7 @@ impl Switch {
 
     /// Returns the counter of the member's last Bind, which grows with each probe.
     pub fn last_probe_of(&self, session: u32) -> u64 {
-        self.sessions.get(&session).map_or(0, |session| session.bound_address.last_counter)
+        self.sessions.get(&session).map_or(0, |session| session.bound_address.last_counter())
     }
 
     /// Opens a session for a relay that sends to our members or, with `onward`, to those behind that link.
@@ -238,6 +238,13 @@ impl Switch {
                             Ok(next)
                         }
                     })
+                }
+                // Nearly every Bind is a member's routine probe, which must not stop all threads with the write lock.
+                (Some(Header { kind: Type::Bind, session, .. }), Source::Udp(from))
+                    if let Some(member) =
+                        self.sessions.get(&session).filter(|it| it.bound_address.path == Some(from)) =>
+                {
+                    member.bound_address.confirm(datagram).map(|()| Next::Member(from))
                 }
                 // The Bind is authenticated here, so that strangers cannot make us take the write lock.
                 (Some(Header { kind: Type::Bind, session, .. }), Source::Udp(from)) => {

@@ -17,8 +17,9 @@ use vpc_types::{address::Index, key::PublicKey};
 use super::admission::{Admission, Issuer};
 use crate::members::revocation;
 
-/// This limit protects the API server when all members reconnect at once.
+/// These limits protect the API server when many members join, or all reconnect, at once.
 const PARALLEL_CALLS: usize = 32;
+const PARALLEL_RENEWALS: usize = 8;
 /// A pod may hold this many addresses, though it needs only one. Without a limit, it could exhaust its network's range.
 const MAX_PER_POD: usize = 8;
 /// A returning member waits at most this long for the API server to renew its claim.
@@ -30,6 +31,7 @@ pub struct Addresses {
     claims: Arc<Claims>,
     max_per_credential: usize,
     calls: Semaphore,
+    renewals: Semaphore,
     allocating: InProgress<String>,
     log_once: parking_lot::Mutex<LogOnce>,
 }
@@ -71,8 +73,15 @@ fn holder(admission: &Admission) -> Holder {
 
 impl Addresses {
     pub fn new(claims: Arc<Claims>, max_per_credential: usize) -> Self {
-        let calls = Semaphore::new(PARALLEL_CALLS);
-        Self { claims, max_per_credential, calls, allocating: InProgress::default(), log_once: Default::default() }
+        let [calls, renewals] = [PARALLEL_CALLS, PARALLEL_RENEWALS].map(Semaphore::new);
+        Self {
+            claims,
+            max_per_credential,
+            calls,
+            renewals,
+            allocating: InProgress::default(),
+            log_once: Default::default(),
+        }
     }
 
     /// Returns the IDs of the credentials with which a key has joined this network. For a TunnelNode's credential, this
@@ -129,13 +138,13 @@ impl Addresses {
     }
 
     /// Renews a cached claim, and returns whether the member may keep it. A deleted enrolment is not recreated. If the
-    /// API fails, the cache is trusted, so that an outage does not lock out members that had an address.
+    /// API fails or has enough renewals already, the cache is trusted, so that neither an outage nor a crowd locks out
+    /// members that had an address. The Tunnel controller checks each member's claim again.
     async fn reclaim(&self, admission: &Admission, index: Index, is_enrolled: bool) -> bool {
+        let Ok(_renewal) = self.renewals.try_acquire() else { return true };
         let wanted = claim_for(admission, Claimed { index, named_since: self.named_since(admission) });
-        let renew = async {
-            let _call = self.calls.acquire().await;
-            if is_enrolled { self.claims.renew(&wanted).await } else { self.claims.acquire(&wanted).await }
-        };
+        let renew =
+            async { if is_enrolled { self.claims.renew(&wanted).await } else { self.claims.acquire(&wanted).await } };
         !matches!(timeout(RENEW_TIMEOUT, renew).await, Ok(Ok(false)))
     }
 

@@ -12,12 +12,19 @@ use crate::{Shared, peer_proxy::Peering};
 
 /// The limit on established connections. Pending handshakes do not count, so that strangers cannot exhaust it.
 pub const MAX_CONNECTIONS: usize = 50_000;
+const ACCEPTS_PER_TURN: usize = 4;
 const AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 pub async fn serve(listener: TcpListener, shared: Arc<Shared>, peering: Arc<Peering>) -> anyhow::Result<()> {
     shared.feed.identity.clone().wait_for(Option::is_some).await?;
     let (handshakes, mut connections, mut log_once) = (Handshakes::default(), JoinSet::new(), LogOnce::default());
+    let mut turns = (0..ACCEPTS_PER_TURN).cycle();
     loop {
+        // When all members return at once, they must wait in the kernel's backlog. Accepted faster than they are served,
+        // their handshakes would evict each other after the costly part.
+        if turns.next() == Some(0) {
+            tokio::task::yield_now().await;
+        }
         let accepted = listener.accept().await;
         while connections.try_join_next().is_some() {}
         match accepted {

@@ -81,6 +81,8 @@ impl Directory {
             self.claimants.entry((network_tag, name.clone())).or_default().insert(index);
         }
         if !locations.is_empty() {
+            // Most members have one or two, and a vector starts with room for four.
+            locations.shrink_to_fit();
             self.locations.insert(member_id, locations);
         }
     }

@@ -82,8 +82,8 @@ impl Feed {
             .trimmed(|node| node.status.iter_mut().for_each(|status| status.agents = Vec::new()));
         let tunnel_nodes = tunnel_nodes.start(cluster, tasks).await;
         tasks.spawn("expiry", expire(roster.clone()));
-        let claims = claims::watch(cluster, tasks).await;
-        let slices = slices::watch(cluster, &options.namespace, tasks).await;
+        let claims = claims::watch(cluster).start(cluster, tasks).await;
+        let slices = slices::watch(cluster, &options.namespace).start(cluster, tasks).await;
         let secrets = cluster.within(&options.namespace).watch().named(RELAY_CERTIFICATE).start(cluster, tasks).await;
 
         let namespace = &options.namespace;

@@ -141,7 +141,7 @@ impl TunnelKeeper {
     }
 
     pub async fn delete_all(&self) -> objects::Result<()> {
-        let tunnels = stream::iter(self.tunnels.all()).map(Ok);
+        let tunnels = stream::iter(self.tunnels.iter()).map(Ok);
         tunnels
             .try_for_each_concurrent(PARALLEL_DELETES, async |tunnel| {
                 self.tunnels.api.delete(tunnel.meta(), Only::ThisObject).await

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
+use vpc_protocol::datagram::MAX_DATAGRAM_BYTES;
 use vpc_types::address::{Index, Ranges};
 
 use super::{
@@ -71,7 +72,11 @@ impl Engine {
         };
         for index in listed.iter().filter(|_| query.sends_pings) {
             match self.peers.get_mut(index) {
-                _ if query.peer.is_some() => self.ping(*index, now, output),
+                peer if query.peer.is_some() => {
+                    // The answer shows the path's size, which is otherwise sought only for bulk traffic.
+                    peer.into_iter().for_each(|peer| peer.route.size.want(MAX_DATAGRAM_BYTES));
+                    self.ping(*index, now, output);
+                }
                 // This ping leaves `last_used` alone, so that a status query does not keep an idle peer from expiring.
                 Some(peer) if peer.has_session() => {
                     peer.tell(&mut vec![(peer.route.send_path().direct, peer.route.ping(now))], ranges, output);
@@ -94,7 +99,7 @@ impl Engine {
             address: self.address,
             peers: listed.into_iter().filter_map(|index| Some(sighting(index, self.peers.get(&index)?))).collect(),
             peer_count: self.peers.len(),
-            routes: self.routers.choices().map(|(range, router)| (range, router, name(router))).collect(),
+            routes: self.dispatch.choices().into_iter().map(|(range, router)| (range, router, name(router))).collect(),
             uses_websocket,
             holds_packets: self.lookups.held() > 0 || self.peers.values().any(|peer| peer.waiting),
         }

@@ -4,7 +4,10 @@ use vpc_protocol::datagram::HEADER_BYTES;
 use vpc_types::address::testing::{index, ranges};
 
 use super::{
-    super::lookups::{MAX_HELD, TIMEOUT},
+    super::{
+        Thread,
+        lookups::{MAX_HELD, TIMEOUT},
+    },
     *,
 };
 
@@ -17,15 +20,20 @@ struct Member {
 
 impl Member {
     fn new(at: u32, key: PrivateKey) -> Self {
-        let mut engine = Engine::new(key, LocalPolicy::default(), Instant::now());
+        let mut engine =
+            Engine::new(key, LocalPolicy::default(), Dispatch::new(Thread::ONLY, Default::default()), Instant::now());
         engine.set_address(ranges("198.19.0.0/16"), index(at));
         let mut output = Output::new(false);
         output.own = index(at);
         Self { index: index(at), engine, output, drops: Vec::new() }
     }
 
+    fn try_send(&mut self, packet: &mut [u8]) -> Result<Sealed, DropReason> {
+        self.engine.seal(packet, 0, Instant::now(), &mut self.output)
+    }
+
     fn send(&mut self, packet: &[u8]) {
-        self.engine.seal(packet, Instant::now(), &mut self.output).unwrap();
+        self.try_send(&mut packet.to_vec()).unwrap();
     }
 
     fn received(&mut self) -> Vec<Vec<u8>> {
@@ -83,8 +91,8 @@ fn two_members_that_start_at_once_lose_nothing() {
 #[test]
 fn a_packet_from_or_to_another_address_is_dropped() {
     let (mut a, mut b) = connected();
-    a.engine.peers.get_mut(&b.index).unwrap().seal(&packet(9, 3), Instant::now(), &mut a.output);
-    a.engine.peers.get_mut(&b.index).unwrap().seal(&packet(2, 9), Instant::now(), &mut a.output);
+    a.engine.peers.get_mut(&b.index).unwrap().seal(&packet(9, 3), Class::Small, Instant::now(), &mut a.output);
+    a.engine.peers.get_mut(&b.index).unwrap().seal(&packet(2, 9), Class::Small, Instant::now(), &mut a.output);
     settle(&mut a, &mut b);
     assert!(b.received().is_empty());
     assert_eq!(b.drops, [DropReason::ForgedSource, DropReason::NotForUs]);
@@ -128,25 +136,83 @@ fn a_direct_ping_that_comes_back_from_the_host_is_dropped() {
     let (mut a, b) = connected();
     let (peer, ranges) = (a.engine.peers.get_mut(&b.index).unwrap(), ranges("198.19.0.0/16"));
     peer.tell(&mut vec![(Some(([192, 0, 2, 1], 7).into()), Message::Ping { stamp: 0 })], ranges, &mut a.output);
-    let wrapped = [&packet(2, 9)[..78], a.output.datagrams.drain().next().unwrap().1].concat();
-    assert_eq!(a.engine.seal(&wrapped, Instant::now(), &mut a.output), Err(DropReason::OwnDatagram));
+    let mut wrapped = [&packet(2, 9)[..78], a.output.datagrams.drain().next().unwrap().1].concat();
+    assert_eq!(a.try_send(&mut wrapped), Err(DropReason::OwnDatagram));
 }
 
 #[test]
 fn what_waits_for_lookups_is_bounded_and_expires() {
     let mut a = Member::new(2, PrivateKey::generate());
-    let held =
-        (0..5000).filter(|n| a.engine.seal(&packet(2, 3 + (n % 200) as u8), Instant::now(), &mut a.output).is_ok());
+    let held = (0..5000).filter(|n| a.try_send(&mut packet(2, 3 + (n % 200) as u8)).is_ok());
     assert_eq!(held.count(), MAX_HELD);
     a.engine.tick(Instant::now() + TIMEOUT, &mut a.output);
     assert_eq!(a.engine.lookups.held(), 0);
 }
 
+fn superpacket(payload: usize) -> Vec<u8> {
+    let tuple =
+        inner::Tuple { source: ([198, 19, 0, 2], 9).into(), destination: ([198, 19, 0, 3], 80).into(), protocol: 6 };
+    let mut packet = refusal::tcp(tuple, 1, 1, ip::ACK);
+    packet.resize(40 + payload, 7);
+    assert!(Layout::new(&packet, 6, 20, 1240).unwrap().mark(&mut packet));
+    packet
+}
+
+#[test]
+fn a_superpacket_fills_large_datagrams_only_once_the_peer_has_answered_such_a_probe() {
+    let (mut a, mut b) = connected();
+    for expected in [49, 7] {
+        assert_eq!(a.try_send(&mut superpacket(60_000)), Ok(Sealed::Sent(expected)));
+        a.engine.probe(Instant::now(), &mut a.output);
+        settle(&mut a, &mut b);
+        let received = b.received();
+        assert!(received.iter().all(|segment| segment.len() <= MTU) && b.drops.is_empty());
+        assert_eq!(received.iter().map(|segment| segment.len() - 40).sum::<usize>(), 60_000);
+    }
+}
+
+#[test]
+fn a_small_flow_overtakes_a_bulk_one_only_as_far_as_the_replay_window_allows() {
+    for (superpackets, expected_place) in [(10, 0..=0), (60, 1900..=2000)] {
+        let ((mut a, mut b), now) = (connected(), Instant::now());
+        (0..4).for_each(|_| _ = a.try_send(&mut superpacket(60_000)));
+        a.pass_to(&mut b);
+        b.received();
+        (0..superpackets).for_each(|_| _ = a.try_send(&mut superpacket(60_000)));
+        a.send(&packet(2, 3));
+        let datagrams = a.output.datagrams.drain().flat_map(|(_, run, size)| run.chunks(size));
+        let mut datagrams = Vec::from_iter(datagrams.map(|datagram| (Header::parse(datagram).unwrap(), datagram)));
+        datagrams.sort_by_key(|(header, _)| header.fragment == BULK);
+        for (header, datagram) in datagrams {
+            let header = Header { source: a.index, ..header };
+            b.engine.receive(header, None, &datagram[HEADER_BYTES..], now, &mut b.output).unwrap();
+            b.engine.release(now, &mut b.output).transpose().unwrap();
+        }
+        let received = b.received();
+        assert_eq!(received.len(), 49 * superpackets + 1);
+        assert!(expected_place.contains(&received.iter().position(|it| *it == packet(2, 3)).unwrap()));
+    }
+}
+
+#[test]
+fn any_other_packet_over_the_mtu_is_dropped_at_either_end() {
+    let ((mut a, mut b), mut large) = (connected(), packet(2, 3));
+    large.push(7);
+    large[3] += 1;
+    assert_eq!(a.try_send(&mut large), Err(DropReason::TooLarge));
+    a.try_send(&mut superpacket(60_000)).unwrap();
+    a.engine.probe(Instant::now(), &mut a.output);
+    settle(&mut a, &mut b);
+    a.engine.peers.get_mut(&b.index).unwrap().seal(&large, Class::Small, Instant::now(), &mut a.output);
+    settle(&mut a, &mut b);
+    assert_eq!(b.drops, [DropReason::TooLarge]);
+}
+
 #[test]
 fn a_known_peer_costs_no_allocation_per_packet() {
-    let ((mut a, mut b), packet) = (connected(), packet(2, 3));
+    let ((mut a, mut b), mut packet) = (connected(), packet(2, 3));
     let mut burst = || {
-        (0..50).for_each(|_| a.send(&packet));
+        (0..50).for_each(|_| _ = a.try_send(&mut packet));
         a.pass_to(&mut b);
         let mut received = 0;
         b.output.packets.drain(|_| received += 1);

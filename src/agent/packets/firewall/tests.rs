@@ -87,13 +87,9 @@ impl Bench {
 
     fn check(&mut self, packet: &[u8]) -> Result<(), Refused> {
         let is_ours = ip::addresses(packet).is_some_and(|(source, _)| self.ranges.owner_of(source) == Some(index(2)));
-        self.firewall.check(
-            self.ranges,
-            index(3),
-            if is_ours { Direction::Out } else { Direction::In },
-            packet,
-            self.now,
-        )
+        self.firewall
+            .check(self.ranges, index(3), if is_ours { Direction::Out } else { Direction::In }, packet, self.now)
+            .map(drop)
     }
 
     fn passes(&mut self, packet: Vec<u8>) -> bool {

@@ -7,6 +7,7 @@ use smoltcp::{
     socket::tcp::{CongestionControl, Socket, SocketBuffer, State},
     time::{Duration, Instant},
 };
+use vpc_protocol::datagram::MTU;
 
 use super::{
     link::StackInterface,
@@ -17,15 +18,17 @@ use super::{
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 /// This is long enough for a connection to survive the loss of a relay.
 const SILENCE_LIMIT: Duration = Duration::from_secs(120);
-/// One UDP send can carry this many packets.
-pub const PACKETS_PER_TURN: usize = 48;
-/// Within a batch, an ACK is sent after this many segments. Losing a whole window's only ACK would stall the sender.
-const SEGMENTS_PER_ACK: usize = 16;
+/// A connection's turn ends once it has sent this much, which is about half of what one UDP send can carry.
+pub const BYTES_PER_TURN: usize = 32 * 1024;
+/// Within a batch, an ACK is sent after this many bytes. Losing a whole window's only ACK would stall the sender.
+const BYTES_PER_ACK: usize = 16 * MTU;
+/// A sender resends a segment after this many duplicate ACKs.
+const DUPLICATES_TO_RESEND: usize = 3;
 
 pub struct Connection {
     ends: Ends,
     recovery: Recovery,
-    /// This counts the segments received since we last sent one.
+    /// This counts the bytes received since we last sent a segment.
     unanswered: usize,
     /// This is set once nothing more will be written.
     is_shut_down: bool,
@@ -83,18 +86,25 @@ impl Connection {
     }
 
     pub fn receive(&mut self, packet: &[u8], link: &mut StackInterface) {
-        if let Some(segment) = Segment::parse(packet) {
+        let segment = Segment::parse(packet);
+        if let Some(segment) = segment {
             for ack in self.recovery.on_received(segment, link.now) {
                 self.deliver(&ack.packet(self.ends), link);
             }
-            self.unanswered += usize::from(segment.length > 0);
+            self.unanswered += segment.length;
         }
-        self.deliver(packet, link);
+        let reply = self.deliver(packet, link);
+        // Segments that arrive joined beyond a gap must draw as many duplicate ACKs as they would one by one.
+        if let Some((segment, expected)) = segment.zip(reply.and_then(|reply| reply.ack))
+            && segment.sequence.0.wrapping_sub(expected.0) > 0
+        {
+            (1..segment.length.div_ceil(MTU).min(DUPLICATES_TO_RESEND)).for_each(|_| link.outbox.repeat_last());
+        }
         // After a failed handshake, smoltcp would listen for another one.
         if self.socket().is_listening() {
             self.socket().abort();
         }
-        if self.unanswered >= SEGMENTS_PER_ACK {
+        if self.unanswered >= BYTES_PER_ACK {
             self.send_one(link);
         }
     }
@@ -125,7 +135,8 @@ impl Connection {
 
     pub fn take_turn(&mut self, link: &mut StackInterface) -> Next {
         self.close_if_due();
-        for _ in 0..PACKETS_PER_TURN {
+        let end = link.outbox.used() + BYTES_PER_TURN;
+        while link.outbox.used() < end && !link.outbox.is_full() {
             if !self.send_one(link) {
                 return self.after_sending(link);
             }
@@ -160,11 +171,11 @@ impl Connection {
         link.next_due(&self.sockets).into_iter().chain(resend).min().map_or(Next::WhenStirred, Next::At)
     }
 
-    fn deliver(&mut self, packet: &[u8], link: &mut StackInterface) {
+    /// Returns the segment that smoltcp sends in reply, if any.
+    fn deliver(&mut self, packet: &[u8], link: &mut StackInterface) -> Option<Segment> {
         let now = link.now;
-        if let Some(reply) = link.deliver(packet, &mut self.sockets) {
-            self.note_sent(reply, now);
-        }
+        let reply = link.deliver(packet, &mut self.sockets)?;
+        self.note_sent(reply, now)
     }
 
     fn send_one(&mut self, link: &mut StackInterface) -> bool {
@@ -173,10 +184,8 @@ impl Connection {
         !self.is_finished && link.send_one(&mut self.sockets).map(|packet| self.note_sent(packet, now)).is_some()
     }
 
-    fn note_sent(&mut self, packet: &[u8], now: Instant) {
+    fn note_sent(&mut self, packet: &[u8], now: Instant) -> Option<Segment> {
         self.unanswered = 0;
-        if let Some(segment) = Segment::parse(packet) {
-            self.recovery.on_sent(segment, now);
-        }
+        Segment::parse(packet).inspect(|segment| self.recovery.on_sent(*segment, now))
     }
 }

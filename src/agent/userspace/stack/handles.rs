@@ -9,7 +9,7 @@ use std::{
 };
 
 use smoltcp::socket::tcp::{RecvError, Socket, State};
-use tokio::{io::ReadBuf, sync::mpsc};
+use tokio::{io::ReadBuf, runtime::Handle, sync::mpsc};
 use vpc_protocol::datagram::MTU;
 
 use super::{
@@ -98,6 +98,11 @@ impl OverlayStream {
         };
         poll_fn(handshake).await?;
         Ok(stream)
+    }
+
+    /// Returns the runtime of the thread that moves this connection's packets.
+    pub fn runtime(&self) -> Option<Handle> {
+        self.stack.1.get().cloned()
     }
 
     pub fn poll_read(&self, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {

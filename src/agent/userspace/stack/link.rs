@@ -1,19 +1,22 @@
 //! Wraps smoltcp's interface, with in-memory packet buffers as its device.
 
-use std::time::Duration;
+use std::{num::NonZeroUsize, time::Duration};
 
 use smoltcp::{
     iface::{Config, Context, Interface, SocketSet},
-    phy::{self, Checksum, DeviceCapabilities, Medium},
+    phy::{self, Checksum, DeviceCapabilities, Medium, PacketMeta},
     time::Instant,
     wire::{HardwareAddress, IpCidr},
 };
 use vpc_auth::random_bytes;
-use vpc_protocol::datagram::MTU;
+use vpc_platform::packets::superpacket::{self, Layout};
+use vpc_protocol::{access::TCP, datagram::MTU};
 
 use crate::userspace::own_addresses::OwnAddresses;
 
 const MAX_QUEUED_PACKETS: usize = 2048;
+/// With the headers of its parts, a superpacket of this size still leaves in one UDP send.
+const MAX_SUPERPACKET_BYTES: usize = 60_000;
 
 pub struct StackInterface {
     interface: Interface,
@@ -112,11 +115,26 @@ impl Outbox {
         self.ends.clear();
     }
 
-    pub fn packets(&self) -> impl Iterator<Item = &[u8]> {
-        self.ends.iter().scan(0, |start, &end| Some(&self.bytes[std::mem::replace(start, end)..end]))
+    pub fn is_full(&self) -> bool {
+        self.len() >= MAX_QUEUED_PACKETS
     }
 
-    fn used(&self) -> usize {
+    pub fn for_each(&mut self, mut each: impl FnMut(&mut [u8])) {
+        self.ends.iter().fold(0, |start, &end| {
+            each(&mut self.bytes[start..end]);
+            end
+        });
+    }
+
+    /// Queues the last packet once more.
+    pub fn repeat_last(&mut self) {
+        let last = self.ends.iter().rev().nth(1).copied().unwrap_or(0)..self.used();
+        if self.push(last.len(), |_| {}).1 {
+            self.bytes.copy_within(last.clone(), last.end);
+        }
+    }
+
+    pub fn used(&self) -> usize {
         self.ends.last().copied().unwrap_or(0)
     }
 
@@ -149,30 +167,34 @@ struct Wire<'a> {
 
 struct Incoming<'a>(&'a [u8]);
 
+struct Outgoing<'a>(&'a mut Outbox, PacketMeta);
+
 impl phy::Device for Wire<'_> {
     type RxToken<'a>
         = Incoming<'a>
     where
         Self: 'a;
     type TxToken<'a>
-        = &'a mut Outbox
+        = Outgoing<'a>
     where
         Self: 'a;
 
-    fn receive(&mut self, _: Instant) -> Option<(Incoming<'_>, &mut Outbox)> {
-        Some((Incoming(self.incoming.take()?), self.outbox))
+    fn receive(&mut self, _: Instant) -> Option<(Incoming<'_>, Outgoing<'_>)> {
+        Some((Incoming(self.incoming.take()?), Outgoing(self.outbox, PacketMeta::default())))
     }
 
-    fn transmit(&mut self, _: Instant) -> Option<&mut Outbox> {
-        (self.outbox.len() < MAX_QUEUED_PACKETS).then_some(self.outbox)
+    fn transmit(&mut self, _: Instant) -> Option<Outgoing<'_>> {
+        (!self.outbox.is_full()).then_some(Outgoing(self.outbox, PacketMeta::default()))
     }
 
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ip;
         capabilities.max_transmission_unit = MTU;
-        // Received checksums are not verified, because WireGuard has authenticated the packets.
-        capabilities.checksum.tcp = Checksum::Tx;
+        // WireGuard has authenticated the packets that arrive, and `Outgoing` sums those that need it.
+        capabilities.checksum.tcp = Checksum::None;
+        capabilities.segmentation.tcpv4 = NonZeroUsize::new(MAX_SUPERPACKET_BYTES);
+        capabilities.segmentation.tcpv6 = NonZeroUsize::new(MAX_SUPERPACKET_BYTES);
         capabilities
     }
 }
@@ -183,8 +205,21 @@ impl phy::RxToken for Incoming<'_> {
     }
 }
 
-impl phy::TxToken for &mut Outbox {
+impl phy::TxToken for Outgoing<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, size: usize, write: F) -> R {
-        self.push(size, write).0
+        let finish = |packet: &mut [u8]| {
+            let result = write(packet);
+            let offload = superpacket::plain_tcp_start(packet).zip(self.1.segmentation_offload_size);
+            let layout = offload.and_then(|(start, size)| Layout::new(packet, TCP, start, size.get().into()));
+            if !layout.is_some_and(|layout| layout.mark(packet)) {
+                superpacket::fill_tcp_checksum(packet);
+            }
+            result
+        };
+        self.0.push(size, finish).0
+    }
+
+    fn set_meta(&mut self, meta: PacketMeta) {
+        self.1 = meta;
     }
 }

@@ -9,48 +9,44 @@ use smoltcp::time::{Duration, Instant};
 use vpc_platform::ports::Unfinished;
 
 use super::{
-    connection::{Connection, Next, PACKETS_PER_TURN},
+    connection::{BYTES_PER_TURN, Connection, Next},
     link::StackInterface,
     packet::Ends,
+    places::{Place, Places},
 };
 
-/// Each direction has its own limit, so that members cannot use up the connections that local programs need.
-pub const MAX_CONNECTIONS: usize = 1024;
-/// smoltcp cannot grow a buffer, so this many connections get large ones and the rest get small ones.
-const MAX_LARGE: usize = 64;
 /// Each size is the largest window at its scale. With any other, smoltcp accepts more after a SYN than it can hold.
 const LARGE_BUFFER_BYTES: usize = 0xffff << 3;
 const SMALL_BUFFER_BYTES: usize = 0xffff;
 /// This keeps an overdue timer that sends nothing from causing a busy loop.
 const SHORTEST_TIMER: Duration = Duration::from_millis(1);
 
-#[derive(Default)]
 pub struct Connections {
     entries: HashMap<Ends, Entry>,
     /// These SYNs wait until the local server has been dialled.
-    held: HashMap<Ends, Vec<u8>>,
+    held: HashMap<Ends, (Vec<u8>, Place)>,
     /// These connections may have something to send.
     stirred: VecDeque<Ends>,
     timers: BTreeSet<(Instant, Ends)>,
-    inbound: usize,
-    large: usize,
+    places: Places,
 }
 
 struct Entry {
     connection: Connection,
     is_inbound: bool,
-    is_large: bool,
+    _places: (Place, Option<Place>),
     is_stirred: bool,
     timer: Option<Instant>,
 }
 
 impl Connections {
-    pub fn contains(&self, ends: Ends) -> bool {
-        self.entries.contains_key(&ends) || self.held.contains_key(&ends)
+    pub fn new(places: Places) -> Self {
+        let (entries, held, stirred, timers) = Default::default();
+        Self { entries, held, stirred, timers, places }
     }
 
-    pub fn inbound(&self) -> usize {
-        self.inbound + self.held.len()
+    pub fn contains(&self, ends: Ends) -> bool {
+        self.entries.contains_key(&ends) || self.held.contains_key(&ends)
     }
 
     pub fn unfinished(&mut self) -> Unfinished {
@@ -74,27 +70,25 @@ impl Connections {
     }
 
     pub fn connect(&mut self, ends: Ends, link: &mut StackInterface) -> io::Result<()> {
-        if self.entries.len() - self.inbound >= MAX_CONNECTIONS {
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, "too many connections are open"));
-        }
-        let connection = self.add(ends, false);
+        let is_full = || io::Error::new(io::ErrorKind::QuotaExceeded, "too many connections are open");
+        let connection = self.add(ends, false, self.places.outbound_connections.take().ok_or_else(is_full)?);
         connection.connect(link).inspect_err(|_| connection.abandon())
     }
 
-    pub fn hold(&mut self, ends: Ends, syn: &[u8]) {
-        self.held.insert(ends, syn.to_vec());
+    pub fn hold(&mut self, ends: Ends, syn: &[u8], place: Place) {
+        self.held.insert(ends, (syn.to_vec(), place));
     }
 
     pub fn accept(&mut self, ends: Ends, link: &mut StackInterface) {
-        if let Some(syn) = self.held.remove(&ends) {
+        if let Some((syn, place)) = self.held.remove(&ends) {
             link.read_clock();
-            self.add(ends, true).accept(&syn, link);
+            self.add(ends, true, place).accept(&syn, link);
         }
     }
 
     /// Answers a held SYN with a reset. It does nothing if the SYN has been accepted.
     pub fn refuse(&mut self, ends: Ends, link: &mut StackInterface) {
-        if let Some(syn) = self.held.remove(&ends) {
+        if let Some((syn, _)) = self.held.remove(&ends) {
             link.answer(&syn);
         }
     }
@@ -130,7 +124,8 @@ impl Connections {
             self.entries.entry(ends).and_modify(|entry| entry.timer = None);
             self.stir(ends);
         }
-        while link.outbox.len() < PACKETS_PER_TURN
+        while link.outbox.used() < BYTES_PER_TURN
+            && !link.outbox.is_full()
             && let Some(ends) = self.stirred.pop_front()
         {
             self.give_turn(ends, link);
@@ -151,20 +146,16 @@ impl Connections {
             Next::At(_) | Next::WhenStirred => {}
             Next::Remove => {
                 entry.timer.map(|set| self.timers.remove(&(set, ends)));
-                self.inbound -= usize::from(entry.is_inbound);
-                self.large -= usize::from(entry.is_large);
                 self.entries.remove(&ends);
             }
         }
     }
 
-    fn add(&mut self, ends: Ends, is_inbound: bool) -> &mut Connection {
-        let is_large = self.large < MAX_LARGE;
-        self.inbound += usize::from(is_inbound);
-        self.large += usize::from(is_large);
+    fn add(&mut self, ends: Ends, is_inbound: bool, place: Place) -> &mut Connection {
+        let large = self.places.large_buffers.take();
         self.stirred.push_back(ends);
-        let connection = Connection::new(ends, if is_large { LARGE_BUFFER_BYTES } else { SMALL_BUFFER_BYTES });
-        let entry = Entry { connection, is_inbound, is_large, is_stirred: true, timer: None };
+        let connection = Connection::new(ends, if large.is_some() { LARGE_BUFFER_BYTES } else { SMALL_BUFFER_BYTES });
+        let entry = Entry { connection, is_inbound, _places: (place, large), is_stirred: true, timer: None };
         &mut self.entries.entry(ends).insert_entry(entry).into_mut().connection
     }
 }

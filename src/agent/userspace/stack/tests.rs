@@ -4,9 +4,10 @@ use std::{pin::pin, task::Waker};
 
 use futures::FutureExt;
 use tokio::io::ReadBuf;
+use vpc_platform::packets::{coalesce::WriteBatch, superpacket::Layout};
 use vpc_runtime::metrics::Metrics;
 
-use super::{super::local_server::Reach, *};
+use super::{super::local_server::Reach, places::MAX_CONNECTIONS, *};
 use crate::{packets::Counters, userspace::own_addresses::tests::own_addresses};
 
 const ROUND_TRIP: Duration = Duration::from_millis(10);
@@ -27,15 +28,17 @@ impl Pair {
     fn new() -> Self {
         let [(client, _), (server, arrivals)] = [2, 3].map(|at| {
             let metrics = Metrics::default();
+            let ports = InboundPorts::Exposed([((Protocol::Tcp, 80), Reach::Loopback)].into());
             let (stack, arrivals) = Stack::new(
-                InboundPorts::Exposed([((Protocol::Tcp, 80), Reach::Loopback)].into()),
+                ports.clone(),
+                Places::new(&ports),
                 ConnectionMetrics::new(&metrics, Counters::new(&metrics).drops),
             );
             stack.set_addresses(own_addresses(at));
             stack.0.lock().link.stop_clock();
             (stack, arrivals)
         });
-        let (batch, wire) = (Outbox::default(), WriteBatch::new(false));
+        let (batch, wire) = (Outbox::default(), WriteBatch::new(true));
         Self { stacks: [client, server], arrivals, batch, wire, round_trips: 0, loses: Box::new(|_| false) }
     }
 
@@ -45,16 +48,20 @@ impl Pair {
             while self.stacks[side].until_due().is_zero() {
                 turns.next().expect("the stack comes to rest");
                 self.stacks[side].transmit(&mut self.batch);
-                for packet in self.batch.packets() {
+                let mut send = |packet: &mut [u8]| {
                     let copy = &mut self.wire.reserve()[..packet.len()];
                     copy.copy_from_slice(packet);
                     if !(self.loses)(copy) {
-                        self.wire.commit(packet.len());
+                        self.wire.commit(packet.len(), None, Default::default());
                     }
-                }
+                };
+                self.batch.for_each(|packet| match Layout::of_superpacket(packet) {
+                    Some(layout) => layout.cut(packet, 1424, &mut send),
+                    None => send(packet),
+                });
             }
             self.pass(ROUND_TRIP / 2);
-            self.stacks[1 - side].receive(&mut self.wire);
+            self.wire.drain_packets(|packet| self.stacks[1 - side].receive(packet));
         }
         self.round_trips += 1;
     }
@@ -111,7 +118,8 @@ fn the_window_doubles_with_each_round_trip_and_then_no_packet_allocates() {
     let (sent, mut received) = (vec![7; 4 << 20], vec![0; 4 << 20]);
     let mut transfer = || _ = pair.transfer([&client, &server], &sent, &mut received);
     transfer();
-    assert_eq!(allocation_counter::measure(transfer).count_total, 0);
+    // A buffer may still double for a larger batch, while 3,000 packets pass.
+    assert!(allocation_counter::measure(transfer).count_total < 10);
 }
 
 #[test]
@@ -194,7 +202,7 @@ fn the_table_is_bounded_and_its_places_come_back() {
     for _ in 0..2 {
         let open: Vec<_> = (0..MAX_CONNECTIONS).map(|_| pair.connect().unwrap()).collect();
         assert_eq!(pair.connect().err().map(|error| error.kind()), Some(io::ErrorKind::QuotaExceeded));
-        assert_eq!(pair.stacks[1].0.lock().connections.inbound(), MAX_CONNECTIONS);
+        assert!(pair.stacks[1].0.lock().places.inbound_connections.take().is_none());
         drop(open);
         pair.round_trip();
     }

@@ -5,6 +5,7 @@ use std::{io, net::IpAddr, time::Duration};
 use anyhow::{Context, anyhow};
 use futures::TryStreamExt;
 use ipnet::IpNet;
+use rtnetlink::packet_route::link::LinkAttribute;
 use rtnetlink::{
     AddressMessageBuilder, Handle, LinkUnspec, RouteMessageBuilder,
     packet_route::{
@@ -21,6 +22,9 @@ use crate::linux::tun::TunInterface;
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LOCAL_ROUTE_LOOKS: usize = 5;
 const LOCAL_ROUTE_PAUSE: Duration = Duration::from_millis(20);
+
+/// With the headers of its parts, a superpacket of this size still leaves in one UDP send.
+const MAX_SUPERPACKET_BYTES: u32 = 60_000;
 
 #[derive(Clone)]
 pub struct Netlink(pub(super) Handle);
@@ -48,7 +52,8 @@ impl Netlink {
             set(settings().down().build()).await?;
             set(settings().name(link.name.clone()).build()).await?;
         }
-        set(settings().mtu(mtu as u32).up().build()).await
+        let offload_limit = LinkAttribute::GsoMaxSize(MAX_SUPERPACKET_BYTES);
+        set(settings().mtu(mtu as u32).append_extra_attribute(offload_limit).up().build()).await
     }
 
     /// Adds the address to the link. An existing address is not an error. If it has lost the kernel's local route, it

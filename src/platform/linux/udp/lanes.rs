@@ -1,14 +1,21 @@
 //! Decides which senders get a socket of their own. It does no I/O.
 //!
 //! When a socket's buffer is full, the kernel drops datagrams from all senders alike. Each thread therefore has several
-//! sockets, called lanes, and reads them in turn. All senders start in the common lane, and a sender that keeps a lane
-//! full is moved to another.
+//! sockets, called lanes, and reads them in turn. A sender's bulk flows count as a sender of their own, which starts in
+//! the bulk lane. All others start in the common lane, and a sender that keeps a lane full is moved to a spare one.
+
+use std::ops::Range;
 
 /// A sender's ID, which `Reader::sender_of` derives from a datagram's header.
 pub type Sender = u32;
 
-pub const LANES: usize = 4;
+/// This bit is set in the ID of a sender's bulk flows.
+pub const IN_BULK: Sender = 1 << 31;
+
+pub const LANES: usize = 5;
 pub const COMMON: usize = 0;
+pub const BULK: usize = 1;
+const SPARE: Range<usize> = 2..LANES;
 /// This limit bounds the size of the BPF steering program.
 const SENDERS_PER_LANE: usize = 8;
 /// A lane has a backlog after this many consecutive full reads.
@@ -39,7 +46,7 @@ impl Lanes {
         self.draining.map(|(lane, _)| lane)
     }
 
-    /// Returns each sender that is not in the common lane, with its lane.
+    /// Returns each sender that is in a spare lane, with its lane.
     pub fn moved(&self) -> impl Iterator<Item = (Sender, usize)> {
         (0..LANES).flat_map(|lane| self.lanes[lane].senders.iter().map(move |sender| (*sender, lane)))
     }
@@ -63,29 +70,30 @@ impl Lanes {
         if read.full_reads < BACKLOG_READS {
             return false;
         }
-        let is_alone = lane != COMMON && read.senders.len() < 2;
+        let is_alone = SPARE.contains(&lane) && read.senders.len() < 2;
         !is_alone && heaviest(senders).is_some_and(|sender| self.move_out(lane, sender))
     }
 
     fn lane_of(&self, sender: Sender) -> usize {
-        self.moved().find(|(moved, _)| *moved == sender).map_or(COMMON, |(_, lane)| lane)
+        let home = if sender & IN_BULK == 0 { COMMON } else { BULK };
+        self.moved().find(|(moved, _)| *moved == sender).map_or(home, |(_, lane)| lane)
     }
 
     fn move_out(&mut self, from: usize, sender: Sender) -> bool {
         if self.lane_of(sender) != from {
             return false;
         }
-        let others = || (1..LANES).filter(|lane| *lane != from).map(|lane| (lane, &self.lanes[lane]));
+        let others = || SPARE.filter(|lane| *lane != from).map(|lane| (lane, &self.lanes[lane]));
         // A lane that has had no full read for two rounds is idle too.
         let is_idle = |lane: &Lane| lane.full_reads == 0 || self.reads - lane.last_full >= 2 * LANES as u64;
         let idle = others().filter(|(_, it)| is_idle(it)).min_by_key(|(_, it)| it.last_full);
-        // If there are more heavy senders than lanes, they share lanes, and the light senders keep the common lane.
+        // If there are more heavy senders than lanes, they share lanes, and the light senders keep their own.
         let shared = others()
-            .filter(|(_, it)| from == COMMON && it.senders.len() < SENDERS_PER_LANE)
+            .filter(|(_, it)| !SPARE.contains(&from) && it.senders.len() < SENDERS_PER_LANE)
             .min_by_key(|(_, it)| it.senders.len());
         let Some((to, _)) = idle.or(shared) else { return false };
         if idle.is_some() {
-            // The idle lane's senders have no backlog, so they return to the common lane.
+            // The idle lane's senders have no backlog, so they return to where they started.
             self.lanes[to].senders.clear();
         }
         self.lanes[from].senders.retain(|other| *other != sender);
@@ -146,13 +154,14 @@ mod tests {
     fn heavy_senders_share_a_lane_only_while_none_is_idle() {
         let mut lanes = Lanes::default();
         let spread = |lanes: Vec<usize>| (0..LANES).map(move |lane| lanes.iter().filter(|it| **it == lane).count());
-        assert!(spread(flood(&mut lanes, &[1, 2, 3])).eq([0, 1, 1, 1]));
-        let six = [1, 2, 3, 4, 5, 6];
-        assert!(spread(flood(&mut lanes, &six)).eq([0, 2, 2, 2]));
-        let sharing: Vec<_> = six.into_iter().filter(|sender| lanes.lane_of(*sender) == 1).chain([7]).collect();
-        assert!(spread(flood(&mut lanes, &sharing)).eq([0, 1, 1, 1]));
+        assert!(spread(flood(&mut lanes, &[1, 2, 3 | IN_BULK])).eq([0, 0, 1, 1, 1]));
+        let six = [1, 2, 3 | IN_BULK, 4, 5, 6];
+        assert!(spread(flood(&mut lanes, &six)).eq([0, 0, 2, 2, 2]));
+        let sharing: Vec<_> =
+            six.into_iter().filter(|sender| lanes.lane_of(*sender) == SPARE.start).chain([7]).collect();
+        assert!(spread(flood(&mut lanes, &sharing)).eq([0, 0, 1, 1, 1]));
 
         flood(&mut lanes, &(10..100).collect::<Vec<_>>());
-        assert_eq!(lanes.moved().count(), (LANES - 1) * SENDERS_PER_LANE);
+        assert_eq!(lanes.moved().count(), SPARE.len() * SENDERS_PER_LANE);
     }
 }

@@ -82,10 +82,29 @@ impl PortReader {
     /// Fills `batch` from one lane.
     pub fn receive(&mut self, batch: &mut ReceiveBatch, may_block: bool) -> io::Result<()> {
         let lane = self.lanes.first().map_or_else(|| self.next_lane(may_block), Ok)?;
+        self.receive_from(lane, batch)
+    }
+
+    /// Returns the socket of the common lane, which has the small flows.
+    pub fn common(&self) -> BorrowedFd<'_> {
+        self.port.socket(self.thread, COMMON).socket.as_fd()
+    }
+
+    /// Fills `batch` from the common lane, out of turn.
+    pub fn receive_common(&mut self, batch: &mut ReceiveBatch) -> io::Result<()> {
+        self.receive_from(COMMON, batch)
+    }
+
+    fn receive_from(&mut self, lane: usize, batch: &mut ReceiveBatch) -> io::Result<()> {
+        batch.is_bulk = lane != COMMON;
         let socket = self.port.socket(self.thread, lane);
         match socket.receive((&socket.socket).into(), batch) {
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
             _ => {}
+        }
+        // A read out of turn says nothing about the lane that is being drained.
+        if self.lanes.first().is_some_and(|draining| draining != lane) {
+            return Ok(());
         }
         match batch.when_full(|run| self.port.reader.sender_of(run)) {
             Some(senders) if self.lanes.filled(lane, &senders) => {

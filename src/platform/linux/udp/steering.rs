@@ -2,11 +2,11 @@
 
 use nix::libc::{
     BPF_A, BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_JA, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_MISC,
-    BPF_MOD, BPF_MUL, BPF_RET, BPF_RSH, BPF_TAX, BPF_W, BPF_X, BPF_XOR, SKF_NET_OFF, sock_filter,
+    BPF_MOD, BPF_MUL, BPF_OR, BPF_RET, BPF_RSH, BPF_TAX, BPF_TXA, BPF_W, BPF_X, BPF_XOR, SKF_NET_OFF, sock_filter,
 };
-use vpc_protocol::datagram::{HEADER_BYTES, HOP_AT, SESSION_AT, SOURCE_AT, TYPE_AT};
+use vpc_protocol::datagram::{self, FRAGMENT_AT, HEADER_BYTES, HOP_AT, SESSION_AT, SOURCE_AT, TYPE_AT};
 
-use super::lanes::{LANES, Sender};
+use super::lanes::{BULK, IN_BULK, LANES, Sender};
 
 const INDEX_MASK: u32 = 0xff_ffff;
 /// The multiplier of Knuth's multiplicative hash.
@@ -27,10 +27,11 @@ impl Reader {
     pub fn sender_of(self, datagram: &[u8]) -> Option<Sender> {
         let header = datagram.first_chunk::<HEADER_BYTES>()?;
         let number = |at: usize, bytes| header[at..][..bytes].iter().fold(0, |sum, byte| sum << 8 | u32::from(*byte));
-        Some(match self {
+        let sender = match self {
             Self::Agent => number(SOURCE_AT, 3),
             Self::Relay => (number(SOURCE_AT, 3) * number(HOP_AT, 1)) ^ number(TYPE_AT, 2) ^ number(SESSION_AT, 4),
-        })
+        };
+        Some(sender & !IN_BULK | if header[FRAGMENT_AT..][..3] == datagram::BULK { IN_BULK } else { 0 })
     }
 
     /// Builds the program. `moved` pairs senders with socket numbers, and each thread's sockets are consecutive.
@@ -42,6 +43,8 @@ impl Reader {
             steps.extend(with_field(BPF_XOR, BPF_H, TYPE_AT as i32));
             steps.extend(with_field(BPF_XOR, BPF_W, SESSION_AT as i32));
         }
+        steps.push(with_constant(BPF_AND, !IN_BULK));
+        steps.extend(if_bulk(with_constant(BPF_OR, IN_BULK)));
         steps
             .extend(moved.flat_map(|(sender, socket)| [unless_equal(sender, 1), step(BPF_RET | BPF_K, socket as u32)]));
         match self {
@@ -49,9 +52,25 @@ impl Reader {
             Self::Relay => steps.extend(hash_of_address()),
         }
         steps.extend([with_constant(BPF_MOD, threads as u32), with_constant(BPF_MUL, LANES as u32)]);
+        steps.extend(if_bulk(with_constant(BPF_ADD, BULK as u32)));
         steps.push(step(BPF_RET | BPF_A, 0));
         steps
     }
+}
+
+/// Returns steps that apply `change` to the accumulator if the datagram is from a bulk flow.
+fn if_bulk(change: sock_filter) -> [sock_filter; 8] {
+    let ([a, b, c], restore) = (datagram::BULK, step(BPF_MISC | BPF_TXA, 0));
+    [
+        step(BPF_MISC | BPF_TAX, 0),
+        load(BPF_W, FRAGMENT_AT as i32 - 1),
+        with_constant(BPF_AND, INDEX_MASK),
+        unless_equal(u32::from_be_bytes([0, a, b, c]), 3),
+        restore,
+        change,
+        step(BPF_MISC | BPF_TAX, 0),
+        restore,
+    ]
 }
 
 /// Returns steps that hash the source port and the last four bytes of the source address. They ignore IP options, which

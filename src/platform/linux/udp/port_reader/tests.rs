@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, time::Duration};
 
-use vpc_protocol::datagram::{Header, Type};
+use vpc_protocol::datagram::{BULK, FRAGMENT_AT, Header, Type};
 use vpc_types::address::testing::index;
 
 use super::*;
@@ -52,6 +52,20 @@ fn a_run_arrives_whole_with_and_without_offloads() {
         );
         assert!(read(&mut port_readers[0], 71).iter().eq(run.chunks(1000)));
         assert_eq!(statistics().receive_drops, 0);
+    }
+}
+
+#[test]
+fn a_senders_small_flows_can_be_read_ahead_of_its_bulk_ones() {
+    for reader in [Reader::Agent, Reader::Relay] {
+        let ((mut port_readers, to, _), socket) = (open("127.0.0.1:0", reader, 1, false), bind("127.0.0.1:0"));
+        let (small, mut bulk, mut batch) = (datagram(0, 2, 7, 0), datagram(0, 2, 7, 1), ReceiveBatch::default());
+        bulk[FRAGMENT_AT..][..3].copy_from_slice(&BULK);
+        [&bulk; 20].into_iter().chain([&small]).for_each(|datagram| _ = socket.send_to(datagram, to).unwrap());
+        assert!(poll::readable([port_readers[0].common()], Duration::from_secs(10)).unwrap()[0]);
+        port_readers[0].receive_common(&mut batch).unwrap();
+        assert_eq!(Vec::from_iter(batch.runs().map(|(_, run, _)| run.to_vec())), [small]);
+        assert_eq!(read(&mut port_readers[0], 20), vec![bulk; 20]);
     }
 }
 
