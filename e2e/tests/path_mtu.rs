@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Read, Write},
-    net::{Ipv4Addr, Shutdown, TcpListener, TcpStream},
+    net::{Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr, TcpListener, TcpStream},
     thread,
 };
 
@@ -116,13 +116,16 @@ pub fn userspace_mode_fills_jumbo_frames_on_each_of_its_threads() {
     let (world, _manager, _relay) = World::running();
     let (red, [app, servers @ ..]) = (world.network("red", json!({})), jumbo_hosts(["app", "s0", "s1", "s2", "s3"]));
     let _servers = servers.each_ref().map(|server| join_directly(&red, server, &[]));
-    let forward = |(port, server): (u16, &Host)| format!("--forward={port}={}:7", world.addresses_of(&server.name)[1]);
+    let forward = |(port, server): (u16, &Host)| {
+        let either_family = world.addresses_of(&server.name)[usize::from(port % 2)];
+        format!("--forward={port}={}", SocketAddr::new(either_family, 7))
+    };
     let forwards = Vec::from_iter((7000..).zip(&servers).map(forward));
     let flags = Vec::from_iter(["--userspace", "--threads=3"].into_iter().chain(forwards.iter().map(String::as_str)));
     let agent = join_directly(&red, &app, &flags);
     assert_eq!(agent.metric("vpc_packet_threads"), 3);
     for (port, server) in (7000..).zip(&servers) {
-        let listener = server.enter(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, 7)).unwrap());
+        let listener = server.enter(|| TcpListener::bind((Ipv6Addr::UNSPECIFIED, 7)).unwrap());
         let mut client = app.enter(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap());
         client.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
         thread::spawn(move || listener.accept().and_then(|(echo, _)| io::copy(&mut &echo, &mut &echo)));

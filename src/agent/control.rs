@@ -156,6 +156,7 @@ impl Control {
             self.next_chores = monotonic + if has_detour { DETOUR_CHORE_INTERVAL } else { CHORE_INTERVAL };
             self.member.run_periodic_work();
         }
+        self.check_after_sleep(now);
         self.give_up_overdue(now);
         let to_redial = self.dialer.through_shared_address(&self.links, monotonic);
         let leaving = self.leaving(to_redial);
@@ -216,6 +217,14 @@ impl Control {
         self.member.lookups.occupancy().into_iter()
     }
 
+    fn check_after_sleep(&mut self, now: Now) {
+        let before = std::mem::replace(&mut self.last_poll, now);
+        let on_the_wall = now.wall.duration_since(before.wall).unwrap_or_default();
+        if on_the_wall > now.monotonic - before.monotonic + SHORTEST_SLEEP {
+            self.doubt_all(now.monotonic);
+        }
+    }
+
     fn doubt_all(&mut self, now: Instant) {
         for link in &mut self.links {
             link.disturbed = Some(now);
@@ -226,11 +235,6 @@ impl Control {
     /// Closes the connections whose check is overdue, if a new one could do better. Otherwise the relay is probably just
     /// overloaded, and all its members joining again would keep it so. It then has until `SILENCE_LIMIT`.
     fn give_up_overdue(&mut self, now: Now) {
-        let before = std::mem::replace(&mut self.last_poll, now);
-        let on_the_wall = now.wall.duration_since(before.wall).unwrap_or_default();
-        if on_the_wall > now.monotonic - before.monotonic + SHORTEST_SLEEP {
-            self.doubt_all(now.monotonic);
-        }
         let has_other_relay = || self.dialer.ranking(&self.links).iter().any(|relay| !relay.is_connected);
         let is_disturbed = |link: &Connection| link.disturbed.is_some_and(|at| now.monotonic - at < SILENCE_LIMIT);
         let overdue = self.links.iter().filter(|link| link.answer == Answer::Overdue);

@@ -83,6 +83,9 @@ pub struct Commands(Arc<[(mpsc::Sender<Command>, Waker)]>);
 impl Commands {
     /// Sends the command to each packet thread that needs it.
     pub async fn send(&self, command: Command) {
+        if let Command::Frame(frame) = command {
+            return self.send_frame(frame).await;
+        }
         for (position, thread) in self.0.iter().enumerate().rev() {
             let copy = match &command {
                 _ if position == self.first_for(&command) => return deliver(thread, command).await,
@@ -97,6 +100,23 @@ impl Commands {
                 _ => continue,
             };
             deliver(thread, copy).await;
+        }
+    }
+
+    /// Gives each thread the datagrams of its own peers, so that they stay in order.
+    async fn send_frame(&self, mut frame: Vec<u8>) {
+        let owner = |datagram: &[u8]| Header::parse(datagram).map_or(0, |header| owner_of(header.source, self.0.len()));
+        let mut parts = vec![Vec::new(); self.0.len()];
+        // A frame nearly always comes from one peer, and then needs no copy.
+        let first = frame::datagrams_in(&mut frame).next().map_or(0, |datagram| owner(datagram));
+        if frame::datagrams_in(&mut frame).all(|datagram| owner(datagram) == first) {
+            parts[first] = frame;
+        } else {
+            frame::datagrams_in(&mut frame).for_each(|datagram| frame::append(&mut parts[owner(datagram)], datagram));
+        }
+        for (thread, part) in self.0.iter().zip(parts).filter(|(_, part)| !part.is_empty()) {
+            thread.0.reserve_many(MAX_QUEUED_COMMANDS - MAX_QUEUED_FRAMES).await.ok();
+            deliver(thread, Command::Frame(part)).await;
         }
     }
 
@@ -119,19 +139,12 @@ impl Commands {
             | Command::PeerGone(index)
             | Command::PeerDenied(index)
             | Command::Recheck(index) => owner_of(*index, self.0.len()),
-            // A frame nearly always comes from one peer.
-            Command::Frame(frame) => {
-                frame::first(frame).and_then(Header::parse).map_or(0, |it| owner_of(it.source, self.0.len()))
-            }
             _ => 0,
         }
     }
 }
 
 async fn deliver((inbox, waker): &(mpsc::Sender<Command>, Waker), command: Command) {
-    if matches!(command, Command::Frame(_)) {
-        inbox.reserve_many(MAX_QUEUED_COMMANDS - MAX_QUEUED_FRAMES).await.ok();
-    }
     inbox.send(command).await.ok();
     waker.wake();
 }

@@ -98,7 +98,7 @@ impl<K: Kind> Replacement<K> {
     }
 }
 
-/// Stands for a `Key`, in a tenth of its memory. Its 128 bits come from a secret seed, so no two keys share one.
+/// Stands for a `Key`, in a tenth of its memory. Its 128 bits come from a secret seed, so a collision is negligibly likely.
 type Fingerprint = [u64; 2];
 
 pub(super) struct Indexed<K> {

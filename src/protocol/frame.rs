@@ -5,11 +5,6 @@ pub fn append(frame: &mut Vec<u8>, datagram: &[u8]) {
     frame.extend_from_slice(datagram);
 }
 
-pub fn first(frame: &[u8]) -> Option<&[u8]> {
-    let (length, rest) = frame.split_first_chunk()?;
-    rest.get(..u16::from_be_bytes(*length).into())
-}
-
 /// Iterates over the datagrams in a frame, and stops at the first one that is truncated or empty.
 pub fn datagrams_in(mut frame: &mut [u8]) -> impl Iterator<Item = &mut [u8]> {
     std::iter::from_fn(move || {

@@ -1,7 +1,9 @@
 //! Queues datagrams for a WebSocket.
 
+use std::time::Duration;
+
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 use vpc_protocol::{
     control::MAX_MESSAGE_BYTES,
     datagram::{Header, MAX_DATAGRAM_BYTES, MTU},
@@ -11,7 +13,10 @@ use vpc_types::address::Index;
 
 /// When this many frames are queued, further datagrams go into the reserve or are dropped, as in a router. A longer
 /// queue would only add delay.
-const MAX_FRAMES: usize = 16;
+const MAX_FRAMES: usize = 4;
+/// This applies instead while the WebSocket takes `MAX_FRAMES` within `FAST`, since a fast sender's bursts are longer.
+const MAX_FRAMES_WHEN_FAST: usize = 16;
+const FAST: Duration = Duration::from_millis(20);
 const FRAME_BYTES: usize = MAX_MESSAGE_BYTES;
 /// A full spool still accepts this many datagrams, a few per sender, so that a flooding sender cannot starve the
 /// others.
@@ -29,6 +34,8 @@ struct Queue {
     frames: Vec<Vec<u8>>,
     /// The sender of each datagram in the reserve.
     reserved: Vec<Index>,
+    is_fast: bool,
+    last_drain: Option<Instant>,
 }
 
 impl Spool {
@@ -37,7 +44,8 @@ impl Spool {
         // Two bytes of length precede each datagram in a frame.
         let (mut queue, needed) = (self.queue.lock(), 2 + datagram.len());
         let starts_frame = queue.frames.last().is_none_or(|frame| frame.len() + needed > FRAME_BYTES);
-        let is_full = queue.frames.len() + usize::from(starts_frame) > MAX_FRAMES;
+        let is_full = queue.frames.len() + usize::from(starts_frame)
+            > if queue.is_fast { MAX_FRAMES_WHEN_FAST } else { MAX_FRAMES };
         if needed > FRAME_BYTES || is_full && !queue.reserve(datagram) {
             return false;
         }
@@ -58,7 +66,13 @@ impl Spool {
 
     /// Returns all queued frames, without waiting.
     pub fn drain(&self) -> Vec<Vec<u8>> {
-        std::mem::take(&mut *self.queue.lock()).frames
+        let (queue, now) = (&mut *self.queue.lock(), Instant::now());
+        let last_drain = queue.last_drain.replace(now);
+        if queue.frames.len() >= MAX_FRAMES {
+            queue.is_fast = last_drain.is_some_and(|last| now - last < FAST);
+        }
+        queue.reserved.clear();
+        std::mem::take(&mut queue.frames)
     }
 }
 
@@ -97,13 +111,24 @@ mod tests {
         }
     }
 
+    #[tokio::test(start_paused = true)]
+    async fn only_a_fast_websocket_gets_a_long_queue() {
+        let (spool, mut depths) = (Spool::default(), Vec::new());
+        for millis in [1, 1, 1, 1000, 1000] {
+            while spool.push(&[0; 8000]) {}
+            tokio::time::advance(Duration::from_millis(millis)).await;
+            depths.push(spool.drain().len());
+        }
+        assert_eq!(depths, [4, 4, 16, 16, 4]);
+    }
+
     #[test]
     fn what_fits_comes_out_in_order_and_a_cut_frame_yields_only_whole_datagrams() {
         let spool = Spool::default();
         let accepted = (0..=255).take_while(|n| spool.push(&[*n; 5000])).count();
         let mut frames = spool.take().now_or_never().unwrap();
-        assert_eq!((accepted, frames.len()), (208, MAX_FRAMES));
-        assert!(frames.iter_mut().flat_map(|frame| datagrams_in(frame)).map(|datagram| datagram[4999]).eq(0..208));
+        assert_eq!((accepted, frames.len()), (52, MAX_FRAMES));
+        assert!(frames.iter_mut().flat_map(|frame| datagrams_in(frame)).map(|datagram| datagram[4999]).eq(0..52));
         assert_eq!(datagrams_in(&mut frames[0][..2 * 5002 - 1]).count(), 1);
     }
 }

@@ -40,7 +40,7 @@ pub enum Event {
     /// An `Action::Attach` has ended.
     Attached,
     Message(LinkId, ToAgent),
-    /// The relay has become slow to answer on its WebSocket, or has recovered.
+    /// The relay's answer on its WebSocket has become later, or has come.
     Checked(LinkId, Answer),
     Lost(LinkId, anyhow::Error),
     CertificateRevoked(LinkId),

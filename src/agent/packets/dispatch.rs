@@ -15,8 +15,8 @@ pub struct Thread {
     pub count: usize,
 }
 
-/// All threads share one choice of routers, since each hears from only some of them. They lock it once for each
-/// superpacket or joined run, and only for traffic that takes a router.
+/// All threads share one choice of routers, since each hears from only some of them. Traffic between members
+/// takes no lock, and a superpacket takes it no more often than one packet does.
 #[derive(Clone, Default)]
 pub struct SharedRouters(Arc<Mutex<Routers>>);
 

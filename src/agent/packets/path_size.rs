@@ -26,6 +26,8 @@ const COMMON_SIZES: [usize; 4] = [MAX_DATAGRAM_BYTES, MAX_DATAGRAM_BYTES - 20, 1
 
 pub struct PathSize {
     limit: usize,
+    /// Whether the peer has ever answered a probe above the base size, which shows that it lets flows overtake safely.
+    pub has_been_wide: bool,
     /// The smallest size that this search has found too large, or `None` before its first round.
     too_large: Option<usize>,
     /// The largest datagram that the traffic since the last round could have filled.
@@ -45,11 +47,12 @@ struct Round {
 }
 
 impl PathSize {
-    /// Starts with the base size, since only an answered probe shows that the peer takes pieces or larger datagrams.
+    /// Starts with the base size, since only an answered probe shows that the peer takes pieces or superpackets.
     pub fn new(now: Instant) -> Self {
         let round = Round::default();
         Self {
             limit: BASE_DATAGRAM_BYTES,
+            has_been_wide: false,
             too_large: None,
             wanted: BASE_DATAGRAM_BYTES,
             round,
@@ -109,6 +112,7 @@ impl PathSize {
         if round != self.round.number || !was_probed || self.round.limit_before == 0 {
             return;
         }
+        self.has_been_wide |= bytes > BASE_DATAGRAM_BYTES;
         if std::mem::replace(&mut self.round.is_answered, true) {
             self.limit = self.limit.max(bytes);
             return;

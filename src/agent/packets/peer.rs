@@ -74,12 +74,13 @@ impl Peer {
     /// Sends a packet from the host, and returns how many packets that took. It overwrites a superpacket.
     pub fn send(&mut self, packet: &mut [u8], class: Class, now: Instant, output: &mut Output) -> usize {
         self.route.size.want(OVERHEAD_BYTES + packet.len());
-        // Only a peer that has answered a larger probe knows superpackets, and boringtun queues only ordinary packets.
+        let class = if self.route.size.has_been_wide { class } else { Class::Small };
         let (limit, mut count) = (self.route.size.limit(), 0);
         let Some(layout) = Layout::of_superpacket(packet) else {
             self.seal(packet, class, now, output);
             return 1;
         };
+        // Only a peer that has answered a larger probe knows superpackets, and boringtun queues only ordinary packets.
         let takes_superpackets = limit > BASE_DATAGRAM_BYTES && self.has_session();
         let seal = |part: &mut [u8]| {
             self.seal(part, class, now, output);

@@ -189,9 +189,9 @@ impl Worker {
         now: Instant,
     ) -> anyhow::Result<()> {
         device.receive_datagrams(false, batch).context("cannot receive UDP")?;
-        let (is_bulk, mut bytes) = (batch.is_bulk, 0);
+        let (may_be_interrupted, mut bytes) = (batch.may_be_interrupted, 0);
         for (from, run, size) in batch.runs() {
-            if is_bulk && bytes >= SLICE_BYTES {
+            if may_be_interrupted && bytes >= SLICE_BYTES {
                 bytes = 0;
                 self.serve_small_flows(device, spare, now)?;
             }

@@ -20,7 +20,7 @@ use std::{
     io,
     net::SocketAddr,
     ops::RangeInclusive,
-    sync::{Arc, OnceLock},
+    sync::Arc,
     task::{Context, Poll, Waker},
     time::Duration,
 };
@@ -53,9 +53,9 @@ use crate::packets::DropReason;
 
 const EPHEMERAL_PORTS: RangeInclusive<u16> = 32_768..=60_999;
 
-/// A shared handle to the stack. Other threads than its own seldom lock it.
+/// A shared handle to the stack. Other threads lock it to open a connection, and to deliver routed traffic.
 #[derive(Clone)]
-pub struct Stack(Arc<Mutex<State>>, Arc<OnceLock<Handle>>);
+pub struct Stack(Arc<Mutex<State>>);
 
 struct State {
     own_addresses: Option<OwnAddresses>,
@@ -72,6 +72,7 @@ struct State {
     notices: mpsc::UnboundedSender<Notice>,
     /// This wakes the packet loop while it waits.
     sleeper: Option<Waker>,
+    runtime: Option<Handle>,
     connection_metrics: ConnectionMetrics,
 }
 
@@ -90,15 +91,16 @@ impl Stack {
             fragment_id: fastrand::u32(..),
             notices,
             sleeper: None,
+            runtime: None,
             connection_metrics,
         };
-        let stack = Self(Arc::new(Mutex::new(state)), Arc::default());
+        let stack = Self(Arc::new(Mutex::new(state)));
         (stack.clone(), Arrivals::new(stack, noticed))
     }
 
     /// Records the runtime of the stack's thread.
     pub fn set_runtime(&self, runtime: Handle) {
-        self.1.set(runtime).ok();
+        self.0.lock().runtime = Some(runtime);
     }
 
     pub fn own_addresses(&self) -> Option<OwnAddresses> {

@@ -83,13 +83,10 @@ impl Tun {
     }
 
     /// Reads once without blocking, and passes `each` a packet, a superpacket, or the packets of a UDP batch.
-    pub fn read(&self, buffer: &mut ReadBuffer, mut each: impl FnMut(&mut [u8])) -> Result<(), ReadError> {
+    pub fn read(&self, buffer: &mut ReadBuffer, each: impl FnMut(&mut [u8])) -> Result<(), ReadError> {
         match self.device.recv(&mut buffer.0) {
             Ok(length) if self.has_offload() => unpack(&mut buffer.0[..length], each).ok_or(ReadError::BadPacket),
-            Ok(length) => {
-                each(&mut buffer.0[..length]);
-                Ok(())
-            }
+            Ok(length) => unmarked(&mut buffer.0[..length]).map(each).ok_or(ReadError::BadPacket),
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
                 Err(ReadError::Empty)
             }
@@ -115,6 +112,11 @@ impl AsFd for Tun {
     }
 }
 
+/// Refuses an ordinary packet whose reserved bit would make it pass for a superpacket.
+fn unmarked(packet: &mut [u8]) -> Option<&mut [u8]> {
+    Layout::of_superpacket(packet).is_none().then_some(packet)
+}
+
 /// Does the work that a frame's virtio header asks for, as far as a superpacket cannot put it off.
 fn unpack(frame: &mut [u8], mut each: impl FnMut(&mut [u8])) -> Option<()> {
     let (header, packet) = (VirtioNetHdr::decode(frame).ok()?, frame.get_mut(VIRTIO_NET_HDR_LEN..)?);
@@ -124,8 +126,7 @@ fn unpack(frame: &mut [u8], mut each: impl FnMut(&mut [u8])) -> Option<()> {
             packet.get(start + offset + 1)?;
             superpacket::finish_checksum(packet, start, offset);
         }
-        each(packet);
-        return Some(());
+        return unmarked(packet).map(each);
     }
     let layout = Layout::new(packet, if header.gso_type == GSO_UDP { UDP } else { TCP }, start, size)?;
     if layout.mark(packet) {

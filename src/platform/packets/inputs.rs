@@ -48,7 +48,7 @@ pub struct Ready {
     pub waker: bool,
     pub socket: bool,
     pub device: bool,
-    /// The device has a second queue, for bulk flows.
+    /// This is the device's queue for bulk flows, if it has one.
     pub bulk_device: bool,
 }
 

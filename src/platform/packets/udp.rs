@@ -155,7 +155,7 @@ pub struct ReceiveBatch {
     meta: [RecvMeta; RECEIVE_SLOTS],
     pub(crate) filled: usize,
     /// Whether the datagrams are from bulk flows or heavy senders, so that others may be handled in between.
-    pub is_bulk: bool,
+    pub may_be_interrupted: bool,
 }
 
 impl Default for ReceiveBatch {
@@ -164,7 +164,7 @@ impl Default for ReceiveBatch {
             slots: std::array::from_fn(|_| vec![0; RECEIVE_BYTES].into()),
             meta: Default::default(),
             filled: 0,
-            is_bulk: false,
+            may_be_interrupted: false,
         }
     }
 }

@@ -67,11 +67,11 @@ impl Forwarder {
 
     /// Forwards the datagrams in a WebSocket frame. It runs on the task of the connection that received the frame.
     pub(crate) fn take_frame(&self, session: u32, frame: &mut [u8]) {
-        // The datagrams are gathered into runs, so that one lookup and one UDP send serve many.
+        // The datagrams are gathered into runs, so that one lookup and one UDP send serve many. Size probes stay apart.
         let (mut verdicts, mut runs) = (Verdicts::new(), SendBatch::with_capacity(frame.len()));
         for datagram in frame::datagrams_in(frame) {
             runs.reserve(datagram.len()).copy_from_slice(datagram);
-            runs.commit(datagram.len(), Header::parse(datagram));
+            runs.commit(datagram.len(), (Header::parse(datagram), datagram.len()));
         }
         for (_, run, size) in runs.drain() {
             self.forward(&*self.underlay, Source::WebSocket(session), run, size, &mut verdicts);

@@ -173,24 +173,27 @@ fn a_superpacket_fills_large_datagrams_only_once_the_peer_has_answered_such_a_pr
 
 #[test]
 fn a_small_flow_overtakes_a_bulk_one_only_as_far_as_the_replay_window_allows() {
-    for (superpackets, expected_place) in [(10, 0..=0), (60, 1900..=2000)] {
+    for (superpackets, expected_place) in [(100, 0..=0), (300, 1100..=1200)] {
         let ((mut a, mut b), now) = (connected(), Instant::now());
-        (0..4).for_each(|_| _ = a.try_send(&mut superpacket(60_000)));
-        a.pass_to(&mut b);
+        for _ in 0..4 {
+            a.try_send(&mut superpacket(60_000)).unwrap();
+            a.engine.probe(now, &mut a.output);
+            settle(&mut a, &mut b);
+        }
         b.received();
         (0..superpackets).for_each(|_| _ = a.try_send(&mut superpacket(60_000)));
         a.send(&packet(2, 3));
         let datagrams = a.output.datagrams.drain().flat_map(|(_, run, size)| run.chunks(size));
         let mut datagrams = Vec::from_iter(datagrams.map(|datagram| (Header::parse(datagram).unwrap(), datagram)));
         datagrams.sort_by_key(|(header, _)| header.fragment == BULK);
-        for (header, datagram) in datagrams {
+        let mut places = Vec::new();
+        for (place, (header, datagram)) in datagrams.into_iter().enumerate() {
             let header = Header { source: a.index, ..header };
             b.engine.receive(header, None, &datagram[HEADER_BYTES..], now, &mut b.output).unwrap();
             b.engine.release(now, &mut b.output).transpose().unwrap();
+            b.output.packets.drain(|packet| places.extend((packet[9] == 17).then_some(place)));
         }
-        let received = b.received();
-        assert_eq!(received.len(), 49 * superpackets + 1);
-        assert!(expected_place.contains(&received.iter().position(|it| *it == packet(2, 3)).unwrap()));
+        assert!(places.len() == 1 && expected_place.contains(&places[0]), "{places:?}");
     }
 }
 

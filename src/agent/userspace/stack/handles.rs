@@ -102,7 +102,7 @@ impl OverlayStream {
 
     /// Returns the runtime of the thread that moves this connection's packets.
     pub fn runtime(&self) -> Option<Handle> {
-        self.stack.1.get().cloned()
+        self.stack.0.lock().runtime.clone()
     }
 
     pub fn poll_read(&self, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {

@@ -10,7 +10,7 @@ use smoltcp::{
 };
 use vpc_auth::random_bytes;
 use vpc_platform::packets::superpacket::{self, Layout};
-use vpc_protocol::{access::TCP, datagram::MTU};
+use vpc_protocol::{access::TCP, datagram::MTU, ip::SYN};
 
 use crate::userspace::own_addresses::OwnAddresses;
 
@@ -190,7 +190,8 @@ impl phy::Device for Wire<'_> {
     fn capabilities(&self) -> DeviceCapabilities {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ip;
-        capabilities.max_transmission_unit = MTU;
+        // smoltcp holds even an offloaded IPv6 packet to this size, so `Outgoing` enforces the real MTU.
+        capabilities.max_transmission_unit = MAX_SUPERPACKET_BYTES;
         // WireGuard has authenticated the packets that arrive, and `Outgoing` sums those that need it.
         capabilities.checksum.tcp = Checksum::None;
         capabilities.segmentation.tcpv4 = NonZeroUsize::new(MAX_SUPERPACKET_BYTES);
@@ -209,10 +210,8 @@ impl phy::TxToken for Outgoing<'_> {
     fn consume<R, F: FnOnce(&mut [u8]) -> R>(self, size: usize, write: F) -> R {
         let finish = |packet: &mut [u8]| {
             let result = write(packet);
-            let offload = superpacket::plain_tcp_start(packet).zip(self.1.segmentation_offload_size);
-            let layout = offload.and_then(|(start, size)| Layout::new(packet, TCP, start, size.get().into()));
-            if !layout.is_some_and(|layout| layout.mark(packet)) {
-                superpacket::fill_tcp_checksum(packet);
+            if let Some(start) = superpacket::plain_tcp_start(packet) {
+                finish_tcp(packet, start, self.1.segmentation_offload_size.map(|size| size.get().into()));
             }
             result
         };
@@ -222,4 +221,19 @@ impl phy::TxToken for Outgoing<'_> {
     fn set_meta(&mut self, meta: PacketMeta) {
         self.1 = meta;
     }
+}
+
+/// Makes the packet a superpacket if it needs several segments, and otherwise completes it.
+fn finish_tcp(packet: &mut [u8], start: usize, peers_mss: Option<usize>) {
+    let headers = start + usize::from(packet[start + 12] >> 4) * 4;
+    let segment_bytes = peers_mss.unwrap_or(usize::MAX).min(MTU - headers);
+    let layout = Layout::new(packet, TCP, start, segment_bytes).filter(|_| packet.len() > headers + segment_bytes);
+    if layout.is_some_and(|layout| layout.mark(packet)) {
+        return;
+    }
+    // smoltcp puts its MSS first among a SYN's options.
+    if let (true, [2, 4, mss @ ..]) = (packet[start + 13] & SYN != 0, &mut packet[start + 20..headers]) {
+        mss[..2].copy_from_slice(&((MTU - start - 20) as u16).to_be_bytes());
+    }
+    superpacket::fill_tcp_checksum(packet);
 }

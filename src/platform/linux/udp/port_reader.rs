@@ -96,7 +96,7 @@ impl PortReader {
     }
 
     fn receive_from(&mut self, lane: usize, batch: &mut ReceiveBatch) -> io::Result<()> {
-        batch.is_bulk = lane != COMMON;
+        batch.may_be_interrupted = lane != COMMON;
         let socket = self.port.socket(self.thread, lane);
         match socket.receive((&socket.socket).into(), batch) {
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
