@@ -233,8 +233,11 @@ impl Credential {
     /// Builds the command for an agent. The agent and its state directory are named after the host. Direct paths are
     /// off, so its traffic stays on the relay, where tests count packets.
     pub fn agent_command(&self, host: &Host) -> Command {
-        let mut command = host.command(program(DATAPLANE));
-        command.env("VPC_RELAY", RELAY_ADDRESS).env("VPC_NAME", &host.name).env("VPC_NO_DIRECT", "true");
+        // A profiler may run the agent.
+        let wrapper = std::env::var("BENCH_AGENT_WRAPPER").unwrap_or_default();
+        let mut words = wrapper.split_whitespace().map(PathBuf::from).chain([program(DATAPLANE)]);
+        let mut command = host.command(words.next().unwrap());
+        command.args(words).env("VPC_RELAY", RELAY_ADDRESS).env("VPC_NAME", &host.name).env("VPC_NO_DIRECT", "true");
         command.env("VPC_STATE_DIR", scratch().join(format!("state-{}", host.name)));
         command.args([
             "agent",

@@ -279,10 +279,10 @@ pub fn streams_arrive_whole_even_under_loss_and_a_reset_stays_a_reset() {
     let _agent = red.join(&kernel, &[]);
     // Without offload, the firewall below sees single packets.
     let app = Member::start(&red, "app", "--expose 7,8 --socks-addr 127.0.0.1:1080 --no-udp-offload", &[]).joined();
-    let mut web = Member::start(&red, "web", "--expose 7,8", &[("VPC_PORTABLE_IO", "false")]).joined();
-    // Linux's own loop spreads the port over four sockets.
+    let mut web = Member::start(&red, "web", "--expose 7,8 --threads 2", &[("VPC_PORTABLE_IO", "false")]).joined();
+    // Linux's own loop spreads the port over five sockets for each thread.
     let sockets = |host: &Host| host.shell("tail -n +2 /proc/self/net/udp6").lines().count();
-    assert_eq!([&app.host, &web.host].map(sockets), [1, 4]);
+    assert_eq!([&app.host, &web.host].map(sockets), [1, 10]);
     [&kernel, &app.host, &web.host].into_iter().for_each(|host| serve_echo(host, "[::]:7"));
     let [at_kernel, at_app, at_web] = ["kernel", "app", "web"].map(|name| world.addresses_of(name));
     let check_every_way = |family: usize, size| {

@@ -4,7 +4,11 @@
 //! the store with the names that have pending work, and reconcilers read objects from the shared caches. The same code
 //! can then clean up after a deleted object without a finalizer, even if no manager ran when it was deleted.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::{StreamExt, channel::mpsc};
 use kube::{
@@ -29,6 +33,8 @@ use super::{
 };
 
 const CONCURRENCY: u16 = 16;
+/// A name takes over a kilobyte in the `Controller`, so those beyond this many wait outside it.
+const MAX_TRIGGERED: usize = 256;
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(10));
 
 pub enum Next {
@@ -66,11 +72,15 @@ struct Work<K: Kind> {
     store: Writer<PartialObjectMeta<K>>,
     triggers: mpsc::UnboundedSender<Arc<PartialObjectMeta<K>>>,
     names: HashMap<String, Progress>,
+    /// The queued names that the `Controller` has not been given yet, oldest first.
+    waiting: VecDeque<String>,
+    triggered: usize,
     log_once: LogOnce,
 }
 
 struct Progress {
     queued: bool,
+    is_triggered: bool,
     backoff: Backoff,
 }
 
@@ -83,10 +93,9 @@ impl<K: Kind> Clone for Queue<K> {
 impl<K: Kind> Queue<K> {
     pub fn push(&self, name: &str) {
         let work = &mut *self.0.lock();
-        let progress = work.names.entry(name.to_owned()).or_insert(Progress { queued: false, backoff: RETRY });
-        if !std::mem::replace(&mut progress.queued, true) {
-            work.store.apply_watcher_event(&Event::Apply(stub(name)));
-            work.triggers.unbounded_send(Arc::new(stub(name))).ok();
+        if !std::mem::replace(&mut work.progress(name).queued, true) {
+            work.waiting.push_back(name.to_owned());
+            work.trigger();
         }
     }
 
@@ -95,7 +104,14 @@ impl<K: Kind> Queue<K> {
     }
 
     fn begin(&self, name: &str) {
-        self.0.lock().names.entry(name.to_owned()).or_insert(Progress { queued: false, backoff: RETRY }).queued = false;
+        let work = &mut *self.0.lock();
+        let progress = work.progress(name);
+        // A name whose own timer ran out while it waited keeps its place, so that it is never in `waiting` twice.
+        if std::mem::take(&mut progress.is_triggered) {
+            progress.queued = false;
+            work.triggered -= 1;
+            work.trigger();
+        }
     }
 
     fn succeed(&self, name: &str, next: Next) -> Action {
@@ -122,6 +138,23 @@ impl<K: Kind> Queue<K> {
     }
 }
 
+impl<K: Kind> Work<K> {
+    fn progress(&mut self, name: &str) -> &mut Progress {
+        self.names.entry(name.to_owned()).or_insert(Progress { queued: false, is_triggered: false, backoff: RETRY })
+    }
+
+    fn trigger(&mut self) {
+        while self.triggered < MAX_TRIGGERED
+            && let Some(name) = self.waiting.pop_front()
+        {
+            self.progress(&name).is_triggered = true;
+            self.triggered += 1;
+            self.store.apply_watcher_event(&Event::Apply(stub(&name)));
+            self.triggers.unbounded_send(Arc::new(stub(&name))).ok();
+        }
+    }
+}
+
 fn stub<K: Kind>(name: &str) -> PartialObjectMeta<K> {
     named(name).into_response_partial()
 }
@@ -135,8 +168,14 @@ pub async fn run<R: Reconciler>(cluster: Cluster, reconciler: Arc<R>) -> anyhow:
     store.apply_watcher_event(&Event::InitDone);
     let reader = store.as_reader();
     let (triggers, triggered) = mpsc::unbounded();
-    let queue =
-        Queue(Arc::new(Mutex::new(Work { store, triggers, names: HashMap::new(), log_once: LogOnce::default() })));
+    let queue = Queue(Arc::new(Mutex::new(Work {
+        store,
+        triggers,
+        names: HashMap::new(),
+        waiting: VecDeque::new(),
+        triggered: 0,
+        log_once: LogOnce::default(),
+    })));
     let (subscriber, own_queue, mut resync) = (reconciler.clone(), queue.clone(), cluster.resync.subscribe());
     let subscribe = async {
         // A new subscription queues every object, and the old one ends only once the new one stands.

@@ -22,7 +22,8 @@ use super::{
     objects::{Kind, Stored},
 };
 
-const PAGE_SIZE: u32 = 500;
+/// A page is parsed whole, with its `managedFields`, which takes over 10 kB for each object.
+const PAGE_SIZE: u32 = 250;
 const WATCH_TIME: Duration = Duration::from_secs(WATCH_SECONDS as u64);
 /// A watch is resumed only if it ends within this margin of its timeout. An etcd restore causes a longer outage.
 const TOLERANCE: Duration = Duration::from_secs(3);

@@ -125,14 +125,17 @@ impl Caches {
     pub fn key_for(&self, network: &str, selector: &Selector) -> Key {
         let single = selector.match_expressions.iter().filter(|term| term.operator == "In" && term.values.len() == 1);
         let required = selector.match_labels.iter().chain(single.map(|term| (&term.key, &term.values[0])));
-        let keys = required.filter_map(|(key, value)| label_key(network, key, value));
+        let keys = required.filter_map(|(key, value)| match key.as_str() {
+            labels::AGENT_INSTANCE => Some(Key::Holder(Holder::member(network, value))),
+            key => label_key(network, key, value),
+        });
         keys.min_by_key(|key| self.tunnels.count(key)).unwrap_or_else(|| Key::Network(network.to_owned()))
     }
 }
 
-/// Returns `None` for the labels that nearly all Tunnels share.
+/// Returns `None` for the labels that nearly all Tunnels share, and for the one that `Key::Holder` covers.
 fn label_key(network: &str, key: &str, value: &str) -> Option<Key> {
-    let is_indexed = ![labels::NETWORK, labels::RELAY].contains(&key);
+    let is_indexed = ![labels::NETWORK, labels::RELAY, labels::AGENT_INSTANCE].contains(&key);
     is_indexed.then(|| Key::Label { network: network.to_owned(), key: key.to_owned(), value: value.to_owned() })
 }
 

@@ -3,4 +3,5 @@
 pub mod endpoints;
 pub mod own_addresses;
 pub mod registration;
+mod rush;
 pub mod tunnels;

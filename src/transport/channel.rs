@@ -26,7 +26,7 @@ impl<S: Stream<Item = Result<Message, Error>> + Sink<Message, Error = Error> + S
 
 pub fn config() -> WebSocketConfig {
     // The default buffers of 128 KiB each would dominate a relay's memory.
-    let config = WebSocketConfig::default().read_buffer_size(4096).write_buffer_size(16 * 1024);
+    let config = WebSocketConfig::default().read_buffer_size(2048).write_buffer_size(16 * 1024);
     // Without this limit, pongs would pile up for a peer that pings but never reads.
     let config = config.max_write_buffer_size(4 * MAX_MESSAGE_BYTES);
     config.max_message_size(Some(MAX_MESSAGE_BYTES)).max_frame_size(Some(MAX_MESSAGE_BYTES))

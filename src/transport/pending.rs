@@ -1,4 +1,4 @@
-//! Limits a server's unauthenticated connections by evicting pending ones, so it never has to refuse a new one.
+//! Limits a server's unauthenticated connections by evicting pending ones, so that none can keep a new one out.
 //!
 //! Each handshake stage has its own slots, so cheap new connections and those that have progressed further cannot evict
 //! each other. When a stage is full, the source with the longest total wait loses a connection.
@@ -18,6 +18,10 @@ use tokio_rustls::{LazyConfigAcceptor, server::TlsStream};
 
 const PLACES_PER_STAGE: usize = 1024;
 const STAGES: usize = 4;
+/// A connection that has waited less than this is more likely slow than stalled.
+const SLOW: Duration = Duration::from_secs(2);
+/// One in this many newcomers still evicts a slow connection from its own address, so that it cannot be locked out.
+const EVICTING_SHARE: u64 = 4;
 
 /// The IPv4 and IPv6 prefix lengths by which sources are grouped, widest first. Grouping means that an attacker gains
 /// nothing from using many addresses of one allocation.
@@ -85,6 +89,14 @@ impl Handshakes {
 impl Table {
     fn enter(&mut self, stage: Stage, id: u64, entry: Entry) {
         if self.stages[stage as usize].len() >= PLACES_PER_STAGE {
+            // In a crowd behind one address, each newcomer would otherwise evict a handshake that is about to finish.
+            // The newcomer has cost nothing yet.
+            let is_slow_neighbour = |other: &Entry| other.source == entry.source && entry.since - other.since < SLOW;
+            let has_only_those = || self.stages[stage as usize].values().all(is_slow_neighbour);
+            if stage == Stage::Tls && !id.is_multiple_of(EVICTING_SHARE) && has_only_those() {
+                entry.evicted.send_replace(true);
+                return;
+            }
             self.evict(stage);
         }
         self.stages[stage as usize].insert(id, entry);
@@ -106,6 +118,9 @@ impl Pending {
     pub async fn accept_tls(&self, stream: TcpStream, config: Arc<ServerConfig>) -> io::Result<TlsStream<TcpStream>> {
         let hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
         self.advance(Stage::Tls);
+        if *self.evicted.borrow() {
+            return Err(io::Error::other(Evicted));
+        }
         let stream = hello.into_stream(config).await?;
         self.advance(Stage::Request);
         Ok(stream)
@@ -178,6 +193,20 @@ fn prefix_of(address: IpAddr, (ipv4, ipv6): (u32, u32)) -> IpAddr {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_crowd_behind_one_address_keeps_most_of_its_handshakes_and_holds_up_no_other_address() {
+        let handshakes = Handshakes::default();
+        let enter = |host| {
+            let pending = handshakes.begin([192, 0, 2, host].into());
+            pending.advance(Stage::Tls);
+            pending
+        };
+        let [first, later] = [PLACES_PER_STAGE, 40].map(|count| Vec::from_iter((0..count).map(|_| enter(1))));
+        let evicted = |all: &[Pending]| all.iter().filter(|pending| *pending.evicted.borrow()).count();
+        assert_eq!([evicted(&first), evicted(&later)], [10, 30]);
+        assert_eq!(evicted(&[(); 4].map(|()| enter(2))), 0);
+    }
 
     /// Returns the index of the group that loses a connection. Each group is an address in which `N` stands for a
     /// counter, a number of connections, and their wait in milliseconds.

@@ -19,7 +19,7 @@ use crate::members::revocation;
 
 /// These limits protect the API server when many members join, or all reconnect, at once.
 const PARALLEL_CALLS: usize = 32;
-const PARALLEL_RENEWALS: usize = 8;
+const PARALLEL_RENEWALS: usize = 4;
 /// A pod may hold this many addresses, though it needs only one. Without a limit, it could exhaust its network's range.
 const MAX_PER_POD: usize = 8;
 /// A returning member waits at most this long for the API server to renew its claim.

@@ -47,7 +47,7 @@ pub async fn serve(
             let (name, tunnel) = (&member.admission.name, &member.tunnel);
             shared.joins.with_label_values(&["Admitted"]).inc();
             tracing::info!(network, name, tunnel, %remote, "joined");
-            shared.keeper.refresh(tunnel);
+            shared.keeper.joined(tunnel);
             let renewed = Mutex::new(None);
             let review = async {
                 match (&member.admission.issuer, pod_token) {

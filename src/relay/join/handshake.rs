@@ -27,7 +27,7 @@ use tokio_tungstenite::{
 use vpc_protocol::{control, link};
 use vpc_transport::{
     channel::{self, Receiver, Sender},
-    pending::{Evicted, Pending, Stage},
+    pending::{Pending, Stage},
 };
 use vpc_types::names::is_dns_label;
 
@@ -88,7 +88,7 @@ pub async fn serve(
         }
         Ok(Opened::Proxied(splice)) => Box::pin(splice.run()).await,
         Ok(Opened::Answered) => {}
-        Err(error) if error.is::<Evicted>() => shared.joins.with_label_values(&["Overloaded"]).inc(),
+        Err(_) if pending.finish().is_err() => shared.joins.with_label_values(&["Overloaded"]).inc(),
         Err(_) => shared.joins.with_label_values(&["HandshakeFailed"]).inc(),
     }
 }

@@ -3,7 +3,7 @@
 
 use std::{
     sync::{Arc, OnceLock},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -29,6 +29,7 @@ use vpc_types::{
 };
 
 use super::registration::Registration;
+use super::rush::Rush;
 use crate::{
     join::{
         addresses::{Claimed, check_enrolment, claim_for},
@@ -38,6 +39,7 @@ use crate::{
 };
 
 const RECHECK_WITHOUT_NAME: Duration = Duration::from_secs(2);
+const RECHECK_IN_RUSH: Duration = Duration::from_millis(250);
 const PARALLEL_DELETES: usize = 32;
 
 pub struct TunnelKeeper {
@@ -48,6 +50,7 @@ pub struct TunnelKeeper {
     tunnel_nodes: Arc<Cache<TunnelNode>>,
     registration: Arc<Registration>,
     queue: OnceLock<Queue<Tunnel>>,
+    rush: Mutex<Rush>,
 }
 
 impl Reconciler for TunnelKeeper {
@@ -102,6 +105,10 @@ impl Reconciler for TunnelKeeper {
     }
 
     async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
+        // Members need no Tunnel to talk, so the joins get the processor first.
+        while self.rush.lock().is_on(Instant::now()) {
+            tokio::time::sleep(RECHECK_IN_RUSH).await;
+        }
         let member = self.roster.lock().by_tunnel(name);
         let tunnel = self.tunnels.get(name);
         if !self.registration.owns_name() && (member.is_some() || tunnel.is_some()) {
@@ -133,7 +140,13 @@ impl TunnelKeeper {
             tunnel_nodes,
             registration,
             queue: OnceLock::new(),
+            rush: Mutex::new(Rush::new(Instant::now())),
         })
+    }
+
+    pub fn joined(&self, tunnel: &str) {
+        self.rush.lock().note_join(Instant::now());
+        self.refresh(tunnel);
     }
 
     pub fn refresh(&self, tunnel: &str) {
