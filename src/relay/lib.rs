@@ -13,6 +13,7 @@ mod mesh;
 mod objects;
 mod options;
 mod peer_proxy;
+mod rush;
 mod server;
 mod underlay;
 

@@ -3,5 +3,4 @@
 pub mod endpoints;
 pub mod own_addresses;
 pub mod registration;
-mod rush;
 pub mod tunnels;

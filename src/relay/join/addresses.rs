@@ -17,9 +17,8 @@ use vpc_types::{address::Index, key::PublicKey};
 use super::admission::{Admission, Issuer};
 use crate::members::revocation;
 
-/// These limits protect the API server when many members join, or all reconnect, at once.
+/// This limit protects the API server when all members reconnect at once.
 const PARALLEL_CALLS: usize = 32;
-const PARALLEL_RENEWALS: usize = 4;
 /// A pod may hold this many addresses, though it needs only one. Without a limit, it could exhaust its network's range.
 const MAX_PER_POD: usize = 8;
 /// A returning member waits at most this long for the API server to renew its claim.
@@ -31,7 +30,6 @@ pub struct Addresses {
     claims: Arc<Claims>,
     max_per_credential: usize,
     calls: Semaphore,
-    renewals: Semaphore,
     allocating: InProgress<String>,
     log_once: parking_lot::Mutex<LogOnce>,
 }
@@ -73,15 +71,8 @@ fn holder(admission: &Admission) -> Holder {
 
 impl Addresses {
     pub fn new(claims: Arc<Claims>, max_per_credential: usize) -> Self {
-        let [calls, renewals] = [PARALLEL_CALLS, PARALLEL_RENEWALS].map(Semaphore::new);
-        Self {
-            claims,
-            max_per_credential,
-            calls,
-            renewals,
-            allocating: InProgress::default(),
-            log_once: Default::default(),
-        }
+        let calls = Semaphore::new(PARALLEL_CALLS);
+        Self { claims, max_per_credential, calls, allocating: InProgress::default(), log_once: Default::default() }
     }
 
     /// Returns the IDs of the credentials with which a key has joined this network. For a TunnelNode's credential, this
@@ -91,7 +82,13 @@ impl Addresses {
         held.into_iter().filter_map(|claim| claim.spec.credential).collect()
     }
 
-    pub async fn index_for(&self, admission: &Admission, max_agents: Option<usize>) -> Result<Claimed, Refusal> {
+    /// In a rush, a cached claim is trusted as it is when the API fails. The Tunnel controller checks it later.
+    pub async fn index_for(
+        &self,
+        admission: &Admission,
+        max_agents: Option<usize>,
+        is_rush: bool,
+    ) -> Result<Claimed, Refusal> {
         check_enrolment(&self.claims, admission, max_agents)?;
         let is_enrolled = admission.tunnel_node().is_some()
             && self.credentials_of(&admission.network, admission.key).contains(&admission.token_id);
@@ -105,7 +102,7 @@ impl Addresses {
             );
         }
         let index = match self.held(admission) {
-            Some(index) if self.reclaim(admission, index, is_enrolled).await => index,
+            Some(index) if is_rush || self.reclaim(admission, index, is_enrolled).await => index,
             Some(_) if is_enrolled => return Err(revocation::enrolment_deleted()),
             _ => {
                 let claimed = self.allocate(admission).await?;
@@ -138,13 +135,13 @@ impl Addresses {
     }
 
     /// Renews a cached claim, and returns whether the member may keep it. A deleted enrolment is not recreated. If the
-    /// API fails or has enough renewals already, the cache is trusted, so that neither an outage nor a crowd locks out
-    /// members that had an address. The Tunnel controller checks each member's claim again.
+    /// API fails, the cache is trusted, so that an outage does not lock out members that had an address.
     async fn reclaim(&self, admission: &Admission, index: Index, is_enrolled: bool) -> bool {
-        let Ok(_renewal) = self.renewals.try_acquire() else { return true };
         let wanted = claim_for(admission, Claimed { index, named_since: self.named_since(admission) });
-        let renew =
-            async { if is_enrolled { self.claims.renew(&wanted).await } else { self.claims.acquire(&wanted).await } };
+        let renew = async {
+            let _call = self.calls.acquire().await;
+            if is_enrolled { self.claims.renew(&wanted).await } else { self.claims.acquire(&wanted).await }
+        };
         !matches!(timeout(RENEW_TIMEOUT, renew).await, Ok(Ok(false)))
     }
 

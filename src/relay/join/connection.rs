@@ -141,7 +141,7 @@ async fn join(
     // This comes before the claim is renewed, which would write a clone's name into the claim.
     yield_to_holder(shared, &admission).await?;
     drain::check_name(shared)?;
-    let index = shared.addresses.index_for(&admission, max_agents).await?;
+    let index = shared.addresses.index_for(&admission, max_agents, shared.keeper.rush.is_on(now())).await?;
     drain::check_name(shared)?;
     let member = shared.roster.lock().join(admission, index, keys.binding, (now(), Utc::now().timestamp()))?;
     // Even a standby gets the trust bundle, because it may be the only connection that hears of a revoked certificate.

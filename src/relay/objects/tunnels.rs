@@ -29,13 +29,13 @@ use vpc_types::{
 };
 
 use super::registration::Registration;
-use super::rush::Rush;
 use crate::{
     join::{
         addresses::{Claimed, check_enrolment, claim_for},
         admission::{Admission, Issuer, Pod},
     },
     members::{mailbox::Topic, member::MemberConnection, revocation::enrolment_deleted, roster::Roster},
+    rush::Rush,
 };
 
 const RECHECK_WITHOUT_NAME: Duration = Duration::from_secs(2);
@@ -50,7 +50,7 @@ pub struct TunnelKeeper {
     tunnel_nodes: Arc<Cache<TunnelNode>>,
     registration: Arc<Registration>,
     queue: OnceLock<Queue<Tunnel>>,
-    rush: Mutex<Rush>,
+    pub rush: Rush,
 }
 
 impl Reconciler for TunnelKeeper {
@@ -106,7 +106,7 @@ impl Reconciler for TunnelKeeper {
 
     async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
         // Members need no Tunnel to talk, so the joins get the processor first.
-        while self.rush.lock().is_on(Instant::now()) {
+        while self.rush.is_on(Instant::now()) {
             tokio::time::sleep(RECHECK_IN_RUSH).await;
         }
         let member = self.roster.lock().by_tunnel(name);
@@ -140,12 +140,12 @@ impl TunnelKeeper {
             tunnel_nodes,
             registration,
             queue: OnceLock::new(),
-            rush: Mutex::new(Rush::new(Instant::now())),
+            rush: Rush::new(Instant::now()),
         })
     }
 
     pub fn joined(&self, tunnel: &str) {
-        self.rush.lock().note_join(Instant::now());
+        self.rush.note_join(Instant::now());
         self.refresh(tunnel);
     }
 

@@ -1,9 +1,13 @@
-//! Notices when the members of a relay that has just started all come back at once. It does no I/O.
+//! Notices when the members of a relay that has just started all come back at once, so that other work can wait.
+//!
+//! Only admitted members count, so strangers can neither start a rush nor prolong one.
 
 use std::{
     collections::VecDeque,
     time::{Duration, Instant},
 };
+
+use parking_lot::Mutex;
 
 /// It is a rush while this many members have joined within `WINDOW`.
 const JOINS: usize = 50;
@@ -12,21 +16,22 @@ const LONGEST: Duration = Duration::from_secs(30);
 
 pub struct Rush {
     started: Instant,
-    joins: VecDeque<Instant>,
+    joins: Mutex<VecDeque<Instant>>,
 }
 
 impl Rush {
     pub fn new(started: Instant) -> Self {
-        Self { started, joins: VecDeque::new() }
+        Self { started, joins: Mutex::default() }
     }
 
-    pub fn note_join(&mut self, now: Instant) {
-        self.joins.truncate(JOINS - 1);
-        self.joins.push_front(now);
+    pub fn note_join(&self, now: Instant) {
+        let mut joins = self.joins.lock();
+        joins.truncate(JOINS - 1);
+        joins.push_front(now);
     }
 
     pub fn is_on(&self, now: Instant) -> bool {
-        now - self.started < LONGEST && self.joins.get(JOINS - 1).is_some_and(|oldest| now - *oldest < WINDOW)
+        now - self.started < LONGEST && self.joins.lock().get(JOINS - 1).is_some_and(|oldest| now - *oldest < WINDOW)
     }
 }
 
@@ -38,7 +43,7 @@ mod tests {
     fn only_many_joins_soon_after_the_start_are_a_rush() {
         let start = Instant::now();
         let after = |count: u32, millis| {
-            let (mut rush, step) = (Rush::new(start), Duration::from_millis(millis));
+            let (rush, step) = (Rush::new(start), Duration::from_millis(millis));
             (1..=count).for_each(|number| rush.note_join(start + step * number));
             [Duration::ZERO, WINDOW].map(|pause| rush.is_on(start + step * count + pause))
         };
