@@ -22,8 +22,8 @@ use crate::harness::{
 
 const POLICIES: usize = 1000;
 const JUMBO: &str = "-9000";
-/// A name that ends in `JUMBO` has that MTU on its links.
-const SETUPS: [&str; 13] = [
+/// A name that ends in `JUMBO` has that MTU on its links. gotatun has no such setup, since its buffers hold 4,096 bytes.
+const SETUPS: [&str; 12] = [
     "veth",
     "wireguard-go",
     "direct",
@@ -36,7 +36,6 @@ const SETUPS: [&str; 13] = [
     "wireguard-go-9000",
     "direct-9000",
     "relayed-9000",
-    "gotatun-9000",
 ];
 
 /// Two hosts with a tunnel between them. The client sends to `to`, where `load::serve` listens.
