@@ -122,7 +122,7 @@ async fn settle(context: &Context, name: &str) -> Result<()> {
         };
         if status.conditions != old {
             match caches.policies.replace_status(policy.meta(), &status).await {
-                Ok(_) => context.events.readiness(&stored, old, &status.conditions).await,
+                Ok(_) => context.events.readiness(stored, old, &status.conditions).await,
                 Err(error @ ApiError::Unreachable(_)) => return Err(error),
                 Err(error) => outcome = Err(error),
             }
