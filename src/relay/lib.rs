@@ -64,6 +64,7 @@ struct Shared {
     own_addresses: watch::Receiver<OwnAddresses>,
     draining: watch::Receiver<bool>,
     joins: prometheus::IntCounterVec,
+    rush: Arc<rush::Rush>,
 }
 
 impl Shared {

@@ -19,6 +19,7 @@ use super::{
     members::{feed::Feed, roster::Roster},
     mesh::{failure_detector, inbound, outbound},
     objects::{endpoints::Endpoints, own_addresses, registration::Registration, tunnels::TunnelKeeper},
+    rush::Rush,
 };
 
 pub struct Server {
@@ -49,6 +50,7 @@ impl Server {
         let registration =
             Registration::start(cluster, &options, relays, own_addresses.clone(), draining.clone(), readiness, tasks)
                 .await;
+        let rush = Arc::new(Rush::new(Instant::now()));
         let keeper = TunnelKeeper::new(
             &options.name,
             roster.clone(),
@@ -56,6 +58,7 @@ impl Server {
             claims.clone(),
             feed.tunnel_nodes.clone(),
             registration.clone(),
+            rush.clone(),
         );
         tasks.spawn("Tunnels", controller::run(cluster.clone(), keeper.clone()));
 
@@ -66,7 +69,6 @@ impl Server {
         let shared = Arc::new(Shared {
             pods: Pods::new(cluster, options.token_review_interval, metrics),
             addresses: Addresses::new(claims, options.max_claims_per_credential),
-
             keeper: keeper.clone(),
             registration: registration.clone(),
             options,
@@ -77,6 +79,7 @@ impl Server {
             own_addresses,
             draining,
             joins,
+            rush,
         });
         let reachability = outbound::Reachability::default();
         tasks.spawn("links to other relays", outbound::run(shared.clone(), reachability.clone(), metrics.clone()));

@@ -118,7 +118,7 @@ impl Pending {
     pub async fn accept_tls(&self, stream: TcpStream, config: Arc<ServerConfig>) -> io::Result<TlsStream<TcpStream>> {
         let hello = LazyConfigAcceptor::new(Acceptor::default(), stream).await?;
         self.advance(Stage::Tls);
-        if *self.evicted.borrow() {
+        if self.is_evicted() {
             return Err(io::Error::other(Evicted));
         }
         let stream = hello.into_stream(config).await?;
@@ -142,7 +142,11 @@ impl Pending {
     /// Frees the slot of a connection that has authenticated. Once this succeeds, `guard` no longer cancels it.
     pub fn finish(&self) -> Result<(), Evicted> {
         self.table.0.lock().take(self.id);
-        if *self.evicted.borrow() { Err(Evicted) } else { Ok(()) }
+        if self.is_evicted() { Err(Evicted) } else { Ok(()) }
+    }
+
+    pub fn is_evicted(&self) -> bool {
+        *self.evicted.borrow()
     }
 
     /// Runs `work`, and cancels it if the connection is evicted.
@@ -203,7 +207,7 @@ mod tests {
             pending
         };
         let [first, later] = [PLACES_PER_STAGE, 40].map(|count| Vec::from_iter((0..count).map(|_| enter(1))));
-        let evicted = |all: &[Pending]| all.iter().filter(|pending| *pending.evicted.borrow()).count();
+        let evicted = |all: &[Pending]| all.iter().filter(|pending| pending.is_evicted()).count();
         assert_eq!([evicted(&first), evicted(&later)], [10, 30]);
         assert_eq!(evicted(&[(); 4].map(|()| enter(2))), 0);
     }

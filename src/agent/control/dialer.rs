@@ -188,7 +188,8 @@ impl Dialer {
                 continue;
             };
             let under_way = self.attempts.values().filter(|attempt| attempt.under_way.is_some()).count();
-            let (has_room, id) = (under_way < MAX_DIALS || target == Target::Learned, self.last_id + 1);
+            let has_room = target == Target::Learned || under_way < MAX_DIALS && !self.is_dialled_by_another(&target);
+            let id = self.last_id + 1;
             let attempt = self.attempt(&target, now);
             let leisure =
                 if is_served && attempt.has_failed { attempt.backoff.longest_next() * LEISURE } else { Duration::ZERO };
@@ -210,13 +211,27 @@ impl Dialer {
         moments.into_iter().filter(|moment| *moment > now).min()
     }
 
-    fn addresses_for(&mut self, target: Target) -> (Option<String>, Vec<HostPort>) {
+    /// A relay is often both given and listed. If it is slow, a second dial of the same address would only add to its load.
+    fn is_dialled_by_another(&self, target: &Target) -> bool {
+        let others = self.attempts.iter().filter(|(other, attempt)| *other != target && attempt.under_way.is_some());
+        let dialled = Vec::from_iter(others.flat_map(|(other, _)| self.fixed_addresses(other)));
+        !dialled.is_empty() && self.fixed_addresses(target).iter().all(|address| dialled.contains(address))
+    }
+
+    fn fixed_addresses(&self, target: &Target) -> Vec<HostPort> {
         match target {
-            Target::Given(address) => (None, vec![address]),
+            Target::Given(address) => vec![address.clone()],
             Target::Listed(name) => {
-                let addresses = self.listed.iter().filter(|relay| relay.name == name).flat_map(addresses_of).collect();
-                (Some(name), addresses)
+                self.listed.iter().filter(|relay| relay.name == *name).flat_map(addresses_of).collect()
             }
+            Target::Learned => Vec::new(),
+        }
+    }
+
+    fn addresses_for(&mut self, target: Target) -> (Option<String>, Vec<HostPort>) {
+        match &target {
+            Target::Given(_) => (None, self.fixed_addresses(&target)),
+            Target::Listed(name) => (Some(name.clone()), self.fixed_addresses(&target)),
             Target::Learned => {
                 let mut addresses = self.only_learned();
                 let first = self.learned_dials.checked_rem(addresses.len()).unwrap_or_default();
@@ -267,5 +282,28 @@ impl fmt::Display for Target {
             Self::Listed(name) => write!(f, "relay {name}"),
             Self::Learned => f.write_str("the other addresses that relays have had"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_that_is_both_given_and_listed_is_dialled_once() {
+        let (now, given) = (Instant::now(), "192.0.2.1:6443".parse::<HostPort>().unwrap());
+        let mut dialer = Dialer::new(vec![given.clone()], Learned::default(), 0, now);
+        let relay = |name: &str, address: &str| RelayInfo {
+            name: name.into(),
+            addresses: vec![address.into()],
+            shared_addresses: Vec::new(),
+        };
+        dialer.set_listed(vec![relay("a", "192.0.2.1:6443"), relay("b", "192.0.2.2:6443")], now, &mut Actions::new());
+        dialer.attempt(&Target::Given(given), now).under_way = Some((1, now));
+        let is_left_out =
+            |dialer: &Dialer| ["a", "b"].map(|name| dialer.is_dialled_by_another(&Target::Listed(name.into())));
+        assert_eq!(is_left_out(&dialer), [true, false]);
+        dialer.dialled(1, true, now);
+        assert_eq!(is_left_out(&dialer), [false, false]);
     }
 }

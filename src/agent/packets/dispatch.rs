@@ -68,14 +68,14 @@ impl Dispatch {
         }
     }
 
-    /// Returns `None` if there is no route. `carries` says whether the packet belongs to a connection with one of this
-    /// thread's peers, and is `None` for a packet that can belong to no connection.
-    pub fn addressee(
+    /// Returns `None` if there is no route. `carries` gives a test of whether the packet belongs to a connection with
+    /// one of this thread's peers, or `None` for a packet that can belong to no connection.
+    pub fn addressee<Carries: Fn(Index) -> bool>(
         &self,
         ranges: Ranges,
         destination: IpAddr,
         asked: usize,
-        carries: Option<impl Fn(Index) -> bool>,
+        carries: impl FnOnce() -> Option<Carries>,
         now: Instant,
     ) -> Option<Addressee> {
         let at = |peer| match owner_of(peer, self.thread.count) {
@@ -87,7 +87,7 @@ impl Dispatch {
         }
         let mut routers = ranges.is_routable(destination).then(|| self.routers.0.lock())?;
         let chosen = routers.choose(destination, now)?;
-        let Some(carries) = carries.filter(|_| routers.former(destination).next().is_some()) else {
+        let Some(carries) = routers.former(destination).next().and_then(|_| carries()) else {
             return Some(at(chosen));
         };
         // A connection stays with the router that it began on, and only that router's thread knows of it.
@@ -143,7 +143,7 @@ mod tests {
             let (mut at, to) = (Handover { thread: start, asked: 0 }, "10.1.0.9".parse().unwrap());
             let found = (0..4).find_map(|_| {
                 let dispatch = &threads[at.thread];
-                let carries = Some(|router| router == index(carrier) && dispatch.thread.owns(router));
+                let carries = || Some(|router| router == index(carrier) && dispatch.thread.owns(router));
                 match dispatch.addressee(ranges("198.19.0.0/16"), to, at.asked, carries, Instant::now()).unwrap() {
                     Addressee::Own(router) => return Some((router, dispatch.thread.owns(router))),
                     Addressee::Other(next) => at = next,

@@ -195,10 +195,10 @@ impl Engine {
             return Ok(Sealed::Sent(0));
         }
         let continues = |inner: &Inner| matches!(inner.body, Body::Tcp(segment) if !segment.opens());
-        let carries = inner::parse(packet).filter(continues).map(|inner| {
-            let firewall = &self.firewall;
-            move |router| firewall.tracks(router, inner.tuple)
-        });
+        let carries = || {
+            let (firewall, tuple) = (&self.firewall, inner::parse(packet).filter(continues)?.tuple);
+            Some(move |router| firewall.tracks(router, tuple))
+        };
         match self.dispatch.addressee(ranges, destination, asked, carries, now) {
             Some(Addressee::Other(handover)) => Ok(Sealed::ForAnother(handover)),
             Some(Addressee::Own(index)) if index != own => self.seal_for(index, packet, now, output).map(Sealed::Sent),

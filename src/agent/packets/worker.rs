@@ -208,7 +208,7 @@ impl Worker {
 
     fn receive(&mut self, from: Option<SocketAddr>, datagram: &[u8], device: &mut impl Device, now: Instant) {
         let thread = self.shards.thread();
-        match sender_of(datagram).filter(|peer| !thread.owns(*peer)) {
+        match (thread.count > 1).then(|| sender_of(datagram)).flatten().filter(|peer| !thread.owns(*peer)) {
             Some(peer) => self.shards.hand_over(owner_of(peer, thread.count), Origin::Network(from), datagram),
             None => self.datapath.receive(from, datagram, now),
         }

@@ -12,6 +12,9 @@ use vpc_protocol::{
 
 use crate::system::checksum;
 
+/// With the headers of its parts, a superpacket of this size still leaves in one UDP send.
+pub const MAX_BYTES: usize = 60_000;
+
 const MARK: u8 = 0x08;
 const ECE: u8 = 0x40;
 const CWR: u8 = 0x80;

@@ -47,7 +47,8 @@ pub async fn serve(
             let (name, tunnel) = (&member.admission.name, &member.tunnel);
             shared.joins.with_label_values(&["Admitted"]).inc();
             tracing::info!(network, name, tunnel, %remote, "joined");
-            shared.keeper.joined(tunnel);
+            shared.rush.note_join(Instant::now().into_std());
+            shared.keeper.refresh(tunnel);
             let renewed = Mutex::new(None);
             let review = async {
                 match (&member.admission.issuer, pod_token) {
@@ -141,7 +142,7 @@ async fn join(
     // This comes before the claim is renewed, which would write a clone's name into the claim.
     yield_to_holder(shared, &admission).await?;
     drain::check_name(shared)?;
-    let index = shared.addresses.index_for(&admission, max_agents, shared.keeper.rush.is_on(now())).await?;
+    let index = shared.addresses.index_for(&admission, max_agents, shared.rush.is_on(now())).await?;
     drain::check_name(shared)?;
     let member = shared.roster.lock().join(admission, index, keys.binding, (now(), Utc::now().timestamp()))?;
     // Even a standby gets the trust bundle, because it may be the only connection that hears of a revoked certificate.

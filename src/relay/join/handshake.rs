@@ -88,7 +88,7 @@ pub async fn serve(
         }
         Ok(Opened::Proxied(splice)) => Box::pin(splice.run()).await,
         Ok(Opened::Answered) => {}
-        Err(_) if pending.finish().is_err() => shared.joins.with_label_values(&["Overloaded"]).inc(),
+        Err(_) if pending.is_evicted() => shared.joins.with_label_values(&["Overloaded"]).inc(),
         Err(_) => shared.joins.with_label_values(&["HandshakeFailed"]).inc(),
     }
 }

@@ -27,7 +27,7 @@ pub async fn serve(listener: TcpListener, shared: Arc<Shared>, peering: Arc<Peer
     loop {
         // When all members return at once, they wait in the kernel's backlog. Accepted faster than they are served, their
         // handshakes would evict each other after the costly part.
-        while handshakes.count() >= HANDSHAKES_IN_RUSH && shared.keeper.rush.is_on(Instant::now()) {
+        while handshakes.count() >= HANDSHAKES_IN_RUSH && shared.rush.is_on(Instant::now()) {
             tokio::time::sleep(RECHECK_IN_RUSH).await;
         }
         // Until the first of them are admitted, yielding has to keep the pace.

@@ -39,7 +39,7 @@ use crate::{
 };
 
 const RECHECK_WITHOUT_NAME: Duration = Duration::from_secs(2);
-const RECHECK_IN_RUSH: Duration = Duration::from_millis(250);
+const RECHECK_IN_RUSH: Duration = Duration::from_secs(8);
 const PARALLEL_DELETES: usize = 32;
 
 pub struct TunnelKeeper {
@@ -50,7 +50,7 @@ pub struct TunnelKeeper {
     tunnel_nodes: Arc<Cache<TunnelNode>>,
     registration: Arc<Registration>,
     queue: OnceLock<Queue<Tunnel>>,
-    pub rush: Rush,
+    rush: Arc<Rush>,
 }
 
 impl Reconciler for TunnelKeeper {
@@ -105,19 +105,21 @@ impl Reconciler for TunnelKeeper {
     }
 
     async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
-        // Members need no Tunnel to talk, so the joins get the processor first.
-        while self.rush.is_on(Instant::now()) {
-            tokio::time::sleep(RECHECK_IN_RUSH).await;
-        }
         let member = self.roster.lock().by_tunnel(name);
         let tunnel = self.tunnels.get(name);
         if !self.registration.owns_name() && (member.is_some() || tunnel.is_some()) {
             return Ok(Next::After(RECHECK_WITHOUT_NAME));
         }
-        match (member, tunnel) {
-            (Some(member), _) if self.ensure_claim(&member).await? => self.ensure_tunnel(&member).await?,
-            (_, Some(tunnel)) => self.tunnels.delete(tunnel.meta(), Only::ThisObject).await?,
-            (_, None) => {}
+        let staying = match member {
+            Some(member) if self.ensure_claim(&member).await? => Some(member),
+            _ => None,
+        };
+        match (staying, tunnel) {
+            (None, None) => {}
+            // Members need no Tunnel to talk, so the joins get the processor first.
+            _ if self.rush.is_on(Instant::now()) => return Ok(Next::After(RECHECK_IN_RUSH)),
+            (Some(member), _) => self.ensure_tunnel(&member).await?,
+            (None, Some(tunnel)) => self.tunnels.delete(tunnel.meta(), Only::ThisObject).await?,
         }
         Ok(Next::AwaitChange)
     }
@@ -131,6 +133,7 @@ impl TunnelKeeper {
         claims: Arc<Claims>,
         tunnel_nodes: Arc<Cache<TunnelNode>>,
         registration: Arc<Registration>,
+        rush: Arc<Rush>,
     ) -> Arc<Self> {
         Arc::new(Self {
             relay: relay.to_owned(),
@@ -140,13 +143,8 @@ impl TunnelKeeper {
             tunnel_nodes,
             registration,
             queue: OnceLock::new(),
-            rush: Rush::new(Instant::now()),
+            rush,
         })
-    }
-
-    pub fn joined(&self, tunnel: &str) {
-        self.rush.note_join(Instant::now());
-        self.refresh(tunnel);
     }
 
     pub fn refresh(&self, tunnel: &str) {

@@ -15,8 +15,6 @@ use vpc_protocol::{access::TCP, datagram::MTU, ip::SYN};
 use crate::userspace::own_addresses::OwnAddresses;
 
 const MAX_QUEUED_PACKETS: usize = 2048;
-/// With the headers of its parts, a superpacket of this size still leaves in one UDP send.
-const MAX_SUPERPACKET_BYTES: usize = 60_000;
 
 pub struct StackInterface {
     interface: Interface,
@@ -191,11 +189,11 @@ impl phy::Device for Wire<'_> {
         let mut capabilities = DeviceCapabilities::default();
         capabilities.medium = Medium::Ip;
         // smoltcp holds even an offloaded IPv6 packet to this size, so `Outgoing` enforces the real MTU.
-        capabilities.max_transmission_unit = MAX_SUPERPACKET_BYTES;
+        capabilities.max_transmission_unit = superpacket::MAX_BYTES;
         // WireGuard has authenticated the packets that arrive, and `Outgoing` sums those that need it.
         capabilities.checksum.tcp = Checksum::None;
-        capabilities.segmentation.tcpv4 = NonZeroUsize::new(MAX_SUPERPACKET_BYTES);
-        capabilities.segmentation.tcpv6 = NonZeroUsize::new(MAX_SUPERPACKET_BYTES);
+        capabilities.segmentation.tcpv4 = NonZeroUsize::new(superpacket::MAX_BYTES);
+        capabilities.segmentation.tcpv6 = NonZeroUsize::new(superpacket::MAX_BYTES);
         capabilities
     }
 }

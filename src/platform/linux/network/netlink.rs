@@ -17,14 +17,11 @@ use rtnetlink::{
 use vpc_types::transport::Family;
 
 use super::routing::{LOCAL_TABLE, MAIN_TABLE};
-use crate::linux::tun::TunInterface;
+use crate::{linux::tun::TunInterface, packets::superpacket};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const LOCAL_ROUTE_LOOKS: usize = 5;
 const LOCAL_ROUTE_PAUSE: Duration = Duration::from_millis(20);
-
-/// With the headers of its parts, a superpacket of this size still leaves in one UDP send.
-const MAX_SUPERPACKET_BYTES: u32 = 60_000;
 
 #[derive(Clone)]
 pub struct Netlink(pub(super) Handle);
@@ -52,7 +49,7 @@ impl Netlink {
             set(settings().down().build()).await?;
             set(settings().name(link.name.clone()).build()).await?;
         }
-        let offload_limit = LinkAttribute::GsoMaxSize(MAX_SUPERPACKET_BYTES);
+        let offload_limit = LinkAttribute::GsoMaxSize(superpacket::MAX_BYTES as u32);
         set(settings().mtu(mtu as u32).append_extra_attribute(offload_limit).up().build()).await
     }
 

@@ -38,7 +38,7 @@ impl BoundAddress {
         if self.last_counter.fetch_max(request.counter, Relaxed) >= request.counter {
             return Err(DropReason::ReplayedBinding);
         }
-        datagram.copy_from_slice(&Binding { kind: Type::Bound, cookie: Cookie::default(), ..request }.seal(&self.key));
+        datagram.copy_from_slice(&bound(request).seal(&self.key));
         Ok(())
     }
 
@@ -49,11 +49,15 @@ impl BoundAddress {
         let cookie = || cookie_key.tag(format!("{} {}", request.session, from.remote).as_bytes());
         let reply = if self.path == Some(from) || request.cookie == cookie() {
             self.path = Some(from);
-            Binding { kind: Type::Bound, cookie: Cookie::default(), ..request }
+            bound(request)
         } else {
             Binding { kind: Type::Challenge, cookie: cookie(), ..request }
         };
         datagram.copy_from_slice(&reply.seal(&self.key));
         Ok(())
     }
+}
+
+fn bound(request: Binding) -> Binding {
+    Binding { kind: Type::Bound, cookie: Cookie::default(), ..request }
 }
