@@ -5,7 +5,7 @@
 BIN := .tools/bin
 # What the agent meets on ordinary hosts.
 HOST_TOOLS := nft iptables ip6tables iptables-legacy wireguard-go dbus-daemon systemd systemd-networkd systemd-resolved \
-	resolvectl NetworkManager nmcli tree-musl tree-openresolv tree-resolvconf tree-ufw
+	resolvectl NetworkManager nmcli tree-musl tree-openresolv tree-resolvconf tree-ufw chromium
 E2E := cargo test --locked --test e2e --
 
 help: ## List the targets
@@ -18,6 +18,7 @@ demo: ## Fetch a page by its service name, on a private cluster that is gone aft
 	@$(E2E) --demo
 
 dev: cluster-tools ## Leave the demo's cluster running until Ctrl-C
+	@hack/identity-provider.sh || true
 	@$(E2E) --dev
 
 # Each of its builds is of another kind, so none would use what an incremental one stores.
@@ -37,6 +38,7 @@ lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workf
 	$(BIN)/promtool check rules charts/vpc-operator/files/alerts.yaml
 	$(BIN)/promtool test rules charts/vpc-operator/tests/alerts.test.yaml
 	$(BIN)/actionlint -shellcheck $(BIN)/shellcheck
+	hack/identity-provider.sh --lint
 
 cross-check: ## Type-check and lint the programs for macOS and Windows
 	hack/cross-check.sh
@@ -97,6 +99,7 @@ e2e-tools: cluster-tools pod-tools
 	@hack/debian-tools.sh $(HOST_TOOLS) || for tool in $(HOST_TOOLS); do hack/debian-tools.sh $$tool || true; done
 	@hack/tools.sh kube-proxy prometheus || true
 	@hack/envoy.sh || true
+	@hack/identity-provider.sh || true
 
 cluster-tools:
 	@hack/tools.sh etcd kube-apiserver kubectl helm

@@ -100,7 +100,7 @@ spec:
                   rule: >-
                     self.all(key, !format.qualifiedName().validate(key).hasValue() &&
                     !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/') &&
-                    !format.labelValue().validate(self[key]).hasValue())
+                    self[key].matches(r'^([^\W_]([-.\w]*[^\W_])?)?$'))
               maxAgents:
                 description: >-
                   How many keys may be enrolled, connected or not. Revoking a key, or deleting
@@ -136,6 +136,13 @@ spec:
                   rule: >-
                     self.matches('^(0|([0-9]{1,5}([.][0-9]+)?(ms|s|m|h))+)$') && duration(self) <=
                     duration('87600h')
+              user:
+                description: >-
+                  The person whom it is for, as Tunnels and `kubectl vpc` show. `kubectl vpc
+                  connect` sets it, and `revoke --user` finds it by this.
+                maxLength: 512
+                nullable: true
+                type: string
             type: object
           status:
             description: Its credential, and who uses it.

@@ -25,6 +25,9 @@ spec:
     - jsonPath: .status.addresses
       name: Addresses
       type: string
+    - jsonPath: .spec.identity.user
+      name: User
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -45,16 +48,31 @@ spec:
                   issuer:
                     default: ""
                     description: >-
-                      The object that issued the credential. A ServiceAccount is written
-                      namespace/name.
+                      The object or the identity provider that issued the credential. A
+                      ServiceAccount is written namespace/name.
                     type: string
                   kind:
-                    description: "The kind of credential: NetworkToken, TunnelNode or ServiceAccount."
+                    description: "The kind of credential: NetworkToken, TunnelNode, ServiceAccount or IdentityProvider."
                     type: string
                   name:
                     default: ""
                     description: The name that the member joined under, or its pod's.
                     type: string
+                  user:
+                    description: The person or job that has logged in, or the user of the member's TunnelNode.
+                    nullable: true
+                    type: string
+                  userRef:
+                    description: The VPCUser of a member that has logged in.
+                    nullable: true
+                    properties:
+                      name:
+                        description: The object's name.
+                        maxLength: 253
+                        type: string
+                    required:
+                    - name
+                    type: object
                 required:
                 - kind
                 type: object

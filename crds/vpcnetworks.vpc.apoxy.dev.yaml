@@ -101,6 +101,231 @@ spec:
                       any range that is not private.
                     type: boolean
                 type: object
+              identityProviders:
+                description: >-
+                  The OpenID Connect providers with which people log in, and whose tokens admit
+                  jobs.
+                items:
+                  description: An OpenID Connect provider, and what its users may join as.
+                  properties:
+                    caBundle:
+                      description: >-
+                        The CAs that verify the provider, in PEM. Without any, the public ones and the
+                        host's do.
+                      maxLength: 32768
+                      type: string
+                    clientID:
+                      description: >-
+                        The client that is registered for this network, which is also the audience that
+                        tokens must have.
+                      maxLength: 512
+                      minLength: 1
+                      type: string
+                    deviceClient:
+                      description: >-
+                        The client for the device flow, at a provider that needs a separate one, as
+                        Google does.
+                      nullable: true
+                      properties:
+                        clientID:
+                          description: The client's ID, which is a second audience that tokens may have.
+                          maxLength: 512
+                          minLength: 1
+                          type: string
+                        publicClientSecret:
+                          description: >-
+                            The secret that the provider has given this public client. Relays tell it to
+                            anybody who asks.
+                          maxLength: 512
+                          type: string
+                      required:
+                      - clientID
+                      type: object
+                    groupsClaim:
+                      default: groups
+                      description: The claim that lists a user's groups. Dots lead into a nested claim.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                    issuer:
+                      description: The iss claim of its tokens, exactly. Its discovery document is below this URL.
+                      maxLength: 512
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an https:// URL with no query, such as https://login.example.com
+                        rule: self.matches('^https://[^/?#@[:space:]]+(/[^?#[:space:]]*)?$')
+                    keysURL:
+                      description: >-
+                        Where the manager fetches the keys, for an issuer of jobs' tokens whose
+                        discovery document is out of reach.
+                      maxLength: 512
+                      nullable: true
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be an https:// URL
+                        rule: self.matches('^https://[^[:space:]]+$')
+                    name:
+                      description: Names the provider in links, Tunnels and messages.
+                      maxLength: 63
+                      type: string
+                      x-kubernetes-validations:
+                      - message: "must be a DNS label: at most 63 lower-case letters, digits and inner hyphens"
+                        rule: self.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
+                    publicClientSecret:
+                      description: >-
+                        Only for a provider that gives public clients a secret, as Google does. Relays
+                        tell it to anybody who asks.
+                      maxLength: 512
+                      type: string
+                    redirectPort:
+                      description: >-
+                        The local port to which the browser returns, for a provider that needs it
+                        registered, as Okta does. Absent means any.
+                      format: int32
+                      maximum: 65535.0
+                      minimum: 1024.0
+                      nullable: true
+                      type: integer
+                    renewWithin:
+                      default: 1h
+                      description: >-
+                        How long after its last token a session with a refresh token ends. Members
+                        renew about three times as often.
+                      maxLength: 32
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a duration such as 30s or 1h30m, of at most ten years
+                        rule: >-
+                          self.matches('^(0|([0-9]{1,5}([.][0-9]+)?(ms|s|m|h))+)$') && duration(self) <=
+                          duration('87600h')
+                      - message: must be from 10s to 1h
+                        rule: duration(self) >= duration('10s') && duration(self) <= duration('1h')
+                    requireNonce:
+                      description: >-
+                        Whether a machine's first token must be bound to its key by the nonce, as a
+                        browser login's is. It shuts out jobs and most device flows.
+                      type: boolean
+                    requireVerifiedEmail:
+                      default: true
+                      description: >-
+                        Whether an email claim names a user only if email_verified is true. Turn it off
+                        only if users cannot choose their address.
+                      type: boolean
+                    rules:
+                      description: >-
+                        Who may join, and as what. The grants of all matching rules add up, and the
+                        first wins where they give a label different values.
+                      items:
+                        description: Gives a grant to the tokens that match. It has one of group, user and claims.
+                        properties:
+                          allowedLabels:
+                            additionalProperties:
+                              items:
+                                type: string
+                              type: array
+                            description: "Labels that its members may declare: for each key the allowed values, or * for any."
+                            maxProperties: 32
+                            type: object
+                            x-kubernetes-validations:
+                            - message: must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev
+                              rule: >-
+                                self.all(key, !format.qualifiedName().validate(key).hasValue() &&
+                                !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/'))
+                          allowedRoutes:
+                            description: >-
+                              The ranges within which its members may declare routes. A default route allows
+                              only public ranges, and only with egressGateway.
+                            items:
+                              maxLength: 49
+                              type: string
+                            maxItems: 64
+                            type: array
+                            x-kubernetes-validations:
+                            - message: each route must be a CIDR, such as 10.1.0.0/16
+                              rule: self.all(route, isCIDR(route))
+                          claims:
+                            additionalProperties:
+                              type: string
+                            description: >-
+                              Matches a token in which each of these claims has this value, or is a list with
+                              it. Dots lead into a nested claim.
+                            maxProperties: 16
+                            minProperties: 1
+                            nullable: true
+                            type: object
+                          group:
+                            description: Matches the members of this group.
+                            maxLength: 256
+                            minLength: 1
+                            nullable: true
+                            type: string
+                          labels:
+                            additionalProperties:
+                              maxLength: 63
+                              type: string
+                            description: Labels that its members get.
+                            maxProperties: 32
+                            type: object
+                            x-kubernetes-validations:
+                            - message: must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev
+                              rule: >-
+                                self.all(key, !format.qualifiedName().validate(key).hasValue() &&
+                                !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/') &&
+                                self[key].matches(r'^([^\W_]([-.\w]*[^\W_])?)?$'))
+                          user:
+                            description: Matches this user. The case of an email address does not matter.
+                            maxLength: 256
+                            minLength: 1
+                            nullable: true
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - message: must have exactly one of group, user and claims
+                          rule: "(has(self.group) ? 1 : 0) + (has(self.user) ? 1 : 0) + (has(self.claims) ? 1 : 0) == 1"
+                      maxItems: 128
+                      type: array
+                    scopes:
+                      description: >-
+                        What a login asks for beside openid. Absent means those of email, profile,
+                        groups and offline_access that the provider lists.
+                      items:
+                        maxLength: 128
+                        type: string
+                      maxItems: 16
+                      nullable: true
+                      type: array
+                    sessionDuration:
+                      default: 12h
+                      description: >-
+                        How long after its last token a session ends, if it has no refresh token or
+                        while the provider is down.
+                      maxLength: 32
+                      type: string
+                      x-kubernetes-validations:
+                      - message: must be a duration such as 30s or 1h30m, of at most ten years
+                        rule: >-
+                          self.matches('^(0|([0-9]{1,5}([.][0-9]+)?(ms|s|m|h))+)$') && duration(self) <=
+                          duration('87600h')
+                      - message: must be from 10s to 87600h
+                        rule: duration(self) >= duration('10s') && duration(self) <= duration('87600h')
+                    usernameClaim:
+                      default: email
+                      description: >-
+                        The claim that names a user. A token without it is named by its sub, and
+                        matches only rules with claims.
+                      maxLength: 256
+                      minLength: 1
+                      type: string
+                  required:
+                  - clientID
+                  - issuer
+                  - name
+                  type: object
+                maxItems: 8
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
               ipv4CIDR:
                 default: 198.19.0.0/16
                 description: >-
@@ -170,7 +395,7 @@ spec:
                       rule: >-
                         self.all(key, !format.qualifiedName().validate(key).hasValue() &&
                         !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/') &&
-                        !format.labelValue().validate(self[key]).hasValue())
+                        self[key].matches(r'^([^\W_]([-.\w]*[^\W_])?)?$'))
                 type: object
               serviceAccounts:
                 description: The ServiceAccounts whose pods may join, and as what.
@@ -216,7 +441,7 @@ spec:
                         rule: >-
                           self.all(key, !format.qualifiedName().validate(key).hasValue() &&
                           !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/') &&
-                          !format.labelValue().validate(self[key]).hasValue())
+                          self[key].matches(r'^([^\W_]([-.\w]*[^\W_])?)?$'))
                     name:
                       description: The ServiceAccount's name. Absent or * means every one in the namespace.
                       maxLength: 253
@@ -243,7 +468,7 @@ spec:
             nullable: true
             properties:
               conditions:
-                description: Ready and IPv4Available.
+                description: Ready, IPv4Available and, with identity providers, ProvidersReady.
                 items:
                   description: One aspect of an object's state.
                   properties:
@@ -318,6 +543,42 @@ spec:
                   VPCService has a serviceRef.
                 nullable: true
                 type: string
+              identityProviders:
+                description: The identity providers' keys, and whether they answer.
+                items:
+                  description: What the manager has found at an identity provider.
+                  properties:
+                    keys:
+                      description: >-
+                        Its public signing keys, as a JSON Web Key Set. They stay while the provider is
+                        down.
+                      type: string
+                    name:
+                      description: The provider's name in the spec.
+                      type: string
+                    offersLogin:
+                      default: false
+                      description: Whether people can log in with it. Otherwise it only issues jobs' tokens.
+                      type: boolean
+                    reachable:
+                      default: false
+                      description: Whether it answered when the manager last asked.
+                      type: boolean
+                    reachableUntil:
+                      description: >-
+                        When it had last been answering for long enough that every member could renew.
+                        It advances every twelfth of renewWithin.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    source:
+                      description: The issuer, or else the keysURL, that this is about.
+                      type: string
+                  required:
+                  - name
+                  - source
+                  type: object
+                type: array
               overlayCIDR:
                 description: The network's IPv6 /72. Written once; a value that is already here is adopted.
                 nullable: true

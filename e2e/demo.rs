@@ -1,5 +1,6 @@
 //! Implements `make demo` and `make dev`.
 
+mod login;
 pub mod loopback;
 
 use std::{
@@ -18,7 +19,7 @@ use crate::harness::{
     host::Host,
     sandbox::{self, repository, scratch},
     traffic, wait,
-    world::{Role, World},
+    world::{DATAPLANE, Role, World},
 };
 
 const URL: &str = "http://web.demo.vpc.internal/";
@@ -28,6 +29,7 @@ pub fn launch(scenario: &str) -> ExitCode {
     if scenario != "dev" {
         return supervise(sandbox::command(scenario), drop);
     }
+    login::forward_from_machine();
     let code = supervise(sandbox::command(scenario), write_dev_scripts);
     fs::remove_dir_all(entrances()).ok();
     code
@@ -73,13 +75,30 @@ pub fn demo() {
 
 pub fn dev() {
     let scene = set_up();
-    for host in scene.backends.iter().map(|(host, _)| host).chain([&scene.laptop]) {
+    step("Starting an identity provider, and adding it to the network");
+    let login = login::set_up(&scene.world);
+    let newcomer = login.iter().map(|(_, newcomer)| newcomer);
+    for host in scene.backends.iter().map(|(host, _)| host).chain([&scene.laptop]).chain(newcomer) {
         sandbox::write(&format!("{}.pid", host.name), host.process_id().to_string());
     }
     step("It keeps running until Ctrl-C. In another terminal, from this folder:");
     println!("  .dev/kubectl get vpc                  the resources");
     println!("  .dev/on laptop curl -s http://web/    any command, on laptop, web-1 or web-2");
     println!("  .dev/logs                             follow the manager, the relay and the agents");
+    match &login {
+        Ok(_) => {
+            println!("\nTo try a login on the machine newcomer, run this, and open the page that it prints:");
+            println!("  .dev/on newcomer vpc-dataplane agent --join \"$(.dev/kubectl vpc invite demo)\"");
+            println!(
+                "Accept the certificate, and sign in as alice or bob, with any password. No rule admits carol. Then:"
+            );
+            println!("  .dev/on newcomer curl -s http://web/");
+            println!("  .dev/on newcomer vpc-dataplane status");
+            println!("  .dev/kubectl vpc users");
+            println!("  .dev/kubectl vpc revoke --user alice@example.com");
+        }
+        Err(obstacle) => println!("\nThere is no login to try: {obstacle}"),
+    }
     loop {
         std::thread::park();
     }
@@ -134,6 +153,7 @@ fn write_dev_scripts(holder: u32) {
     let user = if geteuid().is_root() { "" } else { "--user --preserve-credentials" };
     let enter = format!("nsenter --target {holder} {user} --net --mount --pid=/proc/{holder}/ns/pid_for_children");
     let (scratch, kubectl) = (quoted(&scratch()), quoted(&sandbox::tool("kubectl")));
+    let programs = quoted(Path::new(DATAPLANE).parent().unwrap());
     let scripts = [
         (
             "kubectl",
@@ -141,7 +161,13 @@ fn write_dev_scripts(holder: u32) {
                 r#"cd "$VPC_DEV_FOLDER" && KUBECONFIG="$s/admin.kubeconfig" KUBECACHEDIR="$s/cache" exec {kubectl} "$@""#
             ),
         ),
-        ("on", r#"pid=$(cat "$s/$1.pid") && shift && exec nsenter --target "$pid" --net --mount -- "$@""#.to_owned()),
+        // The machine's browser cannot return to a host in here, so a login must use a code.
+        (
+            "on",
+            r#"export VPC_NAME="$1" VPC_STATE_DIR="$s/state-$1" VPC_LOGIN_WITH=code
+pid=$(cat "$s/$1.pid") && shift && exec nsenter --target "$pid" --net --mount -- "$@""#
+                .to_owned(),
+        ),
         ("logs", r#"cd "$s" && exec tail -n 20 -f ./*-manager.log ./*-relay-*.log ./*-agent-*.log"#.to_owned()),
     ];
     fs::create_dir_all(entrances()).unwrap();
@@ -149,7 +175,7 @@ fn write_dev_scripts(holder: u32) {
         let path = entrances().join(name);
         // The script enters the sandbox and then runs itself again there.
         let again = format!(r#"[ -n "$VPC_DEV_FOLDER" ] || VPC_DEV_FOLDER=$PWD exec {enter} {} "$@""#, quoted(&path));
-        fs::write(&path, format!("#!/bin/sh\n{again}\ns={scratch}\n{body}\n")).unwrap();
+        fs::write(&path, format!("#!/bin/sh\n{again}\ns={scratch}\nPATH={programs}:$PATH\n{body}\n")).unwrap();
         fs::set_permissions(path, Permissions::from_mode(0o755)).unwrap();
     }
 }

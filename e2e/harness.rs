@@ -3,11 +3,13 @@
 pub mod api;
 pub mod api_proxy;
 pub mod bridge;
+pub mod browser;
 pub mod cluster;
 pub mod conversation;
 pub mod envoy;
 pub mod fleet;
 pub mod host;
+pub mod identity_provider;
 pub mod internet;
 pub mod lan;
 pub mod load;

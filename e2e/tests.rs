@@ -21,6 +21,7 @@ mod grants;
 mod hosts;
 mod inspect;
 mod liveness;
+mod logins;
 mod manager;
 mod manifests;
 mod moves;
@@ -168,6 +169,13 @@ pub const ALL: &[crate::Scenario] = by_name! {
         relays_without_a_lease_and_tunnels_without_a_relay_get_the_same_wait
         clock_skew_neither_removes_a_live_relay_nor_keeps_a_dead_one
         an_api_outage_never_removes_a_live_relay
+    }
+    logins {
+        one_link_logs_people_in_by_browser_or_by_code_and_rules_decide_what_they_get
+        a_session_renews_outlasts_an_outage_and_a_new_key_and_ends_with_a_removal
+        a_revoked_user_loses_every_machine_until_they_authenticate_again
+        each_kind_of_bad_token_is_refused_and_a_good_one_is_spent_on_one_key
+        a_pod_of_another_cluster_joins_with_its_own_token
     }
     manager {
         a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart

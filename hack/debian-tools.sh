@@ -8,6 +8,7 @@ set -euo pipefail
 
 declare -A packages=(
     [busybox]=busybox-static
+    [chromium]=chromium-headless-shell
     [cni-bridge]=containernetworking-plugins
     [cni-host-local]=containernetworking-plugins
     [cni-loopback]=containernetworking-plugins
@@ -62,13 +63,14 @@ works() {
 locate() {
     local folder file files=("$name")
     case $name in
+        chromium) files=(lib/chromium/chromium-headless-shell bin/chromium bin/google-chrome) ;;
         cni-*) files=("lib/cni/${name#cni-}") ;; # Not on PATH, where `bridge` is another program.
         ip*tables) files+=("$name-nft") ;;       # The plain name is a link that only installing makes.
         wireguard-go) files+=(wireguard) ;;      # Some packages call it that.
     esac
     for folder; do
         # Beside the folder, which need not exist: a package may have nothing but its plugins.
-        [[ $name != cni-* ]] || folder=${folder%/*}
+        [[ $name != cni-* && $name != chromium ]] || folder=${folder%/*}
         for file in "${files[@]}"; do
             if [[ $folder == /* && -x $folder/$file && ! $folder -ef $dir/bin ]]; then
                 echo "$folder/$file"
@@ -120,7 +122,7 @@ unpack() {
 wrap() {
     local program folder libs='' extensions=''
     program=$(locate "$tree"/{usr/,}{bin,sbin,lib/systemd}) || return
-    for folder in "$tree"/{usr/,}lib/*-linux-*{,/systemd}; do
+    for folder in "$tree"/{usr/,}lib/*-linux-*{,/systemd,/pulseaudio}; do
         [[ ! -d $folder ]] || libs+=${libs:+:}\$tree${folder#"$tree"}
         [[ ! -d $folder/xtables ]] || extensions="XTABLES_LIBDIR=\"\$tree${folder#"$tree"}/xtables\" "
     done

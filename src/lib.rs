@@ -53,6 +53,10 @@ enum Role {
     Relay(vpc_relay::Options),
     /// Join this host to a network
     Agent(Box<vpc_agent::Options>),
+    /// Log in again, for an agent that has joined with a link; a running agent takes the new login at once
+    Login(vpc_agent::login::Options),
+    /// Stop the agent that has logged in, delete its tokens, and revoke them at the identity provider
+    Logout(vpc_agent::login::Place),
     /// Show the addresses, relays, peers and routes of the agent on this host; exits with 1 unless it is ready
     Status(vpc_agent::inspect::StatusOptions),
     /// Measure the path from the agent on this host to another member; exits with 1 if nothing is answered
@@ -81,7 +85,9 @@ pub fn dataplane_main() -> ExitCode {
     let Dataplane { role, logging } = variables::parse();
     match role {
         Role::Relay(options) => vpc_runtime::run(&logging, vpc_relay::run(options)),
-        Role::Agent(options) => vpc_runtime::run(&logging, vpc_agent::run(*options)),
+        Role::Agent(options) => vpc_runtime::run(&logging, vpc_agent::run(options.completed())),
+        Role::Login(options) => output::run(vpc_agent::login::run(options)),
+        Role::Logout(options) => output::run(vpc_agent::login::log_out(options)),
         Role::Status(options) => output::run(vpc_agent::inspect::status(options)),
         Role::Ping(options) => output::run(vpc_agent::inspect::ping(options)),
         Role::Cleanup(options) => vpc_runtime::run(&logging, clean_up(&options.network)),

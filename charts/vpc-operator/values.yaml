@@ -27,6 +27,8 @@ manager:
   hostPorts: {metrics: 6085, health: 6086, jwks: 8444, webhook: 9443, xds: 18000}
   # Further flags; see `vpc-manager --help`.
   extraArgs: []
+  # Further variables, such as {name: HTTPS_PROXY, value: "http://proxy:3128"} for reaching identity providers.
+  extraEnv: []
   resources:
     requests: {cpu: 20m, memory: 64Mi}
   podAnnotations: {}

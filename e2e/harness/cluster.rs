@@ -94,6 +94,24 @@ impl Cluster {
         cluster
     }
 
+    /// Starts the API server of another cluster at this port, with its own objects and its own key for ServiceAccounts'
+    /// tokens. Returns it with a kubeconfig. It shares only etcd's process and the TLS certificate.
+    pub fn start_neighbour(&self, port: u16, issuer: &str) -> (Process, String) {
+        let (key, api) = (rcgen::KeyPair::generate().unwrap(), SocketAddr::new(self.layout.api.ip(), port));
+        let flags = vec![
+            format!("--service-account-signing-key-file={}", sandbox::write("neighbour.key", key.serialize_pem())),
+            format!("--service-account-jwks-uri=https://{api}/openid/v1/jwks"),
+            "--etcd-prefix=/neighbour".to_owned(),
+            "--audit-log-path=neighbour.jsonl".to_owned(),
+        ];
+        let accounts = [issuer, &sandbox::write("neighbour.pub", key.public_key_pem())];
+        let process = start_api_server_for(accounts, &Layout { api, flags, ..self.layout.clone() });
+        let kubeconfig = write_kubeconfig(api, "neighbour", ADMIN_TOKEN);
+        let admin = Admin::new(&kubeconfig);
+        wait::until("the second API server", || admin.is_ready());
+        (process, kubeconfig)
+    }
+
     pub fn install_chart(&self) {
         self.helm(&["install", "vpc-operator", "charts/vpc-operator", "-n", NAMESPACE, "--create-namespace"]).unwrap();
         self.wait_for_crds();
@@ -230,6 +248,11 @@ fn start_etcd(layout: &Layout) -> Process {
 }
 
 fn start_api_server(layout: &Layout) -> Process {
+    start_api_server_for(["https://kubernetes.default.svc", "api.pub"], layout)
+}
+
+/// The issuer of ServiceAccounts' tokens and their public key are apart from the layout, since those flags add up.
+fn start_api_server_for([issuer, public_key]: [&str; 2], layout: &Layout) -> Process {
     let mut command = Command::new(tool("kube-apiserver"));
     // The API server starts faster when it collects garbage less often.
     command.current_dir(scratch()).env("GOGC", "400").args([
@@ -244,8 +267,8 @@ fn start_api_server(layout: &Layout) -> Process {
         "--token-auth-file=tokens.csv",
         "--authorization-mode=RBAC",
         "--allow-privileged",
-        "--service-account-issuer=https://kubernetes.default.svc",
-        "--service-account-key-file=api.pub",
+        &format!("--service-account-issuer={issuer}"),
+        &format!("--service-account-key-file={public_key}"),
         "--service-account-signing-key-file=api.key",
         "--audit-policy-file=audit.yaml",
         "--audit-log-path=audit.jsonl",

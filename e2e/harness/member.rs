@@ -47,6 +47,11 @@ pub struct Member {
 impl Member {
     /// Connects and reads the relay's challenge. The private key is the byte `key` repeated 32 times.
     pub fn connect(credential: &Credential, name: &str, key: u8) -> Self {
+        Self::connect_under(None, credential, name, key)
+    }
+
+    /// Works like `connect`, but the join and its proof name the CA with this fingerprint.
+    pub fn connect_under(ca: Option<&str>, credential: &Credential, name: &str, key: u8) -> Self {
         let mut socket = open(credential, &format!("/v1/networks/{}/connect", credential.network)).unwrap();
         let challenge: Value = serde_json::from_str(socket.read().unwrap().to_text().unwrap()).unwrap();
         socket.get_ref().sock.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
@@ -65,14 +70,14 @@ impl Member {
         let shared = private.diffie_hellman(&ephemeral.into());
         let secret = hkdf::Salt::new(hkdf::HKDF_SHA256, b"vpc-operator join v1").extract(shared.as_bytes());
         let derive = |purpose: &str| {
-            let (names, mut key) =
-                (format!("{purpose}\0{}\0{}\0", credential.network, text(&challenge["relay"])), [0; 32]);
+            let (ca, mut key) = (ca.map(|ca| format!("{ca}\0")).unwrap_or_default(), [0; 32]);
+            let names = format!("{purpose}\0{}\0{}\0{ca}", credential.network, text(&challenge["relay"]));
             secret.expand(&[names.as_bytes(), &ephemeral, &public], hkdf::HKDF_SHA256).unwrap().fill(&mut key).unwrap();
             key
         };
         let request = json!({
             "type": "join",
-            "credential": {"kind": if credential.token.contains('.') { "TunnelNode" } else { "NetworkToken" }, "token": credential.token},
+            "credential": {"kind": if credential.token.contains('.') { "TunnelNode" } else { "NetworkToken" }, "token": credential.token, "ca": ca},
             "publicKey": BASE64_STANDARD.encode(public),
             "proof": BASE64_STANDARD.encode(derive("proof")),
             "name": name,

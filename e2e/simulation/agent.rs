@@ -209,7 +209,7 @@ impl Agent {
             match action {
                 Action::Dial(dial) => match installation.token.clone() {
                     Some(token) => {
-                        let presented = Presented { token, pod_labels: Default::default() };
+                        let presented = Presented::from(token);
                         self.connections.push(Connection::dial(self.host, dial, presented, network));
                     }
                     None => {

@@ -25,6 +25,8 @@ pub fn bad_ones_are_refused_with_the_field_named() {
         (NETWORK, "n", json!({"serviceAccounts": [{"namespace": "*"}]}), "must be a DNS label"),
         (NETWORK, "n", json!({"serviceAccounts": [{"namespace": "a", "name": "web-*"}]}), "or * for every one"),
         (NETWORK, "n", json!({"serviceAccounts": [{"namespace": "a", "labels": {"a b": ""}}]}), "must be valid labels"),
+        (NETWORK, "n", json!({"networkToken": {"labels": {"a": "A-b.c_1", "b": "b_"}}}), "must be valid labels"),
+        (NETWORK, "n", json!({"networkToken": {"labels": {"a": "é"}}}), "must be valid labels"),
         (NETWORK, "n", json!({"ipv4CIDR": "banana"}), "spec.ipv4CIDR"),
         (NETWORK, "n", json!({"ipv4CIDR": "10.0.0.1/16"}), "no host bits"),
         (NETWORK, "n", json!({"ipv4CIDR": "10.0.0.0/31"}), "from /8 to /30"),

@@ -21,10 +21,10 @@ use crate::harness::{
     world::{Credential, World},
 };
 
-const LIMIT: Duration = Duration::from_secs(2);
+pub const LIMIT: Duration = Duration::from_secs(2);
 
 /// Returns the server's end of a new connection, and the client's end, which has to stay open.
-fn open_session(world: &World, client: &Host, server: &Host) -> [TcpStream; 2] {
+pub fn open_session(world: &World, client: &Host, server: &Host) -> [TcpStream; 2] {
     let address = world.addresses_of(&server.name)[1];
     let listener = server.enter(|| TcpListener::bind((address, 0)).unwrap());
     let connect = || TcpStream::connect_timeout(&listener.local_addr().unwrap(), TIMEOUT).ok();
@@ -33,7 +33,7 @@ fn open_session(world: &World, client: &Host, server: &Host) -> [TcpStream; 2] {
 }
 
 #[track_caller]
-fn expect_reset([at_server, _]: &mut [TcpStream; 2]) {
+pub fn expect_reset([at_server, _]: &mut [TcpStream; 2]) {
     at_server.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(at_server.read(&mut [0]).map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
 }

@@ -1,10 +1,9 @@
-//! Tests TunnelNodes' tokens and the JWKS with a JWT library that the product does not use.
+//! Tests TunnelNodes' tokens and the JWKS with a JWT library that the product does not use for them.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
-use jsonwebtoken::{
-    Algorithm, DecodingKey, EncodingKey, Header, Validation, decode, decode_header, encode, jwk::JwkSet,
-};
+use jsonwebtoken::{Algorithm, DecodingKey, Validation, decode, decode_header, jwk::JwkSet};
 use ring::{
+    hmac,
     rand::SystemRandom,
     signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair},
 };
@@ -12,12 +11,14 @@ use serde_json::{Value, json};
 
 use crate::harness::{
     api::{NODE, SECRET, text},
+    identity_provider::jwt,
     member::Member,
     wait,
     world::{Credential, Role, World, secret_text},
 };
 
 fn verify(manager: &Role, token: &str) -> Option<Value> {
+    vpc_oidc::signatures::install();
     let jwks: JwkSet = serde_json::from_str(manager.jwks().strip_prefix("200 ")?).unwrap();
     let key = DecodingKey::from_jwk(jwks.find(&key_id(token))?).unwrap();
     decode(token, &key, &Validation::new(Algorithm::ES256)).ok().map(|token| token.claims)
@@ -72,29 +73,30 @@ pub fn expired_unsigned_wrong_key_and_wrong_subject_ones_are_refused() {
     let claims = verify(&manager, &node.token).unwrap();
     let keyring: Value =
         serde_json::from_str(&secret_text(&world.get(SECRET, "vpc-signing-keys"), "keys.json")).unwrap();
-    let real_key = EncodingKey::from_ec_der(&BASE64.decode(text(&keyring["keys"][0]["pkcs8"])).unwrap());
-    let sign = |algorithm, key: &EncodingKey, field: &str, value: Value| {
+    let (real_key, random) = (BASE64.decode(text(&keyring["keys"][0]["pkcs8"])).unwrap(), SystemRandom::new());
+    let sign = |algorithm, key: &[u8], field: &str, value: Value| {
         let mut claims = claims.clone();
         claims[field] = value;
-        encode(&Header { kid: Some(key_id(&node.token)), ..Header::new(algorithm) }, &claims, key).unwrap()
+        jwt(&json!({"alg": algorithm, "kid": key_id(&node.token)}), &claims, |signed| match algorithm {
+            Algorithm::HS256 => hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), signed).as_ref().to_vec(),
+            _ => {
+                let pair = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, key, &random).unwrap();
+                pair.sign(&random, signed).unwrap().as_ref().to_vec()
+            }
+        })
     };
     let join = |token: String, key| Member::connect(&Credential { token, ..node.clone() }, "m", key).join();
     assert!(join(sign(Algorithm::ES256, &real_key, "extra", json!(1)), 2).is_ok());
 
-    let wrong_key = EncodingKey::from_ec_der(
-        EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &SystemRandom::new()).unwrap().as_ref(),
-    );
+    let wrong_key = EcdsaKeyPair::generate_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &random).unwrap();
     let unsigned = [json!({"alg": "none", "kid": key_id(&node.token)}), claims.clone()]
         .map(|part| BASE64.encode(part.to_string()));
     let cases = [
         (sign(Algorithm::ES256, &real_key, "exp", claims["iat"].clone()), "has expired"),
         (sign(Algorithm::ES256, &real_key, "exp", Value::Null), "is not signed"),
         (format!("{}.", unsigned.join(".")), "is not signed"),
-        (sign(Algorithm::ES256, &wrong_key, "extra", json!(1)), "is not signed"),
-        (
-            sign(Algorithm::HS256, &EncodingKey::from_secret(manager.jwks().as_bytes()), "extra", json!(1)),
-            "is not signed",
-        ),
+        (sign(Algorithm::ES256, wrong_key.as_ref(), "extra", json!(1)), "is not signed"),
+        (sign(Algorithm::HS256, manager.jwks().as_bytes(), "extra", json!(1)), "is not signed"),
         (
             sign(Algorithm::ES256, &real_key, "sub", world.get(NODE, "other")["metadata"]["uid"].take()),
             "for no TunnelNode",

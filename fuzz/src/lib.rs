@@ -10,6 +10,7 @@ const TARGETS: &[&[Target]] = &[
     vpc_command_line::fuzz::TARGETS,
     vpc_manager::fuzz::TARGETS,
     vpc_node::fuzz::TARGETS,
+    vpc_oidc::fuzz::TARGETS,
     vpc_platform::fuzz::TARGETS,
     vpc_protocol::fuzz::TARGETS,
     vpc_relay::fuzz::TARGETS,

@@ -42,10 +42,17 @@ pub struct Config {
 
 #[derive(Clone)]
 pub struct CredentialFiles {
-    pub token: PathBuf,
+    pub token: TokenFile,
     pub ca: PathBuf,
     /// Only a sidecar has this file, in which the kubelet keeps its pod's labels.
     pub pod_labels: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub enum TokenFile {
+    Given(PathBuf),
+    /// The token is that of the login in this state directory.
+    Login(PathBuf),
 }
 
 /// What the member declares about itself when it joins. The relay validates it again.
@@ -110,15 +117,38 @@ impl Config {
         matches!(self.mode, ModeConfig::Userspace(_))
     }
 
+    /// Says how to get a new session. An exit node's client has no internet meanwhile, so it must stop first.
+    pub(super) fn way_to_log_in(&self) -> String {
+        match &self.credential_files.token {
+            TokenFile::Given(path) => format!("put a new token into {}", path.display()),
+            TokenFile::Login(_) if self.routing.exit_node.is_some() && !self.is_userspace() => {
+                "stop the agent, run `vpc-dataplane login`, and start it again".to_owned()
+            }
+            TokenFile::Login(_) => "run `vpc-dataplane login`".to_owned(),
+        }
+    }
+
+    /// After a crash or a restart, an exit node's client has no internet until it has joined again.
+    pub(super) fn explain_closed_routes(&self, error: anyhow::Error) -> anyhow::Error {
+        if self.routing.exit_node.is_none() || self.is_userspace() {
+            return error;
+        }
+        let cure = format!("run `vpc-dataplane cleanup --network {}` first", self.network);
+        anyhow::anyhow!("{error:#}; if an earlier agent has left this host without internet, {cure}")
+    }
+
     pub(super) fn is_sole_dns_server(&self) -> bool {
         self.host_dns == HostDnsMode::SoleServer
     }
 
     pub(super) fn state_dir(&self) -> anyhow::Result<PathBuf> {
-        let default = || Some(state_home::of_this_user()?.join(&self.network));
-        let chosen = self.state_dir.clone().or_else(default);
-        chosen.context("there is no home directory to keep the key in: pass --state-dir")
+        state_dir(self.state_dir.clone(), &self.network)
     }
+}
+
+pub fn state_dir(given: Option<PathBuf>, network: &str) -> anyhow::Result<PathBuf> {
+    let chosen = given.or_else(|| Some(state_home::of_this_user()?.join(network)));
+    chosen.context("there is no home directory to keep the key in: pass --state-dir")
 }
 
 impl Declared {

@@ -88,9 +88,16 @@ impl Control {
     /// `given` holds the addresses from `--relay`, and `learned` those that the last `Action::StoreRelays` had.
     pub fn new(settings: Settings, given: Vec<HostPort>, learned: Learned, metrics: &Metrics, now: Now) -> Self {
         let joins = metrics.counters("agent_joins_total", "Attempts to join, by their result.", &["result"]);
-        for result in
-            ["Admitted", "Unreachable", "BadCredential", "NotAllowed", "UnknownNetwork", "LimitReached", "Duplicate"]
-        {
+        for result in [
+            "Admitted",
+            "Unreachable",
+            "BadCredential",
+            "NotAllowed",
+            "SessionEnded",
+            "UnknownNetwork",
+            "LimitReached",
+            "Duplicate",
+        ] {
             joins.with_label_values(&[result]);
         }
         Self {

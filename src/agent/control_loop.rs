@@ -15,10 +15,11 @@ use tokio::{
 };
 use vpc_auth::trust::News;
 use vpc_platform::interfaces;
-use vpc_protocol::control::{Diagnosis, RelayInfo, Settings, ToAgent, ToRelay};
+use vpc_protocol::control::{Diagnosis, Refusal, RelayInfo, Settings, ToAgent, ToRelay};
 use vpc_runtime::logging::LogOnce;
 
 use super::{
+    TokenFile,
     control::{self, Action, CHORE_INTERVAL, Control, Dial, Event, Now},
     credentials::Credentials,
     dial::{self, Dialled},
@@ -59,7 +60,8 @@ pub async fn run(control: Control, environment: Environment, mut inquiries: Inqu
         let due = this.control.poll(now());
         this.carry_out_actions().await?;
         this.control.report(this.environment.host.has_applied_routes());
-        let Environment { packets, questions, member_state, host, is_node, closed_ports, .. } = &mut this.environment;
+        let Environment { packets, questions, member_state, host, is_node, closed_ports, session, .. } =
+            &mut this.environment;
         let event = tokio::select! {
             Some(event) = reported.recv() => this.intercept(event),
             Ok(()) = packets.udp.changed() => Some(Event::Probed(packets.udp.borrow_and_update().clone())),
@@ -73,6 +75,7 @@ pub async fn run(control: Control, environment: Environment, mut inquiries: Inqu
             Some(surveyed) = this.surveys.join_next() => surveyed.ok(),
             Some(asker) = inquiries.recv() => asker.send(inspect::describe(&this.control)).ok().and(None),
             () = host.routes_applied() => None,
+            () = session.renewed.notified() => Some(this.run_periodic_work()),
             _ = chores.tick() => Some(this.run_periodic_work()),
             () = sleep_until(due.into()) => None,
         };
@@ -138,7 +141,21 @@ impl ControlLoop {
                 .insert(id, RelayConnection::start(id, socket, credentials, basis, spool, events, commands));
             Ok(Box::new(joined))
         };
-        Some(Event::Dialled(id, outcome.and_then(start)))
+        let joined = outcome.and_then(start);
+        Some(Event::Dialled(id, joined.map_err(|problem| self.follow_refusal(problem))))
+    }
+
+    /// Notes a refusal of the token, and adds what a person can do about it.
+    fn follow_refusal(&self, mut problem: anyhow::Error) -> anyhow::Error {
+        let Environment { session, config, .. } = &self.environment;
+        let is_login = matches!(config.credential_files.token, TokenFile::Login(_));
+        if session.note_problem(&problem)
+            && is_login
+            && let Some(refusal) = problem.downcast_mut::<Refusal>()
+        {
+            refusal.message += &format!("; to log in again, {}", config.way_to_log_in());
+        }
+        problem
     }
 
     fn start_survey(&mut self, relays: Vec<RelayInfo>) {
@@ -151,7 +168,7 @@ impl ControlLoop {
         });
     }
 
-    /// Handles the messages that concern this host or TLS, and returns any other event.
+    /// Handles the messages that concern this host, TLS or the session, and returns any other event.
     fn intercept(&mut self, event: Event) -> Option<Event> {
         match event {
             Event::Message(from, ToAgent::Probe { id, to }) => {
@@ -161,6 +178,8 @@ impl ControlLoop {
                 let ca_file = self.connections.get(&from)?.ca_file.clone();
                 self.update_trust(&News { bundle: &bundle, generation, ca_file: &ca_file });
             }
+            Event::Message(_, ToAgent::Session(report)) => self.environment.session.note_report(report),
+            Event::Lost(id, problem) => return Some(Event::Lost(id, self.follow_refusal(problem))),
             event => return Some(event),
         }
         None

@@ -6,9 +6,9 @@ pub use super::{
         Liveness, Progress, Settings, Verdict,
     },
     control_loop::now,
+    credentials::Presented,
     dns::{Resolver, zone::Found},
     packets::{Command, Counters, Datapath, LinkId, LocalPolicy, Settings as DatapathSettings, Thread},
-    pod::Presented,
     routes::{RouteOptions, map::RouteMap},
     services::feed::Feed,
 };

@@ -15,13 +15,14 @@ use vpc_runtime::retry::Backoff;
 use vpc_transport::{
     channel::{Receiver, Sender},
     connect::{self, Failure},
+    https_proxy,
+    reach::{self, Connector, Unreached},
 };
 use vpc_types::names::HostPort;
 
 use super::{
     control::{CONNECT_TIMEOUT, Dial, JOIN_TIMEOUT, Joined, Progress},
     credentials::Credentials,
-    https_proxy,
     underlay::Underlay,
 };
 
@@ -41,6 +42,8 @@ pub async fn join(mut dial: Dial, credentials: Credentials, underlay: &Underlay)
     ensure!(!dial.addresses.is_empty(), "it has no address: see `kubectl get relays`");
     let opened = first_to_open(dial.addresses.len(), |place| open(&dial, place, &credentials, underlay)).await;
     let (place, (tcp_address, mut sender, mut receiver)) = opened?;
+    let basis = receiver.certificate.as_ref().and_then(|certificate| credentials.anchors.basis_of(certificate));
+    dial.handshake.ca = Some(basis.context("its certificate is not trusted")?.fingerprint());
     let exchange = async {
         loop {
             match dial.handshake.receive(receiver.receive().await?, &credentials.presented)? {
@@ -105,27 +108,13 @@ async fn first_to_open<T, F: Future<Output = anyhow::Result<T>>>(
     }
 }
 
-/// Opens a TCP connection to the relay, through `HTTPS_PROXY` if that applies. If the proxy fails, it tries a direct
-/// connection, since the variable may be meant for other programs and point at this agent's own proxy.
-async fn reach(relay: &HostPort, underlay: &Underlay) -> anyhow::Result<TcpStream> {
-    let direct = async {
-        let addresses = underlay.resolve(&[relay.as_str()]).await;
-        ensure!(!addresses.is_empty(), "its name does not resolve: check --relay");
-        let connected = timeout(CONNECT_TIMEOUT, underlay.connect(addresses)).await.ok().context(NO_ANSWER)?;
-        connected.map_err(|error| explain(Failure::Tcp(error)))
+pub async fn reach(relay: &HostPort, connector: &impl Connector) -> anyhow::Result<TcpStream> {
+    let explain = |failure| match failure {
+        Unreached::Unresolved => anyhow!("{failure}: check --relay"),
+        Unreached::Silent => anyhow!(NO_ANSWER),
+        Unreached::Tcp(error) => explain(Failure::Tcp(error)),
     };
-    let Some(proxy) = https_proxy::for_address(relay) else { return direct.await };
-    match timeout(CONNECT_TIMEOUT, https_proxy::tunnel(&proxy, relay, underlay))
-        .await
-        .ok()
-        .context("no answer")
-        .flatten()
-    {
-        Ok(stream) => Ok(stream),
-        Err(problem) => {
-            direct.await.with_context(|| format!("HTTPS_PROXY fails ({problem:#}), and so does going without"))
-        }
-    }
+    reach::reach(relay, connector, explain).await
 }
 
 /// Returns the shortest time that any of a relay's addresses takes to accept a connection. Like a join, it uses
@@ -162,7 +151,7 @@ fn explain(failure: Failure) -> anyhow::Error {
     }
 }
 
-fn explain_tls(error: &io::Error) -> anyhow::Error {
+pub fn explain_tls(error: &io::Error) -> anyhow::Error {
     use CertificateError::{Expired, ExpiredContext, NotValidYet, NotValidYetContext};
     match error.get_ref().and_then(|inner| inner.downcast_ref()) {
         Some(rustls::Error::InvalidCertificate(
@@ -176,7 +165,7 @@ fn explain_tls(error: &io::Error) -> anyhow::Error {
             anyhow!("its certificate is revoked: check that the relay is yours, and that it reaches the API server")
         }
         Some(rustls::Error::InvalidCertificate(_)) => anyhow!(
-            "its certificate is not trusted: --ca-file must hold ca.crt of the network's Secret, and a load balancer must pass TLS through"
+            "its certificate is not trusted: --ca-file must hold ca.crt of the network's Secret, a link must be a current one, and a load balancer must pass TLS through"
         ),
         _ => anyhow!("the TLS handshake failed ({error}): check that --relay names a relay"),
     }

@@ -7,6 +7,7 @@ use vpc_types::closed_port::ClosedPort;
 use super::{
     Config,
     dns::{Question, Resolver},
+    login::session::Session,
     mode::Host,
     packets::Packets,
     probe::Prober,
@@ -27,4 +28,5 @@ pub struct Environment {
     pub is_node: bool,
     pub closed_ports: watch::Receiver<Vec<ClosedPort>>,
     pub prober: Prober,
+    pub session: Session,
 }

@@ -9,7 +9,7 @@ mod server;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    client::{PingOptions, StatusOptions, ping, status},
+    client::{PingOptions, StatusOptions, is_running, ping, status},
     server::{Inquiries, describe, serve},
 };
 

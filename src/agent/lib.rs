@@ -18,9 +18,10 @@ pub mod fuzz;
 mod health;
 #[cfg_attr(not(target_os = "linux"), path = "host_without_tun.rs")]
 mod host;
-mod https_proxy;
 pub mod inspect;
+mod link;
 mod listening;
+pub mod login;
 mod membership;
 mod mode;
 mod options;
@@ -45,7 +46,7 @@ use vpc_runtime::{
 #[cfg(target_os = "linux")]
 pub use self::host::{clean_up, remove_node_devices, unblock_ranges};
 pub use self::{
-    config::{Config, CredentialFiles, Declared, ModeConfig},
+    config::{Config, CredentialFiles, Declared, ModeConfig, TokenFile},
     embedded::{Embedded, MemberFailure},
     membership::{Leave, Purpose},
     options::{CleanupOptions, Options},
@@ -59,16 +60,35 @@ const BEFORE_NEW_DEVICE: std::time::Duration = std::time::Duration::from_millis(
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let (stop, mut restart) = (tasks::termination()?, Signals::restart()?);
     let admin_addr = options.admin_addr;
-    let config = options.into_config()?;
+    let (start, config) = (options.start_with_link()?, options.into_config()?);
     // The files are read now, so that a mistake in them is reported before anything is set up.
-    Credentials::read(&config.credential_files, None)?;
+    match (&start, &config.credential_files.token) {
+        (None, _) => drop(Credentials::read(&config.credential_files, None)?),
+        (Some(_), token @ TokenFile::Given(_)) => drop(token.read()?),
+        // Nobody should learn only after their login that they have forgotten sudo.
+        #[cfg(target_os = "linux")]
+        (Some(_), TokenFile::Login(_)) if !config.is_userspace() => {
+            drop(vpc_platform::linux::tun::Tun::open(None, vpc_protocol::datagram::MTU, false)?);
+        }
+        (Some(_), TokenFile::Login(_)) => {}
+    }
     let (metrics, readiness, mut tasks) =
         (Metrics::default(), Readiness::waiting_for(control::TOPIC), Tasks::default());
     admin::serve_both(&mut tasks, admin_addr, &readiness, &metrics)?;
-    let (signalled, leave) = watch::channel(None);
+    let mut stop = Box::pin(stop);
+    if let Some(start) = start {
+        // This comes before any route is changed, since the browser needs the host's own.
+        tokio::select! {
+            prepared = link::prepare(&start, &config, &readiness) => prepared?,
+            () = &mut stop => return Ok(()),
+            () = restart.next() => return Ok(()),
+        }
+    }
+    let ((signalled, leave), token) = (watch::channel(None), config.credential_files.token.clone());
     tasks.spawn("signals", async move {
         let how = tokio::select! {
             () = stop => Leave::AfterDraining,
+            () = login::logged_out(&token) => Leave::AtOnce,
             () = restart.next() => Leave::ForRestart,
         };
         let second = tasks::termination()?;

@@ -12,7 +12,7 @@ use vpc_runtime::{
 use vpc_service_proxy::{Balancer, Locality};
 
 use super::{
-    Config,
+    Config, TokenFile,
     control::{Control, Identity, Settings},
     control_loop,
     dns::{self, zone::Zone},
@@ -21,6 +21,7 @@ use super::{
     host::Reconciler,
     inspect,
     listening::Checker,
+    login::{renewal, session::Session},
     mode::Mode,
     probe::Prober,
     routes::map::RouteMap,
@@ -116,7 +117,12 @@ impl Membership {
         };
         let control =
             Control::new(settings, config.relays.clone(), state.learned_relays(), metrics, control_loop::now());
+        let session = Session::default();
+        if let TokenFile::Login(state_dir) = &config.credential_files.token {
+            tasks.spawn("the login's renewal", renewal::run(state_dir.clone(), session.clone(), underlay.clone()));
+        }
         let environment = Environment {
+            session,
             prober: Prober::new(resolver.clone(), host.connector()),
             closed_ports,
             member_state: member_state.subscribe(),

@@ -1,21 +1,35 @@
 //! The agent's command-line flags, and their conversion to a `Config`.
 
-use std::{net::IpAddr, path::PathBuf, time::Duration};
+use std::{
+    env,
+    ffi::OsString,
+    net::IpAddr,
+    path::{self, PathBuf},
+    time::Duration,
+};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
+use clap::error::ErrorKind;
 use ipnet::IpNet;
-use vpc_command_line::flags::{ListenAddr, parse_duration, parse_interval, parse_threads};
+use vpc_command_line::{
+    flags::{ListenAddr, parse_duration, parse_interval, parse_threads},
+    variables,
+};
 use vpc_platform::IS_LINUX;
 use vpc_protocol::control::MAX_ROUTES;
+use vpc_runtime::logging;
 use vpc_types::{
     address::{is_default, parse_route},
+    join_link::JoinLink,
     labels,
     names::{HostPort, parse_dns_label, parse_dns_name},
 };
 
 use super::{
-    config::{Config, CredentialFiles, Declared, HostDnsMode, ModeConfig},
+    config::{self, Config, CredentialFiles, Declared, HostDnsMode, ModeConfig, TokenFile},
     health::Check,
+    link::{self, Start},
+    login::Flow,
     pod,
     routes::RouteOptions,
     userspace,
@@ -23,18 +37,27 @@ use super::{
 
 #[derive(clap::Args, Debug)]
 pub struct Options {
+    /// The link from `kubectl vpc invite`, in place of --network, --relay and --ca-file. Without --token-file it logs you in. Later starts repeat this one's flags
+    #[arg(long, env = "VPC_JOIN", value_name = "LINK", conflicts_with = "ca_file")]
+    join: Option<JoinLink>,
+    /// How to log in [default: in the browser, if this session has one]
+    #[arg(long, env = "VPC_LOGIN_WITH", value_name = "WAY")]
+    login_with: Option<Flow>,
+    /// Whether the flags include an earlier start's.
+    #[arg(skip)]
+    is_repeated: bool,
     /// The VPCNetwork to join
     #[arg(long, env = "VPC_NETWORK", value_parser = parse_dns_label)]
-    network: String,
+    network: Option<String>,
     /// A relay, or a load balancer in front of some, from which the others are learned; several are tried in order
-    #[arg(long, env = "VPC_RELAY", required = true, num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
+    #[arg(long, env = "VPC_RELAY", num_args = 1.., value_delimiter = ',', value_name = "HOST:PORT")]
     relay: Vec<HostPort>,
-    /// Holds the key token of the network's or a TunnelNode's Secret, or a pod's projected token; read again for every connection
+    /// Holds the key token of the network's or a TunnelNode's Secret, a pod's projected token, or an identity provider's; read again for every connection
     #[arg(long, env = "VPC_TOKEN_FILE", value_name = "FILE")]
-    token_file: PathBuf,
+    token_file: Option<PathBuf>,
     /// Holds the key ca.crt of the same Secret
     #[arg(long, env = "VPC_CA_FILE", value_name = "FILE")]
-    ca_file: PathBuf,
+    ca_file: Option<PathBuf>,
     /// This member is NAME.member.NETWORK.vpc.internal [default: the host name]
     #[arg(long, env = "VPC_NAME", value_parser = parse_dns_label)]
     name: Option<String>,
@@ -112,20 +135,85 @@ pub struct CleanupOptions {
     pub network: String,
 }
 
+/// An earlier start's flags followed by this one's, which override them.
+#[derive(clap::Parser)]
+#[command(name = "vpc-dataplane agent", args_override_self = true)]
+struct Repeated {
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    _logging: logging::Options,
+}
+
+fn typed_flags() -> impl Iterator<Item = OsString> {
+    env::args_os().skip_while(|word| word != "agent").skip(1)
+}
+
 impl Options {
+    /// Adds the flags of the last start with --join, if these do not say what to join. Like clap, it ends the process if
+    /// something is missing.
+    pub fn completed(self) -> Self {
+        let given = [
+            ("--network", self.network.is_some()),
+            ("--relay", !self.relay.is_empty()),
+            ("--token-file", self.token_file.is_some()),
+            ("--ca-file", self.ca_file.is_some()),
+        ];
+        let missing = Vec::from_iter(given.iter().filter(|(_, is_given)| !is_given).map(|(flag, _)| *flag)).join(", ");
+        if self.join.is_some() || missing.is_empty() {
+            return self;
+        }
+        let earlier = self.ca_file.is_none().then(|| link::find(self.state_dir.as_deref(), self.network.as_deref()));
+        let problem = match earlier.transpose().map(Option::flatten) {
+            Ok(Some((state_dir, earlier))) => {
+                let flags = earlier.flags.into_iter().map(OsString::from).chain(typed_flags());
+                let settled = [format!("--join={}", earlier.link).into(), "--state-dir".into(), state_dir.into()];
+                let words = ["agent".into()].into_iter().chain(flags).chain(settled).collect();
+                return Self { is_repeated: true, ..variables::parse_from::<Repeated>(words).options };
+            }
+            Ok(None) => format!("pass --join with the link from `kubectl vpc invite`, or else the required {missing}"),
+            Err(error) => format!("{error:#}"),
+        };
+        clap::Error::raw(ErrorKind::MissingRequiredArgument, problem + "\n").exit()
+    }
+
+    pub(super) fn start_with_link(&self) -> anyhow::Result<Option<Start>> {
+        let Some(link) = self.join.clone() else { return Ok(None) };
+        let mut flags = Vec::from_iter(typed_flags().map(|word| word.to_string_lossy().into_owned()));
+        // A later start may be in another working directory.
+        for (flag, file) in [("--token-file", &self.token_file), ("--pod-labels-file", &self.pod_labels_file)] {
+            flags.extend(file.as_ref().map(path::absolute).transpose()?.map(|it| format!("{flag}={}", it.display())));
+        }
+        Ok(Some(Start { link, flags: (!self.is_repeated).then_some(flags), flow: self.login_with }))
+    }
+
+    /// Returns the network, the relays and the credential, from the link or from their own flags.
+    fn destination(&self) -> anyhow::Result<(String, Vec<HostPort>, CredentialFiles)> {
+        let (token, pod_labels) = (self.token_file.clone().map(TokenFile::Given), self.pod_labels_file.clone());
+        let Some(link) = &self.join else {
+            let given = self.network.clone().zip(token).zip(self.ca_file.clone());
+            let ((network, token), ca) = given.context("pass --join, or --network, --token-file and --ca-file")?;
+            return Ok((network, self.relay.clone(), CredentialFiles { token, ca, pod_labels }));
+        };
+        if let Some(other) = self.network.as_ref().filter(|network| **network != link.network) {
+            anyhow::bail!("--join is for network {}, and --network says {other}: leave one out", link.network);
+        }
+        let state_dir = config::state_dir(self.state_dir.clone(), &link.network)?;
+        let ca = state_dir.join(link::CA_FILE);
+        let files = CredentialFiles { token: token.unwrap_or(TokenFile::Login(state_dir)), ca, pod_labels };
+        Ok((link.network.clone(), [&self.relay[..], &link.relays].concat(), files))
+    }
+
     pub(super) fn into_config(self) -> anyhow::Result<Config> {
         self.check_system()?;
+        let (network, relays, credential_files) = self.destination()?;
         let declared = Declared::new(self.name.as_deref(), &self.label)?;
         let (routing, mode) = (self.routing()?, self.mode()?);
         let zone = self.zone.or(pod::labels(self.pod_labels_file.as_deref())?.remove(labels::ZONE));
         Ok(Config {
-            network: self.network,
-            relays: self.relay,
-            credential_files: CredentialFiles {
-                token: self.token_file,
-                ca: self.ca_file,
-                pod_labels: self.pod_labels_file,
-            },
+            network,
+            relays,
+            credential_files,
             declared: Declared { zone: zone.filter(|zone| !zone.is_empty()), node_name: self.node_name, ..declared },
             mode,
             state_dir: self.state_dir,

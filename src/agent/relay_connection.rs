@@ -18,9 +18,8 @@ use vpc_transport::{
 
 use crate::{
     control::{Event, Liveness, Verdict},
-    credentials::Credentials,
+    credentials::{Credentials, Presented},
     packets::{Command, Commands, LinkId},
-    pod::Presented,
 };
 
 /// This is enough to look up every peer again at once.

@@ -55,28 +55,14 @@ impl State {
                 dir.display()
             );
         }
-        let path = dir.join(KEY_FILE);
-        let key = if path.try_exists().with_context(unusable)? {
-            let key = text_file::read(&path).and_then(|text| PrivateKey::decode(&text));
-            key.with_context(|| {
-                format!("cannot read {}; restore it, or delete it to join with a new address", path.display())
-            })?
+        let key = if dir.join(KEY_FILE).try_exists().with_context(unusable)? {
+            read_key(dir)?
         } else {
             let key = PrivateKey::generate();
             write(dir, KEY_FILE, &format!("{}\n", key.encode())).with_context(unusable)?;
             key
         };
-        let path = dir.join(TRUST_FILE);
-        let trust = if path.try_exists().with_context(unusable)? {
-            let trust = text_file::read(&path).and_then(|text| Ok(serde_json::from_str(&text)?));
-            // This error is fatal, since running without the file would trust revoked certificates again.
-            trust.with_context(|| {
-                format!("cannot read {}; restore it, or delete it and pass the current --ca-file", path.display())
-            })?
-        } else {
-            Trust::default()
-        };
-        Ok(Self { key, trust, is_trust_stored: true, dir: dir.to_owned(), _lock: lock })
+        Ok(Self { key, trust: read_trust(dir)?, is_trust_stored: true, dir: dir.to_owned(), _lock: lock })
     }
 
     pub fn last_network(&self) -> Option<LastNetwork> {
@@ -96,7 +82,7 @@ impl State {
     }
 
     pub fn learned_relays(&self) -> Learned {
-        self.read(RELAYS_FILE).unwrap_or_default()
+        learned_relays(&self.dir)
     }
 
     pub fn set_learned_relays(&self, learned: &Learned) -> anyhow::Result<()> {
@@ -104,7 +90,7 @@ impl State {
     }
 
     fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
-        serde_json::from_str(&text_file::read(&self.dir.join(name)).ok()?).ok()
+        read_json(&self.dir, name, "").ok()?
     }
 
     /// Writes the file only if it has changed. Most calls change nothing, and a write waits for the disk.
@@ -132,8 +118,43 @@ impl State {
     }
 }
 
+pub fn read_key(dir: &Path) -> anyhow::Result<PrivateKey> {
+    let path = dir.join(KEY_FILE);
+    let key = text_file::read(&path).and_then(|text| PrivateKey::decode(&text));
+    key.with_context(|| format!("cannot read {}; restore it, or delete it to join with a new address", path.display()))
+}
+
+/// A damaged file is an error, since running without it would trust revoked certificates again.
+pub fn read_trust(dir: &Path) -> anyhow::Result<Trust> {
+    Ok(read_json(dir, TRUST_FILE, "restore it, or delete it and pass the current --ca-file or link")?
+        .unwrap_or_default())
+}
+
+pub fn learned_relays(dir: &Path) -> Learned {
+    read_json(dir, RELAYS_FILE, "").ok().flatten().unwrap_or_default()
+}
+
+/// Returns `None` if there is no such file. `cure` ends the error for one that cannot be read.
+pub fn read_json<T: DeserializeOwned>(dir: &Path, name: &str, cure: &str) -> anyhow::Result<Option<T>> {
+    let path = dir.join(name);
+    match text_file::read(&path).and_then(|text| Ok(serde_json::from_str(&text)?)) {
+        Err(error) if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::NotFound) => {
+            Ok(None)
+        }
+        read => read.map(Some).with_context(|| format!("cannot read {}; {cure}", path.display())),
+    }
+}
+
+pub fn remove(dir: &Path, name: &str) -> anyhow::Result<()> {
+    let path = dir.join(name);
+    match fs::remove_file(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed.with_context(|| format!("cannot delete {}", path.display())),
+    }
+}
+
 /// Replaces a file atomically: a crash leaves the old file or the new one, never a part of either.
-fn write(dir: &Path, name: &str, text: &str) -> io::Result<()> {
+pub fn write(dir: &Path, name: &str, text: &str) -> io::Result<()> {
     let draft = dir.join(format!("{name}.new"));
     fs::remove_file(&draft).ok();
     let mut file = files::create_private_file(&draft)?;

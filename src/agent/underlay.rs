@@ -1,4 +1,4 @@
-//! Resolves and connects to relays and proxies, always outside the agent's own tunnel.
+//! Resolves and connects to relays, proxies and identity providers, always outside the agent's own tunnel.
 
 use std::{collections::BTreeSet, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
@@ -6,12 +6,11 @@ use futures::future::{Either, join_all, select};
 use parking_lot::Mutex;
 use tokio::{net::TcpStream, time::timeout};
 use vpc_platform::marks::BYPASS_MARK;
-use vpc_transport::connect;
+use vpc_transport::{connect, https_proxy, reach::Connector};
 
 use super::{
     Config,
     dns::Resolver,
-    https_proxy,
     state::{KnownAddresses, State},
 };
 
@@ -56,7 +55,7 @@ impl Underlay {
 
     /// Resolves these `host:port` names. If none resolves, returns the last known result for the same list.
     pub async fn resolve(&self, names: &[impl AsRef<str>]) -> Vec<SocketAddr> {
-        let (found, names) = (self.look_up(names).await, Vec::from_iter(names.iter().map(AsRef::as_ref)));
+        let (found, names) = (self.find(names).await, Vec::from_iter(names.iter().map(AsRef::as_ref)));
         let has_name = names.iter().any(|name| name.parse::<SocketAddr>().is_err());
         let Some(mut known) = self.known.as_ref().filter(|_| has_name).map(|known| known.lock()) else { return found };
         let key = names.join(",");
@@ -72,7 +71,7 @@ impl Underlay {
 
     /// The C library knows /etc/hosts, but its queries may depend on the tunnel, which may be down. So this also asks
     /// the host's DNS servers from our own sockets.
-    async fn look_up(&self, names: &[impl AsRef<str>]) -> Vec<SocketAddr> {
+    async fn find(&self, names: &[impl AsRef<str>]) -> Vec<SocketAddr> {
         let (by_library, by_ourselves) = (pin!(connect::resolve(names)), pin!(self.ask_servers(names)));
         if self.mark.is_none() {
             let found = by_library.await;
@@ -88,11 +87,6 @@ impl Underlay {
         addresses
     }
 
-    /// `addresses` must not be empty.
-    pub async fn connect(&self, addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
-        connect::tcp(addresses, self.mark).await
-    }
-
     async fn ask_servers(&self, names: &[impl AsRef<str>]) -> Vec<SocketAddr> {
         let named = names.iter().map(AsRef::as_ref).filter(|name| name.parse::<SocketAddr>().is_err());
         let parts = named.filter_map(|name| name.rsplit_once(':')).take(connect::MAX_ADDRESSES);
@@ -102,6 +96,16 @@ impl Underlay {
             addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect::<Vec<_>>()
         };
         join_all(parts.map(ask).collect::<Vec<_>>()).await.concat()
+    }
+}
+
+impl Connector for Underlay {
+    async fn look_up(&self, name: &str) -> Vec<SocketAddr> {
+        self.resolve(&[name]).await
+    }
+
+    async fn connect(&self, addresses: Vec<SocketAddr>) -> io::Result<TcpStream> {
+        connect::tcp(addresses, self.mark).await
     }
 }
 

@@ -10,6 +10,8 @@ pub const READY: &str = "Ready";
 pub const RECONCILED: &str = "Reconciled";
 /// The condition type that says whether a VPCNetwork has an IPv4 address left for a new member.
 pub const IPV4_AVAILABLE: &str = "IPv4Available";
+/// The condition type that is false while one of a VPCNetwork's identity providers cannot be used.
+pub const PROVIDERS_READY: &str = "ProvidersReady";
 /// The condition type that says whether at least one agent of a TunnelNode is connected.
 pub const CONNECTED: &str = "Connected";
 /// The condition type that says whether the objects that a VPCPolicy or a Proxy names exist and can be used.
@@ -43,12 +45,17 @@ pub const NOT_LISTENING: &str = "NotListening";
 pub const PARTLY_LISTENING: &str = "PartlyListening";
 /// The reason for a false [`ON_NETWORK`].
 pub const NOT_ON_NETWORK: &str = "NotOnNetwork";
+/// The reason for a false [`PROVIDERS_READY`] if a provider does not answer.
+pub const PROVIDER_UNREACHABLE: &str = "ProviderUnreachable";
+/// The reason for a false [`PROVIDERS_READY`] if a provider's answer, or its settings, are of no use.
+pub const PROVIDER_UNUSABLE: &str = "ProviderUnusable";
 /// The reason for a false [`LINKED`].
 pub const RELAY_UNREACHABLE: &str = "RelayUnreachable";
 
 /// The condition types that the operator owns. `merge` keeps conditions of any other type.
-const OWNED: [&str; 14] = [
+const OWNED: [&str; 15] = [
     READY,
+    PROVIDERS_READY,
     PUBLISHED,
     REACHABLE_FROM_PODS,
     MATCHED,

@@ -12,10 +12,7 @@ use vpc_types::{
     scope::is_public,
 };
 
-use super::{
-    common::rule,
-    selector::{is_key, is_value},
-};
+use super::{common::rule, selector::is_key};
 
 /// The labels that a credential's members get, and the labels and routes they may declare. An empty one allows nothing.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
@@ -24,7 +21,7 @@ pub struct Grant {
     /// Labels that its members get.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     #[schemars(extend("maxProperties" = 32, "additionalProperties" = {"type": "string", "maxLength": 63}))]
-    #[x_kube(validation = rule(format!("self.all(key, {} && {})", is_free_key(), is_value("self[key]")), LABELS_MESSAGE))]
+    #[x_kube(validation = rule(format!("self.all(key, {} && self[key].matches(r'{LABEL_VALUE}'))", is_free_key()), LABELS_MESSAGE))]
     pub labels: Labels,
     /// Labels that its members may declare: for each key the allowed values, or * for any.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -38,6 +35,8 @@ pub struct Grant {
     pub allowed_routes: Vec<String>,
 }
 
+/// For all of a network's rules, the API server's own check of label values would exceed its limit on a rule's cost.
+const LABEL_VALUE: &str = r"^([^\W_]([-.\w]*[^\W_])?)?$";
 const LABELS_MESSAGE: &str = "must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev";
 
 fn is_free_key() -> String {
@@ -57,6 +56,19 @@ impl Grant {
             ensure!(allowed, "the route {route} is not allowed: leave it out, or add it to allowedRoutes");
         }
         Ok(declared.clone().into_iter().chain(self.labels.clone()).collect())
+    }
+
+    /// Adds up grants. Where they give a label different values, the first wins.
+    pub fn sum<'a>(grants: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut sum = Self::default();
+        for Self { labels, allowed_labels, allowed_routes } in grants {
+            sum.labels = labels.clone().into_iter().chain(sum.labels).collect();
+            for (key, values) in allowed_labels {
+                sum.allowed_labels.entry(key.clone()).or_default().extend_from_slice(values);
+            }
+            sum.allowed_routes.extend_from_slice(allowed_routes);
+        }
+        sum
     }
 
     /// Returns the subset of a pod's labels that the grant lets it declare.

@@ -14,6 +14,8 @@
 //! | [`RelayLease`] (kind `Lease`) | A relay's heartbeat | Its relay; other relays add a [`lease::Suspicion`] |
 //! | [`Tunnel`] | One connection of a member to a relay | Its relay |
 //! | [`AddressClaim`] | The reservation of a network ID or an address | The manager and relays |
+//! | [`VPCUser`] | A person or a job that has joined through an identity provider | The manager; `kubectl vpc revoke` |
+//! | [`VPCSession`] | An identity provider's token, and the key that it is spent on | Relays |
 //!
 //! Each kind has its own module, and all but [`RelayLease`] are cluster-scoped. The doc comments on their fields become
 //! the descriptions in the CRDs (`crds/` in the repository), so they call fields by their YAML names.
@@ -44,6 +46,7 @@ pub mod condition;
 #[doc(hidden)]
 pub mod fuzz;
 pub mod grant;
+pub mod identity_provider;
 pub mod lease;
 pub mod network;
 pub mod policy;
@@ -51,15 +54,17 @@ pub mod proxy;
 pub mod relay;
 pub mod selector;
 pub mod service;
+pub mod session;
 pub mod tunnel;
 pub mod tunnel_node;
+pub mod user;
 
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::CustomResourceExt;
 
 pub use self::{
     claim::AddressClaim, lease::RelayLease, network::VPCNetwork, policy::VPCPolicy, proxy::Proxy, relay::Relay,
-    service::VPCService, tunnel::Tunnel, tunnel_node::TunnelNode,
+    service::VPCService, session::VPCSession, tunnel::Tunnel, tunnel_node::TunnelNode, user::VPCUser,
 };
 
 /// Returns the CRDs of all kinds.
@@ -74,5 +79,7 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         RelayLease::crd(),
         TunnelNode::crd(),
         Proxy::crd(),
+        VPCUser::crd(),
+        VPCSession::crd(),
     ]
 }

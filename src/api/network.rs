@@ -12,6 +12,7 @@ use super::{
     common::{DNS_LABEL_ADVICE, SecretRef, is_dns_label, name_is_dns_label, rule},
     condition::Condition,
     grant::Grant,
+    identity_provider::{IdentityProvider, ProviderStatus},
 };
 
 /// What the network should be.
@@ -54,6 +55,11 @@ pub struct VPCNetworkSpec {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256))]
     pub service_accounts: Vec<Account>,
+    /// The OpenID Connect providers with which people log in, and whose tokens admit jobs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 8))]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["name".into()]))]
+    pub identity_providers: Vec<IdentityProvider>,
     /// How members resolve names.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns: Option<Dns>,
@@ -73,6 +79,7 @@ impl Default for VPCNetworkSpec {
             ipv4_cidr: default_ipv4_cidr(),
             network_token: NetworkToken::default(),
             service_accounts: Vec::new(),
+            identity_providers: Vec::new(),
             dns: None,
             default_action: None,
             egress_gateway: None,
@@ -200,7 +207,10 @@ pub struct VPCNetworkStatus {
     /// The network's token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub credentials: Option<Credentials>,
-    /// Ready and IPv4Available.
+    /// The identity providers' keys, and whether they answer.
+    #[serde(rename = "identityProviders", default, skip_serializing_if = "Vec::is_empty")]
+    pub identity_providers: Vec<ProviderStatus>,
+    /// Ready, IPv4Available and, with identity providers, ProvidersReady.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,
@@ -241,6 +251,11 @@ impl VPCNetwork {
     /// Returns whether `egressGateway` is enabled, so that a member may offer a default route.
     pub fn allows_egress(&self) -> bool {
         self.spec.egress_gateway.as_ref().is_some_and(|gateway| gateway.enabled)
+    }
+
+    /// Returns what the status says about the identity providers.
+    pub fn provider_statuses(&self) -> &[ProviderStatus] {
+        self.status.as_ref().map_or(&[], |status| &status.identity_providers)
     }
 
     /// Returns the IPv6 /72 from the status, if there is one.

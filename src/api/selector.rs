@@ -57,7 +57,7 @@ pub(crate) fn is_key(expression: &str) -> String {
     format!("!format.qualifiedName().validate({expression}).hasValue()")
 }
 
-pub(crate) fn is_value(expression: &str) -> String {
+fn is_value(expression: &str) -> String {
     format!("!format.labelValue().validate({expression}).hasValue()")
 }
 

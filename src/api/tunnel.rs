@@ -4,7 +4,7 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use serde::{Deserialize, Serialize};
 use vpc_types::{
     closed_port::ClosedPort,
-    credential::NETWORK_TOKEN,
+    credential::{IDENTITY_PROVIDER, NETWORK_TOKEN},
     labels::{self, Labels},
     probe::ProbeResult,
 };
@@ -26,6 +26,7 @@ use super::common::NameRef;
     printcolumn(name = "Network", type_ = "string", json_path = ".spec.networkRef.name"),
     printcolumn(name = "Relay", type_ = "string", json_path = ".spec.relayRef.name"),
     printcolumn(name = "Addresses", type_ = "string", json_path = ".status.addresses"),
+    printcolumn(name = "User", type_ = "string", json_path = ".spec.identity.user"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
 #[serde(rename_all = "camelCase")]
@@ -73,14 +74,20 @@ impl PodRef {
 /// The credential and the name that a member was admitted with.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct Identity {
-    /// The kind of credential: NetworkToken, TunnelNode or ServiceAccount.
+    /// The kind of credential: NetworkToken, TunnelNode, ServiceAccount or IdentityProvider.
     pub kind: String,
-    /// The object that issued the credential. A ServiceAccount is written namespace/name.
+    /// The object or the identity provider that issued the credential. A ServiceAccount is written namespace/name.
     #[serde(default)]
     pub issuer: String,
     /// The name that the member joined under, or its pod's.
     #[serde(default)]
     pub name: String,
+    /// The person or job that has logged in, or the user of the member's TunnelNode.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The VPCUser of a member that has logged in.
+    #[serde(rename = "userRef", default, skip_serializing_if = "Option::is_none")]
+    pub user_ref: Option<NameRef>,
 }
 
 /// What the member can be reached at. Empty until its packets get through, and while the relay hears nothing from it.
@@ -126,9 +133,13 @@ impl Tunnel {
     }
 
     /// Returns the labels that policies match on. The name label is omitted for a member that joined with the network's
-    /// token, since any holder of that token can take any name.
+    /// token or an identity provider's, since any holder of such a token can take any name.
     pub fn policy_labels(&self) -> Labels {
-        let has_token = self.spec.identity.as_ref().is_some_and(|identity| identity.kind == NETWORK_TOKEN);
+        let has_token = self
+            .spec
+            .identity
+            .as_ref()
+            .is_some_and(|it| [NETWORK_TOKEN, IDENTITY_PROVIDER].contains(&it.kind.as_str()));
         self.labels().clone().into_iter().filter(|(key, _)| !has_token || key != labels::AGENT_NAME).collect()
     }
 

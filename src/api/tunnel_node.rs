@@ -58,6 +58,10 @@ pub struct TunnelNodeSpec {
     /// The labels and routes that its agents may have.
     #[serde(flatten)]
     pub grant: Grant,
+    /// The person whom it is for, as Tunnels and `kubectl vpc` show. `kubectl vpc connect` sets it, and `revoke --user` finds it by this.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 512))]
+    pub user: Option<String>,
     /// How many keys may be enrolled, connected or not. Revoking a key, or deleting its AddressClaim, frees its place.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1))]

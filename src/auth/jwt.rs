@@ -160,12 +160,17 @@ pub fn is_from_kubernetes(token: &Token) -> bool {
     unverified_claims(token).is_some_and(|claims| claims["sub"].as_str().is_some_and(|sub| sub.starts_with("system:")))
 }
 
+/// Returns whether the token names an issuer, without verifying it. A TunnelNode's names none.
+pub fn has_issuer(token: &Token) -> bool {
+    unverified_claims(token).is_some_and(|claims| claims["iss"].is_string())
+}
+
 /// Returns the token's `exp` claim, without verifying it.
 pub fn expiry_of(token: &Token) -> Option<i64> {
     unverified_claims(token)?["exp"].as_i64()
 }
 
-fn unverified_claims(token: &Token) -> Option<Value> {
+pub fn unverified_claims(token: &Token) -> Option<Value> {
     let [header, claims, _] = token.reveal().split('.').collect::<Vec<_>>()[..] else { return None };
     decode::<Value>(header)?["alg"].is_string().then(|| decode(claims).unwrap_or_default())
 }

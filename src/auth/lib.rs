@@ -5,6 +5,7 @@ pub mod certificates;
 pub mod fuzz;
 pub mod jwt;
 pub mod proof;
+pub mod server_verifier;
 pub mod tls;
 pub mod token;
 pub mod trust;

@@ -38,6 +38,8 @@ impl PrivateKey {
 pub struct Transcript<'a> {
     pub network: &'a str,
     pub relay: &'a str,
+    /// The fingerprint of the CA by which the agent has verified the relay, if the join names one.
+    pub ca: Option<&'a str>,
     pub challenge: PublicKey,
     pub agent: PublicKey,
 }
@@ -63,7 +65,8 @@ impl Transcript<'_> {
         let secret = hkdf::Salt::new(hkdf::HKDF_SHA256, b"vpc-operator join v1").extract(shared.as_bytes());
         let expand = |purpose: &[u8]| {
             let (network, relay) = (self.network.as_bytes(), self.relay.as_bytes());
-            let info = [purpose, b"\0", network, b"\0", relay, b"\0", &self.challenge.0, &self.agent.0];
+            let ca = self.ca.map(|ca| format!("{ca}\0")).unwrap_or_default();
+            let info = [purpose, b"\0", network, b"\0", relay, b"\0", ca.as_bytes(), &self.challenge.0, &self.agent.0];
             let mut key = [0; 32];
             secret
                 .expand(&info, hkdf::HKDF_SHA256)
@@ -111,13 +114,20 @@ mod tests {
     #[test]
     fn a_proof_holds_only_for_its_key_network_relay_and_challenge() {
         let [agent, challenge, other] = [(); 3].map(|()| PrivateKey::generate());
-        let join = || Transcript { network: "red", relay: "r1", challenge: challenge.public(), agent: agent.public() };
+        let join = || Transcript {
+            network: "red",
+            relay: "r1",
+            ca: None,
+            challenge: challenge.public(),
+            agent: agent.public(),
+        };
         let expected = join().as_relay(&challenge).unwrap();
         assert!(expected.accepts(&join().as_agent(&agent).unwrap().proof()));
         let forgeries = [
             join().as_agent(&other),
             Transcript { network: "blue", ..join() }.as_agent(&agent),
             Transcript { relay: "r2", ..join() }.as_agent(&agent),
+            Transcript { ca: Some("other"), ..join() }.as_agent(&agent),
             Transcript { challenge: other.public(), ..join() }.as_agent(&agent),
         ];
         assert!(forgeries.iter().all(|keys| !expected.accepts(&keys.as_ref().unwrap().proof())));

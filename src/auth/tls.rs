@@ -19,6 +19,7 @@ use rustls::{
 
 use super::{
     certificates::{Pair, RELAY_NAME},
+    server_verifier,
     trust::Anchors,
 };
 
@@ -109,6 +110,13 @@ pub fn agent_config(anchors: Anchors) -> anyhow::Result<Arc<ClientConfig>> {
     Ok(Arc::new(trusting(Arc::new(anchors))?.with_no_client_auth()))
 }
 
+/// Accepts any server. It is only for fetching CA certificates, which the caller checks against their fingerprints.
+pub fn unverified_config() -> anyhow::Result<Arc<ClientConfig>> {
+    let builder = ClientConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13])?;
+    let verifier = Arc::new(server_verifier::Verifier::accepting_any(&provider()));
+    Ok(Arc::new(builder.dangerous().with_custom_certificate_verifier(verifier).with_no_client_auth()))
+}
+
 fn server() -> anyhow::Result<ConfigBuilder<ServerConfig, WantsVerifier>> {
     Ok(ServerConfig::builder_with_provider(provider()).with_protocol_versions(&[&TLS13])?)
 }
@@ -140,14 +148,14 @@ fn key(pair: &Pair) -> anyhow::Result<PrivateKeyDer<'static>> {
 }
 
 #[expect(deprecated, reason = "it lacks post-quantum key exchange, but the alternative is a second crypto library")]
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     let mut provider = rustls::crypto::ring::default_provider();
     // rustls picks P-384 whenever both ends have it, whatever their order. It costs more than all the rest of a join.
     provider.kx_groups.retain(|group| group.name() != NamedGroup::secp384r1);
     Arc::new(provider)
 }
 
-fn certificates(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+pub fn certificates(pem: &str) -> anyhow::Result<Vec<CertificateDer<'static>>> {
     let parsed: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect();
     let certificates = parsed.ok().context("its PEM is damaged")?;
     ensure!(!certificates.is_empty(), "it holds no PEM certificate");

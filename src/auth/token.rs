@@ -9,7 +9,8 @@ use vpc_types::key::sha256_hex;
 
 use super::random_bytes;
 
-pub const MAX_TOKEN_BYTES: usize = 8192;
+/// An ID token with the 200 groups that Entra allows takes about half of this.
+pub const MAX_TOKEN_BYTES: usize = 24 * 1024;
 
 /// A bearer token. Its `Debug` output is redacted, so it cannot be logged by accident.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -43,6 +43,10 @@ impl Authority {
         certificates::blocks(bundle).into_iter().filter_map(parse).collect()
     }
 
+    fn fingerprint(&self) -> String {
+        sha256_hex(&self.der)
+    }
+
     fn has_signed(&self, certificate: &[u8]) -> bool {
         let (Ok((_, own)), Ok((_, signed))) = (parse_x509_certificate(&self.der), parse_x509_certificate(certificate))
         else {
@@ -83,6 +87,12 @@ pub struct Basis {
     generation: u64,
 }
 
+impl Basis {
+    pub fn fingerprint(&self) -> String {
+        self.signer.fingerprint()
+    }
+}
+
 impl Anchors {
     pub fn new(bundle: &str, generation: u64) -> Self {
         Self { announced: Authority::all_in(bundle), generation, configured: Vec::new() }
@@ -90,6 +100,16 @@ impl Anchors {
 
     pub fn pem(&self) -> String {
         self.authorities().map(|authority| authority.pem.as_str()).collect()
+    }
+
+    pub fn fingerprints(&self) -> Vec<String> {
+        self.authorities().map(Authority::fingerprint).collect()
+    }
+
+    /// Returns the PEM of the authorities that have one of these fingerprints.
+    pub fn pem_of(&self, fingerprints: &[String]) -> String {
+        let chosen = self.authorities().filter(|authority| fingerprints.contains(&authority.fingerprint()));
+        chosen.map(|authority| authority.pem.as_str()).collect()
     }
 
     /// Returns `None` if the certificate is revoked or from an unknown authority. rustls checks its names and dates.
@@ -177,6 +197,11 @@ impl Trust {
     /// Returns whether a connection's certificate is revoked, in which case the connection must be closed.
     pub fn revokes(&self, basis: &Basis) -> bool {
         self.has_revoked(&basis.signer) || basis.generation < self.generation
+    }
+
+    /// Forgets the authorities that relays have announced, but not those that they have revoked.
+    pub fn only_revocations(&self) -> Self {
+        Self { revoked: self.revoked.clone(), ..Self::default() }
     }
 
     /// Returns whether this state holds any information that `ca_file` does not.

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::ResourceExt;
 use tokio::process::Command;
 use vpc_command_line::{output, state_home};
@@ -64,10 +65,15 @@ pub async fn run(session: &Session, options: Options) -> anyhow::Result<bool> {
         options.state_dir.or_else(state_home::of_this_user).context("there is no home directory: pass --state-dir")?;
     let mut signals = Signals::termination_or_hangup()?;
     let folder = |_: &str| home.join(format!("connect-{}", random_suffix()));
-    let enrolment = Enrolment::create(session, options.terms, 1, Some(TTL), folder).await?;
+    let enrolment =
+        Enrolment::create(session, options.terms, (1, Some(TTL), Some(who_am_i(session).await?)), folder).await?;
 
     let mut agent = Command::new(program);
-    agent.args(enrolment.agent_arguments(&enrolment.folder)).arg("--state-dir").arg(&enrolment.folder).args(flags);
+    agent
+        .args(enrolment.agent_arguments(&enrolment.folder, None))
+        .arg("--state-dir")
+        .arg(&enrolment.folder)
+        .args(flags);
     let name = enrolment.node.name_any();
     let outcome = async {
         unless(signals.next(), enrolment.save_credential(session)).await.context("interrupted")??;
@@ -80,6 +86,12 @@ pub async fn run(session: &Session, options: Options) -> anyhow::Result<bool> {
     enrolment.undo(session).await?;
     output::note(&format!("deleted TunnelNode {name}"));
     outcome
+}
+
+/// Returns the user's name as the API server knows it.
+async fn who_am_i(session: &Session) -> anyhow::Result<String> {
+    let review = session.cluster.all().create(&SelfSubjectReview::default()).await.context("cannot ask who you are")?;
+    review.status.and_then(|status| status.user_info?.username).context("the API server does not say who you are")
 }
 
 /// Runs the agent and passes each signal on. The agent must get it only once, since a second cuts its draining short.

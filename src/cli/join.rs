@@ -1,7 +1,6 @@
 //! Implements `kubectl vpc join`, and the enrolment code that `connect` also uses.
 
 use std::{
-    collections::HashSet,
     fs,
     io::Write,
     path::{Path, PathBuf},
@@ -18,7 +17,6 @@ use vpc_api::{
     condition::{self, Conditioned, READY},
     grant::Grant,
     network::{EgressGateway, VPCNetwork},
-    relay::Relay,
     tunnel_node::{TunnelNode, TunnelNodeSpec},
 };
 use vpc_auth::{jwt, token::Token};
@@ -27,7 +25,7 @@ use vpc_command_line::{
     output::{self, Line, Mark, Report, count},
 };
 use vpc_k8s::{
-    objects::{ApiError, Only, Readable},
+    objects::{ApiError, Only},
     random_suffix,
     secrets::{self, CA_CERT, TOKEN},
 };
@@ -35,14 +33,15 @@ use vpc_platform::files;
 use vpc_runtime::tasks::{termination, unless};
 use vpc_types::{
     address::{is_default, parse_route},
+    join_link::JoinLink,
     labels::{self, Labels},
     names::{HostPort, parse_dns_label},
 };
 
-use super::session::{Session, await_manager};
-
-/// A few relays are enough, because an agent learns about the others from whichever one it reaches.
-const MAX_LISTED_RELAYS: usize = 3;
+use super::{
+    invite::{for_shell, link_to, relays_of},
+    session::{Session, await_manager},
+};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -86,7 +85,7 @@ pub struct Enrolment {
     pub node: TunnelNode,
     pub folder: PathBuf,
     network: String,
-    relays: Vec<String>,
+    relays: Vec<HostPort>,
     routes: Vec<IpNet>,
 }
 
@@ -99,21 +98,26 @@ struct Invitation {
     expires_at: Option<Time>,
     token_expires_at: Option<Time>,
     folder: String,
+    link: String,
     /// The agent command, to be run in a directory that holds a copy of the folder.
     command: Vec<String>,
 }
 
 pub async fn run(session: &Session, Options { terms, max_agents, ttl, dir }: Options) -> anyhow::Result<bool> {
     let stop = termination()?;
-    let enrolment = Enrolment::create(session, terms, max_agents, ttl, |name| dir.join(name)).await?;
+    let enrolment = Enrolment::create(session, terms, (max_agents, ttl, None), |name| dir.join(name)).await?;
     let saved = unless(stop, enrolment.save_credential(session)).await.context("interrupted").flatten();
     if saved.is_err() {
         enrolment.undo(session).await.inspect_err(|error| output::note(&format!("{error:#}"))).ok();
     }
-    let name = enrolment.node.name_any();
+    let (name, (token_expires_at, link)) = (enrolment.node.name_any(), saved?);
     let invitation = Invitation {
-        token_expires_at: saved?,
-        command: ["vpc-dataplane".to_owned()].into_iter().chain(enrolment.agent_arguments(Path::new(&name))).collect(),
+        token_expires_at,
+        command: ["vpc-dataplane".to_owned()]
+            .into_iter()
+            .chain(enrolment.agent_arguments(Path::new(&name), Some(&link)))
+            .collect(),
+        link: link.to_string(),
         tunnel_node: name,
         network: enrolment.network,
         max_agents: max_agents as usize,
@@ -128,16 +132,12 @@ impl Enrolment {
     pub async fn create(
         session: &Session,
         terms: EnrolmentOptions,
-        max_agents: i32,
-        ttl: Option<Duration>,
+        (max_agents, ttl, user): (i32, Option<Duration>, Option<String>),
         folder: impl FnOnce(&str) -> PathBuf,
     ) -> anyhow::Result<Self> {
         let network: VPCNetwork = session.get(&terms.network).await?;
-        let spec = terms.spec(&network, max_agents, ttl, Timestamp::now())?;
-        let mut relays: Vec<_> = terms.relay.iter().map(HostPort::to_string).collect();
-        if relays.is_empty() {
-            relays = relays_of(session, &network).await?;
-        }
+        let spec = TunnelNodeSpec { user, ..terms.spec(&network, max_agents, ttl, Timestamp::now())? };
+        let relays = relays_of(session, &network, &terms.relay).await?;
         let name = terms.name.unwrap_or_else(|| {
             format!("{}-{}", format!("{:.50}", terms.network).trim_end_matches('-'), &random_suffix()[..6])
         });
@@ -154,9 +154,9 @@ impl Enrolment {
         }
     }
 
-    /// Saves the token and the CA certificate, and returns the token's expiry time. A key that has enrolled by then
-    /// stays admitted.
-    pub async fn save_credential(&self, session: &Session) -> anyhow::Result<Option<Time>> {
+    /// Saves the token and the CA certificate, and returns the token's expiry time and the network's link. A key that has
+    /// enrolled by then stays admitted.
+    pub async fn save_credential(&self, session: &Session) -> anyhow::Result<(Option<Time>, JoinLink)> {
         let name = self.node.name_any();
         let issued = async || {
             let node: TunnelNode = session.get(&name).await?;
@@ -175,21 +175,26 @@ impl Enrolment {
             file.and_then(|mut file| writeln!(file, "{text}"))
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }
-        let [(_, token), _] = files;
-        Ok(Token::parse(token).and_then(|token| Timestamp::from_second(jwt::expiry_of(&token)?).ok()).map(Time))
+        let [(_, token), (_, bundle)] = files;
+        let expiry = Token::parse(token).and_then(|token| Timestamp::from_second(jwt::expiry_of(&token)?).ok());
+        Ok((expiry.map(Time), link_to(&self.network, self.relays.clone(), &bundle)?))
     }
 
-    /// Returns the arguments for `vpc-dataplane`, assuming that the credential is in `folder`.
-    pub fn agent_arguments(&self, folder: &Path) -> Vec<String> {
-        let fixed = [
-            "agent".to_owned(),
-            format!("--network={}", self.network),
-            format!("--relay={}", self.relays.join(",")),
-            // Every system takes a slash, and the command may be for another one than this.
-            format!("--token-file={}/{TOKEN}", folder.display()),
-            format!("--ca-file={}/{CA_CERT}", folder.display()),
-        ];
-        fixed.into_iter().chain(self.routes.iter().map(|route| format!("--route={route}"))).collect()
+    /// Returns the arguments for `vpc-dataplane`, assuming that the credential is in `folder`. An agent remembers a link,
+    /// so one that runs only once gets none.
+    pub fn agent_arguments(&self, folder: &Path, link: Option<&JoinLink>) -> Vec<String> {
+        // Every system takes a slash, and the command may be for another one than this.
+        let token = format!("--token-file={}/{TOKEN}", folder.display());
+        let destination = match link {
+            Some(link) => vec![format!("--join={link}")],
+            None => vec![
+                format!("--network={}", self.network),
+                format!("--relay={}", Vec::from_iter(self.relays.iter().map(HostPort::as_str)).join(",")),
+                format!("--ca-file={}/{CA_CERT}", folder.display()),
+            ],
+        };
+        let routes = self.routes.iter().map(|route| format!("--route={route}"));
+        ["agent".to_owned()].into_iter().chain(destination).chain([token]).chain(routes).collect()
     }
 
     pub async fn undo(&self, session: &Session) -> anyhow::Result<()> {
@@ -227,6 +232,7 @@ impl EnrolmentOptions {
         Ok(TunnelNodeSpec {
             network_ref: Some(NameRef::to(&self.network)),
             grant: Grant { labels, allowed_routes, ..Grant::default() },
+            user: None,
             max_agents: Some(max_agents),
             expires_at: self.expires_in.map(expiry).transpose()?,
             ttl_after_disconnect: ttl.map(in_hours_and_seconds),
@@ -234,31 +240,6 @@ impl EnrolmentOptions {
             egress_gateway: (!exits.is_empty()).then_some(EgressGateway { enabled: true }),
         })
     }
-}
-
-async fn relays_of(session: &Session, network: &VPCNetwork) -> anyhow::Result<Vec<String>> {
-    let relays = session.cluster.all::<Relay>().list().await?;
-    let open: Vec<_> =
-        relays.iter().filter_map(Readable::readable).filter(|relay| relay.is_open_to(network.labels())).collect();
-    ensure!(!open.is_empty(), "no ready relay serves network {}: run `kubectl vpc doctor`", network.name_any());
-    let usable = |relay: &&Relay| {
-        relay.outside_addresses().filter_map(|address| address.parse::<HostPort>().ok()).collect::<Vec<_>>()
-    };
-    let mut seen = HashSet::new();
-    let addresses: Vec<_> = open
-        .iter()
-        .map(usable)
-        .filter(|found| !found.is_empty())
-        .take(MAX_LISTED_RELAYS)
-        .flatten()
-        .filter(|at| seen.insert(at.clone()))
-        .map(|at| at.to_string())
-        .collect();
-    ensure!(
-        !addresses.is_empty(),
-        "only pods can reach the relays: set the chart's relay.expose.type, or pass --relay"
-    );
-    Ok(addresses)
 }
 
 /// Formats a duration with hours split off, because the CRD accepts at most five digits per unit.
@@ -293,11 +274,6 @@ impl Report for Invitation {
     }
 }
 
-fn for_shell(word: &str) -> String {
-    let is_plain = word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=,".contains(c));
-    if is_plain { word.to_owned() } else { format!("'{}'", word.replace('\'', r"'\''")) }
-}
-
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -326,13 +302,5 @@ mod tests {
         });
         assert_eq!(spec(true).unwrap(), expected);
         assert!(spec(false).unwrap_err().to_string().contains("allows no exit node"));
-    }
-
-    #[test]
-    fn a_word_for_the_shell_stays_one_word() {
-        assert_eq!(
-            ["--relay=a:1", "--relay=[::1]:1", "a'; $(b)"].map(for_shell),
-            ["--relay=a:1", "'--relay=[::1]:1'", r"'a'\''; $(b)'"]
-        );
     }
 }

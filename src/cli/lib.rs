@@ -4,6 +4,7 @@ mod complete;
 mod connect;
 mod doctor;
 mod graph;
+mod invite;
 mod join;
 mod liveness;
 mod member;
@@ -14,6 +15,7 @@ mod session;
 mod snapshot;
 mod status;
 mod terms;
+mod users;
 mod why;
 
 use std::{env, process::ExitCode};
@@ -39,6 +41,10 @@ pub struct Plugin {
 enum Command {
     /// Show networks, services, members, policies, Proxies, TunnelNodes and relays, and why any is not ready
     Status(status::Options),
+    /// Print the link with which people log in to a network, and jobs join it; it holds no secret
+    Invite(invite::Options),
+    /// List the people and jobs that have logged in, their machines, and when each was last seen
+    Users(users::Options),
     /// Make a bounded TunnelNode, save its credential, and print what to run on the other machine
     Join(join::Options),
     /// Join a network from this machine until Ctrl-C, with a TunnelNode that is then deleted
@@ -61,7 +67,7 @@ enum Command {
         #[arg(value_parser = parse_dns_label)]
         network: String,
     },
-    /// Delete a TunnelNode, which disconnects its agents for good, or with --member bar one member's key
+    /// Delete a TunnelNode, which disconnects its agents for good, with --member bar one member's key, or with --user end a person's sessions
     Revoke(revoke::Options),
     /// Print a shell's completions for `kubectl-vpc`. For `kubectl vpc`, put a link to it named `kubectl_complete-vpc` on PATH
     Completion {
@@ -81,6 +87,8 @@ pub fn main() -> ExitCode {
         let session = Session::open(&access);
         match command {
             Command::Status(options) => status::run(&session.await?, &options).await,
+            Command::Invite(options) => invite::run(&session.await?, options).await,
+            Command::Users(options) => users::run(&session.await?, &options).await,
             Command::Join(options) => join::run(&session.await?, options).await,
             Command::Connect(options) => connect::run(&session.await?, options).await,
             Command::Why { service } => why::run(&session.await?, &service).await,

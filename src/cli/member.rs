@@ -9,13 +9,13 @@ use std::{
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use vpc_api::tunnel::Tunnel;
+use vpc_api::{tunnel::Tunnel, user::is_same_name};
 use vpc_types::{
     address::base_address,
     closed_port::ClosedPort,
-    credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    credential::{IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
     labels::{self, Labels},
-    names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, shorten},
+    names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, name_of_users_member, shorten},
 };
 
 use super::problem::Problem;
@@ -98,6 +98,11 @@ impl MemberSummary {
             .collect()
     }
 
+    /// Returns the person or job that the member belongs to, if that is recorded.
+    pub fn user(&self) -> Option<&str> {
+        self.tunnels[0].spec.identity.as_ref()?.user.as_deref()
+    }
+
     pub fn relays(&self) -> BTreeSet<&str> {
         self.tunnels.iter().filter_map(Tunnel::relay).collect()
     }
@@ -146,11 +151,17 @@ impl MemberSummary {
     pub fn goes_by(&self, word: &str) -> bool {
         let is_node = |node: &str| word.strip_suffix(&format!(".{NODE_SUBDOMAIN}")).unwrap_or(word) == node;
         self.name == word
+            || self.user().is_some_and(|user| is_same_name(user, word))
             || self.name.strip_prefix(word).is_some_and(|rest| rest.starts_with('.'))
             || self.issuer(TUNNEL_NODE).is_some_and(is_node)
             || self.tunnels.iter().any(|tunnel| tunnel.name_any() == word)
             || word.parse().is_ok_and(|address: IpAddr| self.addresses.contains(&address))
     }
+}
+
+/// Returns a member's name as a report shows it, with its user.
+pub fn with_user(name: &str, user: Option<&String>) -> String {
+    user.map_or(name.to_owned(), |user| format!("{name} (user {user})"))
 }
 
 pub fn pairs(labels: &Labels) -> String {
@@ -168,6 +179,7 @@ fn dns_name(tunnel: &Tunnel) -> Option<String> {
         NETWORK_TOKEN => Some(format!("{name}.{MEMBER_SUBDOMAIN}")),
         TUNNEL_NODE => Some(format!("{name}.{issuer}.{NODE_SUBDOMAIN}")),
         SERVICE_ACCOUNT => Some(format!("{name}.{}.{POD_SUBDOMAIN}", issuer.split_once('/')?.0)),
+        IDENTITY_PROVIDER => Some(name_of_users_member(&name, identity.user.as_ref()?)),
         _ => None,
     }
 }

@@ -26,11 +26,17 @@ use self::{
     source::Source,
     target::{Destination, Target},
 };
-use super::{liveness::Liveness, member::MemberSummary, problem::Problem, session::Session, snapshot::Snapshot};
+use super::{
+    liveness::Liveness,
+    member::{MemberSummary, with_user},
+    problem::Problem,
+    session::Session,
+    snapshot::Snapshot,
+};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A connected member: its name as `status` shows it, the start of that, or its address. Or any pod, as NAMESPACE/POD
+    /// A connected member: its name as `status` shows it, the start of that, its address or its user. Or any pod, as NAMESPACE/POD
     from: String,
     /// A service, a member or an address behind a router, with a port such as 80, 53/udp or icmp. A bare name is a service's first
     #[arg(value_name = "TO:PORT")]
@@ -49,7 +55,9 @@ struct Verdict<'a> {
     allowed: bool,
     network: String,
     from: String,
+    from_user: Option<String>,
     to: String,
+    to_user: Option<String>,
     port: String,
     /// The port that a service's endpoints listen on.
     target_port: Option<u16>,
@@ -94,6 +102,8 @@ fn verdict<'a>(snapshot: &'a Snapshot, source: &Source<'a>, to: &Destination) ->
         allowed: false,
         network: network.to_owned(),
         from: name,
+        from_user: if let Source::Member(from) = source { from.user().map(str::to_owned) } else { None },
+        to_user: if let Target::Member(to) = &target { to.user().map(str::to_owned) } else { None },
         to: target.to_string(),
         port: to.port_text(),
         target_port: None,
@@ -193,7 +203,8 @@ impl<'a> Verdict<'a> {
 impl Report for Verdict<'_> {
     fn lines(&self) -> Vec<Line> {
         let (answer, verb) = if self.allowed { ("yes", "can") } else { ("no", "cannot") };
-        let headline = format!("{answer}: {} {verb} reach {} on {}", self.from, self.to, self.port);
+        let (from, to) = (with_user(&self.from, self.from_user.as_ref()), with_user(&self.to, self.to_user.as_ref()));
+        let headline = format!("{answer}: {from} {verb} reach {to} on {}", self.port);
         let reasons = [&self.cause.message].into_iter().chain(&self.notes).map(Line::new);
         let probes = self.probes.iter().map(|it| Line::marked(Mark::of(it.outcome == CONNECTED), probe::explain(it)));
         let misses = self.near_misses.iter().map(|miss| Line::new(format!("{}  {}", miss.policy, miss.problem.text())));

@@ -1,6 +1,7 @@
 //! Implements `kubectl vpc rotate` and `revoke`. Each waits until the manager has applied the change.
 
 mod key;
+mod user;
 
 use std::collections::BTreeSet;
 
@@ -25,7 +26,7 @@ use super::{
 #[derive(clap::Args)]
 pub struct Options {
     /// A TunnelNode
-    #[arg(value_name = "TUNNELNODE", value_parser = parse_dns_label, required_unless_present = "member")]
+    #[arg(value_name = "TUNNELNODE", value_parser = parse_dns_label, required_unless_present_any = ["member", "user"])]
     node: Option<String>,
     /// Bar this member's key and replace its TunnelNode's token; takes a name, an address or a key's hash, connected or not
     #[arg(long, value_name = "NAME", conflicts_with = "node")]
@@ -33,6 +34,12 @@ pub struct Options {
     /// The VPCNetwork of --member, if several have such a member
     #[arg(long, value_parser = parse_dns_label, conflicts_with = "node")]
     network: Option<String>,
+    /// End this person's sessions in every network, until they authenticate again; takes a name as `users` lists it
+    #[arg(long, value_name = "USER", conflicts_with_all = ["node", "member", "network"])]
+    user: Option<String>,
+    /// With --user: lift the bar, so that their earlier logins admit them again
+    #[arg(long, requires = "user", conflicts_with_all = ["node", "member"])]
+    undo: bool,
 }
 
 #[derive(Serialize)]
@@ -74,10 +81,12 @@ pub async fn rotate(session: &Session, name: &str) -> anyhow::Result<bool> {
     session.print(&Rotated { network: name.to_owned(), secret_ref, disconnected }).map(|()| true)
 }
 
-pub async fn run(session: &Session, Options { node, member, network }: &Options) -> anyhow::Result<bool> {
-    match node {
-        Some(node) => revoke_node(session, node).await,
-        None => key::revoke(session, member.as_deref().unwrap_or_default(), network.as_deref()).await,
+pub async fn run(session: &Session, Options { node, member, network, user, undo }: &Options) -> anyhow::Result<bool> {
+    match (node, user) {
+        (Some(node), _) => revoke_node(session, node).await,
+        (_, Some(user)) if *undo => user::undo(session, user).await,
+        (_, Some(user)) => user::revoke(session, user).await,
+        (None, None) => key::revoke(session, member.as_deref().unwrap_or_default(), network.as_deref()).await,
     }
 }
 

@@ -62,6 +62,11 @@ impl Session {
         stored.0.map_err(|error| anyhow!("{} {name} cannot be read ({error}): upgrade this plugin", K::kind(&())))
     }
 
+    /// Lists the objects of a kind that this release can read.
+    pub async fn all<K: Kind>(&self) -> anyhow::Result<Vec<K>> {
+        Ok(self.cluster.everywhere::<K>().list().await?.into_iter().filter_map(|stored| stored.0.ok()).collect())
+    }
+
     /// Returns the operator's namespace. Unless it was given, it is inferred from a network's Secret reference, the
     /// leader Lease or the manager's ServiceAccount, whichever the user may read.
     pub async fn namespace(&self) -> String {

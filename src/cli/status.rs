@@ -82,6 +82,8 @@ struct MemberDetails {
     /// The node's name, if the member is a Kubernetes node.
     #[serde(skip_serializing_if = "Option::is_none")]
     node: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    user: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -213,6 +215,7 @@ fn member(member: &MemberSummary) -> Entry<MemberDetails> {
         routes: member.routes.clone(),
         relays: member.relays().into_iter().map(str::to_owned).collect(),
         node: member.tunnel_node().map(str::to_owned),
+        user: member.user().map(str::to_owned),
     };
     Entry { name: member.name.clone(), health: Health::unless(member.problems.clone()), details }
 }
@@ -273,8 +276,8 @@ fn network_line(Entry { name, health, details }: &Entry<NetworkDetails>) -> Line
     });
     let members = details.members.iter().map(|Entry { name, health, details }| {
         let (routes, relays) = (titled("routes", &details.routes), titled("via", &details.relays));
-        let node = titled("node", details.node.as_slice());
-        health.line(&[name, &list(&details.addresses), &node, &pairs(&details.labels), &routes, &relays])
+        let (node, user) = (titled("node", details.node.as_slice()), titled("user", details.user.as_slice()));
+        health.line(&[name, &list(&details.addresses), &node, &user, &pairs(&details.labels), &routes, &relays])
     });
     let sections = [
         Line::section("services", services),

@@ -11,7 +11,7 @@ use vpc_api::{
 use vpc_command_line::output::{Line, Mark, Report, count, list};
 
 use super::{
-    member::MemberSummary,
+    member::{MemberSummary, with_user},
     problem::{Health, Problem},
     session::Session,
     snapshot::{Snapshot, find},
@@ -34,6 +34,8 @@ struct Why {
     endpoints: Vec<String>,
     /// The explanations for each endpoint that has closed target ports.
     closed_ports: BTreeMap<String, Vec<String>>,
+    /// The user of each endpoint that has one.
+    users: BTreeMap<String, String>,
     gateways: Vec<Candidate>,
     /// Whether a gateway is expected. Gateways join a network only once it has a reconciled `serviceRef` service.
     #[serde(skip)]
@@ -45,6 +47,7 @@ struct Why {
 #[derive(Serialize)]
 struct Candidate {
     member: String,
+    user: Option<String>,
     tunnels: Vec<String>,
     #[serde(flatten)]
     health: Health,
@@ -66,6 +69,7 @@ fn why(snapshot: &Snapshot, service: &VPCService) -> Why {
         service_ref: service.spec.service_ref.as_ref().map(|wanted| wanted.key()),
         endpoints: Vec::new(),
         closed_ports: BTreeMap::new(),
+        users: BTreeMap::new(),
         gateways: Vec::new(),
         needs_gateway: service.spec.service_ref.is_some()
             && condition::find(service.conditions(), RECONCILED).is_some_and(Condition::holds),
@@ -93,6 +97,7 @@ fn why(snapshot: &Snapshot, service: &VPCService) -> Why {
         match mismatches(service, &terms, member) {
             Some(found) if found.is_empty() && is_taken(member) => {
                 why.endpoints.push(member.name.clone());
+                why.users.extend(member.user().map(|user| (member.name.clone(), user.to_owned())));
                 let ports = service.ports();
                 let closed = ports.iter().filter_map(|port| member.closed_port(&port.protocol, port.target_port));
                 let closed: Vec<_> = closed.map(|port| port.explain()).collect();
@@ -133,11 +138,16 @@ fn mismatches(service: &VPCService, terms: &[Term], member: &MemberSummary) -> O
 impl Candidate {
     fn new(member: &MemberSummary, problems: Vec<Problem>) -> Self {
         let tunnels = member.tunnels.iter().map(ResourceExt::name_any).collect();
-        Self { member: member.name.clone(), tunnels, health: Health::unless(problems) }
+        Self {
+            member: member.name.clone(),
+            user: member.user().map(str::to_owned),
+            tunnels,
+            health: Health::unless(problems),
+        }
     }
 
     fn line(&self) -> Line {
-        self.health.line(&[&self.member])
+        self.health.line(&[&with_user(&self.member, self.user.as_ref())])
     }
 }
 
@@ -149,7 +159,8 @@ impl Report for Why {
         let is_deserted = self.endpoints.is_empty() && self.near_misses.is_empty() && self.selector.is_some();
         let endpoint = |name: &String| {
             let closed = self.closed_ports.get(name);
-            Line::marked(Mark::of(closed.is_none()), name).with(closed.into_iter().flatten().map(Line::new))
+            Line::marked(Mark::of(closed.is_none()), with_user(name, self.users.get(name)))
+                .with(closed.into_iter().flatten().map(Line::new))
         };
         let parts = [
             source.map(Line::new),

@@ -1,10 +1,14 @@
 //! Defines the default locations of agents' state directories.
 
-use std::path::{Path, PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use vpc_platform::files;
 
 const FOLDER: &str = "vpc-operator";
+const MAX_FOLDERS: usize = 1024;
 
 /// An injected sidecar uses this path itself as its state directory.
 pub const SIDECAR: &str = "/run/vpc/state";
@@ -18,4 +22,10 @@ pub fn of_this_user() -> Option<PathBuf> {
 pub fn all() -> impl Iterator<Item = PathBuf> {
     let of_system = files::SYSTEM_STATE.map(|folder| [Path::new(folder).join(FOLDER), SIDECAR.into()]);
     of_system.into_iter().flatten().chain(of_this_user())
+}
+
+/// Returns a folder and those in it, any of which may be a state directory.
+pub fn with_subfolders(home: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(home).into_iter().flatten().flatten().take(MAX_FOLDERS);
+    [home.to_owned()].into_iter().chain(entries.map(|entry| entry.path()).filter(|path| path.is_dir()))
 }

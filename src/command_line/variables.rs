@@ -12,7 +12,11 @@ static SOURCES: OnceLock<Sources> = OnceLock::new();
 /// Parses like `Parser::parse`, but errors name the variables involved. A variable counts as unset if it is empty, or
 /// if it gives a switch a false value.
 pub fn parse<P: Parser>() -> P {
-    let (words, mut sources): (Vec<_>, _) = (env::args_os().collect(), Sources::new());
+    parse_from(env::args_os().collect())
+}
+
+pub fn parse_from<P: Parser>(words: Vec<OsString>) -> P {
+    let mut sources = Sources::new();
     let mut command = with_variables(P::command(), &words, &mut sources);
     SOURCES.get_or_init(|| sources);
     let parsed = command.try_get_matches_from_mut(words).and_then(|matches| P::from_arg_matches(&matches));

@@ -24,7 +24,7 @@ use tokio::{
     task::JoinSet,
     time::{Instant, sleep},
 };
-use vpc_agent::{Config, CredentialFiles, Declared, Embedded, Leave, ModeConfig, Pools, Purpose};
+use vpc_agent::{Config, CredentialFiles, Declared, Embedded, Leave, ModeConfig, Pools, Purpose, TokenFile};
 use vpc_command_line::flags::{ListenAddr, parse_duration, parse_threads};
 use vpc_k8s::{Cluster, backends, cache::Cache, index::Key, objects::Readable, slices};
 use vpc_protocol::control::MemberState;
@@ -185,7 +185,7 @@ impl Gateway {
         let Options {
             relay, token_file, ca_file, state_dir, zone, node_name, drain_timeout, no_direct, threads, ..
         } = self.options.clone();
-        let files = CredentialFiles { token: token_file, ca: ca_file, pod_labels: None };
+        let files = CredentialFiles { token: TokenFile::Given(token_file), ca: ca_file, pod_labels: None };
         let zone = zone.filter(|zone| !zone.is_empty());
         let declared = Declared { name: "gateway".to_owned(), labels: Default::default(), zone, node_name };
         let config = Config {

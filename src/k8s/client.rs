@@ -6,7 +6,6 @@
 mod connector;
 mod proxy;
 pub mod retry;
-mod trust;
 
 use std::{path::Path, sync::Arc, time::Duration};
 
@@ -19,8 +18,9 @@ use kube::{
     config::{KubeConfigOptions, Kubeconfig, KubeconfigError},
 };
 use tower::{BoxError, ServiceBuilder};
+use vpc_auth::server_verifier::Verifier;
 
-use self::{proxy::Proxy, trust::Verifier};
+use self::proxy::Proxy;
 
 /// The API server's address, our credentials for it, and the choice of proxy.
 pub struct Access {

@@ -15,6 +15,7 @@ pub mod leader;
 mod list_watch;
 pub mod objects;
 pub mod secrets;
+pub mod sessions;
 pub mod slices;
 
 use std::time::Duration;

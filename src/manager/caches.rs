@@ -12,7 +12,8 @@ use k8s_openapi::api::{
 use kube::ResourceExt;
 use vpc_api::{
     claim::Holder, lease::RelayLease, network::VPCNetwork, policy::VPCPolicy, proxy::Proxy, relay::Relay,
-    selector::Selector, service::VPCService, tunnel::Tunnel, tunnel_node::TunnelNode,
+    selector::Selector, service::VPCService, session::VPCSession, tunnel::Tunnel, tunnel_node::TunnelNode,
+    user::VPCUser,
 };
 use vpc_k8s::{
     Cluster,
@@ -20,7 +21,7 @@ use vpc_k8s::{
     claims::{self, Claims},
     index::Key,
     objects::{Readable, Stored},
-    secrets, slices,
+    secrets, sessions, slices,
 };
 use vpc_runtime::tasks::Tasks;
 use vpc_types::{credential::TUNNEL_NODE, labels, names::is_dns_name};
@@ -39,6 +40,8 @@ pub struct Caches {
     pub tunnels: Arc<Cache<Tunnel>>,
     pub tunnel_nodes: Arc<Cache<TunnelNode>>,
     pub proxies: Arc<Cache<Proxy>>,
+    pub users: Arc<Cache<VPCUser>>,
+    pub sessions: Arc<Cache<VPCSession>>,
     /// The Leases in the manager's namespace, including those of the managers that have Envoys connected.
     pub managers: Arc<Cache<Lease>>,
     /// The relays' heartbeats.
@@ -81,6 +84,8 @@ impl Caches {
             relays: cluster.all().watch().start(cluster, tasks).await,
             tunnel_nodes: cluster.all().watch().indexed(tunnel_node_keys).start(cluster, tasks).await,
             proxies: cluster.all().watch().indexed(proxy_keys).start(cluster, tasks).await,
+            users: cluster.all().watch().packed().start(cluster, tasks).await,
+            sessions: sessions::watch(cluster).start(cluster, tasks).await,
             managers: cluster.within(namespace).watch().start(cluster, tasks).await,
             leases: cluster.within(options.lease_namespace()).watch().start(cluster, tasks).await,
             claims: claims::watch(cluster).packed().start(cluster, tasks).await,

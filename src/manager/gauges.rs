@@ -2,7 +2,10 @@
 
 use kube::ResourceExt;
 use prometheus::IntGaugeVec;
-use vpc_api::condition::{self, Conditioned, NO_GATEWAY, NOT_LISTENING, NOT_ON_NETWORK, PARTLY_LISTENING, READY};
+use vpc_api::condition::{
+    self, Conditioned, NO_GATEWAY, NOT_LISTENING, NOT_ON_NETWORK, PARTLY_LISTENING, PROVIDER_UNREACHABLE,
+    PROVIDER_UNUSABLE, READY,
+};
 use vpc_auth::certificates;
 use vpc_k8s::{
     cache::Cache,
@@ -22,6 +25,7 @@ pub fn export(metrics: &Metrics, caches: Caches) {
     let failing = metrics.gauges("objects_failing", "Objects with a condition of this reason.", &["kind", "reason"]);
     metrics.on_scrape(move || {
         count_reasons(&failing, &caches.services, &[NO_GATEWAY, NOT_LISTENING, PARTLY_LISTENING]);
+        count_reasons(&failing, &caches.networks, &[PROVIDER_UNREACHABLE, PROVIDER_UNUSABLE]);
         count_reasons(&failing, &caches.proxies, &[NOT_ON_NETWORK]);
         [&addresses, &certificates, &credentials].into_iter().for_each(IntGaugeVec::reset);
         count_states(&objects, &caches.networks);

@@ -13,9 +13,10 @@ use super::{
     caches::Caches,
     clock::ObservedClock,
     discovery::Discovery,
+    identity_providers::Monitor,
     liveness, network, policy, presence, proxy, renumbering, repair, service, sweeper,
     tls_secrets::TlsSecrets,
-    tunnel_node,
+    tunnel_node, users,
 };
 
 pub const ELECTION: &str = "the leader election";
@@ -92,7 +93,10 @@ fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
     let (attempted, first_attempt) = watch::channel(false);
     term.spawn("certificates", authority::keep(context.clone(), attempted));
     term.spawn("the sweeper", sweeper::run(context.clone()));
-    let networks = controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone()));
+    let monitor = Arc::new(Monitor::default());
+    term.spawn("identity providers", monitor.clone().run(context.caches.networks.clone()));
+    term.spawn("users", users::keep(context.caches.clone()));
+    let networks = controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone(), monitor));
     term.spawn("networks", after(first_attempt.clone(), networks));
     let tunnel_nodes = controller::run(cluster.clone(), tunnel_node::TunnelNodeReconciler::new(context.clone()));
     term.spawn("TunnelNodes", after(first_attempt.clone(), tunnel_nodes));

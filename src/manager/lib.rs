@@ -12,6 +12,7 @@ mod discovery;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod gauges;
+mod identity_providers;
 mod injector;
 mod leadership;
 mod liveness;
@@ -29,6 +30,7 @@ mod system;
 mod tls_secrets;
 mod tunnel_node;
 mod uninstall;
+mod users;
 mod xds;
 
 use std::{pin::pin, sync::Arc};

@@ -25,11 +25,13 @@ use self::plan::{Facts, Problem};
 use super::{
     Context,
     credential::{self, Credential, token_in},
+    identity_providers::Monitor,
     sweeper,
 };
 
 pub struct NetworkReconciler {
     context: Arc<Context>,
+    monitor: Arc<Monitor>,
     /// Serializes ID allocation. Every new network wants the lowest free ID, so racing would only waste API calls.
     allocating: tokio::sync::Mutex<()>,
 }
@@ -40,6 +42,7 @@ impl Reconciler for NetworkReconciler {
 
     fn subscribe(self: &Arc<Self>, queue: &Queue<VPCNetwork>) -> Vec<Subscription> {
         let caches = &self.context.caches;
+        self.monitor.report_to(queue.clone());
         vec![
             self.map(&caches.networks, queue, |this, change, queue| {
                 queue.push(change.name());
@@ -85,6 +88,7 @@ impl Reconciler for NetworkReconciler {
         let (token, refusal) = credential::or_else(self.ensure_token(&credential, &stored, network).await, cached)?;
         let ranges = prefix.as_ref().ok().zip(network.ipv4_range().ok()).map(|(&prefix, ipv4)| Ranges { prefix, ipv4 });
         let facts = Facts {
+            providers: self.monitor.findings(network),
             prefix,
             gateway_account: caches
                 .bridge
@@ -105,8 +109,8 @@ impl Reconciler for NetworkReconciler {
 }
 
 impl NetworkReconciler {
-    pub fn new(context: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { context, allocating: tokio::sync::Mutex::default() })
+    pub fn new(context: Arc<Context>, monitor: Arc<Monitor>) -> Arc<Self> {
+        Arc::new(Self { context, monitor, allocating: tokio::sync::Mutex::default() })
     }
 
     /// Creates the network's token if needed, and returns it. A disabled token is revoked, and gives `None`.

@@ -10,7 +10,7 @@ use tokio::{
     sync::{Notify, watch},
     time::timeout,
 };
-use vpc_agent::{Config, CredentialFiles, Declared, Embedded, Leave, MemberFailure, ModeConfig, Purpose};
+use vpc_agent::{Config, CredentialFiles, Declared, Embedded, Leave, MemberFailure, ModeConfig, Purpose, TokenFile};
 use vpc_k8s::{
     Cluster,
     events::Events,
@@ -72,7 +72,7 @@ impl Options {
         let member = |network: &String| {
             ensure!(has_relay, "--network needs --relay or --relay-service");
             let (token, ca) = self.token_file.clone().zip(self.ca_file.clone()).context("--network needs its files")?;
-            let files = CredentialFiles { token, ca, pod_labels: None };
+            let files = CredentialFiles { token: TokenFile::Given(token), ca, pod_labels: None };
             let declared =
                 Declared { node_name: Some(node.to_owned()), ..Declared::new(self.name.as_deref(), &self.label)? };
             Ok(Config {

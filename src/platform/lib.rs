@@ -28,9 +28,9 @@ use self::linux as system;
 use self::portable as system;
 pub use self::system::{process_metrics, socket_options};
 #[cfg(unix)]
-pub use self::unix::{dns, files, local_socket, process};
+pub use self::unix::{browser, dns, files, local_socket, process};
 #[cfg(windows)]
-pub use self::windows::{dns, files, local_socket, process};
+pub use self::windows::{browser, dns, files, local_socket, process};
 
 /// Whether TUN mode, and the roles other than the agent, exist on this system.
 pub const IS_LINUX: bool = cfg!(target_os = "linux");

@@ -1,5 +1,6 @@
 //! Files, processes and DNS settings on Linux and macOS.
 
+pub mod browser;
 pub mod dns;
 pub mod files;
 pub mod local_socket;

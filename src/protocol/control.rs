@@ -18,6 +18,7 @@ use vpc_types::{
 
 use super::{
     access::Access,
+    login::Session,
     services::{Router, Service, Slice},
 };
 
@@ -58,10 +59,12 @@ pub fn network_in(path: &str) -> Option<&str> {
 #[serde(tag = "type", rename_all = "camelCase")]
 pub enum ToRelay {
     Join(Box<Join>),
-    /// A pod's token or labels have changed.
+    /// A pod's token or labels have changed, or an identity provider has issued a new token.
     #[serde(rename_all = "camelCase")]
     Renew {
         token: Token,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        renews: bool,
         #[serde(default)]
         pod_labels: Labels,
     },
@@ -162,11 +165,21 @@ impl Instance {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Credential {
     pub kind: String,
     #[serde(default)]
     pub token: Option<Token>,
+    /// Whether the agent has a refresh token, with which it renews an identity provider's token.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub renews: bool,
+    /// The last token from the provider's previous signing key, for a relay that does not have the new key yet.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<Token>,
+    /// The fingerprint of the CA by which the agent has verified the relay. The proof covers it, so the relay behind a
+    /// forged link cannot pass a user's join on to a real one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ca: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -226,6 +239,7 @@ pub enum ToAgent {
         message: String,
     },
     Network(Settings),
+    Session(Session),
     /// Lists the ready relays that serve the network.
     Relays {
         relays: Vec<RelayInfo>,
@@ -365,6 +379,7 @@ pub enum Reason {
     LimitReached,
     Unavailable,
     Revoked,
+    SessionEnded,
     Replaced,
     Duplicate,
     AddressChanged,
@@ -381,7 +396,10 @@ impl Reason {
     /// Returns whether the refusal ends membership of the network, rather than being temporary or specific to this
     /// relay.
     pub fn ends_membership(self) -> bool {
-        matches!(self, Self::UnknownNetwork | Self::BadCredential | Self::Revoked | Self::Duplicate)
+        matches!(
+            self,
+            Self::UnknownNetwork | Self::BadCredential | Self::Revoked | Self::SessionEnded | Self::Duplicate
+        )
     }
 }
 

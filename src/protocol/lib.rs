@@ -9,6 +9,7 @@ pub mod frame;
 pub mod fuzz;
 pub mod ip;
 pub mod link;
+pub mod login;
 pub mod path_monitor;
 pub mod peers;
 pub mod presence;

@@ -7,5 +7,6 @@ pub mod disclosure;
 pub mod handshake;
 pub mod identity;
 pub mod listener;
+pub mod logins;
 pub mod pods;
 pub mod tunnel_nodes;

@@ -61,6 +61,7 @@ struct Shared {
     switch: Arc<SharedSwitch>,
     forwarder: Arc<Forwarder>,
     pods: Pods,
+    recorder: join::logins::Recorder,
     own_addresses: watch::Receiver<OwnAddresses>,
     draining: watch::Receiver<bool>,
     joins: prometheus::IntCounterVec,

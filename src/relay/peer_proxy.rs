@@ -193,6 +193,6 @@ pub fn status(code: StatusCode, message: &str) -> Response {
     as_json(code, &status)
 }
 
-fn as_json(code: StatusCode, body: &impl Serialize) -> Response {
+pub fn as_json(code: StatusCode, body: &impl Serialize) -> Response {
     (code, [(CONTENT_TYPE, "application/json")], format!("{}\n", json!(body))).into_response()
 }

@@ -63,12 +63,15 @@ impl Server {
         tasks.spawn("Tunnels", controller::run(cluster.clone(), keeper.clone()));
 
         let joins = metrics.counters("relay_joins_total", "Joins, by their result.", &["result"]);
-        for result in ["Admitted", "BadCredential", "NotAllowed", "Unavailable", "LimitReached", "Overloaded"] {
+        for result in
+            ["Admitted", "BadCredential", "NotAllowed", "SessionEnded", "Unavailable", "LimitReached", "Overloaded"]
+        {
             joins.with_label_values(&[result]);
         }
         let shared = Arc::new(Shared {
             pods: Pods::new(cluster, options.token_review_interval, metrics),
             addresses: Addresses::new(claims, options.max_claims_per_credential),
+            recorder: Default::default(),
             keeper: keeper.clone(),
             registration: registration.clone(),
             options,

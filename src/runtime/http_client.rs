@@ -4,7 +4,11 @@ use anyhow::anyhow;
 use axum::body::Body;
 use hyper::{Request, Response, body::Incoming, client::conn::http1, header};
 use hyper_util::rt::TokioIo;
-use tokio::{net::TcpStream, task::JoinSet};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+    task::JoinSet,
+};
 use vpc_types::names::HostPort;
 
 const MAX_HEAD_BYTES: usize = 256 * 1024;
@@ -23,7 +27,10 @@ pub async fn get(address: &HostPort, path: &str) -> anyhow::Result<Reply> {
 }
 
 /// Returns as soon as the response's head has arrived. The caller must apply a timeout.
-pub async fn send(stream: TcpStream, request: Request<Body>) -> anyhow::Result<Reply> {
+pub async fn send(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    request: Request<Body>,
+) -> anyhow::Result<Reply> {
     let mut builder = http1::Builder::new();
     builder.title_case_headers(true).ignore_invalid_headers_in_responses(true);
     builder.max_buf_size(MAX_HEAD_BYTES).max_headers(MAX_HEADERS);

@@ -5,6 +5,7 @@ pub mod closed_port;
 pub mod credential;
 #[cfg(any(test, fuzzing, feature = "testing"))]
 pub mod fuzz;
+pub mod join_link;
 pub mod key;
 pub mod labels;
 pub mod names;

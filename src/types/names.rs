@@ -19,7 +19,10 @@ pub const NODE_SUBDOMAIN: &str = "node";
 /// Pods are named `<pod>.<namespace>.pod.<domain>`.
 pub const POD_SUBDOMAIN: &str = "pod";
 
-pub const MEMBER_SUBDOMAINS: [&str; 3] = [MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN];
+/// The members of a person or a job are named `<name>.<user>.user.<domain>`.
+pub const USER_SUBDOMAIN: &str = "user";
+
+pub const MEMBER_SUBDOMAINS: [&str; 4] = [MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, USER_SUBDOMAIN];
 
 const MAX_LABEL: usize = 63;
 
@@ -59,6 +62,14 @@ pub fn label_from_hostname(hostname: &str) -> Option<String> {
     let first = hostname.split('.').next()?.chars().take(MAX_LABEL);
     let label: String = first.map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' }).collect();
     Some(label.trim_matches('-').to_owned()).filter(|label| is_dns_label(label))
+}
+
+/// Returns the name of a user's member, relative to the network's domain.
+pub fn name_of_users_member(member: &str, user: &str) -> String {
+    let words = user.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
+    let label = Vec::from_iter(words).join("-").to_ascii_lowercase();
+    let label = if label.is_empty() { sha256_hex(user.as_bytes())[..16].to_owned() } else { shorten(&label) };
+    format!("{member}.{label}.{USER_SUBDOMAIN}")
 }
 
 /// Returns an object's name as a Kubernetes label's value. A name that is too long is truncated, and a hash keeps it

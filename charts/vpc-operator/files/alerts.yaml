@@ -105,6 +105,16 @@ groups:
             It takes clients, and reaches no member. `kubectl vpc status` names it. Its host needs a connected agent of
             that network, in TUN mode.
 
+      - alert: VPCIdentityProviderFailing
+        expr: max by (reason) (vpc_objects_failing{reason=~"ProviderUnreachable|ProviderUnusable"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} VPCNetworks have an identity provider that the manager cannot use."
+          description: >-
+            Logins may fail, and a user who is removed there stays for up to sessionDuration. `kubectl vpc status` gives
+            the cause.
+
       - alert: VPCNoReadyRelay
         expr: max(vpc_objects{kind="Relay", state="ready"}) == 0
         for: 2m

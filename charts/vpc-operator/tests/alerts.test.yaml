@@ -389,13 +389,16 @@ tests:
         values: 0x20
       - series: vpc_objects_failing{pod="a", reason="NotOnNetwork"}
         values: 1x3 0x6 1x10
+      - series: vpc_objects_failing{pod="a", reason="ProviderUnreachable"}
+        values: 1x3 0x6 1x10
     promql_expr_test:
-      - expr: sum without (alertstate, severity) (ALERTS{alertname=~"VPCNoGateway|VPCServiceNot.*|VPCProxy.*", alertstate="firing"})
+      - expr: sum without (alertstate, severity) (ALERTS{alertname=~"VPCNoGateway|VPCServiceNot.*|VPCProxy.*|VPCIdentity.*", alertstate="firing"})
         eval_time: 3m
         exp_samples: []
-      - expr: sum without (alertstate, severity) (ALERTS{alertname=~"VPCNoGateway|VPCServiceNot.*|VPCProxy.*", alertstate="firing"})
+      - expr: sum without (alertstate, severity) (ALERTS{alertname=~"VPCNoGateway|VPCServiceNot.*|VPCProxy.*|VPCIdentity.*", alertstate="firing"})
         eval_time: 18m
         exp_samples:
           - {labels: '{alertname="VPCNoGateway"}', value: 1}
           - {labels: '{alertname="VPCServiceNotListening", reason="NotListening"}', value: 1}
           - {labels: '{alertname="VPCProxyNotOnNetwork"}', value: 1}
+          - {labels: '{alertname="VPCIdentityProviderFailing", reason="ProviderUnreachable"}', value: 1}

@@ -70,8 +70,7 @@ struct Member {
 impl Crowd {
     pub fn new(credential: &Credential) -> Self {
         vpc_platform::process::raise_file_limit();
-        let presented =
-            Presented { token: Token::parse(credential.token.clone()).unwrap(), pod_labels: Default::default() };
+        let presented = Presented::from(Token::parse(credential.token.clone()).unwrap());
         let credentials = Credentials { tls: tls::client_config(&credential.ca).unwrap(), presented };
         Self { runtime: Runtime::new().unwrap(), network: credential.network.clone(), credentials, members: Vec::new() }
     }

@@ -6,16 +6,15 @@ use anyhow::{Context, bail};
 use vpc_auth::{
     jwt,
     proof::{MacKey, PrivateKey, Transcript},
-    token::Token,
 };
 use vpc_protocol::control::{Credential, Instance, Join, PEER_REMOVAL, POLICY, ToAgent, ToRelay, Welcome};
 use vpc_runtime::in_progress::{InProgress, InProgressGuard};
 use vpc_types::{
-    credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    credential::{IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
     key::PublicKey,
 };
 
-use crate::{config::Declared, pod::Presented, routes::RouteOptions};
+use crate::{config::Declared, credentials::Presented, routes::RouteOptions};
 
 /// Opening a TCP connection, and upgrading it to a WebSocket, may each take this long.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,6 +35,8 @@ pub struct Handshake {
     /// The names of the relays that are joined or being joined.
     joined: InProgress<String>,
     challenged: Option<(String, MacKey, InProgressGuard<String>)>,
+    /// The fingerprint of the CA that has signed the relay's certificate.
+    pub ca: Option<String>,
 }
 
 pub enum Progress {
@@ -58,7 +59,7 @@ pub struct AlreadyJoined;
 
 impl Handshake {
     pub(super) fn new(identity: Identity, instance: Instance, joined: InProgress<String>) -> Self {
-        Self { identity, instance, joined, challenged: None }
+        Self { identity, instance, joined, challenged: None, ca: None }
     }
 
     pub fn network(&self) -> &str {
@@ -73,10 +74,11 @@ impl Handshake {
         match message {
             ToAgent::Challenge { relay, key, .. } if self.challenged.is_none() => {
                 let ticket = self.joined.take(relay.clone(), 1).ok_or(AlreadyJoined)?;
-                let transcript =
-                    Transcript { network: self.network(), relay: &relay, challenge: key, agent: self.public_key() };
+                let credential = credential(presented, self.ca.clone());
+                let (network, ca, agent) = (self.network(), credential.ca.as_deref(), self.public_key());
+                let transcript = Transcript { network, relay: &relay, ca, challenge: key, agent };
                 let keys = transcript.as_agent(&self.identity.key)?;
-                let join = self.request(keys.proof(), presented);
+                let join = self.request(credential, keys.proof(), presented);
                 self.challenged = Some((relay, keys.binding, ticket));
                 Ok(Progress::Send(ToRelay::Join(Box::new(join))))
             }
@@ -89,11 +91,11 @@ impl Handshake {
         }
     }
 
-    fn request(&self, proof: String, presented: &Presented) -> Join {
+    fn request(&self, credential: Credential, proof: String, presented: &Presented) -> Join {
         let (Declared { name, labels, zone, node_name }, routing) =
             (self.identity.declared.clone(), &self.identity.routing);
         Join {
-            credential: credential(&presented.token),
+            credential,
             public_key: self.public_key(),
             proof,
             name,
@@ -109,11 +111,14 @@ impl Handshake {
     }
 }
 
-fn credential(token: &Token) -> Credential {
+fn credential(Presented { token, renews, fallback, .. }: &Presented, ca: Option<String>) -> Credential {
     let kind = match jwt::is_jwt(token) {
         true if jwt::is_from_kubernetes(token) => SERVICE_ACCOUNT,
+        true if jwt::has_issuer(token) => IDENTITY_PROVIDER,
         true => TUNNEL_NODE,
         false => NETWORK_TOKEN,
     };
-    Credential { kind: kind.to_owned(), token: Some(token.clone()) }
+    // A relay that knows no identity providers would compute the proof without the CA.
+    let ca = ca.filter(|_| kind == IDENTITY_PROVIDER);
+    Credential { kind: kind.to_owned(), token: Some(token.clone()), renews: *renews, fallback: fallback.clone(), ca }
 }

@@ -2,7 +2,6 @@
 
 use std::{
     collections::BTreeSet,
-    fs,
     io::{self, ErrorKind},
     path::{Path, PathBuf},
     time::Duration,
@@ -29,7 +28,6 @@ use super::{
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_REPLY_BYTES: u64 = 32 << 20;
-const MAX_FOLDERS: usize = 1024;
 
 #[derive(clap::Args, Debug)]
 pub struct StatusOptions {
@@ -46,7 +44,7 @@ pub struct StatusOptions {
 
 #[derive(clap::Args, Debug)]
 pub struct PingOptions {
-    /// A member: NAME, TUNNELNODE, NAME.TUNNELNODE.node, POD.NAMESPACE.pod or an address
+    /// A member: NAME, TUNNELNODE, NAME.TUNNELNODE.node, POD.NAMESPACE.pod, NAME.USER.user or an address
     #[arg(value_parser = parse_target)]
     name: String,
     /// How many pings to send
@@ -86,7 +84,7 @@ impl StatusOptions {
         let usual = || state_home::all().collect();
         let homes: BTreeSet<PathBuf> = self.state_dir.clone().map_or_else(usual, |given| [given].into());
         let (mut agents, mut obstacle) = (Vec::new(), None);
-        for folder in homes.iter().flat_map(|home| with_subfolders(home)) {
+        for folder in homes.iter().flat_map(|home| state_home::with_subfolders(home)) {
             match ask::<String>(&folder, &Request::Network).await {
                 Ok(network) if self.network.as_ref().is_none_or(|wanted| *wanted == network) => {
                     agents.push((network, folder))
@@ -115,9 +113,8 @@ impl StatusOptions {
     }
 }
 
-fn with_subfolders(home: &Path) -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(home).into_iter().flatten().flatten().take(MAX_FOLDERS);
-    [home.to_owned()].into_iter().chain(entries.map(|entry| entry.path()).filter(|path| path.is_dir()))
+pub async fn is_running(state_dir: &Path) -> bool {
+    !ask::<String>(state_dir, &Request::Network).await.is_err_and(|error| is_absence(&error))
 }
 
 /// Returns whether the error means that no agent runs. A killed agent leaves a socket that refuses connections.

@@ -17,6 +17,8 @@ pub struct Status {
     /// Whether the agent is connected, and its host has no fault that it cannot repair.
     pub ready: bool,
     pub problems: Vec<String>,
+    /// The session of a member that has joined through an identity provider.
+    pub session: Option<Session>,
     /// How the host resolves the network's names.
     pub dns: Option<String>,
     pub relays: Vec<Relay>,
@@ -25,6 +27,17 @@ pub struct Status {
     pub peer_count: usize,
     pub routes: Vec<Route>,
     pub advertised_routes: Vec<IpNet>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Session {
+    pub user: String,
+    /// The session ends after this long, unless it is renewed.
+    pub seconds_left: i64,
+    /// Whether the agent renews it with a refresh token.
+    pub renews: bool,
+    pub way_to_log_in: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -86,6 +99,7 @@ impl Report for Status {
         let peers = self.peers.iter().map(Peer::line);
         let routes = self.routes.iter().map(|Route { range, via }| Line::new(format!("{range} via {via}")));
         let sections = [
+            self.session.as_ref().map(Session::line),
             Line::section("names", self.dns.iter().map(Line::new)),
             Line::section("relays", self.relays.iter().map(Relay::line)),
             Line::section("peers", peers.chain((unlisted > 0).then(|| Line::new(format!("and {unlisted} more"))))),
@@ -104,6 +118,20 @@ impl Report for Pong {
             Self::Reply(peer) => peer.line(),
             Self::NoReply(cause) => Line::marked(Mark::Bad, cause),
         }]
+    }
+}
+
+impl Session {
+    fn line(&self) -> Line {
+        let left = match self.seconds_left {
+            ..=0 => "the session has ended".to_owned(),
+            seconds @ 1..120 => format!("{seconds}s left"),
+            seconds @ 120..3600 => format!("{}m left", seconds / 60),
+            seconds => format!("{}h{:02}m left", seconds / 3600, seconds % 3600 / 60),
+        };
+        let (lasts, user) = (self.seconds_left > 0, format!("user {}", self.user));
+        Line::columns(Mark::of(lasts), &[&user, &left, if self.renews && lasts { "renews by itself" } else { "" }])
+            .with([Line::new(format!("to log in again, {}", self.way_to_log_in))])
     }
 }
 

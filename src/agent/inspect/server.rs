@@ -27,12 +27,13 @@ use vpc_types::{
 
 use super::{
     Request, SOCKET,
-    report::{Path, Peer, Pong, Relay, Route, Status},
+    report::{Path, Peer, Pong, Relay, Route, Session, Status},
 };
 use crate::{
     control::{self, Connection, Control},
     dns::{Resolver, zone::Found},
     environment::Environment,
+    login::session,
     packets::{Commands, EngineStatus, PeerStatus, StatusQuery},
 };
 
@@ -61,6 +62,8 @@ struct Server {
     overlap: watch::Receiver<Option<String>>,
     closed_ports: watch::Receiver<Vec<ClosedPort>>,
     is_node: bool,
+    session: session::Session,
+    way_to_log_in: String,
     inquiries: mpsc::Sender<oneshot::Sender<Vec<Relay>>>,
 }
 
@@ -78,6 +81,8 @@ pub fn serve(member: &Environment, readiness: Readiness, tasks: &mut Tasks) -> a
         overlap: member.overlap.subscribe(),
         closed_ports: member.closed_ports.clone(),
         is_node: member.is_node,
+        session: member.session.clone(),
+        way_to_log_in: member.config.way_to_log_in(),
         inquiries,
     };
     // This agent holds the directory's lock, so an existing socket is a dead agent's and can be replaced.
@@ -154,7 +159,21 @@ impl Server {
             (!member_state.ready && !self.is_node).then(|| "not ready, so it gets no service's connections".to_owned()),
         );
         problems.extend(member_state.terminating.then(|| "shutting down".to_owned()));
+        let facts = self.session.facts.lock().clone();
+        let not_taken = facts.told.as_ref().and_then(|(told, _)| told.problem.as_ref()).filter(|_| connected);
+        problems.extend(not_taken.map(|problem| format!("the session is not renewed: {problem}")));
+        problems.extend(facts.refresh_problem);
+        let session = facts.told.map(|(told, at)| Session {
+            user: told.user,
+            seconds_left: match facts.refusal {
+                Some(_) if !connected => 0,
+                _ => (at + i64::from(told.seconds_left) - chrono::Utc::now().timestamp()).max(0),
+            },
+            renews: facts.renews,
+            way_to_log_in: self.way_to_log_in.clone(),
+        });
         Ok(Status {
+            session,
             network: self.network.clone(),
             name: self.name.clone(),
             addresses: zone.own.iter().copied().filter(|own| zone.families.has(*own)).collect(),
@@ -225,7 +244,7 @@ impl Server {
         }
         ensure!(!is_service, "{name} is a service: name one of its members");
         bail!(
-            "this member sees none named {name} in network {}: use NAME, NAME.TUNNELNODE.node, POD.NAMESPACE.pod or an address",
+            "this member sees none named {name} in network {}: use NAME, NAME.TUNNELNODE.node, POD.NAMESPACE.pod, NAME.USER.user or an address",
             self.network
         )
     }

@@ -64,15 +64,17 @@ const OF_USER: &[Rights] = &[
     ours("list watch", "vpcnetworks vpcservices vpcpolicies relays tunnels"),
     ours("get", "vpcnetworks"),
     ours("get list patch", "addressclaims"),
+    ours("list create patch", "vpcusers"),
+    ours("list", "vpcsessions"),
     core("get list watch create delete", "tunnelnodes"),
     local("get delete", "", "secrets"),
 ];
 
 const OF_MANAGER: &[Rights] = &[
-    ours("list watch", "vpcnetworks vpcservices vpcpolicies relays tunnels addressclaims"),
-    ours("update", "vpcnetworks/status vpcservices/status vpcpolicies/status relays/status"),
-    ours("create patch", "addressclaims"),
-    ours("delete", "relays tunnels addressclaims"),
+    ours("list watch", "vpcnetworks vpcservices vpcpolicies relays tunnels addressclaims vpcusers vpcsessions"),
+    ours("update", "vpcnetworks/status vpcservices/status vpcpolicies/status relays/status vpcusers/status"),
+    ours("create patch", "addressclaims vpcusers"),
+    ours("delete", "relays tunnels addressclaims vpcusers vpcsessions"),
     core("list watch patch", "tunnelnodes proxies"),
     core("update", "tunnelnodes/status proxies/status"),
     core("delete", "tunnelnodes"),
@@ -83,7 +85,8 @@ const OF_MANAGER: &[Rights] = &[
 ];
 
 const OF_RELAY: &[Rights] = &[
-    ours("list watch", "vpcnetworks vpcservices vpcpolicies relays tunnels addressclaims"),
+    ours("list watch", "vpcnetworks vpcservices vpcpolicies relays tunnels addressclaims vpcusers vpcsessions"),
+    ours("get create", "vpcsessions"),
     ours("create update delete", "relays"),
     ours("create patch delete", "tunnels"),
     ours("update", "tunnels/status"),

@@ -15,7 +15,7 @@ use vpc_api::{
     tunnel_node::{TunnelNode, node_of_credential},
 };
 use vpc_command_line::output::{Line, Mark, Report, list};
-use vpc_k8s::objects::{Kind, Readable};
+use vpc_k8s::objects::Readable;
 use vpc_types::{labels, names::POD_SUBDOMAIN};
 
 use crate::{
@@ -48,7 +48,7 @@ struct Barred {
 
 pub async fn revoke(session: &Session, word: &str, network: Option<&str>) -> anyhow::Result<bool> {
     let (claims, tunnels, networks) =
-        tokio::try_join!(all::<AddressClaim>(session), all::<Tunnel>(session), all::<VPCNetwork>(session))?;
+        tokio::try_join!(session.all::<AddressClaim>(), session.all::<Tunnel>(), session.all::<VPCNetwork>())?;
     let members = members(tunnels, None);
     let key = find(keys(&claims, &members), &networks, word, network)?;
     for claim in &key.claims {
@@ -67,10 +67,6 @@ pub async fn revoke(session: &Session, word: &str, network: Option<&str>) -> any
     let barred =
         Barred { member, network: key.network.to_owned(), key_hash: key.hash.to_owned(), secret_ref, remaining };
     session.print(&barred).map(|()| true)
-}
-
-async fn all<K: Kind>(session: &Session) -> anyhow::Result<Vec<K>> {
-    Ok(session.cluster.everywhere::<K>().list().await?.into_iter().filter_map(|stored| stored.0.ok()).collect())
 }
 
 /// If the claim enrolled with a TunnelNode's current credential, waits for a new token and returns its Secret.
@@ -165,6 +161,9 @@ impl Key<'_> {
         let network = self.network;
         if has("sha256:") {
             return Some(format!("the network's token admits it under a new key: run `kubectl vpc rotate {network}`"));
+        }
+        if has("login:") {
+            return Some("its user can log in under a new key: run `kubectl vpc revoke --user NAME`".to_owned());
         }
         if !has("pod:") {
             return None;

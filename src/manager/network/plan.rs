@@ -8,7 +8,10 @@ use vpc_api::{
 use vpc_protocol::control::{PEER_REMOVAL, POLICY};
 use vpc_types::address::NetworkPrefix;
 
+use crate::identity_providers::Findings;
+
 pub struct Facts {
+    pub providers: Findings,
     pub prefix: Result<NetworkPrefix, Problem>,
     pub ipv4_exhausted: bool,
     pub gateway_account: Option<String>,
@@ -25,7 +28,8 @@ pub enum Problem {
 pub fn status(network: &VPCNetwork, facts: Facts, zone: &str, now: &str) -> VPCNetworkStatus {
     let current = network.status.clone().unwrap_or_default();
     let name = network.name_any();
-    let conditions = vec![ready(network, &facts), ipv4_available(facts.ipv4_exhausted)];
+    let mut conditions = vec![ready(network, &facts), ipv4_available(facts.ipv4_exhausted)];
+    conditions.extend(facts.providers.condition);
     // Capabilities that a later release requires are kept, so that an upgrade in progress cannot open a closed network.
     let mut required = current.required_capabilities;
     required.remove(POLICY);
@@ -36,6 +40,7 @@ pub fn status(network: &VPCNetwork, facts: Facts, zone: &str, now: &str) -> VPCN
         required_capabilities: required,
         gateway_account: facts.gateway_account,
         credentials: facts.credentials,
+        identity_providers: facts.providers.statuses,
         conditions: condition::merge(&current.conditions, conditions, network.metadata.generation, now),
     }
 }

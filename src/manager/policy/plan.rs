@@ -119,11 +119,14 @@ fn who_chooses(key: &str, network: &VPCNetwork, tunnel_nodes: &[&TunnelNode]) ->
         let account_name = account.name.as_deref().unwrap_or("*");
         (format!("ServiceAccount {}/{account_name}", account.namespace), &account.grant)
     });
-    let mut others =
-        tunnel_nodes.iter().map(|node| (format!("TunnelNode {}", node.name_any()), &node.spec.grant)).chain(accounts);
+    let rules = network.spec.identity_providers.iter().flat_map(|provider| {
+        provider.rules.iter().map(|rule| (format!("identity provider {}", provider.name), &rule.grant))
+    });
+    let nodes = tunnel_nodes.iter().map(|node| (format!("TunnelNode {}", node.name_any()), &node.spec.grant));
+    let mut others = nodes.chain(accounts).chain(rules.filter(|_| key != labels::AGENT_NAME));
     match key {
         labels::NETWORK | labels::ROLE => None,
-        // Policies ignore the name of a member that joined with the network's token.
+        // Policies ignore the name of a member that joined with the network's token or an identity provider's.
         labels::AGENT_NAME | labels::RELAY | labels::AGENT_INSTANCE => {
             let by_token =
                 token.filter(|_| key != labels::AGENT_NAME).map(|_| format!("the token of VPCNetwork {name}"));

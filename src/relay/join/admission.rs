@@ -1,6 +1,6 @@
 //! Decides who may join a network, and who may stay. It does no I/O.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::ensure;
 use ipnet::IpNet;
@@ -22,11 +22,16 @@ use vpc_types::{
     credential::NETWORK_TOKEN,
     key::PublicKey,
     labels::{self, Labels},
-    names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, parse_dns_label, parse_dns_name, shorten},
+    names::{
+        MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, name_of_users_member, parse_dns_label, parse_dns_name, shorten,
+    },
     scope::is_private,
 };
 
-use super::tunnel_nodes::TunnelNodeConfig;
+use super::{
+    logins::{Login, Provider, providers_of},
+    tunnel_nodes::TunnelNodeConfig,
+};
 
 /// The capabilities that this relay supports. It does not serve a network that requires any other.
 pub const CAPABILITIES: [&str; 2] = [PEER_REMOVAL, POLICY];
@@ -42,6 +47,7 @@ pub struct NetworkConfig {
     pub settings: Settings,
     pub required: BTreeSet<String>,
     pub accounts: Vec<Account>,
+    pub providers: Arc<[Provider]>,
     /// The gateways' ServiceAccount, as `namespace/name`.
     pub gateway_account: Option<String>,
     pub is_closed: bool,
@@ -57,6 +63,7 @@ pub enum Issuer {
     TunnelNode(String),
     /// A pod's ServiceAccount, with all of the pod's labels, whether the grant allows them or not.
     Account(Pod, Labels),
+    Provider(Box<Login>),
 }
 
 /// The identity that a join's credential has been verified as. `Unchecked` leaves the check to `admit`.
@@ -64,6 +71,7 @@ pub enum Bearer<'a> {
     Unchecked,
     TunnelNode(&'a TunnelNodeConfig),
     Pod(Pod),
+    Login(Box<Login>),
 }
 
 /// A pod's identity, as the API server has confirmed it.
@@ -106,6 +114,7 @@ impl Admission {
                 vec![format!("{}.{node}.{NODE_SUBDOMAIN}", self.name), format!("{node}.{NODE_SUBDOMAIN}")]
             }
             Issuer::Account(pod, _) => vec![format!("{}.{}.{POD_SUBDOMAIN}", self.name, pod.namespace)],
+            Issuer::Provider(login) => vec![name_of_users_member(&self.name, &login.user.name)],
         }
     }
 
@@ -123,10 +132,15 @@ impl Admission {
     /// Returns the labels that policies match on. It must agree with `Tunnel::policy_labels`.
     pub fn policy_labels(&self, relay: &str) -> Labels {
         let mut all = self.tunnel_labels(relay);
-        if matches!(self.issuer, Issuer::Network) {
+        if matches!(self.issuer, Issuer::Network | Issuer::Provider(_)) {
             all.remove(labels::AGENT_NAME);
         }
         all
+    }
+
+    /// Returns the login with which the member joined. `MemberConnection::login` has the latest.
+    pub fn login(&self) -> Option<&Login> {
+        if let Issuer::Provider(login) = &self.issuer { Some(login) } else { None }
     }
 
     /// Returns the name of the TunnelNode that admitted the member, if any.
@@ -158,6 +172,7 @@ pub fn config(
     let network_tag = NetworkTag::of(&stored.uid().unwrap_or_default());
     let previous = previous.filter(|previous| previous.network_tag == network_tag).ok_or_else(not_ready);
     let Some(network) = stored.readable() else { return previous.cloned() };
+    let providers = providers_of(network, previous.as_ref().map_or(&[], |previous| &previous.providers));
     let status = network.status.clone().unwrap_or_default();
     if let Some(missing) = status.required_capabilities.iter().find(|needed| !CAPABILITIES.contains(&needed.as_str())) {
         return Err(Reason::NetworkNotServed
@@ -187,6 +202,7 @@ pub fn config(
         network_tag,
         labels: network.labels().clone(),
         accounts: network.spec.service_accounts.clone(),
+        providers,
         gateway_account,
         is_closed: network.is_closed(),
         allows_egress: network.allows_egress(),
@@ -224,6 +240,7 @@ pub fn admit(network: &str, config: &NetworkConfig, bearer: Bearer, mut join: Jo
         Bearer::Unchecked => check_network_token(network, config, &join)?,
         Bearer::TunnelNode(node) => node.credential_id.clone(),
         Bearer::Pod(pod) => format!("pod:{}", pod.uid),
+        Bearer::Login(login) => login.credential_id(),
     };
     let routes = check_declarations(&join, config.ranges)
         .map_err(|error| Reason::BadRequest.because(format!("{:.512}", error.to_string())))?;
@@ -237,6 +254,9 @@ pub fn admit(network: &str, config: &NetworkConfig, bearer: Bearer, mut join: Jo
             let labels = labels_of_pod(network, config, &pod, &join.pod_labels, &join.labels, &routes)?;
             join.name = shorten(&pod.name);
             (Some(labels), Issuer::Account(pod, join.pod_labels))
+        }
+        Bearer::Login(login) => {
+            (Some(labels_of_login(config, &login, &join.labels, &routes)?), Issuer::Provider(login))
         }
     };
     let admission = Admission {
@@ -284,6 +304,11 @@ pub fn review(admission: &Admission, config: &NetworkConfig) -> Result<(), Refus
                 != admission.labels =>
         {
             return Err(Reason::LabelsChanged.because(format!("network {network} gives this pod other labels now")));
+        }
+        Issuer::Provider(login)
+            if labels_of_login(config, login, &admission.declared, &admission.routes)? != admission.labels =>
+        {
+            return Err(Reason::LabelsChanged.because(format!("network {network} gives this user other labels now")));
         }
         _ => {}
     }
@@ -344,6 +369,20 @@ fn labels_of_pod(
     let refuse =
         |error| Reason::NotAllowed.because(format!("the entry for {account} does not allow this join: {error}"));
     grant.apply(&wanted, routes, config.allows_egress).map_err(refuse)
+}
+
+fn labels_of_login(
+    config: &NetworkConfig,
+    login: &Login,
+    declared: &Labels,
+    routes: &[IpNet],
+) -> Result<Labels, Refusal> {
+    let (provider, user) = (login.provider_among(&config.providers)?, &login.user.name);
+    if provider.name_in(&login.claims)? != *user {
+        return Err(Reason::LabelsChanged.because("the identity provider has another usernameClaim now"));
+    }
+    let refuse = |error| Reason::NotAllowed.because(format!("the rules for {user:?} do not allow this join: {error}"));
+    provider.grant_for(&login.claims)?.apply(declared, routes, config.allows_egress).map_err(refuse)
 }
 
 /// Validates the name, labels, topology and routes that a join declares, and returns the parsed routes.

@@ -5,7 +5,6 @@ use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::bail;
 use chrono::Utc;
 use futures::future::OptionFuture;
-use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 use vpc_auth::{
     proof::{PrivateKey, Transcript},
@@ -21,6 +20,7 @@ use vpc_types::credential::{SERVICE_ACCOUNT, TUNNEL_NODE};
 use super::{
     admission::{self, Admission, Bearer, Issuer, Pod},
     disclosure,
+    logins::{self, Login, Offered},
 };
 use crate::{
     Shared, drain,
@@ -43,17 +43,23 @@ pub async fn serve(
 ) {
     let joined = pending.guard(Box::pin(join(&shared, &network, &mut sender, &mut receiver, deadline, pending))).await;
     let error = match joined.unwrap_or_else(|evicted| Err(evicted.into())) {
-        Ok((member, pod_token)) => {
+        Ok((member, token)) => {
             let (name, tunnel) = (&member.admission.name, &member.tunnel);
             shared.joins.with_label_values(&["Admitted"]).inc();
-            tracing::info!(network, name, tunnel, %remote, "joined");
+            let user = member.admission.login().map(|login| login.user.name.as_str());
+            tracing::info!(network, name, tunnel, user, %remote, "joined");
             shared.rush.note_join(Instant::now().into_std());
             shared.keeper.refresh(tunnel);
-            let renewed = Mutex::new(None);
+            let renewed = Offered::default();
             let review = async {
-                match (&member.admission.issuer, pod_token) {
+                match (&member.admission.issuer, token) {
                     (Issuer::Account(pod, _), Some(token)) => {
-                        Box::pin(shared.pods.watch_over(pod, token, &renewed)).await
+                        Box::pin(shared.pods.watch_over(pod, token, &renewed.token)).await
+                    }
+                    (Issuer::Provider(_), token) => {
+                        *renewed.token.lock() = token;
+                        *renewed.renews.lock() = member.admission.login().is_some_and(|login| login.renews);
+                        Box::pin(logins::watch_over(&shared, &member, &renewed)).await
                     }
                     _ => std::future::pending().await,
                 }
@@ -95,7 +101,7 @@ fn refusal_in(error: &anyhow::Error) -> Option<Refusal> {
     error.downcast_ref::<Refusal>().cloned().or_else(malformed)
 }
 
-/// Runs the join handshake. Returns the new member, and its token if it is a pod.
+/// Runs the join handshake. Returns the new member and its token.
 async fn join(
     shared: &Shared,
     network: &str,
@@ -125,20 +131,29 @@ async fn join(
     let mut join = timeout_at(deadline, exchange).await??;
     join.instance.iter_mut().for_each(|instance| _ = instance.held_since.get_or_insert(Utc::now().timestamp_millis()));
 
-    let keys = Transcript { network, relay, challenge: key, agent: join.public_key }.as_relay(&challenge);
+    let ca = join.credential.ca.as_deref();
+    if ca.is_some_and(|ca| !logins::ca_fingerprints(shared).iter().any(|own| own == ca)) {
+        bail!(Reason::BadProof.because("the agent has connected to a relay with another CA: check the link"));
+    }
+    let keys = Transcript { network, relay, ca, challenge: key, agent: join.public_key }.as_relay(&challenge);
     let keys = keys.ok().filter(|keys| keys.accepts(&join.proof));
     let keys = keys.ok_or_else(|| Reason::BadProof.because("the agent did not prove that it holds its key"))?;
-    let pod_token = join.credential.token.clone().filter(|_| join.credential.kind == SERVICE_ACCOUNT);
+    let login = logins::identify(shared, network, &join.credential, join.public_key);
+    let pod_token =
+        join.credential.token.clone().filter(|_| join.credential.kind == SERVICE_ACCOUNT && login.is_none());
     if pod_token.is_some() {
         pending.advance(Stage::Review);
     }
     let pod = OptionFuture::from(pod_token.as_ref().map(|token| shared.pods.identify(token))).await.transpose()?;
     let (credential, agent) = (join.credential.clone(), Some(join.public_key));
-    let (admission, max_agents) = authenticate(shared, network, join, pod.clone()).map_err(|cause| {
+    let (mut admission, max_agents) = authenticate(shared, network, join, pod.clone(), login).map_err(|cause| {
         let told = disclosure::refusal_of_stranger(shared, network, &credential, agent, pod.as_ref());
         told.into_iter().fold(anyhow::Error::from(cause), anyhow::Error::context)
     })?;
     pending.finish()?;
+    if let Some(login) = admission.login() {
+        admission.issuer = Issuer::Provider(Box::new(Box::pin(logins::spend(shared, &admission, login)).await?));
+    }
     // This comes before the claim is renewed, which would write a clone's name into the claim.
     yield_to_holder(shared, &admission).await?;
     drain::check_name(shared)?;
@@ -147,10 +162,13 @@ async fn join(
     let member = shared.roster.lock().join(admission, index, keys.binding, (now(), Utc::now().timestamp()))?;
     // Even a standby gets the trust bundle, because it may be the only connection that hears of a revoked certificate.
     member.mailbox.post(Topic::Trust);
+    if member.admission.login().is_some() {
+        member.mailbox.post(Topic::Session);
+    }
     if *shared.draining.borrow() {
         member.mailbox.post(Topic::Drain);
     }
-    Ok((member, pod_token))
+    Ok((member, credential.token))
 }
 
 /// Fails if another process has held the key for longer and answers a ping in time.
@@ -167,16 +185,19 @@ fn authenticate(
     network: &str,
     join: Join,
     pod: Option<Pod>,
+    login: Option<Result<Login, Refusal>>,
 ) -> Result<(Admission, Option<usize>), Refusal> {
+    let login = login.transpose()?.map(Box::new);
     let enrolled = shared.addresses.credentials_of(network, join.public_key);
     let (roster, now) = (shared.roster.lock(), Utc::now().timestamp());
     let token = join.credential.token.as_ref();
-    let node = (join.credential.kind == TUNNEL_NODE)
+    let node = (join.credential.kind == TUNNEL_NODE && login.is_none())
         .then(|| roster.tunnel_nodes.identify(token, &enrolled, now))
         .transpose()?;
     // The network is looked up after the token check, so that the timing does not reveal whether the network exists.
     let config = roster.config(network)?;
-    let bearer = node.map(Bearer::TunnelNode).or(pod.map(Bearer::Pod)).unwrap_or(Bearer::Unchecked);
+    let bearer =
+        node.map(Bearer::TunnelNode).or(pod.map(Bearer::Pod)).or(login.map(Bearer::Login)).unwrap_or(Bearer::Unchecked);
     let admission = admission::admit(network, config, bearer, join)?;
     roster.review(&admission, now)?;
     Ok((admission, node.and_then(|node| node.max_agents)))
@@ -187,7 +208,7 @@ fn authenticate(
 async fn listen(
     shared: &Shared,
     member: &MemberConnection,
-    renewed: &Mutex<Option<Token>>,
+    renewed: &Offered,
     receiver: &mut Receiver,
 ) -> anyhow::Result<Infallible> {
     let mut session = Session::new(member, &shared.roster, &shared.switch, now());
@@ -201,8 +222,9 @@ async fn listen(
         if let Some(mut frame) = effects.datagrams {
             shared.forwarder.take_frame(member.session, &mut frame);
         }
-        if let Some(token) = effects.renewed_token {
-            *renewed.lock() = Some(token);
+        if let Some((token, renews)) = effects.renewed_token {
+            (*renewed.token.lock(), *renewed.renews.lock()) = (Some(token), renews);
+            renewed.arrived.notify_one();
         }
         if effects.refreshes_tunnel {
             shared.keeper.refresh(&member.tunnel);

@@ -9,11 +9,11 @@ use vpc_auth::token::Token;
 use vpc_k8s::objects::Readable;
 use vpc_protocol::control::{Credential, Reason, Refusal};
 use vpc_types::{
-    credential::{NETWORK_TOKEN, TUNNEL_NODE},
+    credential::{IDENTITY_PROVIDER, NETWORK_TOKEN, TUNNEL_NODE},
     key::PublicKey,
 };
 
-use super::{admission::Pod, tunnel_nodes::TunnelNodeConfig};
+use super::{admission::Pod, logins, tunnel_nodes::TunnelNodeConfig};
 use crate::Shared;
 
 /// Returns the refusal for a caller that has no credential for `network`, or `None` if it has one. The result does not
@@ -59,6 +59,8 @@ fn check_credential(
         return (!object.is_some_and(|object| lists(object, pod))).then(|| Reason::BadCredential.because(message));
     }
     match credential.kind.as_str() {
+        _ if token.is_some_and(|token| logins::is_from_provider(shared, network, token)) => None,
+        IDENTITY_PROVIDER => Some(logins::unrecognized(network, token)),
         NETWORK_TOKEN => {
             let id = token.map(Token::id).unwrap_or_default();
             // The roster's config keeps the token's ID even if the network has lost its status.

@@ -24,14 +24,15 @@ use tokio_tungstenite::{
     WebSocketStream,
     tungstenite::{handshake::server::create_response_with_body, protocol::Role},
 };
-use vpc_protocol::{control, link};
+use vpc_auth::token::MAX_TOKEN_BYTES;
+use vpc_protocol::{control, link, login};
 use vpc_transport::{
     channel::{self, Receiver, Sender},
     pending::{Pending, Stage},
 };
 use vpc_types::names::is_dns_label;
 
-use super::{connection, identity};
+use super::{connection, identity, logins};
 use crate::{
     Shared,
     mesh::inbound,
@@ -41,7 +42,7 @@ use crate::{
 /// A new connection has this long to present its credential.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// This limit on a request's head leaves room for the longest token.
-const MAX_HEAD_BYTES: usize = 16 * 1024;
+const MAX_HEAD_BYTES: usize = MAX_TOKEN_BYTES + 8 * 1024;
 
 /// The use of a connection after the response 101 Switching Protocols.
 enum Upgrade {
@@ -58,6 +59,7 @@ enum Opened {
 }
 
 struct RequestContext {
+    shared: Arc<Shared>,
     peering: Arc<Peering>,
     remote: SocketAddr,
     has_certificate: bool,
@@ -94,7 +96,7 @@ pub async fn serve(
 }
 
 async fn open(
-    shared: &Shared,
+    shared: &Arc<Shared>,
     peering: Arc<Peering>,
     stream: TcpStream,
     remote: SocketAddr,
@@ -114,7 +116,14 @@ async fn open(
     } else {
         revocation = Box::pin(std::future::pending());
     }
-    let context = Arc::new(RequestContext { peering, remote, has_certificate, pending, upgrade: Mutex::default() });
+    let context = Arc::new(RequestContext {
+        shared: shared.clone(),
+        peering,
+        remote,
+        has_certificate,
+        pending,
+        upgrade: Mutex::default(),
+    });
     let asked = context.clone();
     let service = service_fn(move |request| Box::pin(asked.clone().answer(request)));
     let http = http1::Builder::new().max_buf_size(MAX_HEAD_BYTES).serve_connection(TokioIo::new(stream), service);
@@ -183,6 +192,11 @@ impl RequestContext {
         if let Some(network) = control::network_in(path).filter(|name| is_dns_label(name)) {
             return self.accept(&request, Upgrade::Agent { network: network.to_owned(), remote });
         }
+        if let Some(network) = login::network_in(path).filter(|_| request.method() == Method::GET) {
+            let offers =
+                Vec::from_iter(logins::providers(&self.shared, network).iter().filter_map(logins::Provider::offer));
+            return peer_proxy::as_json(StatusCode::OK, &offers);
+        }
         let transit_to = link::transit_target(path).map(str::to_owned);
         let is_link = path == link::PATH || transit_to.is_some();
         match path {
@@ -190,10 +204,21 @@ impl RequestContext {
                 status(StatusCode::FORBIDDEN, "only relays may ask this")
             }
             _ if is_link => self.accept(&request, Upgrade::Relay { transit_to }),
-            peer_proxy::LOCAL_DOCUMENT_PATH | peer_proxy::MERGED_PATH if request.method() != Method::GET => {
+            peer_proxy::LOCAL_DOCUMENT_PATH | peer_proxy::MERGED_PATH | login::TRUST_PATH
+                if request.method() != Method::GET =>
+            {
                 ([(ALLOW, "GET")], status(StatusCode::METHOD_NOT_ALLOWED, "use GET")).into_response()
             }
             peer_proxy::LOCAL_DOCUMENT_PATH => self.peering.own_document(request.headers()).await,
+            login::TRUST_PATH => self
+                .shared
+                .feed
+                .identity
+                .borrow()
+                .as_ref()
+                .map(|it| it.tls.anchors.pem())
+                .unwrap_or_default()
+                .into_response(),
             peer_proxy::MERGED_PATH => self.peering.merged_document(request.headers(), &self.pending).await,
             _ => status(StatusCode::NOT_FOUND, "no relay serves this path: GET /discovery lists the versions"),
         }

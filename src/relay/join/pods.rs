@@ -98,7 +98,10 @@ impl Pods {
 
 fn pod_in(status: TokenReviewStatus) -> Result<Pod, Refusal> {
     let refuse = |why: &str| {
-        let cure = format!("use a running pod's projected token with the audience {AUDIENCE}");
+        let cure = format!(
+            "use a running pod's projected token with the audience {AUDIENCE}, or for another cluster's an entry in \
+             spec.identityProviders that has its issuer, audience and keys"
+        );
         Reason::BadCredential.because(format!("the ServiceAccount token {why:.400}: {cure}"))
     };
     // An authenticator that does not support audiences omits them, so the audience is checked here.

@@ -13,7 +13,9 @@ use tokio::{
     sync::watch,
     time::{MissedTickBehavior, interval},
 };
-use vpc_api::{network::VPCNetwork, relay::Relay, service::VPCService, tunnel_node::TunnelNode};
+use vpc_api::{
+    network::VPCNetwork, relay::Relay, service::VPCService, session::VPCSession, tunnel_node::TunnelNode, user::VPCUser,
+};
 use vpc_auth::tls::RelayConfig;
 use vpc_k8s::{
     Cluster,
@@ -22,7 +24,7 @@ use vpc_k8s::{
     index::Key,
     objects::Readable,
     secrets::{self, CA_CERT, JWKS, RELAY_CERTIFICATE, TLS_CERT, TLS_KEY},
-    slices,
+    sessions, slices,
 };
 use vpc_runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks};
 
@@ -30,7 +32,7 @@ use super::{
     access::Access,
     listing::published,
     mailbox::{Change, Topic},
-    revocation::follow_claims,
+    revocation::{follow_claims, follow_users},
     roster::Roster,
 };
 use crate::{Options, join::admission};
@@ -54,8 +56,10 @@ pub struct Feed {
     pub services: Arc<Cache<VPCService>>,
     pub slices: Arc<Cache<EndpointSlice>>,
     pub claims: Arc<Claims>,
+    pub sessions: Arc<Cache<VPCSession>>,
+    pub users: Arc<Cache<VPCUser>>,
     pub access: Arc<Access>,
-    _subscriptions: [Subscription; 7],
+    _subscriptions: [Subscription; 8],
 }
 
 impl Feed {
@@ -83,6 +87,8 @@ impl Feed {
         let tunnel_nodes = tunnel_nodes.start(cluster, tasks).await;
         tasks.spawn("expiry", expire(roster.clone()));
         let claims = claims::watch(cluster).start(cluster, tasks).await;
+        let sessions = sessions::watch(cluster).start(cluster, tasks).await;
+        let users = cluster.all().watch().packed().start(cluster, tasks).await;
         let slices = slices::watch(cluster, &options.namespace).start(cluster, tasks).await;
         let secrets = cluster.within(&options.namespace).watch().named(RELAY_CERTIFICATE).start(cluster, tasks).await;
 
@@ -101,6 +107,7 @@ impl Feed {
                 follow_networks(&networks, options, roster.clone()),
                 follow_tunnel_nodes(&tunnel_nodes, roster.clone()),
                 follow_claims(&claims, roster.clone()),
+                follow_users(&users, claims.clone(), roster.clone()),
                 follow_relays(&relays, roster.clone()),
                 follow_services(&services, roster.clone()),
                 follow_slices(&slices, roster.clone()),
@@ -113,6 +120,8 @@ impl Feed {
             services,
             slices,
             claims,
+            sessions,
+            users,
             access,
         };
         // Members reconnect in any order, so an early one must not get the name of one that has yet to return.
@@ -148,7 +157,7 @@ fn follow_tunnel_nodes(tunnel_nodes: &Cache<TunnelNode>, roster: Arc<Mutex<Roste
     })
 }
 
-/// Expires reservations, remembered revocations and TunnelNodes. It uses the relay's own clock, so it needs neither the
+/// Expires reservations, remembered revocations, sessions and TunnelNodes. It uses the relay's own clock, so it needs neither the
 /// manager nor the API.
 async fn expire(roster: Arc<Mutex<Roster>>) -> anyhow::Result<()> {
     let (mut checked, mut ticks) = (Utc::now().timestamp(), interval(EXPIRY_INTERVAL));
@@ -157,6 +166,9 @@ async fn expire(roster: Arc<Mutex<Roster>>) -> anyhow::Result<()> {
         ticks.tick().await;
         let (mut roster, now) = (roster.lock(), Utc::now().timestamp());
         roster.expire(Instant::now());
+        if now != checked {
+            roster.review_logins(now);
+        }
         if roster.tunnel_nodes.any_expires_within(std::mem::replace(&mut checked, now), now) {
             roster.review_nodes(now);
         }

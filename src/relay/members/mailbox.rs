@@ -28,6 +28,7 @@ pub enum Topic {
     Drain,
     Observed(SocketAddr),
     NameTaken,
+    Session,
     /// The policies, or the member's own labels, have changed.
     Access,
     /// The member has looked up this peer, or the peer has left or been replaced. A message is always sent.

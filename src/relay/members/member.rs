@@ -10,7 +10,10 @@ use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use vpc_k8s::random_suffix;
-use vpc_protocol::control::{Diagnosis, Families, MemberState, Refusal};
+use vpc_protocol::{
+    control::{Diagnosis, Families, MemberState, Refusal},
+    login::Session,
+};
 use vpc_transport::spool::Spool;
 use vpc_types::{address::Index, labels::Labels};
 
@@ -18,6 +21,7 @@ use super::{directory::MemberId, mailbox::Mailbox, probes::Probes};
 use crate::join::{
     addresses::Claimed,
     admission::{self, Admission, Issuer, NetworkConfig},
+    logins::{Login, Provider},
 };
 
 /// One connection of an agent.
@@ -34,6 +38,10 @@ pub struct MemberConnection {
     pub probes: Mutex<Probes>,
     /// The pod's labels from its latest `Renew` message, if it has sent one.
     pub pod_labels: Mutex<Option<Labels>>,
+    /// The latest token that an identity provider has given the member, if it has joined with one.
+    pub login: Mutex<Option<Box<Login>>>,
+    /// Why the token that it has offered since has not been taken.
+    pub renewal_problem: Mutex<Option<String>>,
     /// The queue for datagrams that are sent over the member's WebSocket.
     pub spool: Arc<Spool>,
     /// The address families in use. This is unset until the member reports that it is up, and until then no other
@@ -52,6 +60,8 @@ impl MemberConnection {
         let (mailbox, state, diagnosis, probes, pod_labels, spool, is_silent) = Default::default();
         Self {
             tunnel,
+            login: Mutex::new(admission.login().cloned().map(Box::new)),
+            renewal_problem: Mutex::default(),
             admission,
             index,
             named_since,
@@ -80,15 +90,26 @@ impl MemberConnection {
         self.is_silent.swap(is_silent, Ordering::Relaxed) != is_silent
     }
 
-    /// Checks that the member may stay under this network config, using its pod's latest labels.
+    /// Checks that the member may stay under this network config, using its pod's latest labels or its latest login.
     pub fn review(&self, config: &NetworkConfig) -> Result<(), Refusal> {
-        match (&self.admission.issuer, self.pod_labels.lock().clone()) {
-            (Issuer::Account(pod, _), Some(now)) => admission::review(
-                &Admission { issuer: Issuer::Account(pod.clone(), now), ..self.admission.clone() },
-                config,
-            ),
-            _ => admission::review(&self.admission, config),
-        }
+        let issuer = match (&self.admission.issuer, self.pod_labels.lock().clone(), self.login.lock().clone()) {
+            (Issuer::Account(pod, _), Some(now), _) => Issuer::Account(pod.clone(), now),
+            (.., Some(login)) => Issuer::Provider(login),
+            _ => return admission::review(&self.admission, config),
+        };
+        admission::review(&Admission { issuer, ..self.admission.clone() }, config)
+    }
+
+    /// Returns what the member is told about its session, if it has joined through an identity provider.
+    pub fn login_state(&self, providers: &[Provider], now: i64) -> Option<Session> {
+        let login = self.login.lock().clone()?;
+        let provider = login.provider_among(providers).ok()?;
+        Some(Session {
+            seconds_left: (provider.expected_end_of(&login, now) - now).max(0) as u32,
+            renewal_seconds: provider.spec.renewal_seconds() as u32,
+            problem: self.renewal_problem.lock().clone(),
+            user: login.user.name,
+        })
     }
 
     pub fn member_id(&self) -> MemberId {

@@ -8,13 +8,19 @@ use parking_lot::Mutex;
 use vpc_api::{
     claim::{AddressClaim, AddressClaimSpec, MEMBER_HOLDER, claim_name},
     tunnel_node::node_of_credential,
+    user::VPCUser,
 };
-use vpc_k8s::{cache::Subscription, claims::Claims, objects::Readable};
+use vpc_k8s::{
+    cache::{Cache, Subscription},
+    claims::Claims,
+    index::Key,
+    objects::Readable,
+};
 use vpc_protocol::control::{Reason, Refusal};
 use vpc_types::address::Index;
 
 use super::{feed::Feed, roster::Roster};
-use crate::join::admission::Admission;
+use crate::join::{admission::Admission, logins::credential_of_user};
 
 pub fn key_revoked() -> Refusal {
     Reason::Revoked.because("this key has been revoked: ask the network's administrator")
@@ -52,6 +58,30 @@ pub fn follow_claims(claims: &Arc<Claims>, roster: Arc<Mutex<Roster>>) -> Subscr
             Some(id) if id.starts_with("pod:") => roster.lock().note_revoked_holder(spec),
             _ => {}
         }
+    })
+}
+
+/// Expels a user's members as soon as the user is revoked.
+pub fn follow_users(users: &Cache<VPCUser>, claims: Arc<Claims>, roster: Arc<Mutex<Roster>>) -> Subscription {
+    users.subscribe(move |change| {
+        // An unreadable VPCUser may hold a revocation, so it counts as one that no login is later than.
+        let [old, new] = [&change.old, &change.new].map(|side| match side.as_ref()?.readable() {
+            Some(user) => user.spec.revoked_at.as_ref().map(|time| time.0.as_second()),
+            None => Some(i64::MAX),
+        });
+        if old == new {
+            return;
+        }
+        let held = new.map(|_| claims.by(&Key::Credential(credential_of_user(change.name())))).unwrap_or_default();
+        let mut roster = roster.lock();
+        roster.set_user_revoked(change.name(), new, Utc::now().timestamp());
+        // The peers of a member that has left its relays must reset their connections with it too.
+        let is_older = |claim: &&AddressClaim| {
+            let renewed = claim.spec.renew_time.as_ref().and_then(|time| time.parse::<jiff::Timestamp>().ok());
+            renewed.or(claim.metadata.creation_timestamp.as_ref().map(|time| time.0)).map(|time| time.as_second())
+                <= new
+        };
+        held.iter().filter_map(|it| it.readable()).filter(is_older).for_each(|it| roster.note_revoked_holder(&it.spec));
     })
 }
 

@@ -6,6 +6,7 @@ mod relays;
 mod revocations;
 #[cfg(test)]
 mod tests;
+mod users;
 
 use std::{
     collections::{BTreeSet, HashMap, hash_map::Entry},
@@ -41,6 +42,7 @@ use crate::{
     join::{
         addresses::Claimed,
         admission::{self, Admission, NetworkConfig},
+        logins::Login,
         tunnel_nodes::TunnelNodes,
     },
 };
@@ -62,6 +64,8 @@ pub struct Roster {
     pub backlog: Arc<Backlog>,
     relays: relays::Relays,
     credentials: credentials::Credentials,
+    /// When each revoked user was revoked, by the name of their VPCUser.
+    revoked_users: HashMap<String, i64>,
     /// The time of the last call to `expire`, which is precise enough to date revocations.
     last_expiry: Instant,
     switch: Arc<SharedSwitch>,
@@ -93,6 +97,7 @@ impl Roster {
             contenders: HashMap::new(),
             relays: relays::Relays::default(),
             credentials: credentials::Credentials::default(),
+            revoked_users: HashMap::new(),
             last_expiry: now,
             switch,
             tunnel_nodes: TunnelNodes::default(),
@@ -163,7 +168,13 @@ impl Roster {
         let has_news = old != new;
         let [old_token, new_token] = [self.config(name).ok(), config.iter().flatten().next()]
             .map(|config| config.map(|config| (config.network_tag, config.token_id.clone())));
+        let [old_providers, new_providers] = [self.config(name).ok(), config.iter().flatten().next()]
+            .map(|config| config.map(|config| &config.providers));
+        let has_provider_news = old_providers != new_providers;
         for member in self.members_of(name).cloned().collect::<Vec<_>>() {
+            if has_provider_news && member.admission.login().is_some() {
+                member.mailbox.post(Topic::Session);
+            }
             let verdict = match &config {
                 Some(Ok(config)) => member
                     .review(config)
@@ -189,16 +200,17 @@ impl Roster {
         self.credentials.has_changed |= old_token != new_token;
     }
 
-    /// Checks that an admission is still valid under its TunnelNode's current settings.
+    /// Checks that an admission is still valid under its TunnelNode's current settings, and that its session lasts.
     pub fn review(&self, admission: &Admission, now: i64) -> Result<(), Refusal> {
+        admission.login().map_or(Ok(()), |login| self.review_login(&admission.network, login, now))?;
         self.tunnel_nodes.review(admission, now)?;
         self.tunnel_nodes.review_grant(admission, self.config(&admission.network)?.allows_egress)
     }
 
     /// Expels the members that their TunnelNodes no longer admit.
     pub fn review_nodes(&mut self, now: i64) {
-        let refused =
-            self.everyone().filter_map(|member| Some((member.clone(), self.review(&member.admission, now).err()?)));
+        let enrolled = self.everyone().filter(|member| member.admission.tunnel_node().is_some());
+        let refused = enrolled.filter_map(|member| Some((member.clone(), self.review(&member.admission, now).err()?)));
         for (member, refusal) in refused.collect::<Vec<_>>() {
             self.expel(&member, refusal);
         }
@@ -249,7 +261,9 @@ impl Roster {
             generation: 0,
             member_info,
             instance: member.admission.instance,
-            credential: Some(member.admission.token_id.clone()),
+            credential: Some(
+                member.admission.login().map_or_else(|| member.admission.token_id.clone(), Login::announced_id),
+            ),
             is_void: false,
         };
         self.set_location(member.member_id(), None, Some(location));
@@ -447,7 +461,10 @@ impl Roster {
     /// Stops the member's traffic at once. Its connection closes after the refusal has been sent.
     pub fn expel(&mut self, member: &MemberConnection, refusal: Refusal) {
         // Narrowing a grant until it excludes the member also counts as a revocation.
-        let is_revoked = matches!(refusal.reason, Reason::Revoked | Reason::BadCredential | Reason::NotAllowed);
+        let is_revoked = matches!(
+            refusal.reason,
+            Reason::Revoked | Reason::SessionEnded | Reason::BadCredential | Reason::NotAllowed
+        );
         if is_revoked && self.by_tunnel.contains_key(&member.tunnel) {
             self.revoke(member.member_id(), member.admission.key);
         }

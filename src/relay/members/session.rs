@@ -36,7 +36,8 @@ pub struct Session<'a> {
 pub struct Effects {
     pub refreshes_tunnel: bool,
     pub datagrams: Option<Vec<u8>>,
-    pub renewed_token: Option<Token>,
+    /// A new token, and whether the member has a refresh token with it.
+    pub renewed_token: Option<(Token, bool)>,
 }
 
 impl<'a> Session<'a> {
@@ -100,8 +101,8 @@ impl<'a> Session<'a> {
                 }
             }
             ToRelay::Probed(result) => effects.refreshes_tunnel |= member.probes.lock().answer(result),
-            ToRelay::Renew { token, pod_labels } => {
-                (effects.renewed_token, *member.pod_labels.lock()) = (Some(token), Some(pod_labels));
+            ToRelay::Renew { token, renews, pod_labels } => {
+                (effects.renewed_token, *member.pod_labels.lock()) = (Some((token, renews)), Some(pod_labels));
                 member.review(roster.lock().config(&member.admission.network)?)?;
             }
             ToRelay::Lookup { index } => member.mailbox.post(Topic::Peer(index)),

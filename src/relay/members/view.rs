@@ -153,6 +153,10 @@ impl<'a> View<'a> {
             }
             Topic::Unreachable => ToAgent::Unreachable { relays: feed.roster.lock().unreachable_relays().to_vec() },
             Topic::Drain => ToAgent::Drain,
+            Topic::Session => {
+                let providers = feed.roster.lock().config(&admission.network).ok()?.providers.clone();
+                ToAgent::Session(self.member.login_state(&providers, chrono::Utc::now().timestamp())?)
+            }
             Topic::Observed(address) => ToAgent::Observed { address },
             Topic::Probe { id, to } => ToAgent::Probe { id, to },
             Topic::NameTaken => ToAgent::Notice {

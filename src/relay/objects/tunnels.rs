@@ -24,7 +24,7 @@ use vpc_k8s::{
 };
 use vpc_protocol::control::{Diagnosis, MemberState, Reason};
 use vpc_types::{
-    credential::{NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    credential::{IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
     labels,
 };
 
@@ -66,8 +66,11 @@ impl Reconciler for TunnelKeeper {
                 change.new.iter().for_each(|tunnel| this.roster.lock().take_labels(change.name(), tunnel.labels()));
             }),
             self.map(&self.tunnel_nodes, queue, |this, change, queue| {
-                let max_agents = |node: &Option<Arc<Stored<TunnelNode>>>| node.as_ref()?.readable()?.spec.max_agents;
-                if max_agents(&change.old) != max_agents(&change.new) {
+                let [old, new] = [&change.old, &change.new].map(|node| {
+                    let spec = node.as_ref().and_then(|node| node.readable()).map(|node| &node.spec);
+                    (spec.and_then(|spec| spec.max_agents), spec.and_then(|spec| spec.user.as_ref()))
+                });
+                if old != new {
                     this.roster
                         .lock()
                         .everyone()
@@ -201,7 +204,9 @@ impl TunnelKeeper {
     }
 
     async fn ensure_tunnel(&self, member: &MemberConnection) -> objects::Result<()> {
-        let (wanted, mut status) = describe(member, &self.relay);
+        let node = member.admission.tunnel_node().and_then(|name| self.tunnel_nodes.get(name));
+        let user_of_node = node.and_then(|node| node.readable()?.spec.user.clone());
+        let (wanted, mut status) = describe(member, &self.relay, user_of_node);
         let mut tunnel = match self.tunnels.get(&member.tunnel) {
             Some(tunnel) => tunnel,
             None => Arc::new(match self.tunnels.create(&wanted).await {
@@ -236,16 +241,19 @@ fn repair(found: &Stored<Tunnel>, wanted: &Tunnel) -> Option<Value> {
     for field in json!(spec).as_object().into_iter().flat_map(|spec| spec.keys()) {
         patch["spec"].as_object_mut()?.entry(field).or_insert(Value::Null);
     }
+    for field in json!(spec)["identity"].as_object().into_iter().flat_map(|identity| identity.keys()) {
+        patch["spec"]["identity"].as_object_mut()?.entry(field).or_insert(Value::Null);
+    }
     Some(patch)
 }
 
-fn describe(member: &MemberConnection, relay: &str) -> (Tunnel, TunnelStatus) {
+fn describe(member: &MemberConnection, relay: &str, user_of_node: Option<String>) -> (Tunnel, TunnelStatus) {
     let admission = &member.admission;
     let spec = TunnelSpec {
         network_ref: NameRef::to(&admission.network),
         relay_ref: Some(NameRef::to(relay)),
         public_key: Some(admission.key.to_string()),
-        identity: Some(identity(admission)),
+        identity: Some(identity(admission, user_of_node)),
         pod_ref: labelled_pod(admission),
         zone: admission.zone.clone(),
         node_name: admission.node_name.clone(),
@@ -277,13 +285,16 @@ fn describe(member: &MemberConnection, relay: &str) -> (Tunnel, TunnelStatus) {
     (tunnel, status)
 }
 
-fn identity(admission: &Admission) -> Identity {
+fn identity(admission: &Admission, user_of_node: Option<String>) -> Identity {
     let (kind, issuer, name) = match &admission.issuer {
         Issuer::Network => (NETWORK_TOKEN, admission.network.clone(), &admission.name),
         Issuer::TunnelNode(node) => (TUNNEL_NODE, node.clone(), &admission.name),
         Issuer::Account(pod, _) => (SERVICE_ACCOUNT, format!("{}/{}", pod.namespace, pod.account), &pod.name),
+        Issuer::Provider(login) => (IDENTITY_PROVIDER, login.provider.clone(), &admission.name),
     };
-    Identity { kind: kind.to_owned(), issuer, name: name.clone() }
+    let (user, user_ref) =
+        admission.login().map(|login| (login.user.name.clone(), NameRef::to(&login.user_id))).unzip();
+    Identity { kind: kind.to_owned(), issuer, name: name.clone(), user: user.or(user_of_node), user_ref }
 }
 
 /// Returns the member's pod if it has the network label, because the manager watches only such pods.

@@ -17,7 +17,7 @@ use vpc_types::{
 
 use crate::{
     Shared,
-    join::{admission::Pod, disclosure},
+    join::{admission::Pod, disclosure, logins},
 };
 
 pub async fn of(shared: &Shared, headers: &HeaderMap, pending: &Pending) -> Result<BTreeSet<String>, Refusal> {
@@ -34,6 +34,12 @@ pub async fn of(shared: &Shared, headers: &HeaderMap, pending: &Pending) -> Resu
     let now = Utc::now().timestamp();
     if let Ok(node) = shared.roster.lock().tunnel_nodes.identify(Some(&token), &[], now) {
         return node.network_at(now).map(|network| [network.to_owned()].into()).ok_or_else(refusal);
+    }
+    let by_provider = networks(shared, |network| {
+        !network.spec.identity_providers.is_empty() && logins::would_admit(shared, &network.name_any(), &token)
+    });
+    if !by_provider.is_empty() {
+        return Ok(by_provider);
     }
     // A token that is not a JWT with an expiry cannot be a pod's, so it is not worth a TokenReview.
     jwt::expiry_of(&token).ok_or_else(refusal)?;
@@ -55,7 +61,7 @@ pub async fn includes(shared: &Shared, network: &str, headers: &HeaderMap, pendi
         _ => None,
     };
     let kind = if token.as_ref().is_none_or(jwt::is_jwt) { TUNNEL_NODE } else { NETWORK_TOKEN };
-    let credential = Credential { kind: kind.to_owned(), token };
+    let credential = Credential { kind: kind.to_owned(), token, ..Credential::default() };
     disclosure::refusal_of_stranger(shared, network, &credential, key, pod.as_ref()).is_none()
 }
 

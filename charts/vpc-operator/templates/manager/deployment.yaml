@@ -60,6 +60,10 @@ spec:
             {{- range .Values.manager.extraArgs }}
             - {{ quote . }}
             {{- end }}
+          {{- with .Values.manager.extraEnv }}
+          env:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
           ports:
             - {name: vpc-metrics, containerPort: {{ $ports.metrics }}}
             - {name: health, containerPort: {{ $ports.health }}}

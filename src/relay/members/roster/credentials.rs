@@ -83,7 +83,7 @@ impl Roster {
             Some(_) => {
                 self.tunnel_nodes.get(id).and_then(|node| node.network_at(self.credentials.now)) != Some(network)
             }
-            None => id.starts_with("sha256:") && config.token_id.as_ref() != Some(id),
+            None => id.starts_with("sha256:") && config.token_id.as_ref() != Some(id) || self.is_revoked_login(id),
         };
         let has_key = |holders: &Vec<Holder>| holders.contains(&Holder::member(network, &location.key.instance()));
         location.credential.as_ref().is_some_and(is_unknown)

@@ -1,4 +1,4 @@
-//! Verifies the API server's certificate as Go does: a certificate that is itself in the trust store needs no issuer.
+//! Verifies the API server or an identity provider as Go does: a certificate that is itself trusted needs no issuer.
 
 use std::path::PathBuf;
 
@@ -20,12 +20,17 @@ pub struct Verifier {
     /// The CA file in a pod, which the kubelet rewrites when the cluster's CA changes.
     file: Option<PathBuf>,
     algorithms: WebPkiSupportedAlgorithms,
+    accepts_any: bool,
 }
 
 impl Verifier {
     pub fn new(trusted: Vec<Vec<u8>>, file: Option<PathBuf>, provider: &CryptoProvider) -> Self {
         let trusted = Mutex::new(trusted.into_iter().map(CertificateDer::from).collect());
-        Self { trusted, file, algorithms: provider.signature_verification_algorithms }
+        Self { trusted, file, algorithms: provider.signature_verification_algorithms, accepts_any: false }
+    }
+
+    pub(super) fn accepting_any(provider: &CryptoProvider) -> Self {
+        Self { accepts_any: true, ..Self::new(Vec::new(), None, provider) }
     }
 
     /// Rereads the CA file and returns the trusted certificates. If it cannot be read, the previous ones stay in use.
@@ -49,6 +54,9 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
+        if self.accepts_any {
+            return Ok(ServerCertVerified::assertion());
+        }
         let (parsed, trusted) = (ParsedCertificate::try_from(own)?, self.trusted());
         if trusted.iter().any(|one| one[..] == own[..]) {
             check_validity(own, now)?;
