@@ -176,6 +176,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_revoked_user_loses_every_machine_until_they_authenticate_again
         each_kind_of_bad_token_is_refused_and_a_good_one_is_spent_on_one_key
         a_pod_of_another_cluster_joins_with_its_own_token
+        a_provider_with_a_second_client_a_fixed_port_and_its_own_habits_works
     }
     manager {
         a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart

@@ -17,6 +17,8 @@ import { createMemoryAdapter } from 'oidc-provider/lib/adapters/memory_adapter.j
  * @property {Record<string, Record<string, unknown>>} users The claims of each login name.
  * @property {string[]} keys The names of the published keys. The first one signs.
  * @property {boolean} isDown
+ * @property {boolean} [hasQuirks] Whether it departs from the standards as other providers do.
+ * @property {boolean} [omitsIdToken]
  */
 
 /** @returns {Settings} */
@@ -35,6 +37,22 @@ function key(kid) {
   return { ...createPrivateKey({ key: readFileSync(file), format: 'der', type: 'pkcs8' }).export({ format: 'jwk' }), kid };
 }
 
+/**
+ * Returns what to change in an answer, to make the device flow like Keycloak's and Google's.
+ * @param {import('oidc-provider').OIDCContext} oidc
+ * @param {Record<string, unknown>} body
+ */
+function quirk(oidc, body) {
+  if (oidc.route !== 'device_authorization') {
+    return body?.error === 'authorization_pending' ? { status: 428 } : {};
+  }
+  if (!oidc.body?.code_challenge) {
+    return { status: 400, body: { error: 'invalid_request' } };
+  }
+  const { device_code, user_code, verification_uri_complete } = body;
+  return { body: { device_code, user_code, verification_url: verification_uri_complete, interval: '1' } };
+}
+
 const adapter = createMemoryAdapter();
 
 /** @param {Settings} settings */
@@ -46,10 +64,24 @@ function build({ issuer, clients, keys }) {
     cookies: { keys: ['for tests only'] },
     claims: { email: ['email', 'email_verified'], groups: ['groups'] },
     features: { claimsParameter: { enabled: true }, deviceFlow: { enabled: true }, revocation: { enabled: true } },
-    findAccount(_, sub) {
+    findAccount(_, sub, token) {
+      // Most providers leave the nonce out of a refreshed token.
+      if (settings().hasQuirks && token?.kind === 'RefreshToken') {
+        token.nonce = undefined;
+      }
       const claims = settings().users[sub];
       return claims && { accountId: sub, claims: () => ({ ...claims, sub }) };
     },
+  });
+  provider.use(async (context, next) => {
+    await next();
+    const { body, oidc } = /** @type {{body: any, oidc?: import('oidc-provider').OIDCContext}} */ (context);
+    if (settings().omitsIdToken && oidc?.route === 'token') {
+      delete body.id_token;
+    }
+    if (settings().hasQuirks && oidc) {
+      Object.assign(context, quirk(oidc, body));
+    }
   });
   provider.on('grant.success', ({ oidc }) => console.log(`${oidc.params?.grant_type} for ${oidc.account?.accountId}`));
   provider.on('grant.revoked', () => console.log('revoked a grant'));

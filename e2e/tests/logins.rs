@@ -1,6 +1,7 @@
 //! Tests people's logins and jobs' tokens, against a real identity provider.
 
 mod bad_tokens;
+mod dialects;
 mod first_login;
 mod jobs;
 mod offboarding;
@@ -10,7 +11,7 @@ use std::{fs, path::PathBuf, process::Command};
 
 use serde_json::{Value, json};
 
-pub use self::{bad_tokens::*, first_login::*, jobs::*, offboarding::*, sessions::*};
+pub use self::{bad_tokens::*, dialects::*, first_login::*, jobs::*, offboarding::*, sessions::*};
 use crate::harness::{
     api::NETWORK,
     browser,

@@ -42,7 +42,7 @@ pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
     for call in world.cluster.calls().iter().filter(|call| call.verb == "watch" && call.code == 200) {
         *watches.entry((call.account.clone(), call.group.clone(), call.resource.clone())).or_insert(0) += 1;
     }
-    assert!(watches.len() == 23 && watches.values().all(|count| *count == 1), "{watches:?}");
+    assert!(watches.len() == 27 && watches.values().all(|count| *count == 1), "{watches:?}");
 
     let from = world.cluster.calls().len();
     let renewals = || world.cluster.writes(from, "leases").iter().filter(|call| call.name == "vpc-manager").count();

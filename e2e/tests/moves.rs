@@ -79,7 +79,7 @@ pub fn an_agent_leaves_a_shared_address_for_the_relays_own_and_stays_if_a_firewa
     world.node("machines", "red", json!({}));
     let all = json!(["192.0.2.1:30060", "192.0.2.1:6081", "192.0.2.1:6082"]);
     wait::until_eq(all, || world.get(NODE, "machines")["status"]["addresses"].take());
-    let handed_out = "--relay=192.0.2.1:6081,192.0.2.1:30060,192.0.2.1:6082 ";
+    let handed_out = "--join=vpc://192.0.2.1:6081,192.0.2.1:30060,192.0.2.1:6082/red/";
     world.cluster.plugin("join red").expect(0, &[handed_out]);
 
     let [open, walled] = ["open", "walled"].map(Host::new);

@@ -168,6 +168,11 @@ impl RequestContext {
     }
 
     async fn route(&self, request: Request<Incoming>) -> Response {
+        // hyper stops reading only once its buffer is over the limit, so a longer head may get this far.
+        let headers: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+        if request.uri().path_and_query().map_or(0, |path| path.as_str().len()) + headers > MAX_HEAD_BYTES {
+            return status(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the request's head is over 32 KiB");
+        }
         // A proxied request arrives with a relay's certificate, but must not get a relay's privileges.
         let is_relay = self.has_certificate && !peer_proxy::was_proxied(request.headers());
         let caller = peer_proxy::caller_in(request.headers()).filter(|_| self.has_certificate);
