@@ -73,10 +73,14 @@ fn join_as(user: &str, host: &Host, link: &str) -> Process {
     agent
 }
 
-/// Runs `vpc-dataplane login`, which must ask for a password although the browser is logged in.
-fn log_in_again(user: &str, host: &Host) {
+/// Runs `vpc-dataplane login`, which must ask for a password although the browser is logged in. The error is its
+/// output, if the network has refused the login.
+fn log_in_again(user: &str, host: &Host) -> Result<(), String> {
     let mut login = Process::start("login", &mut dataplane(host, &["login", "--login-with=browser"]));
-    assert!(log_in(&login, host, user) && login.exit_status().success());
+    assert!(log_in(&login, host, user));
+    let is_admitted = login.exit_status().success();
+    assert_eq!(is_admitted, login.log().contains(&format!("has admitted {user}@example.com")), "{}", login.log());
+    is_admitted.then_some(()).ok_or_else(|| login.log())
 }
 
 #[track_caller]

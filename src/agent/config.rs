@@ -119,12 +119,13 @@ impl Config {
 
     /// Says how to get a new session. An exit node's client has no internet meanwhile, so it must stop first.
     pub(super) fn way_to_log_in(&self) -> String {
+        let login = format!("run `vpc-dataplane login --network {}`", self.network);
         match &self.credential_files.token {
             TokenFile::Given(path) => format!("put a new token into {}", path.display()),
             TokenFile::Login(_) if self.routing.exit_node.is_some() && !self.is_userspace() => {
-                "stop the agent, run `vpc-dataplane login`, and start it again".to_owned()
+                format!("stop the agent, {login}, and start it again")
             }
-            TokenFile::Login(_) => "run `vpc-dataplane login`".to_owned(),
+            TokenFile::Login(_) => login,
         }
     }
 

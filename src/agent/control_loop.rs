@@ -124,7 +124,14 @@ impl ControlLoop {
         let Environment { config, state, underlay, .. } = &self.environment;
         let (id, credentials, underlay) =
             (dial.id, Credentials::read(&config.credential_files, Some(state)), underlay.clone());
-        let join = async move { dial::join(dial, credentials?, &underlay).await };
+        let session = self.environment.session.clone();
+        let join = async move {
+            let credentials = credentials?;
+            let token = credentials.presented.token.clone();
+            dial::join(dial, credentials, &underlay)
+                .await
+                .inspect_err(|problem| session.note_failed_join(&token, problem))
+        };
         self.dials.insert(id, self.dial_tasks.spawn(async move { (id, join.await) }));
     }
 

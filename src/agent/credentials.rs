@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use rustls::ClientConfig;
 use vpc_auth::{
     jwt, tls,
@@ -77,6 +77,7 @@ impl TokenFile {
         match self {
             Self::Given(path) => {
                 let token = text_file::read(path).and_then(|text| {
+                    ensure!(!text.contains("\"eyJ"), "it has quotes or JSON around the token; `jq -r` removes them");
                     let cause = match text.len() {
                         0 => "it is empty",
                         1..=MAX_TOKEN_BYTES => "it holds more than one word",

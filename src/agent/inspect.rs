@@ -8,6 +8,7 @@ mod server;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::client::verdict;
 pub use self::{
     client::{PingOptions, StatusOptions, is_running, ping, status},
     server::{Inquiries, describe, serve},
@@ -22,6 +23,8 @@ enum Request {
     /// Asks for the network's name.
     Network,
     Status,
+    /// Asks for a relay's last word on the member's token.
+    Verdict,
     Ping {
         name: String,
     },

@@ -13,11 +13,14 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use chrono::Utc;
 use tokio::time::{sleep, timeout};
 use vpc_command_line::output;
-use vpc_oidc::client::{Provider, Refused};
+use vpc_oidc::{
+    client::{Provider, Refused},
+    keys,
+};
 use vpc_runtime::tasks::unless;
 use vpc_transport::reach::HostConnector;
 use vpc_types::{join_link::JoinLink, names::parse_dns_label};
@@ -27,6 +30,7 @@ use self::{relays::Relays, stored::Login};
 use super::{TokenFile, inspect, link};
 
 const FILE_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+const VERDICT_TIMEOUT: Duration = Duration::from_secs(15);
 const STOP_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Selects a state directory.
@@ -63,8 +67,26 @@ pub async fn run(Options { login_with, place }: Options) -> anyhow::Result<bool>
     flows::log_in(&dir, &link, &Relays::new(&dir, &link.relays), login_with, true).await?;
     if !inspect::is_running(&dir).await {
         output::note("If no agent is waiting for this login, start one with `vpc-dataplane agent`.");
+        return Ok(true);
+    }
+    match timeout(VERDICT_TIMEOUT, await_verdict(&dir)).await {
+        Ok(Ok(user)) => output::note(&format!("Network {} has admitted {}.", link.network, user.escape_debug())),
+        Ok(Err(refusal)) => bail!("network {} refuses this login: {refusal}", link.network),
+        Err(_) => output::note("No relay has answered yet: see `vpc-dataplane status`."),
     }
     Ok(true)
+}
+
+/// Waits for a relay's word on the stored login's token.
+async fn await_verdict(dir: &Path) -> Result<String, String> {
+    loop {
+        if let (Ok(Some(verdict)), Ok(Some(login))) = (inspect::verdict(dir).await, Login::read(dir))
+            && verdict.token_hash == keys::hash_of(&login.id_token)
+        {
+            return verdict.outcome;
+        }
+        sleep(FILE_CHECK_INTERVAL).await;
+    }
 }
 
 pub async fn log_out(place: Place) -> anyhow::Result<bool> {

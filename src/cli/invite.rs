@@ -70,14 +70,16 @@ pub async fn run(session: &Session, Options { network: name, provider, relay }: 
     session.print(&Invitation { network: name.clone(), link: link.clone() })?;
 
     let command = format!("sudo vpc-dataplane agent --join {}", for_shell(&link));
-    if session.format.is_none() {
+    let problem = condition::find(network.conditions(), PROVIDERS_READY).filter(|ready| !ready.holds());
+    // Of a provider that has never answered, nobody knows whether it offers logins.
+    if session.format.is_none() && (offers_login || problem.is_none()) {
         output::note(&match offers_login {
             true => "It holds no secret. People run this, or with --userspace in place of sudo:".to_owned(),
             false => format!("Network {name} has no identity provider to log in with, so the link needs a token too:"),
         });
         output::note(&format!("  {command}{}", if offers_login { "" } else { " --token-file FILE" }));
     }
-    if let Some(problem) = condition::find(network.conditions(), PROVIDERS_READY).filter(|ready| !ready.holds()) {
+    if let Some(problem) = problem {
         output::note(&format!("warning: identity provider {}", problem.message));
     }
     Ok(true)

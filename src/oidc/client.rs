@@ -127,10 +127,8 @@ impl<'a, C: Connector> Provider<'a, C> {
     pub async fn device_code(&self, client: &Client, attempt: &Attempt) -> anyhow::Result<DeviceCode> {
         let endpoint =
             self.discovery.device_authorization_endpoint.as_ref().context("the provider has no device flow")?;
-        let (challenge, mut others) = (attempt.challenge(), Vec::new());
-        if attempt.is_fresh {
-            others = dialect::login_parameters(&self.discovery, "", true);
-        }
+        let (challenge, others) =
+            (attempt.challenge(), dialect::login_parameters(&self.discovery, "", attempt.is_fresh));
         // Keycloak and some others put the nonce into the token here too, and the rest ignore it.
         let mut form = vec![("scope", self.scope.as_str()), ("nonce", &attempt.nonce)];
         form.extend(others.iter().chain(&self.claims).map(|(name, value)| (*name, value.as_str())));

@@ -49,6 +49,8 @@ pub struct Client {
 #[serde(rename_all = "camelCase")]
 pub struct Session {
     pub user: String,
+    /// The SHA-256 of the token in use without its signature, in hexadecimal.
+    pub token_hash: String,
     /// The session ends after this long, unless it is renewed.
     pub seconds_left: u32,
     /// A member with a refresh token must renew within this long of each token.

@@ -33,6 +33,7 @@ pub fn a_provider_with_a_second_client_a_fixed_port_and_its_own_habits_works() {
     browser::log_in_with_curl(&laptop, bob.wait_for_log("  https://").trim(), "bob");
     bob.wait_for_log("joined network red");
     assert_eq!(claim(&server, "aud"), PLAIN_CLIENT[0]);
+    assert!(claim(&server, "auth_time").is_number(), "without it, a revocation could not tell a later login");
 
     // Each refresh uses up its token, even one that gives no ID token.
     provider.change(json!({"omitsIdToken": true}));
@@ -41,7 +42,7 @@ pub fn a_provider_with_a_second_client_a_fixed_port_and_its_own_habits_works() {
     provider.change(json!({"omitsIdToken": false}));
     wait::until("a renewal", || claim(&laptop, "iat") != before);
     assert!(claim(&laptop, "nonce").is_null() && alice.lines_with("lost relay").is_empty());
-    log_in_again("bob", &laptop);
+    log_in_again("bob", &laptop).unwrap();
     wait_for_status(&laptop, true, &["user bob@example.com"]);
 
     Answer::of(&mut dataplane(&server, &["logout"])).expect(0, &["Logged out of network red"]);

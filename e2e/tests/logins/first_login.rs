@@ -52,7 +52,7 @@ pub fn one_link_logs_people_in_by_browser_or_by_code_and_rules_decide_what_they_
     wait_for_status(
         &laptop,
         true,
-        &["user alice@example.com  5", "m left  renews by itself", "run `vpc-dataplane login`"],
+        &["user alice@example.com  5", "m left  renews by itself", "run `vpc-dataplane login --network red`"],
     );
     the_user_is_on_record(&world);
 
@@ -142,7 +142,7 @@ fn a_wrong_link_is_named_and_costs_no_login(server: &Host, (link, mut agent): (&
         .wait_for_log("does not have the link's fingerprint");
     for (link, code, words) in [
         (link[..link.len() - 1].to_owned(), 2, "copy the whole link"),
-        (link.replace("/red/", "/blue/"), 1, "network blue does not exist, or has no identity provider"),
+        (link.replace("/red/", "/blue/"), 1, "network blue does not exist, or has no working identity provider"),
         (format!("{link}/other"), 1, "not among those of network red (company)"),
     ] {
         Answer::of(&mut dataplane(server, &["agent", "--join", &link, "--name=server"])).expect(code, &[words]);

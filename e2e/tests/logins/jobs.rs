@@ -56,6 +56,9 @@ pub fn a_pod_of_another_cluster_joins_with_its_own_token() {
             .wait_for_log(words);
     }
 
+    let quoted = sandbox::write("quoted.token", json!(there("-n ci create token other").trim()).to_string());
+    start_agent(&stranger, &link, &["--token-file", &quoted]).wait_for_log("it has quotes or JSON around the token");
+
     // The kubelet replaces the file like this.
     new_token();
     wait::until_eq(2, || world.list(SESSION, "").len());

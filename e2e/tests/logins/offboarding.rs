@@ -8,6 +8,7 @@ use crate::{
         conversation::Conversation,
         host::Host,
         identity_provider::IdentityProvider,
+        plugin::Answer,
         process::Process,
         sandbox, wait,
         world::World,
@@ -33,12 +34,14 @@ pub fn a_revoked_user_loses_every_machine_until_they_authenticate_again() {
         ["alice@example.com of https://192.0.2.1:8443 is revoked", "2 members disconnected", "a new login admits"];
     world.cluster.plugin("revoke --user ALICE@example.com").expect(0, &revoked);
     world.assert_within(LIMIT, "the resets", || connections.iter_mut().for_each(expect_reset));
-    wait_for_status(&laptop, false, &["has been revoked", "run `vpc-dataplane login`"]);
+    wait_for_status(&laptop, false, &["has been revoked", "run `vpc-dataplane login --network red`"]);
     conversation.wait_for_rounds(2);
 
     let revoked_at = world.list(USER, "").iter().map(|user| text(&user["spec"]["revokedAt"])).max().unwrap();
     wait::until("the next second", || Utc::now().format("%FT%TZ").to_string() > revoked_at);
-    log_in_again("alice", &laptop);
+    assert_eq!(log_in_again("carol", &laptop).map_err(|log| log.contains(r#"matches the user "carol@"#)), Err(true));
+    assert!(!laptop.agent_status().0.contains("alice"));
+    log_in_again("alice", &laptop).unwrap();
     wait_for_status(&laptop, true, &["user alice@example.com"]);
     open_session(&world, &laptop, &web);
     wait_for_status(&desk, false, &["has been revoked"]);
@@ -47,12 +50,13 @@ pub fn a_revoked_user_loses_every_machine_until_they_authenticate_again() {
     at_desk = Process::start("desk", &mut dataplane(&desk, &["agent"]));
     assert!(log_in(&at_desk, &desk, "alice"));
     at_desk.wait_for_log("joined network red");
+    wait::until("a ping by its short name", || Answer::of(&mut dataplane(&desk, &["ping", "laptop", "-c1"])).code == 0);
 
     // No manager has made this user's VPCUser, and the tokens have no auth_time.
     let file = sandbox::write("job.token", provider.token(json!({})));
     let dave = start_agent(&job, &link, &["--token-file", &file]);
     dave.wait_for_log("joined network red");
-    world.cluster.plugin("revoke --user dave@example.com").expect(0, &["stay barred until … --undo"]);
+    world.cluster.plugin("revoke --user dave@example.com").expect(0, &["have no auth_time … --undo"]);
     sandbox::write("job.token", provider.token(json!({"iat": Utc::now().timestamp() + 5})));
     wait_for_status(&job, false, &["only a token with a later auth_time"]);
     let _manager = world.manager(&[]);

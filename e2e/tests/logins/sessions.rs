@@ -84,8 +84,8 @@ pub fn a_session_renews_outlasts_an_outage_and_a_new_key_and_ends_with_a_removal
     provider.change(json!({"users": {"alice": {"groups": ["alumni"]}}}));
     expect_reset(&mut alices);
     alice.wait_for_log(r#"matches the user "alice@example.com" with the groups "alumni""#);
-    log_in_again("alice", &desk);
     provider.change(json!({"users": {"alice": {"groups": ["developers"]}}}));
+    log_in_again("alice", &desk).unwrap();
     [&laptop, &desk].into_iter().for_each(|host| wait_for_status(host, true, &["user alice@example.com"]));
     conversation.wait_for_rounds(5);
 }

@@ -25,6 +25,7 @@ use super::{
     Request, SOCKET,
     report::{Pong, Status},
 };
+use crate::login::session::Verdict;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_REPLY_BYTES: u64 = 32 << 20;
@@ -111,6 +112,10 @@ impl StatusOptions {
             }
         }
     }
+}
+
+pub(crate) async fn verdict(state_dir: &Path) -> anyhow::Result<Option<Verdict>> {
+    ask(state_dir, &Request::Verdict).await
 }
 
 pub async fn is_running(state_dir: &Path) -> bool {

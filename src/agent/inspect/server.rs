@@ -22,7 +22,7 @@ use vpc_runtime::{admin::Readiness, tasks::Tasks};
 use vpc_types::{
     address::{Index, Ranges},
     closed_port::ClosedPort,
-    names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, parse_dns_name},
+    names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, name_of_users_member, parse_dns_name},
 };
 
 use super::{
@@ -125,6 +125,7 @@ impl Server {
         let reply = match serde_json::from_slice(&line) {
             Ok(Request::Network) => encode(Ok(&self.network)),
             Ok(Request::Status) => encode(self.status().await),
+            Ok(Request::Verdict) => encode(Ok(self.session.facts.lock().verdict.clone())),
             Ok(Request::Ping { name }) => encode(self.ping(&name).await),
             Err(_) => {
                 encode::<()>(Err(anyhow::anyhow!("the agent does not know this request: restart it after an upgrade")))
@@ -226,9 +227,10 @@ impl Server {
             (parse_dns_name(&name.trim_end_matches('.').to_ascii_lowercase())?, self.resolver.zone().domain.clone());
         let relative = name.strip_suffix(&format!(".{domain}")).unwrap_or(&name);
         let mut is_service = false;
-        for candidate in
-            [relative.to_owned(), format!("{relative}.{MEMBER_SUBDOMAIN}"), format!("{relative}.{NODE_SUBDOMAIN}")]
-        {
+        let of_same_user =
+            self.session.facts.lock().told.as_ref().map(|(told, _)| name_of_users_member(relative, &told.user));
+        let others = [format!("{relative}.{MEMBER_SUBDOMAIN}"), format!("{relative}.{NODE_SUBDOMAIN}")];
+        for candidate in [relative.to_owned()].into_iter().chain(others).chain(of_same_user) {
             let found = self.resolver.zone().find(&format!("{candidate}.{domain}"));
             let addresses = match found {
                 Found::AtRelay(candidate) => self.resolver.ask_relay(candidate).await.map(|answer| answer.addresses),
@@ -244,7 +246,7 @@ impl Server {
         }
         ensure!(!is_service, "{name} is a service: name one of its members");
         bail!(
-            "this member sees none named {name} in network {}: use NAME, NAME.TUNNELNODE.node, POD.NAMESPACE.pod, NAME.USER.user or an address",
+            "this member sees none named {name} in network {}: use its whole name, as NAME.member, NAME.TUNNELNODE.node, POD.NAMESPACE.pod or NAME.USER.user, or an address",
             self.network
         )
     }

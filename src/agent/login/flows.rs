@@ -60,8 +60,11 @@ pub async fn log_in(
 }
 
 fn choose(offers: Vec<LoginOffer>, JoinLink { network, provider, .. }: &JoinLink) -> anyhow::Result<LoginOffer> {
-    let cure = format!("pass --token-file, or have the administrator see `kubectl describe vpcnetwork {network}`");
-    ensure!(!offers.is_empty(), "network {network} does not exist, or has no identity provider to log in with: {cure}");
+    let cure = format!("have the administrator see `kubectl describe vpcnetwork {network}`, or pass --token-file");
+    ensure!(
+        !offers.is_empty(),
+        "network {network} does not exist, or has no working identity provider to log in with: {cure}"
+    );
     let names = list(offers.iter().map(|offer| &offer.name));
     let chosen = offers.into_iter().find(|offer| provider.as_ref().is_none_or(|name| *name == offer.name));
     chosen.with_context(|| {

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use chrono::Utc;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use vpc_auth::token::Token;
+use vpc_oidc::keys;
 use vpc_protocol::{
     control::{Reason, Refusal},
     login,
@@ -27,19 +30,44 @@ pub struct Facts {
     pub renews: bool,
     /// Why the last refresh has failed.
     pub refresh_problem: Option<String>,
+    pub verdict: Option<Verdict>,
+}
+
+/// A relay's last word on a token.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Verdict {
+    pub token_hash: String,
+    /// The user whom it has admitted, or else why it has not.
+    pub outcome: Result<String, String>,
 }
 
 impl Session {
     pub fn note_report(&self, report: login::Session) {
         let mut facts = self.facts.lock();
+        facts.verdict = Some(Verdict { token_hash: report.token_hash.clone(), outcome: Ok(report.user.clone()) });
         (facts.told, facts.refusal) = (Some((report, Utc::now().timestamp())), None);
     }
 
     /// Takes the reason for which a join has failed or a connection has ended, and returns whether it is about the token.
     pub fn note_problem(&self, problem: &anyhow::Error) -> bool {
-        let reason = problem.downcast_ref::<Refusal>().map(|refusal| refusal.reason).filter(|reason| {
-            matches!(reason, Reason::BadCredential | Reason::NotAllowed | Reason::Revoked | Reason::SessionEnded)
-        });
-        reason.inspect(|reason| self.facts.lock().refusal = Some(*reason)).is_some()
+        let Some(&Refusal { reason, .. }) = refusal_of_token(problem) else { return false };
+        let mut facts = self.facts.lock();
+        // The token may be another user's by now, whom the message names.
+        facts.told.take_if(|_| reason == Reason::NotAllowed);
+        facts.refusal = Some(reason);
+        true
     }
+
+    pub fn note_failed_join(&self, token: &Token, problem: &anyhow::Error) {
+        if let Some(Refusal { message, .. }) = refusal_of_token(problem) {
+            self.facts.lock().verdict =
+                Some(Verdict { token_hash: keys::hash_of(token), outcome: Err(message.clone()) });
+        }
+    }
+}
+
+fn refusal_of_token(problem: &anyhow::Error) -> Option<&Refusal> {
+    problem.downcast_ref::<Refusal>().filter(|refusal| {
+        matches!(refusal.reason, Reason::BadCredential | Reason::NotAllowed | Reason::Revoked | Reason::SessionEnded)
+    })
 }

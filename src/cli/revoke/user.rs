@@ -120,7 +120,7 @@ impl Report for Revoked {
         let users = self.users.iter().map(|user| format!("{} of {} is revoked", user.name, user.issuer));
         let nodes = self.tunnel_nodes.iter().map(|node| format!("TunnelNode {node} is deleted"));
         let way_back = (!self.users.is_empty()).then(|| match self.lacks_auth_time {
-            true => Line::new("their tokens have no auth_time, so they stay barred until this is run with --undo"),
+            true => Line::new("their tokens have no auth_time: only one with a later auth_time admits them, or --undo"),
             false => Line::new("a new login admits them again: to keep them out, remove them at the provider too"),
         });
         let done = users.chain(nodes).map(|text| Line::marked(Mark::Good, text));
@@ -132,7 +132,10 @@ impl Report for Lifted {
     fn lines(&self) -> Vec<Line> {
         let line =
             |user: &User| Line::marked(Mark::Good, format!("{} of {} is no longer revoked", user.name, user.issuer));
-        self.users.iter().map(line).collect()
+        let warning = Line::new(
+            "all their machines can rejoin, a stolen one too, unless its refresh token is revoked at the provider",
+        );
+        self.users.iter().map(line).chain([warning]).collect()
     }
 }
 

@@ -108,6 +108,7 @@ impl MemberConnection {
             seconds_left: (provider.expected_end_of(&login, now) - now).max(0) as u32,
             renewal_seconds: provider.spec.renewal_seconds() as u32,
             problem: self.renewal_problem.lock().clone(),
+            token_hash: login.token_hash().to_owned(),
             user: login.user.name,
         })
     }

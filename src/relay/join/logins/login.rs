@@ -16,6 +16,7 @@ use vpc_types::key::PublicKey;
 
 use super::Provider;
 
+const RECORD_PREFIX: &str = "token-";
 const CREDENTIAL_PREFIX: &str = "login:";
 /// Our own nonces are shorter, and no other is worth recording.
 const MAX_NONCE_BYTES: usize = 128;
@@ -51,7 +52,7 @@ pub struct Presenter<'a> {
 }
 
 pub fn record_name(token: &Token) -> String {
-    format!("token-{}", keys::hash_of(token))
+    format!("{RECORD_PREFIX}{}", keys::hash_of(token))
 }
 
 /// Returns the provider that has issued the token, or `None` if none of these has. A record in this network vouches for
@@ -202,6 +203,10 @@ impl Login {
         };
         Err(Reason::SessionEnded
             .because(format!("the session of {name:?} has ended, as its token is over {limit} old")))
+    }
+
+    pub fn token_hash(&self) -> &str {
+        self.record_name.trim_start_matches(RECORD_PREFIX)
     }
 
     /// Returns the ID that the member's AddressClaim counts against.

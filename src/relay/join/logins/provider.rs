@@ -90,7 +90,7 @@ impl Provider {
             Some(name) => format!("the user {name:?}"),
             None => {
                 let subject = claims.text("sub").unwrap_or_default();
-                format!("the subject {subject:?}, which has no claim {username_claim} and so needs a rule with claims,")
+                format!("the subject {subject:?}, whose ID token has no claim {username_claim},")
             }
         };
         let told = groups
@@ -105,7 +105,10 @@ impl Provider {
             1..=MAX_TOLD_GROUPS => format!("the groups {}", Vec::from_iter(told).join(", ")),
             count => format!("the groups {} and {} more", Vec::from_iter(told).join(", "), count - MAX_TOLD_GROUPS),
         };
-        let cure = "ask the network's administrator";
+        let cure = match claims.text(username_claim) {
+            Some(_) => "ask the network's administrator",
+            None => "have the provider put that claim into a person's ID token, or add a rule with claims for a job",
+        };
         Reason::NotAllowed
             .because(format!("no rule of identity provider {provider} matches {user} with {groups}: {cure}"))
     }
