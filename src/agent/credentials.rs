@@ -31,6 +31,8 @@ pub struct Credentials {
 #[derive(Clone, PartialEq)]
 pub struct Presented {
     pub token: Token,
+    /// Whether the token is from the agent's own login, and so from whichever provider the link's relay has named.
+    pub is_from_login: bool,
     /// Whether there is a refresh token, with which the agent gets the next one.
     pub renews: bool,
     /// The last token from the provider's previous signing key.
@@ -68,7 +70,7 @@ impl Presented {
 
 impl From<Token> for Presented {
     fn from(token: Token) -> Self {
-        Self { token, renews: false, fallback: None, pod_labels: Labels::new() }
+        Self { token, is_from_login: false, renews: false, fallback: None, pod_labels: Labels::new() }
     }
 }
 
@@ -90,6 +92,7 @@ impl TokenFile {
             Self::Login(state_dir) => {
                 let login = Login::read(state_dir)?.context("nobody is logged in")?;
                 Ok(Presented {
+                    is_from_login: true,
                     renews: login.refresh_token.is_some(),
                     fallback: login.fallback,
                     ..login.id_token.into()

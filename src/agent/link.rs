@@ -71,10 +71,12 @@ pub async fn prepare(
     if !is_same_ca || !dir.join(CA_FILE).exists() {
         let report = |problem: &str| readiness.wait(control::TOPIC, problem);
         let bundle = relays.await_authorities(&link.fingerprints, report).await;
-        // Either link may be forged, so neither may get the other's tokens or have its CA trusted.
-        state::remove(&dir, START_FILE).and_then(|()| Login::delete(&dir))?;
+        // Either link may be forged, so neither may have its CA trusted or get the other's tokens.
         if earlier.iter().flat_map(|it| &it.fingerprints).any(|old| !link.fingerprints.contains(old)) {
             state.set_trust(state.trust().only_revocations(), &bundle)?;
+        }
+        if !is_same_ca {
+            state::remove(&dir, START_FILE).and_then(|()| Login::delete(&dir))?;
         }
         state::write(&dir, CA_FILE, &bundle).context("cannot store the CA")?;
     }
@@ -85,7 +87,7 @@ pub async fn prepare(
             .await
             .map_err(|error| config.explain_closed_routes(error))?;
     }
-    // This comes last, so that a link with which nobody can log in replaces nothing.
+    // This comes last, so that a link with a mistyped network or provider replaces nothing.
     let Some(flags) = flags.clone() else { return Ok(()) };
     let start = serde_json::to_string(&Remembered { link: link.to_string(), flags })?;
     state::write(&dir, START_FILE, &start).context("cannot store the link")

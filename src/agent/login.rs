@@ -72,7 +72,7 @@ pub async fn run(Options { login_with, place }: Options) -> anyhow::Result<bool>
     match timeout(VERDICT_TIMEOUT, await_verdict(&dir)).await {
         Ok(Ok(user)) => output::note(&format!("Network {} has admitted {}.", link.network, user.escape_debug())),
         Ok(Err(refusal)) => bail!("network {} refuses this login: {refusal}", link.network),
-        Err(_) => output::note("No relay has answered yet: see `vpc-dataplane status`."),
+        Err(_) => bail!("no relay has taken this login yet: `vpc-dataplane status` says why"),
     }
     Ok(true)
 }
@@ -152,7 +152,12 @@ async fn is_usable(dir: &Path, login: &mut Login) -> anyhow::Result<bool> {
     if !schedule::is_due(login, login.offer.renewal_seconds, now) {
         return Ok(true);
     }
+    let before = login.clone();
     let outcome = login.refresh(&HostConnector).await;
+    // A login or a logout that has come meanwhile stands.
+    if Login::read(dir)? != Some(before) {
+        return Ok(true);
+    }
     login.write(dir)?;
     Ok(!outcome.is_err_and(|error| error.is::<Refused>()))
 }

@@ -160,7 +160,7 @@ pub struct UserRule {
 pub struct ProviderStatus {
     /// The provider's name in the spec.
     pub name: String,
-    /// The issuer, or else the keysURL, that this is about.
+    /// The keysURL, or else the issuer, that this is about.
     pub source: String,
     /// Its public signing keys, as a JSON Web Key Set. They stay while the provider is down.
     #[serde(default, skip_serializing_if = "String::is_empty")]
@@ -168,7 +168,7 @@ pub struct ProviderStatus {
     /// Whether people can log in with it. Otherwise it only issues jobs' tokens.
     #[serde(default)]
     pub offers_login: bool,
-    /// Whether it answered when the manager last asked.
+    /// Whether it answers the manager. One failed check does not count.
     #[serde(default)]
     pub reachable: bool,
     /// When it had last been answering for long enough that every member could renew. It advances every twelfth of renewWithin.

@@ -95,8 +95,9 @@ fn machine_of(tunnel: &Tunnel) -> Option<(String, Machine)> {
 
 fn session_seconds(caches: &Caches, VPCSession { spec, .. }: &VPCSession) -> Option<i64> {
     let network = caches.networks.get(&spec.network)?;
-    let provider =
-        network.readable()?.spec.identity_providers.iter().find(|provider| provider.name == spec.provider)?;
+    // Relays go on serving a network that cannot be read.
+    let Some(network) = network.readable() else { return Some(i64::MAX) };
+    let provider = network.spec.identity_providers.iter().find(|provider| provider.name == spec.provider)?;
     Some(provider.session_seconds())
 }
 

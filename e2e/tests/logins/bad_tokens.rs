@@ -122,7 +122,9 @@ pub fn each_kind_of_bad_token_is_refused_and_a_good_one_is_spent_on_one_key() {
 
     set_providers(&world, json!([provider.entry(json!({"requireNonce": true, "requireVerifiedEmail": false}))]));
     wait::until("the new settings", || {
-        present(&red, &provider.token(json!({})), 5).1.is_err_and(|it| it.contains("is not bound"))
+        present(&red, &provider.token(json!({"email_verified": null})), 5)
+            .1
+            .is_err_and(|it| it.contains("is not bound"))
     });
     assert_eq!(
         present(&red, &provider.token(json!({"nonce": nonce(6, fingerprint), "email_verified": null})), 6).1,

@@ -1,3 +1,5 @@
+use std::io::{Read, Write};
+
 use chrono::Utc;
 use serde_json::json;
 
@@ -70,6 +72,9 @@ pub fn a_session_renews_outlasts_an_outage_and_a_new_key_and_ends_with_a_removal
     provider.change(json!({"isDown": false, "users": {"bob": null}}));
     wait_for_renewal(&world, "laptop");
     wait_for_status(&desk, true, &["cannot renew the session", "invalid_grant", "run `vpc-dataplane login`"]);
+    assert!(provider.refreshes_for("alice") > 1 && alice.lines_with("joined network").len() == 2);
+    alices[1].write_all(b"x").unwrap();
+    alices[0].read_exact(&mut [0]).expect("a connection must outlast renewals");
     // Nor does anybody fetch a new key, so a member must rejoin with its last token from the old one.
     provider.change(json!({"keys": ["third"]}));
     wait_for_status(&laptop, true, &["is not signed by a current key"]);
@@ -79,7 +84,8 @@ pub fn a_session_renews_outlasts_an_outage_and_a_new_key_and_ends_with_a_removal
     let _manager = world.manager(&[]);
     expect_reset(&mut bobs);
     wait_for_status(&desk, false, &["the session has ended", "its token is over 15s old"]);
-    assert!(provider.refreshes_for("alice") > 1 && alice.lines_with("joined network").len() == 3);
+    wait_for_renewal(&world, "laptop");
+    alices = open_session(&world, &laptop, &web);
 
     provider.change(json!({"users": {"alice": {"groups": ["alumni"]}}}));
     expect_reset(&mut alices);

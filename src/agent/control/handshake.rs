@@ -111,8 +111,9 @@ impl Handshake {
     }
 }
 
-fn credential(Presented { token, renews, fallback, .. }: &Presented, ca: Option<String>) -> Credential {
+fn credential(Presented { token, is_from_login, renews, fallback, .. }: &Presented, ca: Option<String>) -> Credential {
     let kind = match jwt::is_jwt(token) {
+        _ if *is_from_login => IDENTITY_PROVIDER,
         true if jwt::is_from_kubernetes(token) => SERVICE_ACCOUNT,
         true if jwt::has_issuer(token) => IDENTITY_PROVIDER,
         true => TUNNEL_NODE,

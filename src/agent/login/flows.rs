@@ -83,7 +83,7 @@ async fn in_browser(
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).await;
     let listener =
         listener.with_context(|| format!("cannot listen on port {port}; free it, or pass --login-with code"))?;
-    // Each issuer has its own path. A forged link's provider then gets no code that a real provider has issued.
+    // Each issuer's host has its own path. A forged link's provider then gets no code that a real provider has issued.
     let (path, port) =
         (format!("/callback/{}", http::parse(&offer.issuer)?.1.parts().0), listener.local_addr()?.port());
     let redirect = format!("http://localhost:{port}{path}");

@@ -32,6 +32,8 @@ pub struct Observation {
     pub fault: Option<Fault>,
     /// The first and the last check of the present run of successes.
     answering: Option<(i64, i64)>,
+    /// The same for the run that the last outage has ended.
+    before_outage: Option<(i64, i64)>,
     /// One check has failed after a success. That alone is no outage.
     pub is_in_doubt: bool,
 }
@@ -43,8 +45,15 @@ pub struct Findings {
 
 impl Observation {
     pub fn after(before: Option<Self>, Check { found, fault }: Check, now: i64) -> Self {
-        let before = before.unwrap_or(Self { found: None, fault: None, answering: None, is_in_doubt: false });
+        let before = before.unwrap_or(Self {
+            found: None,
+            fault: None,
+            answering: None,
+            before_outage: None,
+            is_in_doubt: false,
+        });
         let is_in_doubt = fault.is_some() && before.answering.is_some() && !before.is_in_doubt;
+        let before_outage = before.answering.filter(|_| fault.is_some() && !is_in_doubt).or(before.before_outage);
         let answering = match fault {
             None => Some((before.answering.map_or(now, |(since, _)| since), now)),
             Some(_) => before.answering.filter(|_| is_in_doubt),
@@ -53,6 +62,7 @@ impl Observation {
             found: found.filter(|_| !is_in_doubt).or(before.found),
             fault: fault.filter(|_| !is_in_doubt),
             answering,
+            before_outage,
             is_in_doubt,
         }
     }
@@ -104,7 +114,10 @@ fn status(
     let (step, confirmed) =
         (provider.confirmation_seconds(), status.reachable_until.as_ref().map(|time| time.0.as_second()));
     let is_due = |(since, until): &(i64, i64)| until - since.max(&confirmed.unwrap_or(i64::MIN)) >= step;
-    if let Some((_, until)) = observed.answering.filter(is_due).filter(|_| status.offers_login) {
+    // Relays count on the next step while the provider answers, so an outage must not take back the part that has passed.
+    let is_last_part = |(since, until): &(i64, i64)| until - since >= step && Some(*until) > confirmed;
+    let run = observed.answering.filter(is_due).or(observed.before_outage.filter(is_last_part));
+    if let Some((_, until)) = run.filter(|_| status.offers_login) {
         status.reachable_until = Timestamp::from_second(until).ok().map(Time);
     }
     status
@@ -134,9 +147,9 @@ mod tests {
             [(true, None), (true, None), (true, Some(300))]
         );
         assert_eq!([check(400, false), check(401, true)], [(true, Some(300)); 2], "one failure is no outage");
-        assert_eq!(check(600, true), (true, Some(600)));
-        assert_eq!([check(700, false), check(701, false)], [(true, Some(600)), (false, Some(600))]);
-        assert_eq!([check(9000, true), check(9299, true)], [(true, Some(600)); 2]);
+        assert_eq!([check(600, true), check(685, true)], [(true, Some(600)); 2]);
+        assert_eq!([check(700, false), check(701, false)], [(true, Some(600)), (false, Some(685))]);
+        assert_eq!([check(9000, true), check(9299, true)], [(true, Some(685)); 2]);
         assert_eq!(check(9300, true), (true, Some(9300)));
     }
 }

@@ -5,7 +5,7 @@
 use chrono::Utc;
 use subtle::ConstantTimeEq;
 use vpc_api::network::{Account, VPCNetwork};
-use vpc_auth::token::Token;
+use vpc_auth::{jwt, token::Token};
 use vpc_k8s::objects::Readable;
 use vpc_protocol::control::{Credential, Reason, Refusal};
 use vpc_types::{
@@ -60,6 +60,10 @@ fn check_credential(
     }
     match credential.kind.as_str() {
         _ if token.is_some_and(|token| logins::is_from_provider(shared, network, token)) => None,
+        // Like an enrolled key, one with a session needs no token that can be checked. Its provider's key may be new.
+        _ if token.is_some_and(jwt::has_issuer) && key.is_some_and(|key| logins::has_session(shared, network, key)) => {
+            None
+        }
         IDENTITY_PROVIDER => Some(logins::unrecognized(network, token)),
         NETWORK_TOKEN => {
             let id = token.map(Token::id).unwrap_or_default();

@@ -76,7 +76,7 @@ pub fn is_from_provider(shared: &Shared, network: &str, token: &Token) -> bool {
     jwt::has_issuer(token) && login::recognize(&providers(shared, network), token, record().as_ref()).is_some()
 }
 
-/// Returns whether a rule admits the token's user, whose session lasts. Anybody can get a token from some providers.
+/// Returns whether a rule admits the token's user, who is not revoked. Anybody can get a token from some providers.
 pub fn would_admit(shared: &Shared, network: &str, token: &Token) -> bool {
     let (providers, now) = (providers(shared, network), Utc::now().timestamp());
     let Some(Ok((provider, Verified { claims, is_expired: false }))) = login::recognize(&providers, token, None) else {
@@ -86,6 +86,10 @@ pub fn would_admit(shared: &Shared, network: &str, token: &Token) -> bool {
     provider.grant_for(&claims).is_ok()
         && claims.time("iat").is_some_and(|issued_at| now - issued_at < provider.spec.session_seconds())
         && !is_barred(claims.time("auth_time"), shared.roster.lock().user_revoked_at(&user.id()))
+}
+
+pub fn has_session(shared: &Shared, network: &str, key: PublicKey) -> bool {
+    shared.feed.sessions.count(&Key::Holder(Holder::member(network, &key.instance()))) > 0
 }
 
 pub fn ca_fingerprints(shared: &Shared) -> Vec<String> {
@@ -188,9 +192,12 @@ pub async fn watch_over(shared: &Shared, member: &MemberConnection, offered: &Of
             member.mailbox.post(Topic::Session);
         }
         sleep(BETWEEN_RENEWALS).await;
+        // Once the manager has a new key, a missed renewal counts after one more of its steps.
+        let steps = providers(shared, &member.admission.network).iter().map(|it| it.spec.confirmation_seconds()).min();
+        let longest = Duration::from_secs(steps.unwrap_or(i64::MAX) as u64) / 4;
         tokio::select! {
             () = offered.arrived.notified() => backoff = RETRY,
-            () = backoff.wait(), if !is_settled => {}
+            () = sleep(backoff.next_delay().min(longest)), if !is_settled => {}
         }
     }
 }

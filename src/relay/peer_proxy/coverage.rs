@@ -22,7 +22,7 @@ use crate::{
 
 pub async fn of(shared: &Shared, headers: &HeaderMap, pending: &Pending) -> Result<BTreeSet<String>, Refusal> {
     let refusal = || {
-        let cure = "send `Authorization: Bearer` with the current token of a network, a TunnelNode or a pod";
+        let cure = "send `Authorization: Bearer` with the current token of a network, a TunnelNode, a pod or a user";
         Reason::BadCredential.because(format!("there is no valid credential: {cure}"))
     };
     let token = bearer(headers).ok_or_else(refusal)?;

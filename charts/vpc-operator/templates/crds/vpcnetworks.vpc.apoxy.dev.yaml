@@ -564,7 +564,7 @@ spec:
                       type: boolean
                     reachable:
                       default: false
-                      description: Whether it answered when the manager last asked.
+                      description: Whether it answers the manager. One failed check does not count.
                       type: boolean
                     reachableUntil:
                       description: >-
@@ -574,7 +574,7 @@ spec:
                       nullable: true
                       type: string
                     source:
-                      description: The issuer, or else the keysURL, that this is about.
+                      description: The keysURL, or else the issuer, that this is about.
                       type: string
                   required:
                   - name
