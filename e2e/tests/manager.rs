@@ -38,11 +38,16 @@ pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
         world.wait_for_event(about, reason);
     }
 
-    let mut watches = BTreeMap::new();
-    for call in world.cluster.calls().iter().filter(|call| call.verb == "watch" && call.code == 200) {
-        *watches.entry((call.account.clone(), call.group.clone(), call.resource.clone())).or_insert(0) += 1;
-    }
-    assert!(watches.len() == 27 && watches.values().all(|count| *count == 1), "{watches:?}");
+    let watches = || {
+        let mut watches = BTreeMap::new();
+        for call in world.cluster.calls().into_iter().filter(|call| call.verb == "watch" && call.code == 200) {
+            *watches.entry((call.account, call.group, call.resource)).or_insert(0) += 1;
+        }
+        watches
+    };
+    // A busy API server may accept a watch well after its list has been acted on.
+    wait::until_eq(27, || watches().len());
+    assert!(watches().values().all(|count| *count == 1), "{:?}", watches());
 
     let from = world.cluster.calls().len();
     let renewals = || world.cluster.writes(from, "leases").iter().filter(|call| call.name == "vpc-manager").count();
