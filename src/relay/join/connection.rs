@@ -56,9 +56,9 @@ pub async fn serve(
                     (Issuer::Account(pod, _), Some(token)) => {
                         Box::pin(shared.pods.watch_over(pod, token, &renewed.token)).await
                     }
-                    (Issuer::Provider(_), token) => {
+                    (Issuer::Provider(login), token) => {
                         *renewed.token.lock() = token;
-                        *renewed.renews.lock() = member.admission.login().is_some_and(|login| login.renews);
+                        *renewed.renews.lock() = login.renews;
                         Box::pin(logins::watch_over(&shared, &member, &renewed)).await
                     }
                     _ => std::future::pending().await,
@@ -132,7 +132,7 @@ async fn join(
     join.instance.iter_mut().for_each(|instance| _ = instance.held_since.get_or_insert(Utc::now().timestamp_millis()));
 
     let ca = join.credential.ca.as_deref();
-    if ca.is_some_and(|ca| !logins::ca_fingerprints(shared).iter().any(|own| own == ca)) {
+    if ca.is_some_and(|ca| !logins::anchors(shared).fingerprints().iter().any(|own| own == ca)) {
         bail!(Reason::BadProof.because("the agent has connected to a relay with another CA: check the link"));
     }
     let keys = Transcript { network, relay, ca, challenge: key, agent: join.public_key }.as_relay(&challenge);

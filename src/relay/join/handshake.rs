@@ -215,15 +215,7 @@ impl RequestContext {
                 ([(ALLOW, "GET")], status(StatusCode::METHOD_NOT_ALLOWED, "use GET")).into_response()
             }
             peer_proxy::LOCAL_DOCUMENT_PATH => self.peering.own_document(request.headers()).await,
-            login::TRUST_PATH => self
-                .shared
-                .feed
-                .identity
-                .borrow()
-                .as_ref()
-                .map(|it| it.tls.anchors.pem())
-                .unwrap_or_default()
-                .into_response(),
+            login::TRUST_PATH => logins::anchors(&self.shared).pem().into_response(),
             peer_proxy::MERGED_PATH => self.peering.merged_document(request.headers(), &self.pending).await,
             _ => status(StatusCode::NOT_FOUND, "no relay serves this path: GET /discovery lists the versions"),
         }

@@ -14,7 +14,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 use vpc_api::{claim::Holder, session::VPCSessionSpec};
-use vpc_auth::{jwt, token::Token};
+use vpc_auth::{jwt, token::Token, trust::Anchors};
 use vpc_k8s::{
     index::Key,
     objects::{ApiError, Readable},
@@ -92,8 +92,9 @@ pub fn has_session(shared: &Shared, network: &str, key: PublicKey) -> bool {
     shared.feed.sessions.count(&Key::Holder(Holder::member(network, &key.instance()))) > 0
 }
 
-pub fn ca_fingerprints(shared: &Shared) -> Vec<String> {
-    shared.feed.identity.borrow().as_ref().map(|identity| identity.tls.anchors.fingerprints()).unwrap_or_default()
+/// Returns the CAs that links and nonces may name.
+pub fn anchors(shared: &Shared) -> Arc<Anchors> {
+    shared.feed.identity.borrow().as_ref().map(|identity| identity.tls.anchors.clone()).unwrap_or_default()
 }
 
 /// Returns `None` for a credential of another kind. An agent cannot tell another cluster's ServiceAccount token from one
@@ -131,7 +132,7 @@ fn judge(
         let presenter = Presenter {
             key,
             renews,
-            ca_fingerprints: &ca_fingerprints(shared),
+            ca_fingerprints: &anchors(shared).fingerprints(),
             record: vouching,
             earlier: &Vec::from_iter(earlier.iter().filter_map(|record| Some(record.readable()?.spec.clone()))),
             is_listed: &is_listed,
