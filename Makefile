@@ -5,7 +5,7 @@
 BIN := .tools/bin
 # What the agent meets on ordinary hosts.
 HOST_TOOLS := nft iptables ip6tables iptables-legacy wireguard-go dbus-daemon systemd systemd-networkd systemd-resolved \
-	resolvectl NetworkManager nmcli tree-musl tree-openresolv tree-resolvconf tree-ufw chromium
+	resolvectl NetworkManager nmcli tree-musl tree-openresolv tree-resolvconf tree-ufw tree-wireguard-tools chromium
 E2E := cargo test --locked --test e2e --
 
 help: ## List the targets
@@ -79,7 +79,7 @@ fuzz/Cargo.toml: fuzz/Cargo.toml.in fuzz/targets
 
 bench: cluster-tools ## Benchmarks, in release mode; ONLY=text picks those whose name contains it, and WIREGUARD_GO=path adds that peer
 	@hack/tools.sh kube-proxy kube-controller-manager
-	@hack/debian-tools.sh nft nebula nebula-cert
+	@hack/debian-tools.sh nft nebula nebula-cert wireguard-go tree-wireguard-tools tree-openresolv
 	@hack/gotatun.sh
 	cargo build --locked --release --bin vpc-manager --bin vpc-dataplane
 	cargo test --locked --profile harness --test e2e -- --bench $(ONLY)

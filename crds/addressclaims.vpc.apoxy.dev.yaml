@@ -54,15 +54,15 @@ spec:
                   again.
                 properties:
                   kind:
-                    description: VPCNetwork, Member, VPCService, TunnelNodeAgent or ProxyReplica.
+                    description: VPCNetwork, Member, VPCService, VPCDevice, TunnelNodeAgent or ProxyReplica.
                     type: string
                   name:
                     description: >-
-                      The network's or the service's name, the member's vpc.apoxy.dev/agent-instance
-                      label, or else owner/entry.
+                      The name of the network, service or device, the member's
+                      vpc.apoxy.dev/agent-instance label, or else owner/entry.
                     type: string
                   network:
-                    description: The network that a member or a service is in.
+                    description: The network that a member, service or device is in.
                     nullable: true
                     type: string
                 required:

@@ -52,7 +52,7 @@ spec:
                       ServiceAccount is written namespace/name.
                     type: string
                   kind:
-                    description: "The kind of credential: NetworkToken, TunnelNode, ServiceAccount or IdentityProvider."
+                    description: "The kind of credential: NetworkToken, TunnelNode, ServiceAccount, IdentityProvider or VPCDevice."
                     type: string
                   name:
                     default: ""

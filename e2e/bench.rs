@@ -2,6 +2,7 @@
 
 mod control_plane;
 mod crowd;
+mod devices;
 mod failover;
 mod load;
 mod members;
@@ -18,6 +19,7 @@ use crate::{Scenario, harness::sandbox};
 pub const ALL: &[Scenario] = &[
     ("bench::packets", packets::run),
     ("bench::pairs", pairs::run),
+    ("bench::devices", devices::run),
     ("bench::reactions", reactions::run),
     ("bench::crowd", crowd::run),
     ("bench::members", members::run),

@@ -7,6 +7,7 @@ mod bridge;
 mod chart;
 mod clones;
 mod crash;
+mod devices;
 mod diagnosis;
 mod discovery;
 mod dns;
@@ -90,6 +91,14 @@ pub const ALL: &[crate::Scenario] = by_name! {
     }
     crash {
         a_lost_node_is_out_of_everything_within_ten_seconds_and_a_relay_that_is_only_cut_off_stays
+    }
+    devices {
+        one_behind_nat_is_a_member_with_names_services_subnets_and_an_exit_node
+        it_is_held_to_its_address_network_and_policies_and_its_removal_or_expiry_ends_its_traffic
+        its_connections_outlast_a_drained_frozen_or_killed_gateway_a_relays_restart_and_roaming
+        strangers_get_only_cookies_and_then_a_rate_limit_while_a_device_still_connects
+        the_code_holds_the_file_no_private_key_is_sent_and_a_bad_key_is_refused_by_name
+        a_file_dials_the_load_balancer_and_none_is_printed_before_that_has_an_address
     }
     diagnosis {
         why_and_doctor_name_what_is_broken_and_its_cure
@@ -266,6 +275,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
         injected_pods_and_outside_machines_reach_each_other_in_both_modes
         an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_finds_it_all
         a_deployment_joins_a_network_and_a_member_the_cluster_with_no_sidecar
+        a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_of_its_gateways_node
         the_getting_started_page_works_as_written
         no_request_fails_in_a_drain_an_upgrade_or_a_rollout_nor_from_three_seconds_after_a_nodes_loss
         machines_outlive_the_move_of_both_relays_and_a_draining_one_waits_for_a_slow_successor

@@ -36,6 +36,7 @@ declare -A packages=(
     [tree-openresolv]=openresolv
     [tree-resolvconf]=resolvconf
     [tree-ufw]=ufw
+    [tree-wireguard-tools]=wireguard-tools
     [wireguard-go]=wireguard-go
 )
 

@@ -41,6 +41,7 @@ fn files_with(folder: &str, words: &[&str]) -> BTreeSet<String> {
 fn the_agent_the_protocol_and_the_api_stay_free_of_what_they_must_not_need() {
     for (package, needed, barred) in [
         ("vpc-agent", "tokio", &["kube", "kube-core", "k8s-openapi", "envoy-types", "tonic"][..]),
+        ("vpc-device-gateway", "vpc-agent", &["kube", "kube-core", "k8s-openapi"]),
         ("vpc-protocol", "serde", &["tokio", "mio", "socket2", "nix", "vpc-platform", "k8s-openapi"]),
         ("vpc-api", "kube-core", &["tokio", "kube-client", "vpc-protocol"]),
     ] {
@@ -73,7 +74,7 @@ fn the_cores_read_no_clock_and_open_no_socket() {
 fn only_the_platform_crate_and_a_few_switches_know_the_operating_system() {
     let outside = |words| Vec::from_iter(files_with("", words).into_iter().filter(|it| !it.starts_with("platform/")));
     assert_eq!(outside(&["nix::", "libc::", "os::unix", "os::fd", "os::windows", "cfg(unix", "cfg(windows"]), [""; 0]);
-    let switches = ["agent/", "gateway/", "", "manager/", "node/", "relay/", "service_proxy/"];
+    let switches = ["agent/", "device_gateway/", "gateway/", "", "manager/", "node/", "relay/", "service_proxy/"];
     assert_eq!(outside(&["target_os"]), switches.map(|folder| format!("{folder}lib.rs")));
 }
 

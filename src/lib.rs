@@ -17,7 +17,9 @@ use vpc_command_line::{output, variables};
 use vpc_runtime::logging;
 
 #[cfg(not(target_os = "linux"))]
-use self::needs_linux::{self as vpc_gateway, self as vpc_manager, self as vpc_node, self as vpc_relay, clean_up};
+use self::needs_linux::{
+    self as vpc_device_gateway, self as vpc_gateway, self as vpc_manager, self as vpc_node, self as vpc_relay, clean_up,
+};
 
 /// Keeps networks, services, relays, TunnelNodes and Proxies in order. It reaches Kubernetes through KUBECONFIG, or from its pod.
 #[derive(Parser)]
@@ -69,6 +71,8 @@ enum Role {
     Node(vpc_node::Options),
     /// Carry members' connections to the Kubernetes Services that VPCServices refer to
     Gateway(vpc_gateway::Options),
+    /// End the WireGuard sessions of VPCDevices, and be a member of its network for each
+    DeviceGateway(vpc_device_gateway::Options),
 }
 
 /// Runs `vpc-manager` with this process's arguments.
@@ -94,6 +98,7 @@ pub fn dataplane_main() -> ExitCode {
         Role::Ready(options) => vpc_runtime::probe::run(&options),
         Role::Node(options) => vpc_runtime::run(&logging, vpc_node::run(options)),
         Role::Gateway(options) => vpc_runtime::run(&logging, vpc_gateway::run(options)),
+        Role::DeviceGateway(options) => vpc_runtime::run(&logging, vpc_device_gateway::run(options)),
     }
 }
 

@@ -120,6 +120,36 @@ gateway:
   # Empty spreads further replicas evenly over the nodes.
   topologySpreadConstraints: []
 
+# Phones, routers and other VPCDevices, which join with the stock WireGuard app.
+devices:
+  # It starts the device gateways, at which their sessions end. The relays must be exposed.
+  enabled: false
+  # The HOST:PORT that devices dial, such as a name for all nodes with the node port below. It must lead to relays over
+  # UDP, and should outlive any node. Empty means the address that `expose` gives, or else that of one relay.
+  endpoint: ""
+  # A way to any relay over UDP: a node port where relays share one, and otherwise, where they have load balancers, one
+  # more named vpc-devices. Without it, devices dial a port that the relays have already.
+  expose:
+    enabled: true
+    # Unset, it is the one below relay.expose.sharedNodePort, so 30059.
+    nodePort: null
+    # For the load balancer; they are merged over relay.expose.annotations.
+    annotations: {}
+  replicas: 2
+  # Further flags; see `vpc-dataplane device-gateway --help`.
+  extraArgs: []
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+  podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  # It is merged over the default, which keeps the replicas on different nodes and zones as far as there are any.
+  affinity: {}
+  # Empty spreads further replicas evenly over the nodes.
+  topologySpreadConstraints: []
+
 # A service proxy for Kubernetes Services on every node. Its namespace needs Pod Security "privileged".
 node:
   enabled: false

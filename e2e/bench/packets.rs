@@ -1,6 +1,6 @@
 //! Measures throughput, round-trip time and small-packet rate between two hosts, through each kind of tunnel.
 
-mod peers;
+pub mod peers;
 mod targets;
 
 use std::{

@@ -32,6 +32,7 @@ pub const TUNNEL: Kind = Kind::ours("Tunnel");
 pub const CLAIM: Kind = Kind::ours("AddressClaim");
 pub const USER: Kind = Kind::ours("VPCUser");
 pub const SESSION: Kind = Kind::ours("VPCSession");
+pub const DEVICE: Kind = Kind::ours("VPCDevice");
 pub const NODE: Kind = Kind { group: "core.apoxy.dev", version: "v1alpha", name: "TunnelNode", namespace: None };
 pub const PROXY: Kind = Kind { version: "v1alpha2", name: "Proxy", ..NODE };
 pub const LEASE: Kind = Kind::v1("coordination.apoxy.dev", "Lease").within(NAMESPACE);

@@ -54,7 +54,7 @@ pub struct World {
     relay_kubeconfig: String,
 }
 
-impl World {
+impl Admin {
     /// Asserts that `work` ends within `limit`. The time is counted in short pauses with an API call after each, so it
     /// slows down as much as a busy machine does, and never runs ahead of the clock.
     #[track_caller]

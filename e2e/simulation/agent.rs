@@ -78,13 +78,20 @@ impl Agent {
             identity,
             direct_port: installation.allows_direct_paths.then_some(PORT),
             is_node: false,
+            keeps_standby: true,
             services: Feed::new(resolver.clone(), None, None),
             resolver: resolver.clone(),
             readiness: Readiness::waiting_for("start"),
         };
         Self {
             host,
-            control: Control::new(settings, installation.relays.clone(), installation.learned.clone(), &metrics, now),
+            control: Control::new(
+                settings,
+                installation.relays.clone(),
+                installation.learned.clone(),
+                cores::Meters::new(&metrics),
+                now,
+            ),
             datapath: Datapath::new(packets, false, Thread::ONLY, now.monotonic),
             resolver,
             connections: Vec::new(),

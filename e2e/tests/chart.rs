@@ -29,7 +29,8 @@ pub fn it_renders_the_same_bytes_twice_and_names_a_bad_value() {
         assert!(on_eks.contains(drain), "a relay does not wait for its successor's load balancer: no {drain}");
     }
     assert!(!on_eks.contains("port: 6082") && !on_eks.contains("nodePort"), "only k3s needs those");
-    let all_roles = render(&["--set=bridge.enabled=true,node.enabled=true,node.networks={red}"]).unwrap();
+    let all_roles =
+        render(&["--set=bridge.enabled=true,node.enabled=true,node.networks={red},devices.enabled=true"]).unwrap();
     assert_eq!(
         all_roles.matches("emptyDir:").count(),
         all_roles.matches("emptyDir: {medium: Memory").count(),
@@ -43,6 +44,7 @@ pub fn it_renders_the_same_bytes_twice_and_names_a_bad_value() {
         ("relay.expose.type=HostPort,relay.expose.port=443", "/relay/expose/port"),
         ("manager.hostPorts.webhook=443", "/manager/hostPorts/webhook"),
         ("node.services=all", "/node/apiServer"),
+        ("devices.endpoint=no-port", "/devices/endpoint"),
         ("image.repository=", "/image/repository"),
         ("logLevel=loud", "/logLevel"),
     ] {
@@ -59,12 +61,14 @@ pub fn the_api_server_takes_each_set_of_values_and_a_relay_follows_its_load_bala
         "topologySpreadConstraints": [{"topologyKey": "rack", "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"}],
     });
     let image = json!({"digest": format!("sha256:{:064}", 0), "pullSecrets": ["registry"]});
-    let values = json!({"image": image, "manager": placement, "relay": placement, "sidecar": {"enabled": false}});
+    let mut values = json!({"image": image, "manager": placement, "relay": placement, "sidecar": {"enabled": false}});
+    values["devices"] = placement;
+    values["devices"]["enabled"] = json!(true);
     let values = format!("--values={}", sandbox::write("values.json", values.to_string()));
     for flags in [
         &values,
         "--set=node.enabled=true,node.services=all,node.apiServer=https://10.0.0.1:6443,node.tuneConntrack=true",
-        "--set=relay.expose.type=HostPort,sidecar.privileged=true,monitoring.dashboard.enabled=true",
+        "--set=relay.expose.type=HostPort,devices.enabled=true,sidecar.privileged=true,monitoring.dashboard.enabled=true",
         "--set=relay.expose.type=NodePort,relay.expose.addresses={$(POD_NAME).example.com:6081}",
         "--values=charts/vpc-operator/examples/gke.yaml",
         "--values=charts/vpc-operator/examples/eks.yaml",

@@ -133,8 +133,13 @@ pub fn a_capture_at_the_relay_holds_no_plaintext() {
 
     let (a, b) = (Host::new("a"), Host::new("b"));
     let _agents = [red.join(&a, &[]), red.join(&b, &[])];
-    let sent: usize =
-        world.addresses_of("b").into_iter().map(|address| Transfer::start(&a, &b, address).finish()).sum();
+    let (gateway, phone) = (Host::new("gateway"), Host::new("phone"));
+    let _gateway = world.device_gateway(&gateway, &["--no-direct"]);
+    phone.install_wireguard();
+    phone.wg_quick_up(&world.cluster.add_device("phone --network red"));
+    let [ipv6, ipv4] = world.addresses_of("b").try_into().unwrap();
+    let transfers = [(&a, ipv6), (&a, ipv4), (&phone, ipv4)];
+    let sent: usize = transfers.into_iter().map(|(from, address)| Transfer::start(from, &b, address).finish()).sum();
     let clear = UdpSocket::bind("0.0.0.0:0").unwrap();
     wait::until("the capture to see plain text", || {
         clear.send_to(CONTROL, (a.address, 9)).is_ok() && capture.is_finished()

@@ -1,6 +1,7 @@
 //! Tests the chart on a cluster with real pods.
 
 mod bridging;
+mod devices;
 mod getting_started;
 mod limits;
 mod metrics;
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 
 pub use self::{
     bridging::a_deployment_joins_a_network_and_a_member_the_cluster_with_no_sidecar,
+    devices::a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_of_its_gateways_node,
     getting_started::the_getting_started_page_works_as_written,
     moves::machines_outlive_the_move_of_both_relays_and_a_draining_one_waits_for_a_slow_successor,
     nodes::no_request_fails_in_a_drain_an_upgrade_or_a_rollout_nor_from_three_seconds_after_a_nodes_loss,

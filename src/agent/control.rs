@@ -13,20 +13,20 @@ mod learned;
 mod liveness;
 mod lookups;
 mod member;
+mod meters;
 
 use std::{
     collections::BTreeMap,
     time::{Duration, Instant, SystemTime},
 };
 
-use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use vpc_auth::random_bytes;
 use vpc_protocol::{
     binder::Binder,
     control::{Diagnosis, MemberState, Reason, Refusal, SILENCE_LIMIT, ToAgent, ToRelay},
     path_monitor::Health,
 };
-use vpc_runtime::{in_progress::InProgress, logging::LogOnce, metrics::Metrics};
+use vpc_runtime::{in_progress::InProgress, logging::LogOnce};
 use vpc_types::{
     address::{Index, Ranges},
     names::HostPort,
@@ -49,6 +49,7 @@ pub use self::{
     learned::Learned,
     liveness::{Answer, Liveness, Verdict},
     member::{Settings, TOPIC},
+    meters::Meters,
 };
 use crate::packets::{Command, LinkId, Udp};
 
@@ -78,28 +79,12 @@ pub struct Control {
     next_chores: Instant,
     last_poll: Now,
     log_once: LogOnce,
-    joins: IntCounterVec,
-    switches: IntCounter,
-    connections: IntGauge,
-    connected: IntGauge,
+    meters: Meters,
 }
 
 impl Control {
     /// `given` holds the addresses from `--relay`, and `learned` those that the last `Action::StoreRelays` had.
-    pub fn new(settings: Settings, given: Vec<HostPort>, learned: Learned, metrics: &Metrics, now: Now) -> Self {
-        let joins = metrics.counters("agent_joins_total", "Attempts to join, by their result.", &["result"]);
-        for result in [
-            "Admitted",
-            "Unreachable",
-            "BadCredential",
-            "NotAllowed",
-            "SessionEnded",
-            "UnknownNetwork",
-            "LimitReached",
-            "Duplicate",
-        ] {
-            joins.with_label_values(&[result]);
-        }
+    pub fn new(settings: Settings, given: Vec<HostPort>, learned: Learned, meters: Meters, now: Now) -> Self {
         Self {
             dialer: Dialer::new(given, learned, settings.identity.key.public().seed(), now.monotonic),
             member: Member::new(settings),
@@ -113,10 +98,7 @@ impl Control {
             next_chores: now.monotonic,
             last_poll: now,
             log_once: LogOnce::default(),
-            joins,
-            switches: metrics.counter("agent_relay_switches_total", "Times that a relay was taken into use."),
-            connections: metrics.gauge("agent_relay_connections", "Relays that this member is connected to."),
-            connected: metrics.gauge("agent_connected", "1 while the agent is a member and its packets get through."),
+            meters,
         }
     }
 
@@ -189,9 +171,10 @@ impl Control {
         self.follow_detours();
 
         let instance = self.key_ownership.review(!self.links.is_empty(), wall);
+        let wanted = self.wanted_connections();
         let Member { settings, actions, .. } = &mut self.member;
         let handshake = || Handshake::new(settings.identity.clone(), instance, self.joined.clone());
-        let next_dial = self.dialer.steer(&self.links, handshake, monotonic, actions);
+        let next_dial = self.dialer.steer(&self.links, wanted, handshake, monotonic, actions);
         let lingering = self.links.iter().filter_map(|link| Some(link.spare_since? + LINGER));
         lingering.chain(next_dial).fold(self.next_chores, Instant::min)
     }
@@ -205,8 +188,8 @@ impl Control {
         let in_use = self.links.iter().find(|link| self.in_use == Some(link.id));
         self.member.settings.resolver.zone().connected = in_use.is_some();
         let ready = in_use.filter(|link| link.is_up && self.member.is_synced);
-        self.connections.set(self.links.len() as i64);
-        self.connected.set(ready.is_some().into());
+        self.meters.connections.set(self.links.len() as i64);
+        self.meters.connected.set(ready.is_some().into());
         if let Some(link) = ready.filter(|_| has_applied_routes) {
             self.member.become_ready(link.relay());
         }
@@ -250,14 +233,20 @@ impl Control {
         }
     }
 
-    /// Returns for each connection whether it should be closed. The two best are kept, and any other that leads to
+    fn wanted_connections(&self) -> usize {
+        let is_troubled = |link: &Connection| link.answer != Answer::Timely || link.udp.health == Health::Fails;
+        if self.member.settings.keeps_standby || self.links.iter().any(is_troubled) { CONNECTIONS } else { 1 }
+    }
+
+    /// Returns for each connection whether it should be closed. The best are kept, and any other that leads to
     /// members whom those do not.
     fn leaving(&self, to_redial: Option<LinkId>) -> Vec<bool> {
         let mut kept: Vec<&Connection> = Vec::new();
         for candidate in self.dialer.ranking(&self.links) {
             let link = self.links.iter().find(|link| link.relay() == candidate.name && link.is_up);
-            let is_needed =
-                |link: &&Connection| kept.len() < CONNECTIONS || kept.iter().all(|other| link.is_apart_from(other));
+            let is_needed = |link: &&Connection| {
+                kept.len() < self.wanted_connections() || kept.iter().all(|other| link.is_apart_from(other))
+            };
             kept.extend(link.filter(is_needed));
         }
         let is_surplus = |link: &Connection| link.is_up && kept.iter().all(|other| other.id != link.id);
@@ -294,7 +283,7 @@ impl Control {
             }
         }
         if let Some(id) = best.filter(|_| before != best) {
-            self.switches.inc();
+            self.meters.switches.inc();
             self.member.command(Command::Use { id });
             self.member.actions.extend(before.map(|old| Action::Send(old, ToRelay::Standby)));
             self.member.abandon_snapshot();
@@ -330,14 +319,14 @@ impl Control {
         };
         match outcome {
             Ok(joined) => {
-                self.joins.with_label_values(&["Admitted"]).inc();
+                self.meters.joins.with_label_values(&["Admitted"]).inc();
                 self.on_joined(Connection::new(id, *joined, now.monotonic), now);
             }
             Err(problem) if problem.is::<AlreadyJoined>() => {}
             Err(problem) => {
                 let refusal = problem.downcast_ref::<Refusal>();
                 let result = refusal.map_or("Unreachable".to_owned(), |refusal| format!("{:?}", refusal.reason));
-                self.joins.with_label_values(&[result]).inc();
+                self.meters.joins.with_label_values(&[result]).inc();
                 let problem = problem.context(format!("cannot join through {target}"));
                 // A dead former address is only logged, so that it does not hide the error from a current address.
                 if target == Target::Learned && !problem.is::<Refusal>() {

@@ -1,16 +1,11 @@
 //! Runs the control core: feeds it what the connections, the packet threads and the host report, and carries out its
 //! actions.
 
-use std::{
-    collections::HashMap,
-    time::{Instant, SystemTime},
-};
+use std::time::{Instant, SystemTime};
 
-use anyhow::anyhow;
 use futures::future::join_all;
 use tokio::{
-    sync::mpsc,
-    task::{AbortHandle, JoinSet},
+    task::JoinSet,
     time::{MissedTickBehavior, interval, sleep_until},
 };
 use vpc_auth::trust::News;
@@ -20,26 +15,21 @@ use vpc_runtime::logging::LogOnce;
 
 use super::{
     TokenFile,
+    connections::{Connections, Report},
     control::{self, Action, CHORE_INTERVAL, Control, Dial, Event, Now},
     credentials::Credentials,
     dial::{self, Dialled},
     environment::Environment,
     inspect::{self, Inquiries},
     packets::LinkId,
-    relay_connection::RelayConnection,
     state::LastNetwork,
 };
-
-const MAX_QUEUED_EVENTS: usize = 256;
 
 struct ControlLoop {
     control: Control,
     environment: Environment,
-    connections: HashMap<LinkId, RelayConnection>,
-    dials: HashMap<LinkId, AbortHandle>,
-    dial_tasks: JoinSet<(LinkId, anyhow::Result<Dialled>)>,
+    connections: Connections,
     surveys: JoinSet<Event>,
-    events: mpsc::Sender<Event>,
     log_once: LogOnce,
 }
 
@@ -49,9 +39,9 @@ pub fn now() -> Now {
 
 /// Runs until there is a problem on this host, which reconnecting cannot fix.
 pub async fn run(control: Control, environment: Environment, mut inquiries: Inquiries) -> anyhow::Result<()> {
-    let (events, mut reported) = mpsc::channel(MAX_QUEUED_EVENTS);
-    let (connections, dials, dial_tasks, surveys, log_once) = Default::default();
-    let mut this = ControlLoop { control, environment, connections, dials, dial_tasks, surveys, events, log_once };
+    let (connections, (surveys, log_once)) =
+        (Connections::new(environment.packets.commands.clone()), Default::default());
+    let mut this = ControlLoop { control, environment, connections, surveys, log_once };
     this.environment.member_state.mark_changed();
     let mut chores = interval(CHORE_INTERVAL);
     chores.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -63,7 +53,10 @@ pub async fn run(control: Control, environment: Environment, mut inquiries: Inqu
         let Environment { packets, questions, member_state, host, is_node, closed_ports, session, .. } =
             &mut this.environment;
         let event = tokio::select! {
-            Some(event) = reported.recv() => this.intercept(event),
+            report = this.connections.next() => match report {
+                Report::Event(event) => this.intercept(event),
+                Report::Dialled(id, outcome) => Some(this.finish_dial(id, outcome)),
+            },
             Ok(()) = packets.udp.changed() => Some(Event::Probed(packets.udp.borrow_and_update().clone())),
             Some(request) = packets.requests.recv() => Some(Event::Request(request)),
             Some(question) = questions.recv() => Some(Event::Question(question)),
@@ -71,7 +64,6 @@ pub async fn run(control: Control, environment: Environment, mut inquiries: Inqu
                 let diagnosis = Diagnosis { cluster_node: *is_node, closed_ports: closed_ports.borrow().clone() };
                 Some(Event::State(*member_state.borrow(), diagnosis))
             }
-            Some(ended) = this.dial_tasks.join_next() => ended.ok().and_then(|(id, outcome)| this.finish_dial(id, outcome)),
             Some(surveyed) = this.surveys.join_next() => surveyed.ok(),
             Some(asker) = inquiries.recv() => asker.send(inspect::describe(&this.control)).ok().and(None),
             () = host.routes_applied() => None,
@@ -87,21 +79,10 @@ impl ControlLoop {
     async fn carry_out_actions(&mut self) -> anyhow::Result<()> {
         while let Some(action) = self.control.next_action() {
             let Environment { host, packets, resolver, state, overlap, .. } = &mut self.environment;
-            let connection = |id| self.connections.get(&id).into_iter();
+            let Some(action) = self.connections.carry_out(action) else { continue };
             match action {
                 Action::Dial(dial) => self.start_dial(*dial),
                 Action::Survey(relays) => self.start_survey(relays),
-                Action::Close(id) => {
-                    self.connections.remove(&id);
-                    self.dials.remove(&id).inspect(|dial| dial.abort());
-                }
-                Action::Send(id, message) => {
-                    connection(id).zip([message]).for_each(|(open, message)| open.send(message))
-                }
-                Action::Doubt(id) => connection(id).for_each(|open| open.monitor(|liveness| liveness.doubt())),
-                Action::SetCarrier(id, is_carrier) => {
-                    connection(id).for_each(|open| open.monitor(|liveness| liveness.set_carrier(is_carrier)));
-                }
                 Action::Packets(command) => packets.commands.send(command).await,
                 Action::Attach { ranges, index, relays } => {
                     overlap.send_replace(host.attach(ranges, index, &relays).await?);
@@ -114,6 +95,7 @@ impl ControlLoop {
                     let stored = state.set_learned_relays(&learned);
                     self.warn_unless_stored("the list of relays", stored);
                 }
+                Action::Close(_) | Action::Send(..) | Action::Doubt(_) | Action::SetCarrier(..) => {}
             }
         }
         Ok(())
@@ -132,24 +114,13 @@ impl ControlLoop {
                 .await
                 .inspect_err(|problem| session.note_failed_join(&token, problem))
         };
-        self.dials.insert(id, self.dial_tasks.spawn(async move { (id, join.await) }));
+        self.connections.start_dial(id, join);
     }
 
-    fn finish_dial(&mut self, id: LinkId, outcome: anyhow::Result<Dialled>) -> Option<Event> {
-        self.dials.remove(&id)?;
-        let start = |Dialled { joined, socket, credentials }| {
-            // The relay's certificate may have been revoked during the dial.
-            let anchors = self.environment.state.trust().anchors(&credentials.ca_file);
-            let basis = socket.1.certificate.as_ref().and_then(|certificate| anchors.basis_of(certificate));
-            let basis = basis.ok_or_else(|| anyhow!("its certificate has just been revoked"))?;
-            let (spool, events, commands) =
-                (joined.spool.clone(), self.events.clone(), self.environment.packets.commands.clone());
-            self.connections
-                .insert(id, RelayConnection::start(id, socket, credentials, basis, spool, events, commands));
-            Ok(Box::new(joined))
-        };
-        let joined = outcome.and_then(start);
-        Some(Event::Dialled(id, joined.map_err(|problem| self.follow_refusal(problem))))
+    fn finish_dial(&mut self, id: LinkId, outcome: anyhow::Result<Box<Dialled>>) -> Event {
+        let joined =
+            outcome.and_then(|dialled| self.connections.finish_dial(id, *dialled, self.environment.state.trust()));
+        Event::Dialled(id, joined.map_err(|problem| self.follow_refusal(problem)))
     }
 
     /// Notes a refusal of the token, and adds what a person can do about it.
@@ -179,10 +150,10 @@ impl ControlLoop {
     fn intercept(&mut self, event: Event) -> Option<Event> {
         match event {
             Event::Message(from, ToAgent::Probe { id, to }) => {
-                self.environment.prober.start(id, to, self.connections.get(&from)?.answer_later(ToRelay::Probed));
+                self.environment.prober.start(id, to, self.connections.open.get(&from)?.answer_later(ToRelay::Probed));
             }
             Event::Message(from, ToAgent::Trust { bundle, generation }) => {
-                let ca_file = self.connections.get(&from)?.ca_file.clone();
+                let ca_file = self.connections.open.get(&from)?.ca_file.clone();
                 self.update_trust(&News { bundle: &bundle, generation, ca_file: &ca_file });
             }
             Event::Message(_, ToAgent::Session(report)) => self.environment.session.note_report(report),
@@ -195,14 +166,12 @@ impl ControlLoop {
     /// Applies an update of the trusted CAs, and closes connections whose certificates are revoked. That includes the
     /// one that brought the update, since a holder of the old key could otherwise repeat the update and stay connected.
     fn update_trust(&mut self, news: &News) {
-        let (state, open) = (&mut self.environment.state, self.connections.values().map(|open| &open.basis));
+        let (state, open) = (&mut self.environment.state, self.connections.open.values().map(|open| &open.basis));
         let stored = match state.trust().after(news, open, chrono::Utc::now().timestamp()) {
             Ok(trust) => state.set_trust(trust, news.ca_file),
             Err(problem) => return self.log_once.raise(&format!("a relay's news of the CA is ignored: {problem}")),
         };
-        for (id, _) in self.connections.iter().filter(|(_, open)| state.trust().revokes(&open.basis)) {
-            self.control.handle(Event::CertificateRevoked(*id), now());
-        }
+        self.connections.revoked(state.trust()).into_iter().for_each(|event| self.control.handle(event, now()));
         self.warn_unless_stored("which relays to trust", stored);
     }
 
@@ -216,7 +185,7 @@ impl ControlLoop {
 
     fn run_periodic_work(&mut self) -> Event {
         let Environment { config, state, underlay, .. } = &self.environment;
-        for connection in self.connections.values_mut() {
+        for connection in self.connections.open.values_mut() {
             connection
                 .presented
                 .renewal(&config.credential_files)

@@ -3,7 +3,7 @@
 pub use super::{
     control::{
         Action, CHORE_INTERVAL, CONNECT_TIMEOUT, Control, Dial, Event, Identity, JOIN_TIMEOUT, Joined, Learned,
-        Liveness, Progress, Settings, Verdict,
+        Liveness, Meters, Progress, Settings, Verdict,
     },
     control_loop::now,
     credentials::Presented,

@@ -11,7 +11,7 @@ use vpc_auth::{
 };
 use vpc_platform::text_file;
 use vpc_protocol::control::ToRelay;
-use vpc_types::labels::Labels;
+use vpc_types::{credential::IDENTITY_PROVIDER, labels::Labels};
 
 use super::{
     config::{CredentialFiles, TokenFile},
@@ -20,6 +20,7 @@ use super::{
     state::State,
 };
 
+#[derive(Clone)]
 pub struct Credentials {
     pub presented: Presented,
     pub ca_file: String,
@@ -31,8 +32,8 @@ pub struct Credentials {
 #[derive(Clone, PartialEq)]
 pub struct Presented {
     pub token: Token,
-    /// Whether the token is from the agent's own login, and so from whichever provider the link's relay has named.
-    pub is_from_login: bool,
+    /// The kind of credential, where the token's form must not decide it, as for one from the agent's own login.
+    pub kind: Option<&'static str>,
     /// Whether there is a refresh token, with which the agent gets the next one.
     pub renews: bool,
     /// The last token from the provider's previous signing key.
@@ -42,14 +43,17 @@ pub struct Presented {
 
 impl Credentials {
     pub fn read(files: &CredentialFiles, state: Option<&State>) -> anyhow::Result<Self> {
-        let presented = Presented::read(files)?;
-        let trust = text_file::read(&files.ca).and_then(|ca_file| {
+        Self::with_ca(Presented::read(files)?, &files.ca, state)
+    }
+
+    pub fn with_ca(presented: Presented, ca: &Path, state: Option<&State>) -> anyhow::Result<Self> {
+        let trust = text_file::read(ca).and_then(|ca_file| {
             // This reports a file that holds no CA, even if the relays have announced some.
             tls::client_config(&ca_file)?;
             let anchors = state.map_or(&Trust::default(), State::trust).anchors(&ca_file);
             Ok((tls::agent_config(anchors.clone())?, anchors, ca_file))
         });
-        let (tls, anchors, ca_file) = trust.map_err(|cause| advice("--ca-file", &files.ca, "ca.crt", &cause))?;
+        let (tls, anchors, ca_file) = trust.map_err(|cause| advice("--ca-file", ca, "ca.crt", &cause))?;
         Ok(Self { presented, ca_file, anchors, tls })
     }
 }
@@ -70,7 +74,7 @@ impl Presented {
 
 impl From<Token> for Presented {
     fn from(token: Token) -> Self {
-        Self { token, is_from_login: false, renews: false, fallback: None, pod_labels: Labels::new() }
+        Self { token, kind: None, renews: false, fallback: None, pod_labels: Labels::new() }
     }
 }
 
@@ -92,7 +96,7 @@ impl TokenFile {
             Self::Login(state_dir) => {
                 let login = Login::read(state_dir)?.context("nobody is logged in")?;
                 Ok(Presented {
-                    is_from_login: true,
+                    kind: Some(IDENTITY_PROVIDER),
                     renews: login.refresh_token.is_some(),
                     fallback: login.fallback,
                     ..login.id_token.into()

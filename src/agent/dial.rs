@@ -10,6 +10,7 @@ use tokio::{
     sync::mpsc,
     time::{Instant, timeout},
 };
+use vpc_auth::trust::Basis;
 use vpc_protocol::control::connect_path;
 use vpc_runtime::retry::Backoff;
 use vpc_transport::{
@@ -18,7 +19,7 @@ use vpc_transport::{
     https_proxy,
     reach::{self, Connector, Unreached},
 };
-use vpc_types::names::HostPort;
+use vpc_types::{key::PublicKey, names::HostPort};
 
 use super::{
     control::{CONNECT_TIMEOUT, Dial, JOIN_TIMEOUT, Joined, Progress},
@@ -35,15 +36,34 @@ pub struct Dialled {
     pub joined: Joined,
     pub socket: (Sender, Receiver),
     pub credentials: Credentials,
+    pub basis: Basis,
+}
+
+/// A request for a WebSocket at any of a relay's addresses.
+pub struct Request<'a> {
+    pub addresses: &'a [HostPort],
+    /// The relay that the addresses should lead to, if that is known.
+    pub relay: Option<&'a str>,
+    pub path: &'a str,
+    /// The member's key. With it, the request has a credential, and may be proxied.
+    pub caller: Option<PublicKey>,
+}
+
+pub struct Opened {
+    /// The place in `addresses` of the one that has opened.
+    pub place: usize,
+    pub tcp_address: SocketAddr,
+    pub socket: (Sender, Receiver),
+    pub basis: Basis,
 }
 
 /// Joins through the first of the dial's addresses that opens.
 pub async fn join(mut dial: Dial, credentials: Credentials, underlay: &Underlay) -> anyhow::Result<Dialled> {
-    ensure!(!dial.addresses.is_empty(), "it has no address: see `kubectl get relays`");
-    let opened = first_to_open(dial.addresses.len(), |place| open(&dial, place, &credentials, underlay)).await;
-    let (place, (tcp_address, mut sender, mut receiver)) = opened?;
-    let basis = receiver.certificate.as_ref().and_then(|certificate| credentials.anchors.basis_of(certificate));
-    dial.handshake.ca = Some(basis.context("its certificate is not trusted")?.fingerprint());
+    let (path, caller) = (connect_path(dial.handshake.network()), Some(dial.handshake.public_key()));
+    let request = Request { addresses: &dial.addresses, relay: dial.relay.as_deref(), path: &path, caller };
+    let Opened { place, tcp_address, socket: (mut sender, mut receiver), basis } =
+        request.open(&credentials, underlay).await?;
+    dial.handshake.ca = Some(basis.fingerprint());
     let exchange = async {
         loop {
             match dial.handshake.receive(receiver.receive().await?, &credentials.presented)? {
@@ -57,21 +77,23 @@ pub async fn join(mut dial: Dial, credentials: Credentials, underlay: &Underlay)
     let (dialled, udp_addresses) =
         (dial.addresses[place].clone(), underlay.resolve(&admitted.welcome.udp_addresses).await);
     let joined = Joined { admitted, dialled, tcp_address, udp_addresses, spool: Arc::default() };
-    Ok(Dialled { joined, socket: (sender, receiver), credentials })
+    Ok(Dialled { joined, socket: (sender, receiver), credentials, basis })
 }
 
-async fn open(
-    dial: &Dial,
-    place: usize,
-    credentials: &Credentials,
-    underlay: &Underlay,
-) -> anyhow::Result<(SocketAddr, Sender, Receiver)> {
-    let stream = reach(&dial.addresses[place], underlay).await?;
-    let (tcp_address, path) = (stream.peer_addr()?, connect_path(dial.handshake.network()));
-    let caller = Some((&credentials.presented.token, dial.handshake.public_key()));
-    let upgrade = connect::upgrade(stream, credentials.tls.clone(), &path, dial.relay.as_deref(), caller);
-    let (sender, receiver) = timeout(CONNECT_TIMEOUT, upgrade).await.ok().context(NO_ANSWER)?.map_err(explain)?;
-    Ok((tcp_address, sender, receiver))
+impl Request<'_> {
+    pub async fn open(&self, credentials: &Credentials, underlay: &Underlay) -> anyhow::Result<Opened> {
+        ensure!(!self.addresses.is_empty(), "it has no address: see `kubectl get relays`");
+        let open = async |place: usize| {
+            let stream = reach(&self.addresses[place], underlay).await?;
+            let (tcp_address, caller) =
+                (stream.peer_addr()?, self.caller.map(|key| (&credentials.presented.token, key)));
+            let upgrade = connect::upgrade(stream, credentials.tls.clone(), self.path, self.relay, caller);
+            Ok((tcp_address, timeout(CONNECT_TIMEOUT, upgrade).await.ok().context(NO_ANSWER)?.map_err(explain)?))
+        };
+        let (place, (tcp_address, socket)) = first_to_open(self.addresses.len(), open).await?;
+        let basis = socket.1.certificate.as_ref().and_then(|certificate| credentials.anchors.basis_of(certificate));
+        Ok(Opened { place, tcp_address, socket, basis: basis.context("its certificate is not trusted")? })
+    }
 }
 
 /// Races `count` addresses until one opens or each has failed once. Failed addresses are retried meanwhile: a new

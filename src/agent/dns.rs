@@ -25,8 +25,10 @@ use tokio::{
     sync::{mpsc, oneshot, watch},
     time::timeout,
 };
+use vpc_platform::dns::resolver;
 use vpc_runtime::metrics::Metrics;
 use vpc_service_proxy::{Status, TableStatus};
+use vpc_types::scope::is_private;
 
 pub use self::{
     host::AGENTS_PORT,
@@ -76,6 +78,8 @@ pub enum Audience {
     Intercepted { server: SocketAddr, takes_all: bool },
     /// The other agents on this host. Names that this network does not claim are refused.
     Agents,
+    /// A device, whose member runs on a gateway's host.
+    Device,
 }
 
 #[derive(Clone)]
@@ -92,12 +96,20 @@ pub struct Resolver {
 
 impl Resolver {
     pub fn new(rules: Option<watch::Receiver<Status>>, metrics: &Metrics) -> (Self, mpsc::Receiver<Question>) {
-        let (questions, asked) = mpsc::channel(MAX_QUEUED_QUESTIONS);
         let queries = metrics.counters("agent_dns_queries_total", "DNS queries, by their result.", &["result"]);
         for result in ["answered", "no_such_name", "failed"] {
             queries.with_label_values(&[result]);
         }
-        let services_changed = watch::Sender::new(());
+        Self::counting(rules, queries)
+    }
+
+    /// Returns a resolver for another member of this process, with the same metrics.
+    pub fn sibling(&self) -> (Self, mpsc::Receiver<Question>) {
+        Self::counting(None, self.queries.clone())
+    }
+
+    fn counting(rules: Option<watch::Receiver<Status>>, queries: IntCounterVec) -> (Self, mpsc::Receiver<Question>) {
+        let ((questions, asked), services_changed) = (mpsc::channel(MAX_QUEUED_QUESTIONS), watch::Sender::new(()));
         let (zone, upstreams, agents) = Default::default();
         (Self { zone, upstreams, agents, questions, queries, services_changed, rules }, asked)
     }
@@ -135,7 +147,13 @@ impl Resolver {
     }
 
     /// Returns the encoded reply, of at most `limit` bytes, or `None` if `bytes` is not a query.
-    async fn answer(&self, bytes: &[u8], transport: Transport, audience: Audience, limit: usize) -> Option<Vec<u8>> {
+    pub async fn answer(
+        &self,
+        bytes: &[u8],
+        transport: Transport,
+        audience: Audience,
+        limit: usize,
+    ) -> Option<Vec<u8>> {
         let request = Request::parse(bytes, transport);
         let reply = OptionFuture::from(request.as_ref().map(|request| self.reply(request, audience))).await.flatten();
         let (Some(request), Some(reply)) = (&request, reply) else {
@@ -162,6 +180,8 @@ impl Resolver {
         let in_time = async {
             match audience {
                 Audience::Host | Audience::Redirected => Some(self.resolve_in_time(request, &name).await),
+                Audience::Device if self.is_gateways_own(&name) => Some(request.failure(ResponseCode::NXDomain)),
+                Audience::Device => Some(self.resolve(request, &name).await),
                 Audience::ExitClients => Some(self.resolve_for_client(request, &name).await),
                 Audience::Agents => {
                     self.resolve_claimed(request, &name).await.or(Some(request.failure(ResponseCode::Refused)))
@@ -204,6 +224,17 @@ impl Resolver {
             Found::Outside => self.pass_on(request, servers).await,
             _ => request.failure(ResponseCode::NXDomain),
         }
+    }
+
+    /// Returns whether the host's servers would tell a device of the gateway's cluster, which is no part of its network.
+    fn is_gateways_own(&self, name: &str) -> bool {
+        let is_for_host = {
+            let zone = self.zone();
+            zone.find(name) == Found::Outside && zone.servers(name) == Servers::OfHost
+        };
+        is_for_host
+            && (reverse::range_of(name).is_some_and(is_private)
+                || zone::is_in_cluster(name, &resolver::search_domains()))
     }
 
     async fn resolve(&self, request: &Request, name: &str) -> Message {

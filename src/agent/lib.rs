@@ -4,6 +4,7 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code, unreachable_code, unused_imports))]
 
 mod config;
+mod connections;
 mod control;
 mod control_loop;
 pub mod cores;
@@ -18,6 +19,7 @@ pub mod fuzz;
 mod health;
 #[cfg_attr(not(target_os = "linux"), path = "host_without_tun.rs")]
 mod host;
+pub mod hosting;
 pub mod inspect;
 mod link;
 mod listening;

@@ -13,7 +13,7 @@ use vpc_service_proxy::{Balancer, Locality};
 
 use super::{
     Config, TokenFile,
-    control::{Control, Identity, Settings},
+    control::{Control, Identity, Meters, Settings},
     control_loop,
     dns::{self, zone::Zone},
     drain::Drain,
@@ -28,6 +28,7 @@ use super::{
     services::feed::Feed,
     state::State,
     underlay::Underlay,
+    userspace::Connector,
     userspace::Pools,
 };
 
@@ -71,6 +72,7 @@ impl Membership {
         let (declared, mut tasks) = (&config.declared, Tasks::default());
         let mode = Mode::open(&config, &purpose, &readiness)?;
         let state = State::open(&config.state_dir()?)?;
+        let key = state.key()?;
         let balancer = mode.balancer(&purpose, metrics, &mut tasks)?;
         let (resolver, questions) = dns::Resolver::new(balancer.as_ref().map(Balancer::status), metrics);
         let (zone, node) = (declared.zone.clone().unwrap_or_default(), declared.node_name.clone().unwrap_or_default());
@@ -78,7 +80,7 @@ impl Membership {
         balancer.as_ref().inspect(|balancer| balancer.update(|catalog| catalog.set_locality(here.clone())));
         prepare_zone(&mut resolver.zone(), &config, &state, here);
         let underlay = Underlay::start(&config, &resolver, &state).await;
-        let (host, packets) = mode.start(&config, &purpose, &state.key, &resolver, metrics, &mut tasks).await?;
+        let (host, packets) = mode.start(&config, &purpose, &key, &resolver, metrics, &mut tasks).await?;
         if let Some((check, interval)) = config.health_check.clone() {
             member_state.send_modify(|state| state.ready = false);
             tasks.spawn("the health check", check.run(interval, member_state.clone()));
@@ -105,25 +107,31 @@ impl Membership {
         let settings = Settings {
             identity: Identity {
                 network: config.network.clone(),
-                key: state.key.clone(),
+                key,
                 declared: config.declared.clone(),
                 routing: config.routing.clone(),
             },
             direct_port: config.allows_direct_paths.then_some(packets.port),
             is_node,
+            keeps_standby: true,
             resolver: resolver.clone(),
             services: Feed::new(resolver.clone(), balancer.clone(), node_proxy),
             readiness: readiness.clone(),
         };
-        let control =
-            Control::new(settings, config.relays.clone(), state.learned_relays(), metrics, control_loop::now());
+        let control = Control::new(
+            settings,
+            config.relays.clone(),
+            state.learned_relays(),
+            Meters::new(metrics),
+            control_loop::now(),
+        );
         let session = Session::default();
         if let TokenFile::Login(state_dir) = &config.credential_files.token {
             tasks.spawn("the login's renewal", renewal::run(state_dir.clone(), session.clone(), underlay.clone()));
         }
         let environment = Environment {
             session,
-            prober: Prober::new(resolver.clone(), host.connector()),
+            prober: Prober::new(resolver.clone(), host.connector().map(Connector::for_probes)),
             closed_ports,
             member_state: member_state.subscribe(),
             overlap: overlap.clone(),

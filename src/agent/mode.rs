@@ -69,7 +69,7 @@ impl Mode {
             on_link: Vec::new(),
             subnets_may_call: !config.masquerades,
             published: matches!(purpose, Purpose::Node { .. }).then(Default::default),
-            all_flows: Default::default(),
+            ..LocalPolicy::default()
         };
         let settings = packets::Settings {
             key: key.clone(),

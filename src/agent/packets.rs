@@ -12,7 +12,7 @@ mod flow_rate;
 mod flows;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod inner;
+pub mod inner;
 mod lookups;
 mod output;
 mod overtaking;
@@ -20,7 +20,7 @@ mod path_size;
 mod peer;
 mod peer_map;
 mod reassembly;
-mod refusal;
+pub mod refusal;
 mod route;
 mod routers;
 mod shards;
@@ -57,7 +57,7 @@ pub use self::{
     },
     firewall::{LocalPolicy, Published},
     flows::InFlight,
-    output::Request,
+    output::{Buffers, Request},
     route::is_worth_trying,
     routers::Offer,
     uplinks::{LinkId, Udp},
@@ -81,6 +81,12 @@ pub struct Packets {
 pub struct Commands(Arc<[(mpsc::Sender<Command>, Waker)]>);
 
 impl Commands {
+    /// Returns the handle to a single packet thread, and that thread's inbox.
+    pub fn for_one(waker: Waker) -> (Self, mpsc::Receiver<Command>) {
+        let (sender, inbox) = mpsc::channel(MAX_QUEUED_COMMANDS);
+        (Self([(sender, waker)].into()), inbox)
+    }
+
     /// Sends the command to each packet thread that needs it.
     pub async fn send(&self, command: Command) {
         if let Command::Frame(frame) = command {

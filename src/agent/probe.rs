@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use tokio::{
     net::TcpStream,
     sync::Semaphore,
@@ -18,24 +19,26 @@ use vpc_types::probe::{BUSY, CONNECTED, MAX_PROBES, NOT_ROUTED, ProbeResult, REF
 use super::{
     dns::{Resolver, zone::Zone},
     routes::map::Decision,
-    userspace::Connector,
 };
 
 /// This allows for a peer lookup, a WireGuard handshake with one retry, and the TCP handshake.
 const TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_ADDRESSES: usize = 2;
 
+/// Opens a connection through a stack in this process, and closes it.
+pub type Connect = Arc<dyn Fn(SocketAddr) -> BoxFuture<'static, io::Result<()>> + Send + Sync>;
+
 #[derive(Clone)]
 pub struct Prober {
     resolver: Resolver,
-    /// The connector of userspace mode. In TUN mode, the host's own sockets lead into the tunnel.
-    userspace: Option<Connector>,
+    /// This is `None` in TUN mode, where the host's own sockets lead into the tunnel.
+    through_stack: Option<Connect>,
     slots: Arc<Semaphore>,
 }
 
 impl Prober {
-    pub fn new(resolver: Resolver, userspace: Option<Connector>) -> Self {
-        Self { resolver, userspace, slots: Arc::new(Semaphore::new(MAX_PROBES)) }
+    pub fn new(resolver: Resolver, through_stack: Option<Connect>) -> Self {
+        Self { resolver, through_stack, slots: Arc::new(Semaphore::new(MAX_PROBES)) }
     }
 
     /// Starts a probe. `reply` gets the result for the first address that connects, or else for the first that is
@@ -69,8 +72,8 @@ impl Prober {
 
     async fn connect(&self, to: SocketAddr) -> &'static str {
         let attempt = async {
-            match &self.userspace {
-                Some(connector) => connector.connect(to).await,
+            match &self.through_stack {
+                Some(connect) => connect(to).await,
                 None => TcpStream::connect(to).await.map(drop),
             }
         };

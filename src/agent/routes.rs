@@ -10,7 +10,7 @@ use ipnet::IpNet;
 use vpc_protocol::{control::MAX_ROUTES, services::Router};
 use vpc_types::{
     address::{Index, Ranges, is_default, overlaps},
-    scope::is_private,
+    scope::is_too_wide,
 };
 
 pub use self::exit::ExitChoice;
@@ -81,10 +81,6 @@ impl Routers {
 pub fn log_changes(before: &BTreeSet<IpNet>, now: &BTreeSet<IpNet>) {
     before.difference(now).for_each(|range| tracing::info!("no router is left for {range}"));
     now.difference(before).for_each(|range| tracing::info!("{range} is reached through the network"));
-}
-
-fn is_too_wide(range: IpNet) -> bool {
-    !is_private(range) && range.prefix_len() < if range.addr().is_ipv4() { 8 } else { 16 }
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Stores the network's services, as the relay has described them. It does no I/O.
 
 pub mod feed;
+mod listing;
 
 use std::{
     borrow::Cow,
@@ -9,60 +10,31 @@ use std::{
     time::Instant,
 };
 
-use anyhow::ensure;
 use vpc_command_line::ports;
 use vpc_service_proxy::{Endpoint, Family, Locality, Name, Picker, Port, Protocol, Service, Silent, Slice};
+use vpc_types::key::seed_of;
 
+pub use self::listing::Listings;
+use self::listing::{Entry, SharedListing};
 use super::packets::Published;
-
-/// This limit applies separately to services and to slices.
-const MAX_ENTRIES: usize = 100_000;
 
 #[derive(Default)]
 pub struct Services {
-    entries: HashMap<Name, Entry>,
-    by_hostname: HashMap<String, Name>,
-    by_vip: HashMap<IpAddr, Name>,
-    published: BTreeSet<Name>,
-    service_of: HashMap<Name, Name>,
-    slices_of: HashMap<Name, HashMap<Name, Slice>>,
+    listing: SharedListing,
+    pickers: HashMap<(Name, Family, Protocol, u16), Picker>,
     silent: Silent,
-}
-
-struct Entry {
-    hostname: String,
-    service: Service,
-    pickers: HashMap<(Family, Protocol, u16), Picker>,
 }
 
 impl Services {
     pub fn set_service(&mut self, name: Name, described: Option<(String, Service)>) -> anyhow::Result<()> {
-        let mut pickers = HashMap::new();
-        if let Some(old) = self.entries.remove(&name) {
-            // Another service may already have taken over the hostname or the VIPs.
-            if self.by_hostname.get(&old.hostname) == Some(&name) {
-                self.by_hostname.remove(&old.hostname);
-            }
-            for vip in old.service.cluster_ips {
-                if self.by_vip.get(&vip) == Some(&name) {
-                    self.by_vip.remove(&vip);
-                }
-            }
-            pickers = old.pickers;
-        }
-        if let Some((hostname, service)) = described {
-            ensure!(self.entries.len() < MAX_ENTRIES, "the network has more than {MAX_ENTRIES} services");
-            pickers.retain(|(_, protocol, port), _| port_of(&service, *protocol, *port).is_some());
-            self.by_hostname.insert(hostname.clone(), name.clone());
-            self.by_vip.extend(service.cluster_ips.iter().map(|vip| (*vip, name.clone())));
-            self.entries.insert(name, Entry { hostname, service, pickers });
-        }
-        Ok(())
+        let has_port =
+            |protocol, port| described.as_ref().is_some_and(|(_, new)| port_of(new, protocol, port).is_some());
+        self.pickers.retain(|(of, _, protocol, port), _| *of != name || has_port(*protocol, *port));
+        self.listing.set_service(name, described.map(|(hostname, service)| Entry { hostname, service }))
     }
 
     pub fn set_published(&mut self, name: &str, is_published: bool) {
-        self.published.remove(name);
-        self.published.extend(is_published.then(|| name.into()));
+        self.listing.set_published(name, is_published);
     }
 
     /// Returns the endpoints of each published service. Unready ones are included, since the cluster's own proxy
@@ -72,56 +44,86 @@ impl Services {
             let ports = slice.ports.iter().map(|port| (port.protocol as u8, port.port));
             Vec::from_iter(ports.flat_map(|port| slice.endpoints.iter().map(move |endpoint| (endpoint.address, port))))
         };
-        self.published.iter().map(|name| (name.clone(), self.slices(name).flat_map(targets).collect())).collect()
+        self.listing
+            .published
+            .iter()
+            .map(|name| (name.clone(), self.slices(name).flat_map(targets).collect()))
+            .collect()
     }
 
     pub fn set_slice(&mut self, name: Name, slice: Option<Slice>) -> anyhow::Result<()> {
-        if let Some(old) = self.service_of.remove(&name)
-            && self.slices_of.get_mut(&old).is_some_and(|slices| slices.remove(&name).is_some() && slices.is_empty())
-        {
-            self.slices_of.remove(&old);
-        }
-        if let Some(slice) = slice {
-            ensure!(self.service_of.len() < MAX_ENTRIES, "the network has more than {MAX_ENTRIES} slices");
-            self.service_of.insert(name.clone(), slice.service.clone());
-            self.slices_of.entry(slice.service.clone()).or_default().insert(name, slice);
-        }
-        Ok(())
+        self.listing.set_slice(name, slice)
     }
 
     pub fn hostname_at(&self, vip: IpAddr) -> Option<String> {
-        Some(self.entries.get(self.by_vip.get(&vip)?)?.hostname.clone())
+        Some(self.listing.entries.get(self.listing.by_vip.get(&vip)?)?.hostname.clone())
     }
 
     /// Returns the service's VIPs. If it has none, returns its ready members, or else those that still serve while they
     /// terminate.
     pub fn addresses(&self, hostname: &str) -> Option<Vec<IpAddr>> {
-        let name = self.by_hostname.get(hostname)?;
+        let name = self.listing.by_hostname.get(hostname)?;
         let members = |counts: fn(&Endpoint) -> bool| -> Vec<_> {
             let slices = self.answering(name);
             let endpoints = slices.iter().flat_map(|slice| &slice.endpoints).filter(|endpoint| counts(endpoint));
             endpoints.map(|endpoint| endpoint.address).collect::<BTreeSet<_>>().into_iter().collect()
         };
         let filled = |addresses: Vec<IpAddr>| Some(addresses).filter(|addresses| !addresses.is_empty());
-        let vips = filled(self.entries[name].service.cluster_ips.clone());
+        let vips = filled(self.listing.entries[name].service.cluster_ips.clone());
         vips.or_else(|| filled(members(|endpoint| endpoint.ready)))
             .or_else(|| Some(members(|endpoint| endpoint.serving)))
     }
 
     pub fn is_vip(&self, address: IpAddr) -> bool {
-        self.by_vip.contains_key(&address)
+        self.listing.by_vip.contains_key(&address)
     }
 
     /// Picks the endpoint for a new connection from this host to a VIP. `None` means that the connection is refused.
     pub fn pick(&mut self, to: SocketAddr, protocol: Protocol, here: &Locality) -> Option<SocketAddr> {
-        let (name, family) = (self.by_vip.get(&to.ip())?, Family::of(to.ip()));
-        let port = port_of(&self.entries.get(name)?.service, protocol, to.port())?;
-        let candidates =
+        self.pick_among(to, protocol, here, |_, _| {})
+    }
+
+    /// Works like `pick`, but any process that knows the same endpoints picks the same one for this source.
+    pub fn pick_for(
+        &mut self,
+        source: SocketAddr,
+        to: SocketAddr,
+        protocol: Protocol,
+        here: &Locality,
+    ) -> Option<SocketAddr> {
+        self.pick_among(to, protocol, here, |candidates, has_affinity| {
+            let port = if has_affinity { 0 } else { source.port() };
+            let seed = seed_of(format!("{} {port}", source.ip()).as_bytes());
+            let weight = |endpoint: &SocketAddr| {
+                let address = match endpoint.ip() {
+                    IpAddr::V4(address) => address.to_bits().into(),
+                    IpAddr::V6(address) => (address.to_bits() >> 32) as u64,
+                };
+                fastrand::Rng::with_seed(seed ^ address).u64(..)
+            };
+            *candidates = Vec::from_iter(candidates.iter().copied().max_by_key(weight));
+        })
+    }
+
+    /// `narrow` may shorten the candidates, unless the client's affinity decides. It is told whether there is affinity.
+    fn pick_among(
+        &mut self,
+        to: SocketAddr,
+        protocol: Protocol,
+        here: &Locality,
+        narrow: impl FnOnce(&mut Vec<SocketAddr>, bool),
+    ) -> Option<SocketAddr> {
+        let (name, family) = (self.listing.by_vip.get(&to.ip())?, Family::of(to.ip()));
+        let service = &self.listing.entries.get(name)?.service;
+        let (port, affinity, now) = (port_of(service, protocol, to.port())?, service.affinity, Instant::now());
+        let mut candidates =
             vpc_service_proxy::candidates(self.answering(name).iter().map(Cow::as_ref), port, family, here);
-        let Entry { service, pickers, .. } = self.entries.get_mut(name)?;
+        let picker = self.pickers.entry((name.clone(), family, protocol, to.port())).or_default();
         // This host is the only client, so the VIP can stand in for the client's address as the affinity key.
-        let picker = pickers.entry((family, protocol, to.port())).or_default();
-        picker.pick(&candidates, to.ip(), service.affinity, Instant::now())
+        if !picker.keeps(to.ip(), &candidates, now) {
+            narrow(&mut candidates, affinity.is_some());
+        }
+        picker.pick(&candidates, to.ip(), affinity, now)
     }
 
     /// Returns whether an existing flow to `vip` may keep using `endpoint`.
@@ -130,11 +132,11 @@ impl Services {
             slice.ports.iter().any(|port| port.port == endpoint.port())
                 && slice.endpoints.iter().any(|listed| listed.address == endpoint.ip() && listed.serving)
         };
-        self.by_vip.get(&vip).is_some_and(|name| self.answering(name).iter().map(Cow::as_ref).any(lists))
+        self.listing.by_vip.get(&vip).is_some_and(|name| self.answering(name).iter().map(Cow::as_ref).any(lists))
     }
 
     pub fn endpoints_behind(&self, vip: IpAddr) -> impl Iterator<Item = IpAddr> {
-        let slices = self.by_vip.get(&vip).into_iter().flat_map(|name| self.slices(name));
+        let slices = self.listing.by_vip.get(&vip).into_iter().flat_map(|name| self.slices(name));
         slices.flat_map(|slice| &slice.endpoints).map(|endpoint| endpoint.address)
     }
 
@@ -150,7 +152,7 @@ impl Services {
     /// Returns the TCP and UDP ports at which one of `addresses` is a ready endpoint.
     pub fn target_ports_at(&self, addresses: &[IpAddr]) -> HashSet<(ports::Protocol, u16)> {
         let is_ours = |endpoint: &Endpoint| endpoint.ready && addresses.contains(&endpoint.address);
-        let slices = self.slices_of.values().flat_map(HashMap::values);
+        let slices = self.listing.slices_of.values().flat_map(HashMap::values);
         let slices = slices.filter(|slice| !slice.ports.is_empty() && slice.endpoints.iter().any(is_ours));
         let ports = slices.flat_map(|slice| &slice.ports).filter_map(|port| match port.protocol {
             Protocol::Tcp => Some((ports::Protocol::Tcp, port.port)),
@@ -161,7 +163,7 @@ impl Services {
     }
 
     fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.slices_of.values().flat_map(HashMap::values).flat_map(|slice| &slice.endpoints)
+        self.listing.slices_of.values().flat_map(HashMap::values).flat_map(|slice| &slice.endpoints)
     }
 
     fn answering(&self, service: &str) -> Vec<Cow<'_, Slice>> {
@@ -169,7 +171,7 @@ impl Services {
     }
 
     fn slices(&self, service: &str) -> impl Iterator<Item = &Slice> + Clone {
-        self.slices_of.get(service).into_iter().flat_map(HashMap::values)
+        self.listing.slices_of.get(service).into_iter().flat_map(HashMap::values)
     }
 }
 
@@ -216,7 +218,7 @@ pub mod tests {
         services.set_service("shop".into(), None).unwrap();
         assert_eq!(services.addresses("web"), Some(vec![]));
         services.set_slice("shop-1".into(), None).unwrap();
-        assert!(services.slices_of.is_empty());
+        assert!(services.listing.slices_of.is_empty());
     }
 
     #[test]

@@ -27,7 +27,6 @@ const RELAYS_FILE: &str = "relays.json";
 pub type KnownAddresses = BTreeMap<String, Vec<SocketAddr>>;
 
 pub struct State {
-    pub key: PrivateKey,
     trust: Trust,
     is_trust_stored: bool,
     dir: PathBuf,
@@ -45,9 +44,8 @@ pub struct LastNetwork {
 
 impl State {
     pub fn open(dir: &Path) -> anyhow::Result<Self> {
-        let unusable = || format!("cannot use the state directory {}; pass another --state-dir", dir.display());
-        files::ensure_private_dir(dir).with_context(unusable)?;
-        let lock = files::open_lock(dir).with_context(unusable)?;
+        let lock =
+            files::ensure_private_dir(dir).and_then(|()| files::open_lock(dir)).with_context(|| unusable(dir))?;
         // Other errors are ignored, since some network file systems do not support locks.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!(
@@ -55,14 +53,17 @@ impl State {
                 dir.display()
             );
         }
-        let key = if dir.join(KEY_FILE).try_exists().with_context(unusable)? {
-            read_key(dir)?
-        } else {
-            let key = PrivateKey::generate();
-            write(dir, KEY_FILE, &format!("{}\n", key.encode())).with_context(unusable)?;
-            key
-        };
-        Ok(Self { key, trust: read_trust(dir)?, is_trust_stored: true, dir: dir.to_owned(), _lock: lock })
+        Ok(Self { trust: read_trust(dir)?, is_trust_stored: true, dir: dir.to_owned(), _lock: lock })
+    }
+
+    /// Returns the member's key, and makes one if there is none.
+    pub fn key(&self) -> anyhow::Result<PrivateKey> {
+        if self.dir.join(KEY_FILE).try_exists().with_context(|| unusable(&self.dir))? {
+            return read_key(&self.dir);
+        }
+        let key = PrivateKey::generate();
+        write(&self.dir, KEY_FILE, &format!("{}\n", key.encode())).with_context(|| unusable(&self.dir))?;
+        Ok(key)
     }
 
     pub fn last_network(&self) -> Option<LastNetwork> {
@@ -116,6 +117,10 @@ impl State {
         }
         Ok(())
     }
+}
+
+fn unusable(dir: &Path) -> String {
+    format!("cannot use the state directory {}; pass another --state-dir", dir.display())
 }
 
 pub fn read_key(dir: &Path) -> anyhow::Result<PrivateKey> {
@@ -176,12 +181,12 @@ mod tests {
     fn the_key_is_private_lasts_and_serves_one_agent_at_a_time() {
         let dir = tempfile::tempdir().unwrap();
         let first = State::open(dir.path()).unwrap();
+        let key = first.key().unwrap().public();
         let private = files::create_private_file(&dir.path().join("other")).unwrap().metadata().unwrap();
         assert_eq!(fs::metadata(dir.path().join(KEY_FILE)).unwrap().permissions(), private.permissions());
-        let key = first.key.public();
         assert!(State::open(dir.path()).err().unwrap().to_string().contains("another agent"));
         drop(first);
-        assert_eq!(State::open(dir.path()).unwrap().key.public(), key);
+        assert_eq!(State::open(dir.path()).unwrap().key().unwrap().public(), key);
     }
 
     #[test]
@@ -191,11 +196,11 @@ mod tests {
         // This is Alice's key pair from RFC 7748, section 6.1.
         fs::write(&path, "dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25LCo=\r\n").unwrap();
         assert_eq!(
-            State::open(dir.path()).unwrap().key.public().to_string(),
+            State::open(dir.path()).unwrap().key().unwrap().public().to_string(),
             "hSDwCYkwp1R0i33ctD73Wg2/Og0mOBr066SpjqqbTmo="
         );
         fs::write(&path, "damaged").unwrap();
-        assert!(State::open(dir.path()).err().unwrap().to_string().contains("restore it"));
+        assert!(State::open(dir.path()).unwrap().key().err().unwrap().to_string().contains("restore it"));
         assert_eq!(fs::read_to_string(path).unwrap(), "damaged");
     }
 

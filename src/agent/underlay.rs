@@ -49,6 +49,11 @@ impl Underlay {
         underlay
     }
 
+    /// Returns the underlay of a process that has no route into any tunnel.
+    pub fn of_host(resolver: Resolver) -> Self {
+        Self { mark: None, resolver, known: None }
+    }
+
     pub fn known(&self) -> Option<KnownAddresses> {
         Some(self.known.as_ref()?.lock().clone()).filter(|known| !known.is_empty())
     }

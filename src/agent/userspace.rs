@@ -14,16 +14,16 @@ pub mod fuzz;
 mod http;
 mod in_transit;
 mod inbound;
-mod inbound_ports;
+pub mod inbound_ports;
 mod listeners;
-mod local_server;
-mod metrics;
+pub mod local_server;
+pub mod metrics;
 mod names;
-mod own_addresses;
+pub mod own_addresses;
 mod socks;
-mod stack;
+pub mod stack;
 mod stacks;
-mod stream;
+pub mod stream;
 
 use std::sync::Arc;
 

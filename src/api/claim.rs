@@ -13,6 +13,8 @@ pub const NETWORK_HOLDER: &str = "VPCNetwork";
 pub const MEMBER_HOLDER: &str = "Member";
 /// The holder kind of a service's claim on its virtual IPs.
 pub const SERVICE_HOLDER: &str = "VPCService";
+/// The holder kind of a device's claim on its addresses.
+pub const DEVICE_HOLDER: &str = "VPCDevice";
 /// The holder kind of a Proxy replica's claim on an address in the system network.
 pub const REPLICA_HOLDER: &str = "ProxyReplica";
 /// The holder kind of a TunnelNode agent's claim on addresses in the system network.
@@ -72,14 +74,14 @@ pub struct AddressClaimSpec {
     pub revoked: bool,
 }
 
-/// The network, member, service, agent or replica that holds a claim.
+/// The network, member, service, device, agent or replica that holds a claim.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, KubeSchema)]
 pub struct Holder {
-    /// VPCNetwork, Member, VPCService, TunnelNodeAgent or ProxyReplica.
+    /// VPCNetwork, Member, VPCService, VPCDevice, TunnelNodeAgent or ProxyReplica.
     pub kind: String,
-    /// The network's or the service's name, the member's vpc.apoxy.dev/agent-instance label, or else owner/entry.
+    /// The name of the network, service or device, the member's vpc.apoxy.dev/agent-instance label, or else owner/entry.
     pub name: String,
-    /// The network that a member or a service is in.
+    /// The network that a member, service or device is in.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network: Option<String>,
 }
@@ -108,6 +110,11 @@ impl Holder {
     /// Returns the holder for the VPCService `name` in `network`.
     pub fn service(network: &str, name: &str) -> Self {
         Self { kind: SERVICE_HOLDER.to_owned(), name: name.to_owned(), network: Some(network.to_owned()) }
+    }
+
+    /// Returns the holder for the VPCDevice `name` in `network`.
+    pub fn device(network: &str, name: &str) -> Self {
+        Self { kind: DEVICE_HOLDER.to_owned(), name: name.to_owned(), network: Some(network.to_owned()) }
     }
 
     /// Returns the holder for the member of `network` whose `vpc.apoxy.dev/agent-instance` label is `instance`.

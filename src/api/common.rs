@@ -51,3 +51,7 @@ pub(crate) fn is_duration() -> Rule {
         "must be a duration such as 30s or 1h30m, of at most ten years",
     )
 }
+
+pub(crate) fn is_expiry() -> Rule {
+    rule("self < timestamp('9999-01-01T00:00:00Z')", "must be before the year 9999; leave it out for never")
+}

@@ -12,9 +12,9 @@ pub const RECONCILED: &str = "Reconciled";
 pub const IPV4_AVAILABLE: &str = "IPv4Available";
 /// The condition type that is false while one of a VPCNetwork's identity providers cannot be used.
 pub const PROVIDERS_READY: &str = "ProvidersReady";
-/// The condition type that says whether at least one agent of a TunnelNode is connected.
+/// The condition type that says whether a VPCDevice, or at least one agent of a TunnelNode, is connected.
 pub const CONNECTED: &str = "Connected";
-/// The condition type that says whether the objects that a VPCPolicy or a Proxy names exist and can be used.
+/// The condition type that says whether the objects that a VPCPolicy, a VPCDevice or a Proxy names exist and can be used.
 pub const RESOLVED_REFS: &str = "ResolvedRefs";
 /// The condition type that is false when one of a Proxy's Envoys has rejected its configuration.
 pub const CONFIG_ACCEPTED: &str = "ConfigAccepted";
@@ -34,10 +34,14 @@ pub const LINKED: &str = "Linked";
 pub const LISTENING: &str = "Listening";
 /// The condition type that says whether each of a Proxy's Envoys finds a connected agent of its network on its host.
 pub const ON_NETWORK: &str = "OnNetwork";
+/// The condition type that says whether the address that a VPCDevice dials outlives any node and any relay.
+pub const STABLE_ENDPOINT: &str = "StableEndpoint";
+/// The condition type that is false when the file that was last printed for a VPCDevice is out of date.
+pub const CONFIG_CURRENT: &str = "ConfigCurrent";
 
 /// The reason for a false [`READY`] when the manager cannot write the token's Secret.
 pub const CREDENTIAL_UNAVAILABLE: &str = "CredentialUnavailable";
-/// The reason for a false [`READY`] when a VPCService has backends, but no gateway serves it.
+/// The reason for a false [`READY`] when no gateway serves a VPCDevice, or a VPCService that has backends.
 pub const NO_GATEWAY: &str = "NoGateway";
 /// The reason for a false [`LISTENING`] when a target port is closed at all endpoints.
 pub const NOT_LISTENING: &str = "NotListening";
@@ -53,7 +57,7 @@ pub const PROVIDER_UNUSABLE: &str = "ProviderUnusable";
 pub const RELAY_UNREACHABLE: &str = "RelayUnreachable";
 
 /// The condition types that the operator owns. `merge` keeps conditions of any other type.
-const OWNED: [&str; 15] = [
+const OWNED: [&str; 17] = [
     READY,
     PROVIDERS_READY,
     PUBLISHED,
@@ -69,6 +73,8 @@ const OWNED: [&str; 15] = [
     LINKED,
     LISTENING,
     ON_NETWORK,
+    STABLE_ENDPOINT,
+    CONFIG_CURRENT,
 ];
 
 /// A condition's reason and message.
@@ -161,6 +167,7 @@ conditioned!(
     super::relay::Relay,
     super::tunnel_node::TunnelNode,
     super::proxy::Proxy,
+    super::device::VPCDevice,
     super::policy::VPCPolicy
 );
 

@@ -21,7 +21,7 @@ pub struct Grant {
     /// Labels that its members get.
     #[serde(default, skip_serializing_if = "Labels::is_empty")]
     #[schemars(extend("maxProperties" = 32, "additionalProperties" = {"type": "string", "maxLength": 63}))]
-    #[x_kube(validation = rule(format!("self.all(key, {} && self[key].matches(r'{LABEL_VALUE}'))", is_free_key()), LABELS_MESSAGE))]
+    #[x_kube(validation = are_free_labels())]
     pub labels: Labels,
     /// Labels that its members may declare: for each key the allowed values, or * for any.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -38,6 +38,10 @@ pub struct Grant {
 /// For all of a network's rules, the API server's own check of label values would exceed its limit on a rule's cost.
 const LABEL_VALUE: &str = r"^([^\W_]([-.\w]*[^\W_])?)?$";
 const LABELS_MESSAGE: &str = "must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev";
+
+pub(crate) fn are_free_labels() -> kube::core::Rule {
+    rule(format!("self.all(key, {} && self[key].matches(r'{LABEL_VALUE}'))", is_free_key()), LABELS_MESSAGE)
+}
 
 fn is_free_key() -> String {
     format!("{} && !key.matches('(^|[.])(vpc|tunnel)[.]apoxy[.]dev/')", is_key("key"))

@@ -9,6 +9,7 @@
 //! | [`VPCService`] | A DNS name for a set of members or a Kubernetes Service | Users; the status by the manager |
 //! | [`VPCPolicy`] | The connections allowed in a network that denies by default | Users; the status by the manager |
 //! | [`TunnelNode`] | An identity with which machines join a network | Users; the status by the manager |
+//! | [`VPCDevice`] | A phone or router that joins with the stock WireGuard app | Users; the status by the manager |
 //! | [`Proxy`] | Envoys that send outside traffic to a network's services | Users; the status by the manager |
 //! | [`Relay`] | A running relay | Its relay; the status by the manager |
 //! | [`RelayLease`] (kind `Lease`) | A relay's heartbeat | Its relay; other relays add a [`lease::Suspicion`] |
@@ -42,6 +43,7 @@ pub mod bridge;
 pub mod claim;
 pub mod common;
 pub mod condition;
+pub mod device;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
@@ -63,8 +65,8 @@ use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomRe
 use kube::CustomResourceExt;
 
 pub use self::{
-    claim::AddressClaim, lease::RelayLease, network::VPCNetwork, policy::VPCPolicy, proxy::Proxy, relay::Relay,
-    service::VPCService, session::VPCSession, tunnel::Tunnel, tunnel_node::TunnelNode, user::VPCUser,
+    claim::AddressClaim, device::VPCDevice, lease::RelayLease, network::VPCNetwork, policy::VPCPolicy, proxy::Proxy,
+    relay::Relay, service::VPCService, session::VPCSession, tunnel::Tunnel, tunnel_node::TunnelNode, user::VPCUser,
 };
 
 /// Returns the CRDs of all kinds.
@@ -81,5 +83,6 @@ pub fn definitions() -> Vec<CustomResourceDefinition> {
         Proxy::crd(),
         VPCUser::crd(),
         VPCSession::crd(),
+        VPCDevice::crd(),
     ]
 }

@@ -40,7 +40,7 @@ pub struct RelaySpec {
     #[schemars(length(max = 16), inner(length(max = 260)))]
     #[x_kube(validation = are_addresses())]
     pub internal_addresses: Vec<String>,
-    /// Where members reach any of the relays over TCP, as host:port. These still work when this relay has moved.
+    /// Where members reach any of the relays over TCP, and devices over UDP, as host:port. These still work when this relay has moved.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 16), inner(length(max = 260)))]
     #[x_kube(validation = are_addresses())]
@@ -51,6 +51,9 @@ pub struct RelaySpec {
     /// The relay is shutting down. It is not ready, and its members move to others.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub draining: bool,
+    /// A device gateway is connected to it, so it takes devices' packets.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub device_gateway: bool,
     /// The other relays that it has had no link to for 5 s or more.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 256))]

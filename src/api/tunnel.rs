@@ -4,8 +4,9 @@ use kube::{CustomResource, KubeSchema, ResourceExt};
 use serde::{Deserialize, Serialize};
 use vpc_types::{
     closed_port::ClosedPort,
-    credential::{IDENTITY_PROVIDER, NETWORK_TOKEN},
+    credential::{DEVICE, IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
     labels::{self, Labels},
+    names::{DEVICE_SUBDOMAIN, MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, name_of_users_member, shorten},
     probe::ProbeResult,
 };
 
@@ -74,7 +75,7 @@ impl PodRef {
 /// The credential and the name that a member was admitted with.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct Identity {
-    /// The kind of credential: NetworkToken, TunnelNode, ServiceAccount or IdentityProvider.
+    /// The kind of credential: NetworkToken, TunnelNode, ServiceAccount, IdentityProvider or VPCDevice.
     pub kind: String,
     /// The object or the identity provider that issued the credential. A ServiceAccount is written namespace/name.
     #[serde(default)]
@@ -141,6 +142,23 @@ impl Tunnel {
             .as_ref()
             .is_some_and(|it| [NETWORK_TOKEN, IDENTITY_PROVIDER].contains(&it.kind.as_str()));
         self.labels().clone().into_iter().filter(|(key, _)| !has_token || key != labels::AGENT_NAME).collect()
+    }
+
+    /// Returns the names that the member asks for, relative to the network's domain, with its individual name first.
+    pub fn dns_names(&self) -> Vec<String> {
+        let Some(Identity { kind, issuer, name, user, .. }) = &self.spec.identity else { return Vec::new() };
+        let name = shorten(name);
+        match (kind.as_str(), issuer.split_once('/'), user) {
+            _ if name.is_empty() => Vec::new(),
+            (NETWORK_TOKEN, ..) => vec![format!("{name}.{MEMBER_SUBDOMAIN}")],
+            (TUNNEL_NODE, ..) => {
+                vec![format!("{name}.{issuer}.{NODE_SUBDOMAIN}"), format!("{issuer}.{NODE_SUBDOMAIN}")]
+            }
+            (SERVICE_ACCOUNT, Some((namespace, _)), _) => vec![format!("{name}.{namespace}.{POD_SUBDOMAIN}")],
+            (IDENTITY_PROVIDER, _, Some(user)) => vec![name_of_users_member(&name, user)],
+            (DEVICE, ..) => vec![format!("{name}.{DEVICE_SUBDOMAIN}")],
+            _ => Vec::new(),
+        }
     }
 
     /// Returns the name of the Relay that holds the connection, if the spec names one.

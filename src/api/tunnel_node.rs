@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use vpc_types::labels::Labels;
 
 use super::{
-    common::{NameRef, is_duration, name_is_dns_label, names_a_network, rule},
+    common::{NameRef, is_duration, is_expiry, name_is_dns_label, names_a_network},
     condition::Condition,
     grant::Grant,
     network::{Credentials, EgressGateway},
@@ -68,7 +68,7 @@ pub struct TunnelNodeSpec {
     pub max_agents: Option<i32>,
     /// When its agents stop being admitted, enrolled ones too.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[x_kube(validation = rule("self < timestamp('9999-01-01T00:00:00Z')", "must be before the year 9999; leave it out for never"))]
+    #[x_kube(validation = is_expiry())]
     pub expires_at: Option<Time>,
     /// Deletes the TunnelNode this long after its last agent, or its network, has gone. One that has never connected stays.
     #[serde(default, skip_serializing_if = "Option::is_none")]

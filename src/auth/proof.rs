@@ -32,6 +32,20 @@ impl PrivateKey {
     pub fn public(&self) -> PublicKey {
         PublicKey(x25519::PublicKey::from(&self.0).to_bytes())
     }
+
+    /// Returns the key with which the holder of this gateway key joins a network for a device. The device cannot derive
+    /// it, and so cannot go around its gateway. All gateways derive the same one, so connections survive a move.
+    pub fn of_device(&self, network: &str, device: &str) -> Self {
+        let secret = hkdf::Salt::new(hkdf::HKDF_SHA256, b"vpc-operator device v1").extract(self.0.as_bytes());
+        let (info, mut key) = ([network.as_bytes(), b"\0", device.as_bytes()], [0; 32]);
+        secret.expand(&info, hkdf::HKDF_SHA256).and_then(|output| output.fill(&mut key)).expect("the length fits");
+        Self(key.into())
+    }
+
+    /// Returns whether `other` is a point of low order, with which every key has the same shared secret.
+    pub fn finds_weak(&self, other: PublicKey) -> bool {
+        !self.0.diffie_hellman(&other.0.into()).was_contributory()
+    }
 }
 
 /// The values that a proof is bound to, so that it cannot be replayed in another join.

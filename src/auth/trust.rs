@@ -115,8 +115,13 @@ impl Anchors {
     /// Returns `None` if the certificate is revoked or from an unknown authority. rustls checks its names and dates.
     pub fn basis_of(&self, certificate: &[u8]) -> Option<Basis> {
         let signer = self.authorities().find(|authority| authority.has_signed(certificate))?.clone();
-        let generation = certificates::generation_of(certificate);
-        (generation >= self.generation || !self.announced.contains(&signer)).then_some(Basis { signer, generation })
+        Some(Basis { signer, generation: certificates::generation_of(certificate) })
+            .filter(|basis| self.includes(basis))
+    }
+
+    /// Returns whether a certificate of this signer and generation is trusted.
+    pub fn includes(&self, Basis { signer, generation }: &Basis) -> bool {
+        if self.announced.contains(signer) { *generation >= self.generation } else { self.configured.contains(signer) }
     }
 
     /// Returns whether the change from `earlier` is a revocation, as opposed to a renewal or a rotation.

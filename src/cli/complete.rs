@@ -7,7 +7,7 @@ use clap::{Arg, Command, CommandFactory};
 use clap_complete::Shell;
 use kube::ResourceExt;
 use tokio::time::timeout;
-use vpc_api::{network::VPCNetwork, service::VPCService, tunnel_node::TunnelNode};
+use vpc_api::{device::VPCDevice, network::VPCNetwork, service::VPCService, tunnel_node::TunnelNode};
 use vpc_command_line::output;
 use vpc_k8s::objects::Kind;
 use vpc_types::names::is_dns_name;
@@ -109,6 +109,7 @@ async fn names_for(placeholder: &str, words: &[String]) -> anyhow::Result<Vec<St
     let mut names = match placeholder {
         "NETWORK" => names::<VPCNetwork>(session.await?).await?,
         "SERVICE" => names::<VPCService>(session.await?).await?,
+        "DEVICE" => names::<VPCDevice>(session.await?).await?,
         "TUNNELNODE" => names::<TunnelNode>(session.await?).await?,
         "NAME" if words.last().is_some_and(|flag| flag != "--member") => Vec::new(),
         "FROM" | "NAME" => {

@@ -213,11 +213,7 @@ impl EnrolmentOptions {
         ttl: Option<Duration>,
         now: Timestamp,
     ) -> anyhow::Result<TunnelNodeSpec> {
-        let labels: Labels = self.label.iter().cloned().collect();
-        if let Some((key, _)) = self.label.iter().find(|(key, value)| labels[key] != *value) {
-            bail!("--label {key} has two values: give one");
-        }
-        labels::check_declared(&labels).context("--label")?;
+        let labels = declared_labels(&self.label)?;
         let (exits, subnets): (Vec<IpNet>, Vec<IpNet>) = self.route.iter().partition(|route| is_default(**route));
         let allowed_routes: Vec<_> = subnets.iter().map(IpNet::to_string).collect();
         if let Some(ranges) = network.ranges() {
@@ -228,18 +224,31 @@ impl EnrolmentOptions {
             "network {} allows no exit node: set its spec.egressGateway.enabled",
             self.network
         );
-        let expiry = |lifetime: Duration| Timestamp::from_second(now.as_second() + lifetime.as_secs() as i64).map(Time);
         Ok(TunnelNodeSpec {
             network_ref: Some(NameRef::to(&self.network)),
             grant: Grant { labels, allowed_routes, ..Grant::default() },
             user: None,
             max_agents: Some(max_agents),
-            expires_at: self.expires_in.map(expiry).transpose()?,
+            expires_at: self.expires_in.map(|lifetime| expiry_after(lifetime, now)).transpose()?,
             ttl_after_disconnect: ttl.map(in_hours_and_seconds),
             // A default route is granted here because in allowedRoutes it would allow every public range too.
             egress_gateway: (!exits.is_empty()).then_some(EgressGateway { enabled: true }),
         })
     }
+}
+
+/// Checks the pairs of `--label`.
+pub fn declared_labels(pairs: &[(String, String)]) -> anyhow::Result<Labels> {
+    let labels: Labels = pairs.iter().cloned().collect();
+    if let Some((key, _)) = pairs.iter().find(|(key, value)| labels[key] != *value) {
+        bail!("--label {key} has two values: give one");
+    }
+    labels::check_declared(&labels).context("--label")?;
+    Ok(labels)
+}
+
+pub fn expiry_after(lifetime: Duration, now: Timestamp) -> anyhow::Result<Time> {
+    Ok(Time(Timestamp::from_second(now.as_second() + lifetime.as_secs() as i64)?))
 }
 
 /// Formats a duration with hours split off, because the CRD accepts at most five digits per unit.

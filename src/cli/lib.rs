@@ -1,7 +1,9 @@
 //! Implements `kubectl vpc`. Most commands read a `Snapshot` of the cluster and build their report from it without I/O.
 
+mod activity;
 mod complete;
 mod connect;
+mod device;
 mod doctor;
 mod graph;
 mod invite;
@@ -39,7 +41,7 @@ pub struct Plugin {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// Show networks, services, members, policies, Proxies, TunnelNodes and relays, and why any is not ready
+    /// Show networks, services, members, devices, policies, Proxies, TunnelNodes and relays, and why any is not ready
     Status(status::Options),
     /// Print the link with which people log in to a network, and jobs join it; it holds no secret
     Invite(invite::Options),
@@ -49,6 +51,9 @@ enum Command {
     Join(join::Options),
     /// Join a network from this machine until Ctrl-C, with a TunnelNode that is then deleted
     Connect(connect::Options),
+    /// Add, list and remove phones, routers and other devices that join with the stock WireGuard app
+    #[command(subcommand)]
+    Device(device::Command),
     /// Say why members are not endpoints of a service; exits with 1 unless it is ready
     Why {
         /// A VPCService
@@ -91,6 +96,7 @@ pub fn main() -> ExitCode {
             Command::Users(options) => users::run(&session.await?, &options).await,
             Command::Join(options) => join::run(&session.await?, options).await,
             Command::Connect(options) => connect::run(&session.await?, options).await,
+            Command::Device(command) => device::run(&session.await?, command).await,
             Command::Why { service } => why::run(&session.await?, &service).await,
             Command::CanReach(options) => reach::run(&session.await?, &options).await,
             Command::Doctor => doctor::run(&session.await?).await,

@@ -8,19 +8,24 @@ use std::{
 
 use ipnet::IpNet;
 use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
-use vpc_api::{tunnel::Tunnel, user::is_same_name};
+use kube::{ResourceExt, api::ObjectMeta};
+use vpc_api::{
+    device::VPCDevice,
+    tunnel::{Identity, Tunnel, TunnelSpec, TunnelStatus},
+    user::is_same_name,
+};
 use vpc_types::{
     address::base_address,
     closed_port::ClosedPort,
-    credential::{IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    credential::{DEVICE, SERVICE_ACCOUNT, TUNNEL_NODE},
     labels::{self, Labels},
-    names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, name_of_users_member, shorten},
+    names::NODE_SUBDOMAIN,
 };
 
-use super::problem::Problem;
+use super::problem::{Health, Problem};
 
 pub const RELAY_DOWN: &str = "RelayDown";
+const NOT_CONNECTED: &str = "NotConnected";
 
 pub struct MemberSummary {
     /// The member's DNS name without the network's domain, or else its Tunnel's name.
@@ -76,13 +81,34 @@ impl MemberSummary {
         let best = &tunnels[0];
         let routes = best.status.iter().flat_map(|status| &status.advertised_routes);
         Self {
-            name: dns_name(best).unwrap_or_else(|| best.name_any()),
+            name: best.dns_names().into_iter().next().unwrap_or_else(|| best.name_any()),
             network,
             addresses: addresses_of(best),
             routes: routes.filter_map(|route| route.parse().ok()).collect(),
             problems: problems_of(best, pods),
             tunnels,
         }
+    }
+
+    /// Describes a device that is not connected as the member that it would be. Its Tunnel is made up, and has no name.
+    pub fn of_absent(device: &VPCDevice) -> Self {
+        let name = device.name_any();
+        let identity = Identity { kind: DEVICE.to_owned(), issuer: name.clone(), name, user: None, user_ref: None };
+        let addresses = device.status.iter().flat_map(|status| status.addresses.clone()).collect();
+        let tunnel = Tunnel {
+            metadata: ObjectMeta { labels: Some(device.member_labels()), ..ObjectMeta::default() },
+            spec: TunnelSpec { identity: Some(identity), ..TunnelSpec::default() },
+            status: Some(TunnelStatus { addresses, ..TunnelStatus::default() }),
+        };
+        let Health { ready, problems } = Health::of(device);
+        let cause = problems.first().filter(|_| !ready).map_or("turn its tunnel on".to_owned(), Problem::text);
+        let problems = vec![Problem::new(NOT_CONNECTED, format!("the device is not connected: {cause}"))];
+        Self { problems, ..Self::new(device.network().to_owned(), vec![tunnel], None) }
+    }
+
+    /// Returns the problem of a device that is not connected.
+    pub fn absence(&self) -> Option<&Problem> {
+        self.problems.iter().find(|problem| problem.reason == NOT_CONNECTED)
     }
 
     pub fn labels(&self) -> &Labels {
@@ -172,20 +198,12 @@ fn addresses_of(tunnel: &Tunnel) -> Vec<IpAddr> {
     tunnel.status.iter().flat_map(|status| &status.addresses).filter_map(|text| base_address(text)).collect()
 }
 
-fn dns_name(tunnel: &Tunnel) -> Option<String> {
-    let identity = tunnel.spec.identity.as_ref().filter(|identity| !identity.name.is_empty())?;
-    let (name, issuer) = (shorten(&identity.name), &identity.issuer);
-    match identity.kind.as_str() {
-        NETWORK_TOKEN => Some(format!("{name}.{MEMBER_SUBDOMAIN}")),
-        TUNNEL_NODE => Some(format!("{name}.{issuer}.{NODE_SUBDOMAIN}")),
-        SERVICE_ACCOUNT => Some(format!("{name}.{}.{POD_SUBDOMAIN}", issuer.split_once('/')?.0)),
-        IDENTITY_PROVIDER => Some(name_of_users_member(&name, identity.user.as_ref()?)),
-        _ => None,
-    }
-}
-
 fn problems_of(tunnel: &Tunnel, pods: Option<&HashMap<String, PodState>>) -> Vec<Problem> {
     let status = tunnel.status.clone().unwrap_or_default();
+    let unready = match &tunnel.spec.identity {
+        Some(identity) if identity.kind == DEVICE => "the device has stopped answering its gateway",
+        _ => "its --health-check fails",
+    };
     let of_tunnel = [
         (
             tunnel.network().is_none(),
@@ -198,7 +216,7 @@ fn problems_of(tunnel: &Tunnel, pods: Option<&HashMap<String, PodState>>) -> Vec
             "NoAddresses",
             "its packets do not get through yet: run `vpc-dataplane status` there",
         ),
-        (status.ready == Some(false) && !status.cluster_node, "NotReady", "its --health-check fails"),
+        (status.ready == Some(false) && !status.cluster_node, "NotReady", unready),
         (status.terminating == Some(true), "Terminating", "its agent is shutting down"),
     ];
     let of_pod = tunnel.spec.pod_ref.as_ref().zip(pods).and_then(|(pod, pods)| {

@@ -7,7 +7,10 @@ mod probe;
 mod source;
 mod target;
 
-use std::{collections::BTreeSet, net::SocketAddr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    net::SocketAddr,
+};
 
 use anyhow::ensure;
 use kube::ResourceExt;
@@ -21,12 +24,13 @@ use vpc_types::{
 };
 
 use self::{
-    arrival::Arrival,
+    arrival::{Arrival, missing_in_file},
     misses::{Attempt, NearMiss, near_misses},
     source::Source,
     target::{Destination, Target},
 };
 use super::{
+    activity::Traffic,
     liveness::Liveness,
     member::{MemberSummary, with_user},
     problem::Problem,
@@ -36,7 +40,7 @@ use super::{
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// A connected member: its name as `status` shows it, the start of that, its address or its user. Or any pod, as NAMESPACE/POD
+    /// A connected member or a device: its name as `status` shows it, the start of that, its address or its user. Or any pod, as NAMESPACE/POD
     from: String,
     /// A service, a member or an address behind a router, with a port such as 80, 53/udp or icmp. A bare name is a service's first
     #[arg(value_name = "TO:PORT")]
@@ -67,6 +71,8 @@ struct Verdict<'a> {
     policies: BTreeSet<String>,
     near_misses: Vec<NearMiss>,
     notes: Vec<String>,
+    /// The last handshake and the bytes of either end that is a device.
+    devices: BTreeMap<String, Traffic>,
     probes: Vec<ProbeResult>,
     /// The member that would probe, and the addresses to try. This is `None` if there is no path to the target.
     #[serde(skip)]
@@ -111,11 +117,18 @@ fn verdict<'a>(snapshot: &'a Snapshot, source: &Source<'a>, to: &Destination) ->
         policies: BTreeSet::new(),
         near_misses: Vec::new(),
         notes: Vec::new(),
+        devices: BTreeMap::new(),
         probes: Vec::new(),
         test: None,
     };
     match opener {
-        Ok(from) => verdict.judge(snapshot, from, &target, to)?,
+        Ok(from) => {
+            verdict.judge(snapshot, from, &target, to)?;
+            verdict.consider_device(snapshot, from);
+            if let Target::Member(member) = target {
+                verdict.consider_device(snapshot, member);
+            }
+        }
         Err(cause) => verdict.cause = cause,
     }
     Ok(verdict)
@@ -177,8 +190,26 @@ impl<'a> Verdict<'a> {
                 }
             };
         }
-        self.test = Some((from, arrival.addresses(from, target, to)));
+        let file_problem = snapshot.device_of(from).zip(routed).and_then(|(device, to)| missing_in_file(device, to));
+        match file_problem.filter(|_| self.allowed) {
+            Some(problem) => (self.allowed, self.cause) = (false, problem),
+            None => self.test = Some((from, arrival.addresses(from, target, to))),
+        }
         Ok(())
+    }
+
+    /// A device that is not connected has been judged as if it were, so that the answer still tells of policies.
+    fn consider_device(&mut self, snapshot: &Snapshot, member: &MemberSummary) {
+        self.devices.extend(snapshot.traffic_of(member).map(|traffic| (member.name.clone(), traffic.clone())));
+        let Some(Problem { reason, message }) = member.absence() else { return };
+        let absence = Problem::new(reason, format!("{}: {message}", member.name));
+        self.test = None;
+        if std::mem::take(&mut self.allowed) {
+            let permission = std::mem::replace(&mut self.cause, absence);
+            self.notes.push(format!("otherwise {}", permission.message));
+        } else if self.cause.message != *message {
+            self.notes.push(absence.message);
+        }
     }
 
     fn permission(&self, is_closed: bool) -> Problem {
@@ -205,7 +236,8 @@ impl Report for Verdict<'_> {
         let (answer, verb) = if self.allowed { ("yes", "can") } else { ("no", "cannot") };
         let (from, to) = (with_user(&self.from, self.from_user.as_ref()), with_user(&self.to, self.to_user.as_ref()));
         let headline = format!("{answer}: {from} {verb} reach {to} on {}", self.port);
-        let reasons = [&self.cause.message].into_iter().chain(&self.notes).map(Line::new);
+        let devices = self.devices.iter().map(|(name, traffic)| Line::new(format!("{name}: {traffic}")));
+        let reasons = [&self.cause.message].into_iter().chain(&self.notes).map(Line::new).chain(devices);
         let probes = self.probes.iter().map(|it| Line::marked(Mark::of(it.outcome == CONNECTED), probe::explain(it)));
         let misses = self.near_misses.iter().map(|miss| Line::new(format!("{}  {}", miss.policy, miss.problem.text())));
         let sections = [Line::section("probes", probes), Line::section("VPCPolicies that come near", misses)];

@@ -1,6 +1,10 @@
 //! Reads a snapshot of the operator's resources, either once or after every change.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::Context;
 use k8s_openapi::api::core::v1::Pod;
@@ -11,6 +15,7 @@ use tokio::{
 };
 use vpc_api::{
     condition::{Condition, Conditioned, READY},
+    device::VPCDevice,
     network::VPCNetwork,
     policy::VPCPolicy,
     proxy::Proxy,
@@ -25,9 +30,10 @@ use vpc_k8s::{
     objects::{Kind, Objects, Stored},
 };
 use vpc_runtime::tasks::Tasks;
-use vpc_types::labels;
+use vpc_types::{credential::DEVICE, labels};
 
 use super::{
+    activity::{self, Activities, Traffic},
     liveness::{self, Liveness, Proof},
     member::{MemberSummary, PodState, RELAY_DOWN, members},
     problem::{Health, Problem},
@@ -38,6 +44,7 @@ use super::{
 const SETTLE: Duration = Duration::from_millis(250);
 /// Liveness is polled, because a manager that dies produces no watch event.
 const LIVENESS_INTERVAL: Duration = Duration::from_secs(2);
+const ACTIVITY_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The operator's resources at one moment. Each list is sorted by name.
 #[derive(Default)]
@@ -50,6 +57,11 @@ pub struct Snapshot {
     pub members: Vec<MemberSummary>,
     /// This is `None` if the user may not list Proxies.
     pub proxies: Option<Vec<Proxy>>,
+    /// This is `None` if the user may not list VPCDevices.
+    pub devices: Option<Vec<VPCDevice>>,
+    /// The devices that are not connected, as the members that they would be.
+    pub absent: Vec<MemberSummary>,
+    pub activities: Activities,
     pub liveness: Liveness,
     /// The kind and name of each object that this release cannot read.
     pub unreadable: Vec<String>,
@@ -64,6 +76,7 @@ struct Lists {
     relays: List<Relay>,
     tunnels: List<Tunnel>,
     proxies: Option<List<Proxy>>,
+    devices: Option<List<VPCDevice>>,
     /// The pods that have a sidecar, or `None` if the user may not list pods.
     pods: Option<List<Pod>>,
 }
@@ -76,7 +89,7 @@ impl Snapshot {
             Ok(cluster.everywhere().list_those(&wanted).await?.into_iter().map(Arc::new).collect())
         }
         let all = ListParams::default;
-        let (networks, services, policies, tunnel_nodes, relays, tunnels, proxies, pods) = tokio::try_join!(
+        let (networks, services, policies, tunnel_nodes, relays, tunnels, proxies, devices, pods) = tokio::try_join!(
             list(cluster, all()),
             list(cluster, all()),
             list(cluster, all()),
@@ -84,17 +97,39 @@ impl Snapshot {
             list(cluster, all()),
             list(cluster, all()),
             async { Ok(list(cluster, all()).await.ok()) },
+            async { Ok(list(cluster, all()).await.ok()) },
             async { Ok(list(cluster, all().labels(labels::NETWORK)).await.ok()) },
         )?;
-        Ok(Lists { networks, services, policies, tunnel_nodes, relays, tunnels, proxies, pods }.into())
+        Ok(Lists { networks, services, policies, tunnel_nodes, relays, tunnels, proxies, devices, pods }.into())
     }
 
     /// Reads a snapshot, and checks the Leases to learn whether its conditions are up to date.
     pub async fn read_checked(session: &Session) -> anyhow::Result<Self> {
-        let liveness =
-            async { liveness::observe(&session.cluster, &session.namespace().await, Proof::Timestamp).await };
-        let (snapshot, (liveness, _)) = tokio::try_join!(Self::read(&session.cluster), async { Ok(liveness.await) })?;
-        Ok(snapshot.with(liveness))
+        let liveness = async {
+            let namespace = session.namespace().await;
+            Ok((liveness::observe(&session.cluster, &namespace, Proof::Timestamp).await.0, namespace))
+        };
+        let (snapshot, (liveness, namespace)) = tokio::try_join!(Self::read(&session.cluster), liveness)?;
+        Ok(snapshot.with(liveness).with_activities(&session.cluster, &namespace).await)
+    }
+
+    async fn with_activities(self, cluster: &Cluster, namespace: &str) -> Self {
+        if !self.has_devices() {
+            return self;
+        }
+        Self { activities: activity::read(cluster, namespace, &self.relays).await, ..self }
+    }
+
+    pub fn has_devices(&self) -> bool {
+        !self.absent.is_empty() || self.members.iter().any(|member| member.issuer(DEVICE).is_some())
+    }
+
+    pub fn device_of(&self, member: &MemberSummary) -> Option<&VPCDevice> {
+        find(self.devices.as_ref()?, member.issuer(DEVICE)?).ok()
+    }
+
+    pub fn traffic_of(&self, member: &MemberSummary) -> Option<&Traffic> {
+        self.activities.by_name.get(member.issuer(DEVICE)?)
     }
 
     /// Marks dead relays, and the members that they cut off, according to `liveness`. A dead relay's Tunnels remain for
@@ -160,12 +195,16 @@ impl Snapshot {
             Ok(()) => Some(watches.all().await),
             Err(_) => None,
         };
+        let devices = match cluster.everywhere::<VPCDevice>().try_listing().await {
+            Ok(()) => Some(watches.all().await),
+            Err(_) => None,
+        };
         let (observed, mut liveness) = watch::channel(liveness::observe(cluster, &namespace, Proof::Timestamp).await.0);
-        let own = cluster.clone();
+        let (own, own_namespace) = (cluster.clone(), namespace.clone());
         watches.tasks.spawn("the Leases", async move {
             loop {
                 sleep(LIVENESS_INTERVAL).await;
-                let (now, _) = liveness::observe(&own, &namespace, Proof::Timestamp).await;
+                let (now, _) = liveness::observe(&own, &own_namespace, Proof::Timestamp).await;
                 observed.send_if_modified(|before| std::mem::replace(before, now.clone()) != now);
             }
         });
@@ -178,14 +217,18 @@ impl Snapshot {
                 relays: relays.all(),
                 tunnels: tunnels.all(),
                 proxies: proxies.as_ref().map(|proxies| proxies.all()),
+                devices: devices.as_ref().map(|devices| devices.all()),
                 pods: pods.as_ref().map(|pods| pods.all()),
             };
-            if let Err(error) = show(&Self::from(lists).with(liveness.borrow_and_update().clone())) {
+            let snapshot = Self::from(lists).with(liveness.borrow_and_update().clone());
+            let snapshot = snapshot.with_activities(cluster, &namespace).await;
+            if let Err(error) = show(&snapshot) {
                 return error;
             }
             tokio::select! {
                 () = watches.changed.notified() => sleep(SETTLE).await,
                 Ok(()) = liveness.changed() => {}
+                () = sleep(ACTIVITY_INTERVAL), if snapshot.has_devices() => {}
                 error = watches.tasks.failure() => return error,
             }
         }
@@ -232,13 +275,20 @@ impl From<Lists> for Snapshot {
         let state = |pod: &Arc<Stored<Pod>>| Some((pod.uid()?, PodState::of(pod.0.as_ref().ok()?)));
         let pods: Option<HashMap<_, _>> = lists.pods.map(|pods| pods.iter().filter_map(state).collect());
         let mut unreadable = Vec::new();
+        let members = members(readable(&lists.tunnels, &mut unreadable), pods.as_ref());
+        let devices = lists.devices.map(|devices| readable(&devices, &mut unreadable));
+        let connected: HashSet<_> = members.iter().filter_map(|member| member.issuer(DEVICE)).collect();
+        let absent = devices.iter().flatten().filter(|device| !connected.contains(device.name_any().as_str()));
         Self {
+            absent: absent.map(MemberSummary::of_absent).collect(),
+            devices,
+            activities: Activities::default(),
             networks: readable(&lists.networks, &mut unreadable),
             services: readable(&lists.services, &mut unreadable),
             policies: readable(&lists.policies, &mut unreadable),
             tunnel_nodes: readable(&lists.tunnel_nodes, &mut unreadable),
             relays: readable(&lists.relays, &mut unreadable),
-            members: members(readable(&lists.tunnels, &mut unreadable), pods.as_ref()),
+            members,
             proxies: lists.proxies.map(|proxies| readable(&proxies, &mut unreadable)),
             liveness: Liveness::default(),
             unreadable,

@@ -5,11 +5,12 @@ use std::{collections::BTreeSet, net::IpAddr};
 use ipnet::IpNet;
 use kube::ResourceExt;
 use serde::Serialize;
-use vpc_api::{proxy::Proxy, relay::Relay, service::VPCService, tunnel_node::TunnelNode};
+use vpc_api::{device::VPCDevice, proxy::Proxy, relay::Relay, service::VPCService, tunnel_node::TunnelNode};
 use vpc_command_line::output::{self, Line, Mark, Report, count, list};
 use vpc_types::{credential::TUNNEL_NODE, labels::Labels, names::parse_dns_label};
 
 use super::{
+    device::listing::DeviceEntry,
     liveness::Liveness,
     member::{MemberSummary, pairs},
     problem::{Health, Problem},
@@ -38,6 +39,8 @@ struct Status {
     tunnel_nodes_without_network: Vec<Entry<TunnelNodeDetails>>,
     /// This is `None` if the user may not list Proxies.
     proxies_without_network: Option<Vec<Entry<ProxyDetails>>>,
+    /// Says why devices, or their handshakes and bytes, are left out.
+    devices_problem: Option<String>,
     relays: Vec<Entry<RelayDetails>>,
     unreadable: Vec<String>,
 }
@@ -59,6 +62,7 @@ struct NetworkDetails {
     closed: bool,
     services: Vec<Entry<ServiceDetails>>,
     members: Vec<Entry<MemberDetails>>,
+    devices: Vec<DeviceEntry>,
     policies: Vec<Entry<()>>,
     proxies: Vec<Entry<ProxyDetails>>,
     tunnel_nodes: Vec<Entry<TunnelNodeDetails>>,
@@ -139,6 +143,7 @@ fn status(snapshot: &Snapshot, only: Option<&str>) -> Status {
         .chain(snapshot.policies.iter().map(|policy| policy.network()))
         .chain(snapshot.tunnel_nodes.iter().filter_map(TunnelNode::network))
         .chain(snapshot.proxies.iter().flatten().filter_map(Proxy::network))
+        .chain(snapshot.devices.iter().flatten().map(VPCDevice::network))
         .chain(snapshot.members.iter().map(|member| member.network.as_str()));
     let names: BTreeSet<_> = only.map_or_else(|| named.collect(), |name| [name].into());
     let labels = only.and_then(|name| snapshot.network(name).ok()).map(ResourceExt::labels);
@@ -165,6 +170,9 @@ fn status(snapshot: &Snapshot, only: Option<&str>) -> Status {
     let unattached = || if only.is_none() { proxies(snapshot, None) } else { Vec::new() };
     Status {
         manager,
+        devices_problem: (snapshot.devices.is_none() && snapshot.has_devices())
+            .then(|| "VPCDevices are shown only as members, since they cannot be listed".to_owned())
+            .or(snapshot.activities.trouble.clone()),
         proxies_without_network: snapshot.proxies.is_some().then(unattached),
         networks: names.iter().map(|name| network(snapshot, name)).collect(),
         tunnel_nodes_without_network: if only.is_none() { tunnel_nodes(snapshot, None) } else { Vec::new() },
@@ -187,6 +195,9 @@ fn network(snapshot: &Snapshot, name: &str) -> Entry<NetworkDetails> {
         closed: found.is_some_and(|network| network.is_closed()),
         services: snapshot.services_of(name).map(|one| service(snapshot, one)).collect(),
         members: snapshot.members_of(name).map(member).collect(),
+        devices: (snapshot.devices.iter().flatten().filter(|device| device.network() == name))
+            .map(|device| DeviceEntry::new(device, snapshot.health_of(device), &snapshot.activities))
+            .collect(),
         policies: snapshot
             .policies_of(name)
             .map(|policy| Entry { name: policy.name_any(), health: snapshot.health_of(policy), details: () })
@@ -259,6 +270,7 @@ impl Report for Status {
                 Some(proxies) => Line::section("Proxies without a network", proxies.iter().map(proxy_line)),
                 None => Some(Line::marked(Mark::Doubtful, "Proxies are not shown, since they cannot be listed")),
             },
+            self.devices_problem.as_ref().map(|problem| Line::marked(Mark::Doubtful, problem)),
             Line::section("relays", relays)
                 .or_else(|| Some(Line::marked(Mark::Bad, "no relay: run `kubectl vpc doctor`"))),
             Line::section("unreadable by this release", unreadable),
@@ -282,6 +294,7 @@ fn network_line(Entry { name, health, details }: &Entry<NetworkDetails>) -> Line
     let sections = [
         Line::section("services", services),
         Line::section("members", members),
+        Line::section("devices", details.devices.iter().map(DeviceEntry::line)),
         Line::section("policies", details.policies.iter().map(|policy| policy.health.line(&[&policy.name]))),
         Line::section("Proxies", details.proxies.iter().map(proxy_line)),
         Line::section("TunnelNodes", details.tunnel_nodes.iter().map(tunnel_node_line)),

@@ -11,6 +11,7 @@ use vpc_api::{
 use vpc_command_line::output::{Line, Mark, Report, count, list};
 
 use super::{
+    activity::Traffic,
     member::{MemberSummary, with_user},
     problem::{Health, Problem},
     session::Session,
@@ -36,6 +37,8 @@ struct Why {
     closed_ports: BTreeMap<String, Vec<String>>,
     /// The user of each endpoint that has one.
     users: BTreeMap<String, String>,
+    /// The last handshake and the bytes of each endpoint and near miss that is a device.
+    devices: BTreeMap<String, Traffic>,
     gateways: Vec<Candidate>,
     /// Whether a gateway is expected. Gateways join a network only once it has a reconciled `serviceRef` service.
     #[serde(skip)]
@@ -70,6 +73,7 @@ fn why(snapshot: &Snapshot, service: &VPCService) -> Why {
         endpoints: Vec::new(),
         closed_ports: BTreeMap::new(),
         users: BTreeMap::new(),
+        devices: BTreeMap::new(),
         gateways: Vec::new(),
         needs_gateway: service.spec.service_ref.is_some()
             && condition::find(service.conditions(), RECONCILED).is_some_and(Condition::holds),
@@ -93,8 +97,11 @@ fn why(snapshot: &Snapshot, service: &VPCService) -> Why {
         member.problems.is_empty() || member.tunnels.iter().any(|tunnel| listed.contains(&tunnel.name_any()))
     };
     let mut misses = Vec::new();
-    for member in snapshot.members.iter().filter(|_| !terms.is_empty()) {
-        match mismatches(service, &terms, member) {
+    for member in snapshot.members.iter().chain(&snapshot.absent).filter(|_| !terms.is_empty()) {
+        let found = mismatches(service, &terms, member);
+        let traffic = snapshot.traffic_of(member).filter(|_| found.is_some());
+        why.devices.extend(traffic.map(|traffic| (member.name.clone(), traffic.clone())));
+        match found {
             Some(found) if found.is_empty() && is_taken(member) => {
                 why.endpoints.push(member.name.clone());
                 why.users.extend(member.user().map(|user| (member.name.clone(), user.to_owned())));
@@ -137,7 +144,7 @@ fn mismatches(service: &VPCService, terms: &[Term], member: &MemberSummary) -> O
 
 impl Candidate {
     fn new(member: &MemberSummary, problems: Vec<Problem>) -> Self {
-        let tunnels = member.tunnels.iter().map(ResourceExt::name_any).collect();
+        let tunnels = member.tunnels.iter().filter_map(|tunnel| tunnel.metadata.name.clone()).collect();
         Self {
             member: member.name.clone(),
             user: member.user().map(str::to_owned),
@@ -157,16 +164,17 @@ impl Report for Why {
         let source = (self.selector.as_ref().map(|selector| format!("selects {selector}")))
             .or_else(|| self.service_ref.as_ref().map(|service| format!("leads to the Service {service}")));
         let is_deserted = self.endpoints.is_empty() && self.near_misses.is_empty() && self.selector.is_some();
+        let traffic = |name: &String| self.devices.get(name).map(|traffic| Line::new(traffic.to_string()));
         let endpoint = |name: &String| {
             let closed = self.closed_ports.get(name);
             Line::marked(Mark::of(closed.is_none()), with_user(name, self.users.get(name)))
-                .with(closed.into_iter().flatten().map(Line::new))
+                .with(closed.into_iter().flatten().map(Line::new).chain(traffic(name)))
         };
         let parts = [
             source.map(Line::new),
             section("endpoint", self.endpoints.iter().map(endpoint)),
             section("gateway", self.gateways.iter().map(Candidate::line)),
-            section("near-miss member", self.near_misses.iter().map(Candidate::line)),
+            section("near-miss member", self.near_misses.iter().map(|miss| miss.line().with(traffic(&miss.member)))),
             (self.needs_gateway && self.gateways.is_empty()).then(|| {
                 Line::marked(Mark::Bad, "no gateway has joined the network: see the pods of the Deployment vpc-gateway")
             }),

@@ -28,6 +28,8 @@ pub enum Key {
     Holder(Holder),
     Credential(String),
     TunnelNode(String),
+    /// Finds the VPCDevices whose spec has this public key.
+    PublicKey(String),
     /// Finds the VPCSessions of the user whose VPCUser has this name.
     User(String),
     /// A pod, written as `namespace/name`.

@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, time::Duration};
 
-use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope};
+use k8s_openapi::{ClusterResourceScope, NamespaceResourceScope, api::core::v1::Pod};
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{DeleteParams, ListParams, ObjectMeta, Patch, PatchParams, PostParams, Preconditions},
@@ -96,6 +96,15 @@ fn within<K: Kind + Resource<Scope = NamespaceResourceScope>>(client: Client, na
         api: Api::namespaced(client.clone(), namespace),
         guarded: Api::namespaced(client, namespace),
         narrow: None,
+    }
+}
+
+impl Objects<Pod> {
+    /// Gets `path` from a pod's HTTPS port, through the API server.
+    pub async fn get_from(&self, pod: &str, port: u16, path: &str, (name, value): (&str, &str)) -> Result<String> {
+        let request = hyper::Request::get(format!("{}/https:{pod}:{port}/proxy{path}", self.api.resource_url()));
+        let request = request.header(name, value).body(Vec::new()).map_err(kube::Error::HttpError);
+        self.call("get the proxy of", async { self.api.clone().into_client().request_text(request?).await }).await
     }
 }
 

@@ -26,11 +26,20 @@ pub const WEBHOOK_CERTIFICATE: &str = "vpc-webhook-tls";
 /// This Secret holds only `ca.crt`, so that gateway and `vpc-node` pods can mount it.
 pub const TRUST: &str = "vpc-trust";
 pub const SIGNING_KEYS: &str = "vpc-signing-keys";
+/// This Secret holds the key that all device gateways share, and `ca.crt`.
+pub const DEVICE_GATEWAY: &str = "vpc-device-gateway";
+/// Whoever may read this Secret may ask the relays what they observe.
+pub const OBSERVER: &str = "vpc-observer";
 
 pub const TOKEN: &str = "token";
 pub const CREDENTIAL_ID: &str = "id";
 pub const KEYRING: &str = "keys.json";
 pub const JWKS: &str = "jwks.json";
+pub const PRIVATE_KEY: &str = "private.key";
+/// In the relays' Secret, the device gateways' public key.
+pub const GATEWAY_PUBLIC_KEY: &str = "device-gateway.pub";
+/// In the relays' Secret, the hash of the token in `OBSERVER`.
+pub const OBSERVER_ID: &str = "observer.id";
 pub const CA_CERT: &str = "ca.crt";
 pub const CA_KEY: &str = "ca.key";
 pub const TLS_CERT: &str = "tls.crt";

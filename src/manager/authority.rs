@@ -19,18 +19,21 @@ use tokio::{
 use vpc_auth::{
     certificates::{self, Authorities, Pair, RELAY_NAME, XDS_NAME},
     jwt::Keyring,
+    proof::PrivateKey,
+    token::Token,
 };
 use vpc_k8s::{
     cache::{Cache, Subscription},
-    objects::ApiError,
+    objects::{ApiError, Stored},
     secrets::{
-        self, AUTHORITY, CA_CERT, CA_KEY, JWKS, KEYRING, Owner, RELAY_CERTIFICATE, SIGNING_KEYS, TLS_CERT, TLS_KEY,
-        TRUST, WEBHOOK_CERTIFICATE, XDS_CERTIFICATE,
+        self, AUTHORITY, CA_CERT, CA_KEY, DEVICE_GATEWAY, GATEWAY_PUBLIC_KEY, JWKS, KEYRING, OBSERVER, OBSERVER_ID,
+        Owner, PRIVATE_KEY, RELAY_CERTIFICATE, SIGNING_KEYS, TLS_CERT, TLS_KEY, TOKEN, TRUST, WEBHOOK_CERTIFICATE,
+        XDS_CERTIFICATE,
     },
 };
 use vpc_runtime::{logging::LogOnce, retry::Backoff};
 
-use super::{Context, Options};
+use super::{Context, Options, credential::token_in};
 
 /// The key in the Secret `vpc-ca` that holds the current generation of the relays' certificates. Certificates of a
 /// lower generation are revoked.
@@ -65,8 +68,17 @@ pub async fn keep(context: Arc<Context>, attempted: watch::Sender<bool>) -> anyh
     let changed = Arc::new(Notify::new());
     let notify = changed.clone();
     let _subscription = caches.secrets.subscribe(move |change| {
-        if [AUTHORITY, TRUST, SIGNING_KEYS, RELAY_CERTIFICATE, XDS_CERTIFICATE, WEBHOOK_CERTIFICATE]
-            .contains(&change.name())
+        if [
+            AUTHORITY,
+            TRUST,
+            DEVICE_GATEWAY,
+            OBSERVER,
+            SIGNING_KEYS,
+            RELAY_CERTIFICATE,
+            XDS_CERTIFICATE,
+            WEBHOOK_CERTIFICATE,
+        ]
+        .contains(&change.name())
         {
             notify.notify_one();
         }
@@ -147,12 +159,21 @@ async fn ensure_certificates(
     secrets.ensure(AUTHORITY, stored, &entries).await?;
     secrets.ensure(TRUST, secrets.get_or_fetch(TRUST).await?, &[(CA_CERT, &trusted.certificate)]).await?;
 
+    // A damaged key of the device gateways must not stop the relays' certificate from being renewed.
+    let gateway_key = ensure_gateway_key(secrets, &trusted.certificate).await;
+    let (public_key, observer_id) = (
+        gateway_key.as_ref().ok().map(|key| key.public().to_string()),
+        ensure_observer(secrets, &trusted.certificate).await,
+    );
+
     let pair = authorities.certify(RELAY_NAME, generation, current, now, options.certificate_lifetime.try_into()?)?;
     let mut entries =
         vec![(TLS_CERT, pair.certificate.as_str()), (TLS_KEY, &pair.key), (CA_CERT, &trusted.certificate)];
     // The JWKS goes into this Secret too, so that relays need no other Secret and no connection to the manager.
     let jwks = jwks(secrets);
     entries.extend(jwks.as_deref().map(|jwks| (JWKS, jwks)));
+    entries.extend(public_key.as_deref().map(|key| (GATEWAY_PUBLIC_KEY, key)));
+    entries.extend(observer_id.as_deref().ok().map(|id| (OBSERVER_ID, id)));
     secrets.ensure(RELAY_CERTIFICATE, relays, &entries).await?;
 
     let service = options.service_name();
@@ -160,7 +181,30 @@ async fn ensure_certificates(
     for (secret, name) in [(XDS_CERTIFICATE, XDS_NAME)].into_iter().chain(webhook) {
         ensure_server_certificate(secrets, options, secret, name, &authorities).await?;
     }
-    Ok(())
+    gateway_key.and(observer_id).map(drop)
+}
+
+/// Creates the key that the device gateways share. It is never rotated, since every device's file has its public half.
+async fn ensure_gateway_key(secrets: &Cache<Secret>, bundle: &str) -> anyhow::Result<PrivateKey> {
+    let stored = secrets.get_or_fetch(DEVICE_GATEWAY).await?;
+    let key = match &stored {
+        Some(stored) => gateway_key_in(stored).with_context(|| damaged(DEVICE_GATEWAY))?,
+        None => PrivateKey::generate(),
+    };
+    secrets.ensure(DEVICE_GATEWAY, stored, &[(PRIVATE_KEY, &key.encode()), (CA_CERT, bundle)]).await?;
+    Ok(key)
+}
+
+pub fn gateway_key_in(secret: &Stored<Secret>) -> Option<PrivateKey> {
+    PrivateKey::decode(&secrets::text(secret, PRIVATE_KEY)?).ok()
+}
+
+/// Creates the observers' token, and returns its hash.
+async fn ensure_observer(secrets: &Cache<Secret>, bundle: &str) -> anyhow::Result<String> {
+    let stored = secrets.get_or_fetch(OBSERVER).await?;
+    let token = stored.as_deref().and_then(token_in).unwrap_or_else(Token::generate);
+    secrets.ensure(OBSERVER, stored, &[(TOKEN, token.reveal()), (CA_CERT, bundle)]).await?;
+    Ok(token.id())
 }
 
 /// Returns the generation for the relays' certificate, given those in `vpc-ca` (`recorded`) and `vpc-relay-tls`

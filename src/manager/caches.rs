@@ -11,9 +11,9 @@ use k8s_openapi::api::{
 };
 use kube::ResourceExt;
 use vpc_api::{
-    claim::Holder, lease::RelayLease, network::VPCNetwork, policy::VPCPolicy, proxy::Proxy, relay::Relay,
-    selector::Selector, service::VPCService, session::VPCSession, tunnel::Tunnel, tunnel_node::TunnelNode,
-    user::VPCUser,
+    claim::Holder, device::VPCDevice, lease::RelayLease, network::VPCNetwork, policy::VPCPolicy, proxy::Proxy,
+    relay::Relay, selector::Selector, service::VPCService, session::VPCSession, tunnel::Tunnel,
+    tunnel_node::TunnelNode, user::VPCUser,
 };
 use vpc_k8s::{
     Cluster,
@@ -39,6 +39,7 @@ pub struct Caches {
     pub relays: Arc<Cache<Relay>>,
     pub tunnels: Arc<Cache<Tunnel>>,
     pub tunnel_nodes: Arc<Cache<TunnelNode>>,
+    pub devices: Arc<Cache<VPCDevice>>,
     pub proxies: Arc<Cache<Proxy>>,
     pub users: Arc<Cache<VPCUser>>,
     pub sessions: Arc<Cache<VPCSession>>,
@@ -83,6 +84,7 @@ impl Caches {
             policies: cluster.all().watch().indexed(policy_keys).start(cluster, tasks).await,
             relays: cluster.all().watch().start(cluster, tasks).await,
             tunnel_nodes: cluster.all().watch().indexed(tunnel_node_keys).start(cluster, tasks).await,
+            devices: cluster.all().watch().indexed(device_keys).packed().start(cluster, tasks).await,
             proxies: cluster.all().watch().indexed(proxy_keys).start(cluster, tasks).await,
             users: cluster.all().watch().packed().start(cluster, tasks).await,
             sessions: sessions::watch(cluster).start(cluster, tasks).await,
@@ -170,6 +172,11 @@ fn policy_keys(policy: &Stored<VPCPolicy>) -> Vec<Key> {
 
 fn tunnel_node_keys(node: &Stored<TunnelNode>) -> Vec<Key> {
     node.readable().and_then(TunnelNode::network).map(|network| Key::Network(network.to_owned())).into_iter().collect()
+}
+
+fn device_keys(device: &Stored<VPCDevice>) -> Vec<Key> {
+    let Some(device) = device.readable() else { return Vec::new() };
+    vec![Key::Network(device.network().to_owned()), Key::PublicKey(device.spec.public_key.clone())]
 }
 
 fn proxy_keys(proxy: &Stored<Proxy>) -> Vec<Key> {

@@ -34,6 +34,8 @@ pub fn export(metrics: &Metrics, caches: Caches) {
         count_states(&objects, &caches.relays);
         count_states(&objects, &caches.tunnel_nodes);
         count_states(&objects, &caches.proxies);
+        count_states(&objects, &caches.devices);
+        count_reasons(&failing, &caches.devices, &[NO_GATEWAY]);
         count_addresses(&addresses, &caches);
         let stored = [
             ("ca", AUTHORITY, CA_CERT),

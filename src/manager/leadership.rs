@@ -12,6 +12,7 @@ use super::{
     authority::{self, HighestGeneration},
     caches::Caches,
     clock::ObservedClock,
+    devices,
     discovery::Discovery,
     identity_providers::Monitor,
     liveness, network, policy, presence, proxy, renumbering, repair, service, sweeper,
@@ -99,6 +100,7 @@ fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
     let networks = controller::run(cluster.clone(), network::NetworkReconciler::new(context.clone(), monitor));
     term.spawn("networks", after(first_attempt.clone(), networks));
     let tunnel_nodes = controller::run(cluster.clone(), tunnel_node::TunnelNodeReconciler::new(context.clone()));
+    term.spawn("devices", after(first_attempt.clone(), devices::keep(cluster.clone(), context.clone())));
     term.spawn("TunnelNodes", after(first_attempt.clone(), tunnel_nodes));
     let proxies = controller::run(cluster.clone(), proxy::ProxyReconciler::new(context.clone()));
     term.spawn("Proxies", after(first_attempt, proxies));

@@ -8,6 +8,7 @@ mod caches;
 mod cilium;
 mod clock;
 mod credential;
+mod devices;
 mod discovery;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -56,6 +56,12 @@ pub struct Options {
     /// The ServiceAccount, in --namespace, whose pods are the gateways
     #[arg(long, env = "VPC_GATEWAY_ACCOUNT", default_value = "vpc-gateway", value_name = "NAME", value_parser = parse_dns_name)]
     pub gateway_account: String,
+    /// What devices dial: an address that leads to the relays over UDP, and outlives any node
+    #[arg(long, env = "VPC_DEVICE_ENDPOINT", value_name = "HOST:PORT")]
+    pub device_endpoint: Option<HostPort>,
+    /// Without --device-endpoint, devices dial this Service, in --namespace: its load balancer, or its node port for UDP
+    #[arg(long, env = "VPC_DEVICE_SERVICE", value_name = "NAME", value_parser = parse_dns_label)]
+    pub device_service: Option<String>,
     /// Where a serviceRef's pods are read from
     #[arg(long, env = "VPC_BACKEND_SOURCE", default_value = "endpointslices")]
     pub backend_source: BackendSource,

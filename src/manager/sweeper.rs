@@ -10,7 +10,8 @@ use std::{
 use kube::{Resource, ResourceExt};
 use serde_json::json;
 use vpc_api::{
-    claim::{AGENT_HOLDER, AddressClaim, MEMBER_HOLDER, NETWORK_HOLDER, REPLICA_HOLDER, SERVICE_HOLDER},
+    claim::{AGENT_HOLDER, AddressClaim, DEVICE_HOLDER, MEMBER_HOLDER, NETWORK_HOLDER, REPLICA_HOLDER, SERVICE_HOLDER},
+    device::VPCDevice,
     proxy::Proxy,
     service::VPCService,
     tunnel_node::TunnelNode,
@@ -24,7 +25,7 @@ use vpc_k8s::{
 use vpc_runtime::logging::LogOnce;
 use vpc_types::address::base_address;
 
-use super::{Context, caches::Caches, credential, presence};
+use super::{Context, caches::Caches, credential, devices, presence};
 
 /// A member that returns within this time gets its name back from a member that has used it meanwhile.
 const NAME_GRACE: Duration = Duration::from_secs(60);
@@ -104,6 +105,15 @@ pub fn is_abandoned(caches: &Caches, claim: &AddressClaim) -> bool {
                 |service: &VPCService| !service.wants_vips() || Some(service.network()) != holder.network.as_deref();
             !holder.network.as_deref().is_some_and(may_use_id)
                 || caches.services.get(&holder.name).is_none_or(|service| service.readable().is_some_and(has_other_use))
+        }
+        DEVICE_HOLDER => {
+            let has_other = |device: &VPCDevice| {
+                let network = caches.networks.get(device.network()).and_then(|network| network.readable()?.ranges());
+                let used = network.and_then(|ranges| devices::listed_index(device, ranges));
+                Some(device.network()) != holder.network.as_deref() || used.is_some() && used != claim.spec.index
+            };
+            !holder.network.as_deref().is_some_and(may_use_id)
+                || caches.devices.get(&holder.name).is_none_or(|device| device.readable().is_some_and(has_other))
         }
         // While the TunnelNode exists, its own controller frees these claims.
         AGENT_HOLDER => holder.owner(AGENT_HOLDER).is_none_or(|node| caches.tunnel_nodes.get(node).is_none()),

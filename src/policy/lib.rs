@@ -189,7 +189,7 @@ pub fn applies_to(cidr: IpNet, route: IpNet) -> bool {
 }
 
 /// Returns the fewest ranges that cover `range` except for the addresses in `holes`.
-fn without(range: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
+pub fn without(range: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
     let holes: Vec<_> = holes.iter().copied().filter(|hole| overlaps(*hole, range)).collect();
     if holes.is_empty() {
         return vec![range];

@@ -48,6 +48,24 @@ pub enum Type {
     /// The reply to `Echo`, with the same payload. It is never answered, so a spoofed datagram cannot start a loop
     /// between two relays.
     Echoed = 7,
+    /// An [envelope](crate::envelope) with a message from or for a device that has an IPv4 address.
+    DeviceIpv4 = 8,
+    DeviceIpv6 = 9,
+}
+
+impl Type {
+    /// The types in the order of their numbers.
+    const ALL: [Self; 9] = [
+        Self::Data,
+        Self::Bind,
+        Self::Challenge,
+        Self::Bound,
+        Self::Direct,
+        Self::Echo,
+        Self::Echoed,
+        Self::DeviceIpv4,
+        Self::DeviceIpv6,
+    ];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,9 +95,7 @@ impl Header {
             return None;
         };
         Some(Self {
-            kind: [Type::Data, Type::Bind, Type::Challenge, Type::Bound, Type::Direct, Type::Echo, Type::Echoed]
-                .into_iter()
-                .find(|known| *known as u8 == kind)?,
+            kind: *Type::ALL.get(usize::from(kind).checked_sub(1)?)?,
             hop,
             fragment: [f0, f1, f2],
             source: Index::from_bytes([s0, s1, s2]),

@@ -12,6 +12,8 @@ use vpc_types::{
 use crate::{
     control::{ToAgent, ToRelay},
     datagram::{Binding, HEADER_BYTES, Header, MAX_DATAGRAM_BYTES, OVERHEAD_BYTES, Type},
+    devices::{FromGateway, ToGateway},
+    envelope::Envelope,
     link::Announcement,
     peers::{self, MAX_CANDIDATES, Message},
 };
@@ -22,7 +24,30 @@ pub const TARGETS: &[Target] = &[
     Target { name: "peer_message", check: peer_message, examples: peer_messages },
     Target { name: "control", check: control, examples: || texts(CONTROL) },
     Target { name: "link", check: |input| settles::<Announcement>(input).is_some(), examples: || texts(LINK) },
+    Target { name: "envelope", check: envelope, examples: envelopes },
+    Target { name: "gateway_link", check: gateway_link, examples: || texts(GATEWAY_LINK) },
 ];
+
+const GATEWAY_LINK: &[&str] = &[
+    r#"{"type":"report","name":"a","lastHandshake":1,"sentBytes":2,"receivedBytes":3,"path":{"address":"[::1]:9","local":1}}"#,
+    r#"{"type":"device","name":"a","network":"b","key":"AQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQEBAQE=","exitNode":"c"}"#,
+];
+
+fn gateway_link(input: &[u8]) -> bool {
+    settles::<FromGateway>(input).is_some() | settles::<ToGateway>(input).is_some()
+}
+
+fn envelopes() -> Vec<Vec<u8>> {
+    [8, 9].map(|kind| [&[0x81, kind, 1, 0, 0, 0][..], &[7; 40]].concat()).to_vec()
+}
+
+fn envelope(input: &[u8]) -> bool {
+    let Some((envelope, message)) = Envelope::parse(input) else { return false };
+    let mut written = vec![0; envelope.bytes()];
+    envelope.write(&mut written);
+    assert_eq!([&written[6..], message].concat(), input[6..]);
+    true
+}
 
 fn header(input: &[u8]) -> bool {
     let Some(header) = Header::parse(input) else { return false };

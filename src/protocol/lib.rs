@@ -4,6 +4,8 @@ pub mod access;
 pub mod binder;
 pub mod control;
 pub mod datagram;
+pub mod devices;
+pub mod envelope;
 pub mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -77,7 +77,16 @@ fn datagrams(input: &[u8]) -> bool {
         switch.route(Source::Udp(path(sender)), &mut run, size, &mut verdicts);
         assert_eq!(verdicts.iter().map(|(range, _)| range.len()).sum::<usize>(), run.len());
         for (range, next) in verdicts.drain(..).filter_map(|(range, verdict)| Some((range, verdict.ok()?))) {
-            let Next::Member(to) = next else { panic!("it goes to {next:?}") };
+            let to = match next {
+                Next::Member(to) => to,
+                Next::Device(from) => {
+                    let mut passed =
+                        run[range].chunks(size).map(|it| switch.devices.pass(from, it, &mut Default::default()));
+                    assert!(from == path(sender) && passed.all(|result| result.is_err()), "a member acts as a gateway");
+                    continue;
+                }
+                _ => panic!("it goes to {next:?}"),
+            };
             for datagram in run[range].chunks(size) {
                 let header = Header::parse(datagram).unwrap();
                 if header.kind == Type::Echoed {

@@ -3,6 +3,7 @@
 pub mod addresses;
 pub mod admission;
 pub mod connection;
+pub mod devices;
 pub mod disclosure;
 pub mod handshake;
 pub mod identity;

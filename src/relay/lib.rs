@@ -3,6 +3,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod devices;
 mod drain;
 mod forward;
 #[cfg(any(test, fuzzing))]

@@ -43,12 +43,12 @@ impl Server {
         let (members, counted) = (metrics.gauge("relay_members", "Connected members."), roster.clone());
         metrics.on_scrape(move || members.set(counted.lock().len() as i64));
         let relays = cluster.all().watch().start(cluster, tasks).await;
-        let feed = Feed::start(cluster, &options, &roster, relays.clone(), metrics, readiness, tasks).await;
+        let feed = Feed::start(cluster, &options, &roster, relays, metrics, readiness, tasks).await;
         let claims = feed.claims.clone();
         let tunnels = cluster.all().watch().labelled(labels::RELAY, &options.name).packed().start(cluster, tasks).await;
         let own_addresses = own_addresses::follow(cluster, &options, readiness, tasks).await;
         let registration =
-            Registration::start(cluster, &options, relays, own_addresses.clone(), draining.clone(), readiness, tasks)
+            Registration::start(cluster, &options, &feed, own_addresses.clone(), draining.clone(), readiness, tasks)
                 .await;
         let rush = Arc::new(Rush::new(Instant::now()));
         let keeper = TunnelKeeper::new(

@@ -54,7 +54,7 @@ impl Default for PodSources {
 }
 
 /// A load-balanced service. A service in an overlay network needs only the first three fields.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Hash)]
 pub struct Service {
     /// The service is served only in the families in which it has a cluster IP.
     pub cluster_ips: Vec<IpAddr>,
@@ -73,7 +73,7 @@ pub struct Service {
 }
 
 /// A service port. Its traffic goes to the slices' port of the same name and protocol.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Port {
     pub name: String,
     pub protocol: Protocol,
@@ -82,14 +82,14 @@ pub struct Port {
 }
 
 /// A subset of a service's endpoints.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Slice {
     pub service: Name,
     pub ports: Vec<SlicePort>,
     pub endpoints: Vec<Endpoint>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct SlicePort {
     pub name: String,
     pub protocol: Protocol,
@@ -97,7 +97,7 @@ pub struct SlicePort {
     pub port: u16,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Endpoint {
     pub address: IpAddr,
     pub ready: bool,

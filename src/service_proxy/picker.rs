@@ -33,6 +33,11 @@ pub struct Picker {
 }
 
 impl Picker {
+    /// Returns whether the client's affinity to one of the candidates still lasts.
+    pub fn keeps(&self, client: IpAddr, candidates: &[SocketAddr], now: Instant) -> bool {
+        self.clients.get(&client).is_some_and(|(endpoint, until)| now < *until && candidates.contains(endpoint))
+    }
+
     pub fn pick(
         &mut self,
         candidates: &[SocketAddr],
@@ -44,8 +49,8 @@ impl Picker {
             self.clients.clear();
             return self.random.choice(candidates).copied();
         };
-        let kept =
-            self.clients.remove(&client).filter(|(endpoint, until)| now < *until && candidates.contains(endpoint));
+        let is_kept = self.keeps(client, candidates, now);
+        let kept = self.clients.remove(&client).filter(|_| is_kept);
         let endpoint = kept.map(|(endpoint, _)| endpoint).or_else(|| self.random.choice(candidates).copied())?;
         if self.clients.len() >= MAX_CLIENTS {
             self.clients.retain(|_, (_, until)| now < *until);

@@ -22,7 +22,10 @@ pub const POD_SUBDOMAIN: &str = "pod";
 /// The members of a person or a job are named `<name>.<user>.user.<domain>`.
 pub const USER_SUBDOMAIN: &str = "user";
 
-pub const MEMBER_SUBDOMAINS: [&str; 4] = [MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, USER_SUBDOMAIN];
+/// Devices are named `<device>.device.<domain>`.
+pub const DEVICE_SUBDOMAIN: &str = "device";
+pub const MEMBER_SUBDOMAINS: [&str; 5] =
+    [MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, USER_SUBDOMAIN, DEVICE_SUBDOMAIN];
 
 const MAX_LABEL: usize = 63;
 
@@ -72,6 +75,11 @@ pub fn name_of_users_member(member: &str, user: &str) -> String {
     format!("{member}.{label}.{USER_SUBDOMAIN}")
 }
 
+/// Returns whether `word` stands for a member's `name`, which is relative to `domain`: whole, or by its first label.
+pub fn is_short_for(word: &str, name: &str, domain: &str) -> bool {
+    name == word || name.split('.').next() == Some(word) || format!("{name}.{domain}") == word
+}
+
 /// Returns an object's name as a Kubernetes label's value. A name that is too long is truncated, and a hash keeps it
 /// unique.
 pub fn shorten(name: &str) -> String {
@@ -87,6 +95,11 @@ pub fn shorten(name: &str) -> String {
 pub struct HostPort(String);
 
 impl HostPort {
+    /// Returns `None` unless `host` is a DNS name or an IP address, without brackets.
+    pub fn join(host: &str, port: u16) -> Option<Self> {
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }.parse().ok()
+    }
+
     /// Returns the host, without any IPv6 brackets, and the port.
     pub fn parts(&self) -> (&str, u16) {
         let (host, port) = self.0.rsplit_once(':').unwrap_or_default();

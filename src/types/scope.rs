@@ -44,6 +44,11 @@ pub fn covers(route: IpNet, address: IpAddr) -> bool {
     route.contains(&address) && (!is_default(route) || is_public(address))
 }
 
+/// Returns whether a range is too wide for a subnet. A few such public ranges would make their router an exit node.
+pub fn is_too_wide(range: IpNet) -> bool {
+    !is_private(range) && range.prefix_len() < if range.addr().is_ipv4() { 8 } else { 16 }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

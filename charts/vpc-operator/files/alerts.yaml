@@ -14,7 +14,7 @@ groups:
             pods run and are scraped, and read their logs for errors about the Lease vpc-manager.
 
       - alert: VPCTargetDown
-        expr: up{job=~"vpc-manager|vpc-relay"} == 0
+        expr: up{job=~"vpc-manager|vpc-relay|vpc-device-gateway"} == 0
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -40,12 +40,20 @@ groups:
           description: It gets no connections from that network. Its log gives the reason.
 
       - alert: VPCNoGateway
-        expr: max(vpc_objects_failing{reason="NoGateway"}) > 0
+        expr: max(vpc_objects_failing{kind="VPCService", reason="NoGateway"}) > 0
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $value }} VPCServices have backends, but no gateway."
           description: Members cannot reach them. Run `kubectl vpc doctor`, and see the pods of the Deployment vpc-gateway.
+
+      - alert: VPCNoDeviceGateway
+        expr: max(vpc_objects_failing{kind="VPCDevice", reason="NoGateway"}) > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} VPCDevices have no gateway."
+          description: They cannot connect. See the pods of the Deployment vpc-device-gateway, and their logs.
 
       - alert: VPCNodeDown
         expr: up{job="vpc-node"} == 0
@@ -78,7 +86,7 @@ groups:
       # It knows only the nodes that run one of the scraped pods.
       - alert: VPCReplicasShareNode
         expr: |-
-          count by (job, node) (up{job=~"vpc-(manager|relay|gateway)", node!=""}) > 1
+          count by (job, node) (up{job=~"vpc-(manager|relay|gateway|device-gateway)", node!=""}) > 1
           and on (job) count by (job) (group by (job, node) (up{node!=""}))
             < scalar(count(group by (node) (up{job=~"vpc-.*", node!=""} == 1)))
         for: 30m

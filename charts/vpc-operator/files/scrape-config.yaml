@@ -54,6 +54,14 @@ scrape_configs:
             label: app.kubernetes.io/name=vpc-operator,app.kubernetes.io/component=gateway
     relabel_configs: *pods
 
+  - job_name: vpc-device-gateway
+    kubernetes_sd_configs:
+      - role: pod
+        selectors:
+          - role: pod
+            label: app.kubernetes.io/name=vpc-operator,app.kubernetes.io/component=device-gateway
+    relabel_configs: *pods
+
   - job_name: vpc-agent
     kubernetes_sd_configs:
       - role: pod

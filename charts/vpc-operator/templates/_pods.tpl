@@ -41,10 +41,15 @@ livenessProbe:
   failureThreshold: 6
 {{- end }}
 
+{{/* Takes a role, and gives the key of its values. */}}
+{{- define "vpc-operator.valuesKey" -}}
+{{ eq . "device-gateway" | ternary "devices" . }}
+{{- end }}
+
 {{/* Takes the root, a role and its metrics port. */}}
 {{- define "vpc-operator.podMetadata" -}}
 {{- $root := first . }}
-{{- $values := index $root.Values (index . 1) }}
+{{- $values := index $root.Values (index . 1 | include "vpc-operator.valuesKey") }}
 {{- $labels := include "vpc-operator.clusterMetadata" (initial .) | fromYaml }}
 {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString (last .)) -}}
 labels:
@@ -56,7 +61,7 @@ annotations:
 {{/* Takes the root, the role whose values say where the pod may run, and perhaps a default affinity. */}}
 {{- define "vpc-operator.placement" -}}
 {{- $root := first . }}
-{{- $values := index $root.Values (index . 1) -}}
+{{- $values := index $root.Values (index . 1 | include "vpc-operator.valuesKey") -}}
 enableServiceLinks: false
 nodeSelector:
   {{- merge (dict "kubernetes.io/os" "linux") $values.nodeSelector | toYaml | nindent 2 }}
@@ -86,7 +91,7 @@ that lacks the label of one. A Deployment's new pods avoid only each other: the 
 {{- if ne (last .) "relay" }}
 {{- $_ := set $peers "matchLabelKeys" (list "pod-template-hash") }}
 {{- end }}
-{{- $own := (index (first .).Values (last .)).topologySpreadConstraints }}
+{{- $own := (index (first .).Values (last . | include "vpc-operator.valuesKey")).topologySpreadConstraints }}
 {{- $terms := list }}
 {{- range $key, $weight := dict "kubernetes.io/hostname" 100 "topology.kubernetes.io/zone" 50 }}
 {{- $terms = append $terms (dict "weight" $weight "podAffinityTerm" (merge (dict "topologyKey" $key) $peers)) }}

@@ -379,7 +379,9 @@ tests:
   - name: failing conditions fire once for all managers, and only if they last
     interval: 1m
     input_series:
-      - series: vpc_objects_failing{pod="a", reason="NoGateway"}
+      - series: vpc_objects_failing{pod="a", kind="VPCService", reason="NoGateway"}
+        values: 0 1 0x8 2x10
+      - series: vpc_objects_failing{pod="a", kind="VPCDevice", reason="NoGateway"}
         values: 0 1 0x8 2x10
       - series: vpc_objects_failing{pod="a", reason="NotListening"}
         values: 1x3 0x6 1x10
@@ -392,13 +394,14 @@ tests:
       - series: vpc_objects_failing{pod="a", reason="ProviderUnreachable"}
         values: 1x3 0x6 1x10
     promql_expr_test:
-      - expr: sum without (alertstate, severity) (ALERTS{alertname=~"VPCNoGateway|VPCServiceNot.*|VPCProxy.*|VPCIdentity.*", alertstate="firing"})
+      - expr: sum without (alertstate, severity) (ALERTS{alertname=~"VPCNo.*Gateway|VPCServiceNot.*|VPCProxy.*|VPCIdentity.*", alertstate="firing"})
         eval_time: 3m
         exp_samples: []
-      - expr: sum without (alertstate, severity) (ALERTS{alertname=~"VPCNoGateway|VPCServiceNot.*|VPCProxy.*|VPCIdentity.*", alertstate="firing"})
+      - expr: sum without (alertstate, severity) (ALERTS{alertname=~"VPCNo.*Gateway|VPCServiceNot.*|VPCProxy.*|VPCIdentity.*", alertstate="firing"})
         eval_time: 18m
         exp_samples:
           - {labels: '{alertname="VPCNoGateway"}', value: 1}
+          - {labels: '{alertname="VPCNoDeviceGateway"}', value: 1}
           - {labels: '{alertname="VPCServiceNotListening", reason="NotListening"}', value: 1}
           - {labels: '{alertname="VPCProxyNotOnNetwork"}', value: 1}
           - {labels: '{alertname="VPCIdentityProviderFailing", reason="ProviderUnreachable"}', value: 1}

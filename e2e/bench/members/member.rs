@@ -20,8 +20,8 @@ use tokio::{
 use vpc_agent::{
     Declared,
     cores::{
-        Action, Control, Counters, Datapath, DatapathSettings, Event, Feed, Identity, LinkId, Presented, Resolver,
-        Settings, Thread, now,
+        Action, Control, Counters, Datapath, DatapathSettings, Event, Feed, Identity, LinkId, Meters, Presented,
+        Resolver, Settings, Thread, now,
     },
 };
 use vpc_auth::{proof::PrivateKey, tls, token::Token};
@@ -153,13 +153,20 @@ impl Member {
             identity,
             direct_port: None,
             is_node: false,
+            keeps_standby: true,
             services: Feed::new(resolver.clone(), None, None),
             resolver: resolver.clone(),
             readiness: Readiness::waiting_for("start"),
         };
         let packets = DatapathSettings { key, local_policy: Default::default(), counters, routers: Default::default() };
         Self {
-            control: Control::new(settings, vec![RELAY_ADDRESS.parse().unwrap()], Default::default(), &metrics, now()),
+            control: Control::new(
+                settings,
+                vec![RELAY_ADDRESS.parse().unwrap()],
+                Default::default(),
+                Meters::new(&metrics),
+                now(),
+            ),
             datapath: Datapath::new(packets, false, Thread::ONLY, Instant::now()),
             resolver,
             connections: HashMap::new(),

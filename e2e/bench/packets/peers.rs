@@ -29,12 +29,15 @@ fn wireguard_go_program() -> PathBuf {
     path
 }
 
+pub fn version_of(program: &Path, flag: &str) -> String {
+    run(Command::new(program).arg(flag)).lines().next().unwrap().to_owned()
+}
+
 pub fn versions(setups: &[&str]) -> String {
     let has = |peer: &&str| setups.iter().any(|setup| setup.starts_with(peer));
     let version = |peer| {
         let program = if peer == "wireguard-go" { wireguard_go_program() } else { tool(peer) };
-        let text = run(Command::new(program).arg(if peer == "nebula" { "-version" } else { "--version" }));
-        text.lines().next().unwrap().replace("Version:", "Nebula")
+        version_of(&program, if peer == "nebula" { "-version" } else { "--version" }).replace("Version:", "Nebula")
     };
     Vec::from_iter(["wireguard-go", "gotatun", "nebula"].into_iter().filter(has).map(version)).join(", ")
 }
@@ -48,7 +51,7 @@ pub fn gotatun(hosts: [&Host; 2], link_mtu: usize, processes: &mut Vec<Process>)
 }
 
 /// Starts a WireGuard with the MTU that wg-quick would choose. Returns the second host's tunnel address.
-fn wireguard(
+pub fn wireguard(
     program: &Path,
     flags: &[&str],
     hosts: [&Host; 2],

@@ -155,11 +155,12 @@ impl Dialer {
         ranking
     }
 
-    /// Starts the dials that are due: to the two nearest relays, and to any that no connected relay has a way to. Returns
+    /// Starts the dials that are due: to the `wanted` nearest relays, and to any that no connected relay has a way to. Returns
     /// when to call it again, or `None` if only an event can make another one due.
     pub fn steer(
         &mut self,
         links: &[Connection],
+        wanted: usize,
         handshake: impl Fn() -> Handshake,
         now: Instant,
         actions: &mut Actions,
@@ -167,7 +168,7 @@ impl Dialer {
         self.survey(now, actions);
         let ranking = self.ranking(links);
         let is_served = ranking.iter().any(|candidate| candidate.is_connected);
-        let mut missing = if is_served { CONNECTIONS.min(ranking.len()) } else { 1 };
+        let mut missing = if is_served { wanted.min(ranking.len()) } else { 1 };
         let is_apart = |name| is_served && links.iter().all(|link| link.is_draining || !link.covers(name));
         // `None` stands for a relay that is already connected. The flag marks one that is wanted in any case.
         let listed = ranking

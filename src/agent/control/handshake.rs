@@ -111,14 +111,13 @@ impl Handshake {
     }
 }
 
-fn credential(Presented { token, is_from_login, renews, fallback, .. }: &Presented, ca: Option<String>) -> Credential {
-    let kind = match jwt::is_jwt(token) {
-        _ if *is_from_login => IDENTITY_PROVIDER,
+fn credential(Presented { token, kind, renews, fallback, .. }: &Presented, ca: Option<String>) -> Credential {
+    let kind = kind.unwrap_or_else(|| match jwt::is_jwt(token) {
         true if jwt::is_from_kubernetes(token) => SERVICE_ACCOUNT,
         true if jwt::has_issuer(token) => IDENTITY_PROVIDER,
         true => TUNNEL_NODE,
         false => NETWORK_TOKEN,
-    };
+    });
     // A relay that knows no identity providers would compute the proof without the CA.
     let ca = ca.filter(|_| kind == IDENTITY_PROVIDER);
     Credential { kind: kind.to_owned(), token: Some(token.clone()), renews: *renews, fallback: fallback.clone(), ca }

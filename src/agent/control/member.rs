@@ -36,6 +36,8 @@ pub struct Settings {
     /// The port at which peers may reach us, or `None` if direct paths are off.
     pub direct_port: Option<u16>,
     pub is_node: bool,
+    /// Without a standby, the member dials a second relay only once its own is in trouble.
+    pub keeps_standby: bool,
     pub resolver: Resolver,
     pub services: Feed,
     pub readiness: Readiness,

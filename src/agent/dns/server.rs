@@ -26,7 +26,7 @@ use super::{
 
 const MAX_UDP_QUERIES: usize = 1024;
 const MAX_TCP_CONNECTIONS: usize = 128;
-const TCP_TIMEOUT: Duration = Duration::from_secs(15);
+pub const TCP_TIMEOUT: Duration = Duration::from_secs(15);
 const TRANSFER_TIMEOUT: Duration = Duration::from_secs(3600);
 const AFTER_ERROR: Duration = Duration::from_millis(100);
 

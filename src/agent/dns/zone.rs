@@ -216,8 +216,7 @@ impl Zone {
     /// A client tries every name under those too, and the cluster's DNS would forward it, so only a single label counts
     /// under them.
     pub fn is_clusters(&self, name: &str) -> bool {
-        let mut cluster = self.host_domains.iter().filter_map(|domain| domain.strip_prefix("svc."));
-        cluster.any(|domain| below(name, domain).is_some())
+        is_in_cluster(name, &self.host_domains)
             || self.host_domains.iter().any(|domain| below(name, domain).is_some_and(|stem| !stem.contains('.')))
     }
 
@@ -274,6 +273,11 @@ impl Zone {
         let is_in_zone = |candidate: &String| self.services.is_some() && self.find(candidate) != Found::Outside;
         self.search_candidates(name).into_iter().filter(|it| !name.contains('.') || is_in_zone(it)).collect()
     }
+}
+
+/// Returns whether the name is in the domain of a cluster, which a pod's search domains reveal.
+pub fn is_in_cluster(name: &str, search_domains: &[String]) -> bool {
+    search_domains.iter().filter_map(|domain| domain.strip_prefix("svc.")).any(|domain| below(name, domain).is_some())
 }
 
 /// Only members' names go to the relay. Otherwise a search domain would show it every name that the host looks up.

@@ -23,7 +23,8 @@ use super::{
     engine::{Engine, Sealed},
     firewall::LocalPolicy,
     flows::Direction,
-    output::{Destination, NextHop, Output, Request},
+    inner::Tuple,
+    output::{Buffers, Destination, NextHop, Output, Request},
     uplinks::{Carrier, LinkId, Relaying, Udp, Uplinks},
 };
 
@@ -56,6 +57,19 @@ pub struct Datapath {
     last_packet: Option<Instant>,
     last_probe: Instant,
     last_tick: Instant,
+}
+
+impl Buffers {
+    pub fn with_offload() -> Self {
+        Self(Default::default(), WriteBatch::new(true))
+    }
+}
+
+impl Drop for Datapath {
+    /// The gauges may be shared with members that go on.
+    fn drop(&mut self) {
+        self.counters.set_peers((0, 0), false);
+    }
 }
 
 impl Datapath {
@@ -210,6 +224,22 @@ impl Datapath {
         self.counters.dropped(DropReason::DeviceRefused, write(&mut self.output.packets));
     }
 
+    /// Exchanges the output's buffers, which must be empty, with these.
+    pub fn swap_buffers(&mut self, Buffers(datagrams, packets): &mut Buffers) {
+        std::mem::swap(&mut self.output.datagrams, datagrams);
+        std::mem::swap(&mut self.output.packets, packets);
+    }
+
+    /// Adds a packet for the host that has not come from a peer.
+    pub fn deliver(&mut self, packet: &[u8]) {
+        self.output.packets.push(packet);
+    }
+
+    /// Returns whether there is a flow with the member that has the destination. The tuple is as the host sends it.
+    pub fn tracks(&self, tuple: Tuple) -> bool {
+        self.engine.tracks(tuple)
+    }
+
     pub fn take_requests(&mut self) -> impl Iterator<Item = Request> {
         self.output.requests.drain(..)
     }
@@ -260,11 +290,11 @@ impl Datapath {
         self.engine.ping(router, now, &mut self.output);
     }
 
-    pub(super) fn has_many_datagrams(&self) -> bool {
+    pub fn has_many_datagrams(&self) -> bool {
         self.output.datagrams.is_worth_sending()
     }
 
-    pub(super) fn has_many_packets(&self) -> bool {
+    pub fn has_many_packets(&self) -> bool {
         self.output.packets.is_full()
     }
 
@@ -277,7 +307,7 @@ impl Datapath {
         self.last_packet = Some(now);
     }
 
-    pub(super) fn count_drops(&self, reason: DropReason, count: usize) {
+    pub fn count_drops(&self, reason: DropReason, count: usize) {
         self.counters.dropped(reason, count);
     }
 

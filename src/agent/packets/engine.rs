@@ -32,7 +32,7 @@ use super::{
     dispatch::{Addressee, Dispatch, Handover},
     firewall::{Firewall, LocalPolicy, Published, Refused},
     flows::Direction,
-    inner::{self, Body, Inner},
+    inner::{self, Body, Inner, Tuple},
     lookups::{Lookup, Lookups},
     output::{Output, Request},
     peer::Peer,
@@ -110,6 +110,11 @@ impl Engine {
     pub fn occupancy(&self) -> impl Iterator<Item = Occupancy> {
         let peers = Occupancy::of("peers", self.peers.len(), MAX_PEERS);
         [peers].into_iter().chain(self.lookups.occupancy()).chain(self.firewall.occupancy())
+    }
+
+    pub fn tracks(&self, tuple: Tuple) -> bool {
+        let peer = self.address.and_then(|(ranges, _)| ranges.owner_of(tuple.destination.ip()));
+        peer.is_some_and(|peer| self.firewall.tracks(peer, tuple))
     }
 
     pub fn is_alone(&self) -> bool {

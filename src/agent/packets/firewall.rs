@@ -66,6 +66,8 @@ pub struct LocalPolicy {
     pub published: Option<Published>,
     /// This counts the flows of all threads together.
     pub all_flows: Arc<AtomicUsize>,
+    /// This replaces `MAX_FLOWS`, where one process runs many members.
+    pub max_flows: Option<usize>,
 }
 
 pub struct Firewall {
@@ -214,7 +216,8 @@ impl Firewall {
             self.peer_states.get_mut(&peer).ok_or(Refused(DropReason::Denied, None))?;
         let (local_policy, before, inner) = (&self.local_policy, flows.len(), inner::parse(packet));
         let has_room = before < ASSURED_FLOWS_PER_PEER
-            || before < MAX_FLOWS_PER_PEER && local_policy.all_flows.load(Relaxed) < MAX_FLOWS;
+            || before < MAX_FLOWS_PER_PEER
+                && local_policy.all_flows.load(Relaxed) < local_policy.max_flows.unwrap_or(MAX_FLOWS);
         let may_open = |direction, tuple| local_policy.may_open(ranges, access.as_ref(), direction, tuple);
         let verdict = inner.ok_or(Stop::Stray).and_then(|inner| flows.pass(direction, inner, may_open, has_room, now));
         if flows.len() > before {

@@ -46,6 +46,10 @@ pub enum Content {
     Probe(usize),
 }
 
+/// An output's large buffers. Members that share a thread take turns with one set, and hold the default one meanwhile.
+#[derive(Default)]
+pub struct Buffers(pub(super) SendBatch<Destination>, pub(super) WriteBatch);
+
 pub struct Output {
     pub datagrams: SendBatch<Destination>,
     pub packets: WriteBatch,

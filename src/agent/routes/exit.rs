@@ -6,7 +6,7 @@ use anyhow::{bail, ensure};
 use vpc_protocol::services::Router;
 use vpc_types::{
     address::{Index, is_default},
-    names::MEMBER_SUBDOMAIN,
+    names::{MEMBER_SUBDOMAIN, is_short_for},
 };
 
 use super::{Offer, Routers};
@@ -23,9 +23,7 @@ pub struct ExitChoice {
 impl ExitChoice {
     /// Returns the default routes to use, or an error that says why there are none. `domain` is the network's domain.
     pub fn offers(&mut self, routers: &Routers, wanted: &str, domain: &str) -> anyhow::Result<Vec<Offer>> {
-        let is_wanted = |name: &String| {
-            name == wanted || name.split('.').next() == Some(wanted) || format!("{name}.{domain}") == wanted
-        };
+        let is_wanted = |name: &String| is_short_for(wanted, name, domain);
         let router = |offer: &Offer| -> &Router { &routers.0[&offer.router] };
         let offers: Vec<_> = routers
             .offers()

@@ -3,13 +3,14 @@
 use std::{
     collections::{HashMap, HashSet},
     net::IpAddr,
+    sync::Arc,
     time::Duration,
 };
 
 use vpc_protocol::services as wire;
 use vpc_service_proxy::{Balancer, Catalog, Endpoint, Name, Port, Protocol, Service, Silent, Slice, SlicePort};
 
-use super::Services;
+use super::{Listings, Services};
 use crate::dns::Resolver;
 
 pub struct Feed {
@@ -22,11 +23,21 @@ pub struct Feed {
     /// A snapshot that is still arriving.
     snapshot: Option<Services>,
     has_changed: bool,
+    /// This is set where one process runs many members.
+    pub listings: Option<Arc<Listings>>,
 }
 
 impl Feed {
     pub fn new(resolver: Resolver, balancer: Option<Balancer>, node_proxy: Option<Balancer>) -> Self {
-        Self { resolver, balancer, node_proxy, silent: Silent::default(), snapshot: None, has_changed: false }
+        Self {
+            resolver,
+            balancer,
+            node_proxy,
+            silent: Silent::default(),
+            snapshot: None,
+            has_changed: false,
+            listings: None,
+        }
     }
 
     /// Returns whether the services in use have changed since the last call.
@@ -58,7 +69,7 @@ impl Feed {
     pub fn addresses_in(&self, slice: &str) -> Vec<IpAddr> {
         let zone = self.resolver.zone();
         let services = self.snapshot.as_ref().or(zone.services.as_ref());
-        let slice = services.and_then(|all| all.slices_of.get(all.service_of.get(slice)?)?.get(slice));
+        let slice = services.and_then(|all| all.listing.slice(slice));
         slice.iter().flat_map(|slice| slice.endpoints.iter()).map(|endpoint| endpoint.address).collect()
     }
 
@@ -80,7 +91,8 @@ impl Feed {
     }
 
     pub fn end_snapshot(&mut self) {
-        if let Some(snapshot) = self.snapshot.take() {
+        if let Some(mut snapshot) = self.snapshot.take() {
+            self.listings.as_ref().inspect(|listings| snapshot.listing.share(listings));
             self.replace(Some(snapshot));
         }
     }
@@ -135,9 +147,9 @@ impl Feed {
 
     fn replace(&mut self, services: Option<Services>) {
         if let Some(balancer) = &self.balancer {
-            let entries = services.iter().flat_map(|services| &services.entries);
+            let entries = services.iter().flat_map(|services| &services.listing.entries);
             let balanced = entries.map(|(name, entry)| (name.clone(), entry.service.clone()));
-            let slices = services.iter().flat_map(|services| services.slices_of.values()).flatten();
+            let slices = services.iter().flat_map(|services| services.listing.slices_of.values()).flatten();
             let slices = slices.filter(|(_, slice)| !slice.ports.is_empty());
             let slices: HashMap<Name, _> = slices.map(|(name, slice)| (name.clone(), slice.clone())).collect();
             balancer.update(|catalog| {

@@ -8,13 +8,18 @@ use super::{
     destination::Destination, dialer::Dialer, inbound_ports::InboundPorts, local_server::Reach, metrics::Cause,
 };
 use crate::listening::Servers;
+use crate::probe::Connect;
 
 #[derive(Clone)]
 pub struct Connector(pub(super) Arc<Dialer>);
 
 impl Connector {
+    pub fn for_probes(self) -> Connect {
+        Arc::new(move |to| Box::pin(self.clone().connect(to)))
+    }
+
     /// Connects as a client of the proxy would, and closes the connection.
-    pub async fn connect(&self, to: SocketAddr) -> io::Result<()> {
+    async fn connect(self, to: SocketAddr) -> io::Result<()> {
         let kind = |cause| match cause {
             Cause::Refused => io::ErrorKind::ConnectionRefused,
             Cause::Timeout => io::ErrorKind::TimedOut,

@@ -8,7 +8,7 @@ pub(super) mod fragments;
 mod handles;
 mod inbox;
 mod link;
-pub(super) mod packet;
+pub mod packet;
 mod places;
 mod recovery;
 mod tcp;
@@ -144,6 +144,16 @@ impl Stack {
             state.link.read_clock();
             state.receive(packet);
         });
+    }
+
+    /// Returns whether the packet belongs to one of the stack's connections or flows.
+    pub fn expects(&self, packet: &[u8]) -> bool {
+        let state = self.0.lock();
+        match Packet::parse(packet) {
+            Packet::Tcp { ends, .. } => state.connections.contains(ends),
+            Packet::Udp { ends, .. } | Packet::PortUnreachable(ends) => state.flow(ends).is_some(),
+            _ => false,
+        }
     }
 
     /// Replaces the contents of `batch` with the next packets for members.

@@ -66,12 +66,15 @@ const OF_USER: &[Rights] = &[
     ours("get list patch", "addressclaims"),
     ours("list create patch", "vpcusers"),
     ours("list", "vpcsessions"),
+    ours("get list watch create patch delete", "vpcdevices"),
     core("get list watch create delete", "tunnelnodes"),
     local("get delete", "", "secrets"),
 ];
 
 const OF_MANAGER: &[Rights] = &[
     ours("list watch", "vpcnetworks vpcservices vpcpolicies relays tunnels addressclaims vpcusers vpcsessions"),
+    ours("list watch", "vpcdevices"),
+    ours("update", "vpcdevices/status"),
     ours("update", "vpcnetworks/status vpcservices/status vpcpolicies/status relays/status vpcusers/status"),
     ours("create patch", "addressclaims vpcusers"),
     ours("delete", "relays tunnels addressclaims vpcusers vpcsessions"),
@@ -87,6 +90,7 @@ const OF_MANAGER: &[Rights] = &[
 const OF_RELAY: &[Rights] = &[
     ours("list watch", "vpcnetworks vpcservices vpcpolicies relays tunnels addressclaims vpcusers vpcsessions"),
     ours("get create", "vpcsessions"),
+    ours("list watch", "vpcdevices"),
     ours("create update delete", "relays"),
     ours("create patch delete", "tunnels"),
     ours("update", "tunnels/status"),

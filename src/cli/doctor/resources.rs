@@ -1,14 +1,21 @@
-//! Checks the status conditions of networks, services and Proxies. It does no I/O.
+//! Checks the status conditions of networks, services, Proxies and devices. It does no I/O.
+
+use std::collections::BTreeMap;
 
 use kube::ResourceExt;
 use vpc_api::condition::{
     self, Conditioned, FIELDS_IGNORED, NO_GATEWAY, NOT_LISTENING, NOT_ON_NETWORK, PARTLY_LISTENING,
 };
+use vpc_api::device::VPCDevice;
 use vpc_command_line::output::count;
 use vpc_k8s::objects::Kind;
 
 use super::{Check, Outcome, Topic};
-use crate::{liveness::Liveness, problem::Health, snapshot::Snapshot};
+use crate::{
+    liveness::Liveness,
+    problem::{Health, Problem},
+    snapshot::Snapshot,
+};
 
 const TOPIC: Topic = Topic("resources");
 /// These reasons are only warnings, because they may be temporary or intended (as for a workload scaled to zero).
@@ -27,7 +34,27 @@ pub fn check(snapshot: &Snapshot) -> Vec<Check> {
         Some(proxies) => of_kind(proxies, "Proxy object"),
         None => vec![TOPIC.warning("cannot check Proxies", "run this as a cluster administrator")],
     });
+    checks.extend(of_devices(snapshot.devices.as_deref().unwrap_or_default()));
     checks
+}
+
+/// Gives one check for each cause, since a thousand devices may share it. It is no fault that a device is switched off.
+fn of_devices(devices: &[VPCDevice]) -> Vec<Check> {
+    let mut by_reason = BTreeMap::<_, (Problem, Vec<_>)>::new();
+    for device in devices {
+        let problems = Health::of(device).problems.into_iter();
+        for problem in problems.filter(|it| !["NotConnected", "Silent", "NotPrinted"].contains(&it.reason.as_str())) {
+            by_reason.entry(problem.reason.clone()).or_insert((problem, Vec::new())).1.push(device.name_any());
+        }
+    }
+    let check = |(problem, names): (Problem, Vec<String>)| {
+        let others = if names.len() > 1 { format!(" and {}", count(names.len() - 1, "other")) } else { String::new() };
+        let check = TOPIC.failed_by(&format!("VPCDevice {}{others}", names[0]), &problem.message);
+        if problem.reason == NO_GATEWAY { check } else { Check { outcome: Outcome::Warning, ..check } }
+    };
+    let is_fine = by_reason.is_empty() && !devices.is_empty();
+    let fine = is_fine.then(|| TOPIC.passed(format!("no condition is amiss in {}", count(devices.len(), "device"))));
+    by_reason.into_values().map(check).chain(fine).collect()
 }
 
 fn of_kind<K: Kind + Conditioned>(objects: &[K], noun: &str) -> Vec<Check> {

@@ -6,12 +6,13 @@ use ipnet::IpNet;
 use kube::ResourceExt;
 use vpc_api::{
     condition::{self, Conditioned, LISTENING, NOT_LISTENING},
+    device::{DeviceConfig, VPCDevice},
     network::VPCNetwork,
     service::VPCService,
 };
 use vpc_command_line::output::{count, list};
 use vpc_protocol::access::{protocol_name, protocol_number};
-use vpc_types::{address::is_default, scope::covers};
+use vpc_types::{address::is_default, credential::DEVICE, scope::covers};
 
 use super::target::{Destination, Target};
 use crate::{
@@ -49,7 +50,8 @@ impl<'a> Arrival<'a> {
             return Err(Problem::new("OtherNetwork", format!("it is in network {other}, and networks are not joined")));
         }
         let has_no_address = |member: &MemberSummary| {
-            Problem::new("NoAddresses", format!("the packets of {} do not get through yet", member.name))
+            let message = format!("the packets of {} do not get through yet", member.name);
+            member.absence().cloned().unwrap_or_else(|| Problem::new("NoAddresses", message))
         };
         let has_no_relay = |member: &MemberSummary| {
             Problem::new(RELAY_DOWN, format!("no relay of {} runs: run `kubectl vpc doctor`", member.name))
@@ -70,7 +72,7 @@ impl<'a> Arrival<'a> {
                 Ok(Arrival { members: vec![member], routed: None, port: to.port, target_port: None, note: None })
             }
             Target::Service(service) => at_service(snapshot, service, to),
-            Target::Address(address) => at_router(snapshot, network, address, to.port, is_shown),
+            Target::Address(address) => at_router(snapshot, network, from, address, to.port, is_shown),
         }
     }
 
@@ -146,6 +148,7 @@ fn at_service<'a>(snapshot: &'a Snapshot, service: &'a VPCService, to: &Destinat
 fn at_router<'a>(
     snapshot: &'a Snapshot,
     network: &VPCNetwork,
+    from: &MemberSummary,
     address: IpAddr,
     port: u16,
     is_shown: impl Fn(&MemberSummary, IpNet) -> bool,
@@ -162,8 +165,26 @@ fn at_router<'a>(
         return Err(Problem::new("NoRoute", "no connected member has this address, or routes it"));
     };
     let members: Vec<_> = routers.filter(|router| router.routes.contains(route)).collect();
-    let flag = if is_default(*route) { "--exit-node" } else { "--accept-routes" };
-    let note =
-        format!("{route} is routed by {}, for an agent with {flag}", list(members.iter().map(|router| &router.name)));
+    let whom = match from.issuer(DEVICE) {
+        Some(_) => "",
+        None if is_default(*route) => ", for an agent with --exit-node",
+        None => ", for an agent with --accept-routes",
+    };
+    let note = format!("{route} is routed by {}{whom}", list(members.iter().map(|router| &router.name)));
     Ok(Arrival { members, routed: Some(address), port, target_port: None, note: Some(note) })
+}
+
+/// Returns why a device would not send packets for this routed address into its tunnel.
+pub fn missing_in_file(device: &VPCDevice, address: IpAddr) -> Option<Problem> {
+    let has_it = |config: &DeviceConfig| {
+        config.allowed_ips.iter().any(|range| range.parse().is_ok_and(|range: IpNet| range.contains(&address)))
+    };
+    let cure = match (has_it(device.config()?), device.printed_config()) {
+        (false, _) => "only an exit node leads there, so set its spec.exitNode, and import a new file".to_owned(),
+        (true, Some(printed)) if !has_it(&printed) => {
+            format!("import the one from `kubectl vpc device config {}`", device.name_any())
+        }
+        (true, _) => return None,
+    };
+    Some(Problem::new("NotInFile", format!("the device's file does not send {address} into its tunnel: {cure}")))
 }

@@ -120,7 +120,10 @@ fn member_named<'a>(
         network.is_none_or(|network| member.network == network)
             && member.goes_by(&relative(snapshot, word, &member.network))
     };
-    let found: Vec<_> = snapshot.members.iter().filter(is_meant).collect();
+    let mut found: Vec<_> = snapshot.members.iter().filter(is_meant).collect();
+    if found.is_empty() {
+        found.extend(snapshot.absent.iter().filter(is_meant));
+    }
     if found.len() > 1 {
         let describe = |member: &&MemberSummary| {
             format!("{} in {} with Tunnel {}", member.name, member.network, member.tunnels[0].name_any())

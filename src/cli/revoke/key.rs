@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use serde::Serialize;
 use serde_json::json;
 use vpc_api::{
-    claim::{AddressClaim, MEMBER_HOLDER},
+    claim::{AddressClaim, DEVICE_HOLDER, MEMBER_HOLDER},
     common::SecretRef,
     network::VPCNetwork,
     tunnel::Tunnel,
@@ -50,7 +50,13 @@ pub async fn revoke(session: &Session, word: &str, network: Option<&str>) -> any
     let (claims, tunnels, networks) =
         tokio::try_join!(session.all::<AddressClaim>(), session.all::<Tunnel>(), session.all::<VPCNetwork>())?;
     let members = members(tunnels, None);
-    let key = find(keys(&claims, &members), &networks, word, network)?;
+    let key = find(keys(&claims, &members), &networks, word, network).map_err(|error| {
+        let name = word.split('.').next().unwrap_or_default();
+        let is_device =
+            |claim: &AddressClaim| claim.spec.holder.kind == DEVICE_HOLDER && claim.spec.holder.name == name;
+        let hint = format!("{name} is a VPCDevice, so run `kubectl vpc device remove {name}`");
+        if claims.iter().any(is_device) { error.context(hint) } else { error }
+    })?;
     for claim in &key.claims {
         // The patch ignores the resourceVersion, so a member cannot delay it by renewing its claim repeatedly.
         let patch = json!({"spec": {"revoked": true}});

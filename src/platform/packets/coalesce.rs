@@ -21,7 +21,8 @@ const LARGEST_PACKET: usize = 65_535;
 /// The size of an IPv6 header and the largest TCP header.
 const MAX_HEADER_BYTES: usize = 100;
 
-/// A batch of packets to be written to the device.
+/// A batch of packets to be written to the device. The default one has no buffer, and only holds another's place.
+#[derive(Default)]
 pub struct WriteBatch {
     offload: bool,
     next: Box<[u8]>,
@@ -165,6 +166,18 @@ impl WriteBatch {
     pub fn drain_packets(&mut self, mut write: impl FnMut(&[u8])) {
         let start = if self.offload { VIRTIO_NET_HDR_LEN } else { 0 };
         self.drain(|frame| write(&frame[start..]));
+    }
+
+    /// Works like `drain_packets`, with offload. A packet that stands for several segments comes with their layout.
+    pub fn drain_joined(&mut self, mut each: impl FnMut(&mut [u8], Option<Layout>)) {
+        self.close();
+        for (frame, _) in self.frames.drain(..) {
+            let (virtio, packet) = self.bytes[frame].split_at_mut(VIRTIO_NET_HDR_LEN);
+            let field = |at: usize| usize::from(u16::from_ne_bytes([virtio[at], virtio[at + 1]]));
+            let layout = Layout { protocol: TCP, headers: field(2), segment_bytes: field(4), transport: field(6) };
+            each(packet, (virtio[0] != 0).then_some(layout));
+        }
+        self.used = 0;
     }
 
     /// Finishes the open frame by updating its headers to cover all that was joined. Nothing more joins it.

@@ -11,7 +11,7 @@ use vpc_platform::{
 use vpc_protocol::{datagram::Header, frame};
 use vpc_runtime::metrics::Metrics;
 
-use super::switch::{DropReason, Next, SharedSwitch, Source};
+use super::switch::{DropReason, Next, Receiver, SharedSwitch, Source};
 use crate::underlay::Underlay;
 
 pub struct Forwarder {
@@ -22,11 +22,19 @@ pub struct Forwarder {
     to_members: Traffic,
     to_relays: Traffic,
     to_websockets: Traffic,
+    to_gateways: Traffic,
+    to_devices: Traffic,
     drops: IntCounterVec,
     send_failed: IntCounter,
 }
 
-type Verdicts = Vec<(Range<usize>, Result<Next, DropReason>)>;
+/// The buffers that a forwarding thread reuses.
+#[derive(Default)]
+struct Scratch {
+    verdicts: Vec<(Range<usize>, Result<Next, DropReason>)>,
+    /// An envelope changes a datagram's size, so devices' traffic is copied. That also gathers it for GSO.
+    of_devices: SendBatch<Receiver>,
+}
 
 impl Forwarder {
     pub fn new(underlay: Arc<dyn Underlay>, metrics: &Metrics) -> Self {
@@ -41,44 +49,63 @@ impl Forwarder {
             "Bytes of datagrams sent, by the way that they took.",
             &["path"],
         );
-        let [to_members, to_relays, to_websockets] = ["member", "relay", "websocket"].map(|path| Traffic {
-            packets: packets.with_label_values(&[path]),
-            bytes: bytes.with_label_values(&[path]),
-        });
+        let [to_members, to_relays, to_websockets, to_gateways, to_devices] =
+            ["member", "relay", "websocket", "gateway", "device"].map(|path| Traffic {
+                packets: packets.with_label_values(&[path]),
+                bytes: bytes.with_label_values(&[path]),
+            });
         let drops = metrics.counters("relay_dropped_packets_total", "Datagrams dropped, by reason.", &["reason"]);
         let send_failed = drops.with_label_values(&["send_failed"]);
-        Self { underlay, switch: Arc::default(), received, to_members, to_relays, to_websockets, drops, send_failed }
+        Self {
+            underlay,
+            switch: Arc::default(),
+            received,
+            to_members,
+            to_relays,
+            to_websockets,
+            to_gateways,
+            to_devices,
+            drops,
+            send_failed,
+        }
     }
 
     pub(crate) fn run(&self, mut port_reader: PortReader) -> anyhow::Result<()> {
-        let (socket, mut batch, mut verdicts) = (port_reader.socket(), ReceiveBatch::default(), Verdicts::new());
+        let (socket, mut batch, mut scratch) = (port_reader.socket(), ReceiveBatch::default(), Scratch::default());
         loop {
             port_reader.receive(&mut batch, true).context("cannot receive UDP")?;
             for (from, run, size) in batch.runs() {
-                self.forward(&*socket, Source::Udp(from), run, size, &mut verdicts);
+                self.forward(&*socket, Source::Udp(from), run, size, &mut scratch);
+                if scratch.of_devices.is_worth_sending() {
+                    self.send_devices_traffic(&*socket, &mut scratch);
+                }
             }
+            self.send_devices_traffic(&*socket, &mut scratch);
         }
     }
 
     /// Forwards one datagram that has arrived over UDP.
     pub fn take_datagram(&self, from: Path, datagram: &mut [u8]) {
-        self.forward(&*self.underlay, Source::Udp(from), datagram, datagram.len(), &mut Verdicts::new());
+        let mut scratch = Scratch::default();
+        self.forward(&*self.underlay, Source::Udp(from), datagram, datagram.len(), &mut scratch);
+        self.send_devices_traffic(&*self.underlay, &mut scratch);
     }
 
     /// Forwards the datagrams in a WebSocket frame. It runs on the task of the connection that received the frame.
     pub(crate) fn take_frame(&self, session: u32, frame: &mut [u8]) {
         // The datagrams are gathered into runs, so that one lookup and one UDP send serve many. Size probes stay apart.
-        let (mut verdicts, mut runs) = (Verdicts::new(), SendBatch::with_capacity(frame.len()));
+        let (mut scratch, mut runs) = (Scratch::default(), SendBatch::with_capacity(frame.len()));
         for datagram in frame::datagrams_in(frame) {
             runs.reserve(datagram.len()).copy_from_slice(datagram);
             runs.commit(datagram.len(), (Header::parse(datagram), datagram.len()));
         }
         for (_, run, size) in runs.drain() {
-            self.forward(&*self.underlay, Source::WebSocket(session), run, size, &mut verdicts);
+            self.forward(&*self.underlay, Source::WebSocket(session), run, size, &mut scratch);
         }
     }
 
-    fn forward(&self, socket: &dyn Underlay, from: Source, run: &mut [u8], size: usize, verdicts: &mut Verdicts) {
+    fn forward(&self, socket: &dyn Underlay, from: Source, run: &mut [u8], size: usize, scratch: &mut Scratch) {
+        let Scratch { verdicts, of_devices } = scratch;
         self.received.count(run.len(), size);
         self.switch.read().route(from, run, size, verdicts);
         for (range, verdict) in verdicts.drain(..) {
@@ -91,10 +118,25 @@ impl Forwarder {
                 Ok(Next::Member(path)) => self.send(socket, path, &run[range], size, &self.to_members),
                 Ok(Next::Relay(path)) => self.send(socket, path, &run[range], size, &self.to_relays),
                 Ok(Next::WebSocket) => self.to_websockets.count(range.len(), size),
+                Ok(Next::Device(from)) => {
+                    let switch = self.switch.read();
+                    let refusals =
+                        run[range].chunks(size).filter_map(|it| switch.devices.pass(from, it, of_devices).err());
+                    refusals.for_each(|reason| self.drops.with_label_values(&[reason.label()]).inc());
+                }
                 Ok(Next::Nobody | Next::Settle(_)) => {}
                 Err(reason) => {
                     self.drops.with_label_values(&[reason.label()]).inc_by(range.len().div_ceil(size) as u64)
                 }
+            }
+        }
+    }
+
+    fn send_devices_traffic(&self, socket: &dyn Underlay, scratch: &mut Scratch) {
+        for (receiver, run, size) in scratch.of_devices.drain() {
+            match receiver {
+                Receiver::Gateway(path) => self.send(socket, path, run, size, &self.to_gateways),
+                Receiver::Device(path) => self.send(socket, path, run, size, &self.to_devices),
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Decides where each datagram goes. It does no I/O.
 
 mod bound_address;
+mod devices;
 mod drop_reason;
 
 #[cfg(test)]
@@ -14,6 +15,7 @@ use vpc_platform::packets::udp::Path;
 use vpc_protocol::{
     binder::Binder,
     datagram::{ECHO_BYTES, HEADER_BYTES, Header, Type},
+    envelope::{GatewayTag, Message},
     link::{LAST_HOP, NetworkTag},
     path_monitor::Health,
 };
@@ -21,7 +23,10 @@ use vpc_transport::spool::Spool;
 use vpc_types::address::Index;
 
 use self::bound_address::BoundAddress;
-pub use self::drop_reason::DropReason;
+pub use self::{
+    devices::{DeviceRoutes, Receiver, Standing},
+    drop_reason::DropReason,
+};
 
 /// Identifies a link that this relay has opened to another relay.
 pub type LinkId = u64;
@@ -34,6 +39,8 @@ pub enum Next {
     WebSocket,
     /// The datagram may change a binding, so the caller must pass it to `Switch::settle` under the write lock.
     Settle(Path),
+    /// The datagram is from or for a device, so the caller must pass it to `DeviceRoutes::pass`.
+    Device(Path),
     /// The datagram was for this relay, and needs no reply.
     Nobody,
 }
@@ -73,6 +80,7 @@ pub struct Switch {
     elsewhere: HashMap<(NetworkTag, Index), Vec<(LinkId, u32)>>,
     last_link: LinkId,
     cookie_key: MacKey,
+    pub devices: DeviceRoutes,
 }
 
 struct LinkedRelay {
@@ -126,6 +134,7 @@ impl Default for Switch {
             elsewhere: HashMap::new(),
             last_link: 0,
             cookie_key: MacKey::new(&random_bytes()),
+            devices: DeviceRoutes::default(),
         }
     }
 }
@@ -163,6 +172,12 @@ impl Switch {
     pub fn open_for_relay(&mut self, key: MacKey, onward: Option<LinkId>) -> u32 {
         let session = self.unused_session();
         self.relays.insert(session, LinkedRelay { bound_address: BoundAddress::new(key), onward });
+        session
+    }
+
+    pub fn open_for_gateway(&mut self, tag: GatewayTag, key: MacKey) -> u32 {
+        let session = self.unused_session();
+        self.devices.open(session, tag, key);
         session
     }
 
@@ -241,15 +256,15 @@ impl Switch {
                 }
                 // Nearly every Bind is a member's routine probe, which must not stop all threads with the write lock.
                 (Some(Header { kind: Type::Bind, session, .. }), Source::Udp(from))
-                    if let Some(member) =
-                        self.sessions.get(&session).filter(|it| it.bound_address.path == Some(from)) =>
+                    if let Some(bound_address) =
+                        self.of_member_or_gateway(session).filter(|it| it.path == Some(from)) =>
                 {
-                    member.bound_address.confirm(datagram).map(|()| Next::Member(from))
+                    bound_address.confirm(datagram).map(|()| Next::Member(from))
                 }
                 // The Bind is authenticated here, so that strangers cannot make us take the write lock.
                 (Some(Header { kind: Type::Bind, session, .. }), Source::Udp(from)) => {
                     let of_relay = || self.relays.get(&session).map(|relay| &relay.bound_address);
-                    (self.sessions.get(&session).map(|member| &member.bound_address).or_else(of_relay))
+                    (self.of_member_or_gateway(session).or_else(of_relay))
                         .ok_or(DropReason::UnknownSession)
                         .and_then(|bound_address| bound_address.open(datagram))
                         .map(|_| Next::Settle(from))
@@ -262,6 +277,10 @@ impl Switch {
                     Header::new(Type::Echoed, Index::NONE, 0).write(datagram);
                     Ok(Next::Member(from))
                 }
+                (Some(Header { kind: Type::DeviceIpv4 | Type::DeviceIpv6, .. }), Source::Udp(from)) => {
+                    Ok(Next::Device(from))
+                }
+                (None, Source::Udp(from)) if Message::parse(datagram).is_some() => Ok(Next::Device(from)),
                 _ => Err(DropReason::Malformed),
             };
             match verdicts.last_mut() {
@@ -318,8 +337,9 @@ impl Switch {
     }
 
     fn bind(&mut self, from: Path, session: u32, datagram: &mut [u8]) -> Result<Next, DropReason> {
-        if let Some(member) = self.sessions.get_mut(&session) {
-            return member.bound_address.answer(from, datagram, &self.cookie_key).map(|()| Next::Member(from));
+        let of_member = self.sessions.get_mut(&session).map(|member| &mut member.bound_address);
+        if let Some(bound_address) = of_member.or_else(|| self.devices.bound_address_mut(session)) {
+            return bound_address.answer(from, datagram, &self.cookie_key).map(|()| Next::Member(from));
         }
         let relay = self.relays.get_mut(&session).ok_or(DropReason::UnknownSession)?;
         // A transit link's probes are answered only while the rest of the chain works, so they test all of it.
@@ -339,10 +359,14 @@ impl Switch {
         }))
     }
 
+    fn of_member_or_gateway(&self, session: u32) -> Option<&BoundAddress> {
+        self.sessions.get(&session).map(|member| &member.bound_address).or_else(|| self.devices.bound_address(session))
+    }
+
     fn unused_session(&self) -> u32 {
         loop {
             let session = u32::from_ne_bytes(random_bytes());
-            if !self.sessions.contains_key(&session) && !self.relays.contains_key(&session) {
+            if self.of_member_or_gateway(session).is_none() && !self.relays.contains_key(&session) {
                 return session;
             }
         }

@@ -66,7 +66,10 @@ pub fn check_enrolment(claims: &Claims, admission: &Admission, max_agents: Optio
 }
 
 fn holder(admission: &Admission) -> Holder {
-    Holder::member(&admission.network, &admission.key.instance())
+    match admission.device() {
+        Some(device) => Holder::device(&admission.network, device),
+        None => Holder::member(&admission.network, &admission.key.instance()),
+    }
 }
 
 impl Addresses {
@@ -90,6 +93,11 @@ impl Addresses {
         is_rush: bool,
     ) -> Result<Claimed, Refusal> {
         check_enrolment(&self.claims, admission, max_agents)?;
+        if admission.device().is_some() {
+            // The manager claims a device's addresses, since its file needs them before it first connects.
+            let unclaimed = || Reason::Unavailable.because("the device has no address: see that vpc-manager runs");
+            return Ok(Claimed { index: self.held(admission).ok_or_else(unclaimed)?, named_since: Timestamp::now() });
+        }
         let is_enrolled = admission.tunnel_node().is_some()
             && self.credentials_of(&admission.network, admission.key).contains(&admission.token_id);
         // Without this check, a key that has just lost its enrolment could enrol again with its old token.

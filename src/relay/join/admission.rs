@@ -23,12 +23,14 @@ use vpc_types::{
     key::PublicKey,
     labels::{self, Labels},
     names::{
-        MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, name_of_users_member, parse_dns_label, parse_dns_name, shorten,
+        DEVICE_SUBDOMAIN, MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, name_of_users_member, parse_dns_label,
+        parse_dns_name, shorten,
     },
     scope::is_private,
 };
 
 use super::{
+    devices::AcceptedDevice,
     logins::{Login, Provider, providers_of},
     tunnel_nodes::TunnelNodeConfig,
 };
@@ -64,6 +66,8 @@ pub enum Issuer {
     /// A pod's ServiceAccount, with all of the pod's labels, whether the grant allows them or not.
     Account(Pod, Labels),
     Provider(Box<Login>),
+    /// The VPCDevice that has the member's name.
+    Device,
 }
 
 /// The identity that a join's credential has been verified as. `Unchecked` leaves the check to `admit`.
@@ -72,6 +76,7 @@ pub enum Bearer<'a> {
     TunnelNode(&'a TunnelNodeConfig),
     Pod(Pod),
     Login(Box<Login>),
+    Device(&'a AcceptedDevice),
 }
 
 /// A pod's identity, as the API server has confirmed it.
@@ -115,6 +120,7 @@ impl Admission {
             }
             Issuer::Account(pod, _) => vec![format!("{}.{}.{POD_SUBDOMAIN}", self.name, pod.namespace)],
             Issuer::Provider(login) => vec![name_of_users_member(&self.name, &login.user.name)],
+            Issuer::Device => vec![format!("{}.{DEVICE_SUBDOMAIN}", self.name)],
         }
     }
 
@@ -141,6 +147,11 @@ impl Admission {
     /// Returns the login with which the member joined. `MemberConnection::login` has the latest.
     pub fn login(&self) -> Option<&Login> {
         if let Issuer::Provider(login) = &self.issuer { Some(login) } else { None }
+    }
+
+    /// Returns the name of the member's VPCDevice, if it is one.
+    pub fn device(&self) -> Option<&str> {
+        matches!(self.issuer, Issuer::Device).then_some(&self.name)
     }
 
     /// Returns the name of the TunnelNode that admitted the member, if any.
@@ -241,6 +252,7 @@ pub fn admit(network: &str, config: &NetworkConfig, bearer: Bearer, mut join: Jo
         Bearer::TunnelNode(node) => node.credential_id.clone(),
         Bearer::Pod(pod) => format!("pod:{}", pod.uid),
         Bearer::Login(login) => login.credential_id(),
+        Bearer::Device(device) => device.credential_id.clone(),
     };
     let routes = check_declarations(&join, config.ranges)
         .map_err(|error| Reason::BadRequest.because(format!("{:.512}", error.to_string())))?;
@@ -257,6 +269,11 @@ pub fn admit(network: &str, config: &NetworkConfig, bearer: Bearer, mut join: Jo
         }
         Bearer::Login(login) => {
             (Some(labels_of_login(config, &login, &join.labels, &routes)?), Issuer::Provider(login))
+        }
+        Bearer::Device(_) if !routes.is_empty() => return Err(Reason::NotAllowed.because("a device offers no routes")),
+        Bearer::Device(device) => {
+            join.name.clone_from(&device.listed.name);
+            (Some(device.labels.clone()), Issuer::Device)
         }
     };
     let admission = Admission {

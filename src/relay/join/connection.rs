@@ -15,7 +15,7 @@ use vpc_transport::{
     channel::{Malformed, Receiver, Sender},
     pending::{Evicted, Pending, Stage},
 };
-use vpc_types::credential::{SERVICE_ACCOUNT, TUNNEL_NODE};
+use vpc_types::credential::{DEVICE, SERVICE_ACCOUNT, TUNNEL_NODE};
 
 use super::{
     admission::{self, Admission, Bearer, Issuer, Pod},
@@ -27,7 +27,7 @@ use crate::{
     members::{mailbox::Topic, member::MemberConnection, session::Session, view::View},
 };
 
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
+pub const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 /// A key's holder has this long to answer when another process joins with its key. A holder that was merely slow gets
 /// the key back when it rejoins, and from then on has `DUPLICATE_TIMEOUT`.
 const RESTART_TIMEOUT: Duration = Duration::from_millis(300);
@@ -129,7 +129,9 @@ async fn join(
         }
     };
     let mut join = timeout_at(deadline, exchange).await??;
-    join.instance.iter_mut().for_each(|instance| _ = instance.held_since.get_or_insert(Utc::now().timestamp_millis()));
+    // A device belongs to the gateway that it has come to last, so there the newest process has priority.
+    let held_since = Utc::now().timestamp_millis() * if join.credential.kind == DEVICE { -1 } else { 1 };
+    join.instance.iter_mut().for_each(|instance| _ = instance.held_since.get_or_insert(held_since));
 
     let ca = join.credential.ca.as_deref();
     if ca.is_some_and(|ca| !logins::anchors(shared).fingerprints().iter().any(|own| own == ca)) {
@@ -194,10 +196,17 @@ fn authenticate(
     let node = (join.credential.kind == TUNNEL_NODE && login.is_none())
         .then(|| roster.tunnel_nodes.identify(token, &enrolled, now))
         .transpose()?;
+    let device = (join.credential.kind == DEVICE && login.is_none())
+        .then(|| roster.devices.identify(network, token.map_or("", Token::reveal), Some(join.public_key)))
+        .transpose()?;
     // The network is looked up after the token check, so that the timing does not reveal whether the network exists.
     let config = roster.config(network)?;
-    let bearer =
-        node.map(Bearer::TunnelNode).or(pod.map(Bearer::Pod)).or(login.map(Bearer::Login)).unwrap_or(Bearer::Unchecked);
+    let bearer = node
+        .map(Bearer::TunnelNode)
+        .or(pod.map(Bearer::Pod))
+        .or(login.map(Bearer::Login))
+        .or(device.map(Bearer::Device))
+        .unwrap_or(Bearer::Unchecked);
     let admission = admission::admit(network, config, bearer, join)?;
     roster.review(&admission, now)?;
     Ok((admission, node.and_then(|node| node.max_agents)))

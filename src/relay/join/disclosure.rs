@@ -9,7 +9,7 @@ use vpc_auth::{jwt, token::Token};
 use vpc_k8s::objects::Readable;
 use vpc_protocol::control::{Credential, Reason, Refusal};
 use vpc_types::{
-    credential::{IDENTITY_PROVIDER, NETWORK_TOKEN, TUNNEL_NODE},
+    credential::{DEVICE, IDENTITY_PROVIDER, NETWORK_TOKEN, TUNNEL_NODE},
     key::PublicKey,
 };
 
@@ -75,6 +75,7 @@ fn check_credential(
             let is_current = is_in_roster || object.is_some_and(|object| has_token(object, &id));
             (!is_current).then(|| Reason::BadCredential.because(message))
         }
+        DEVICE => shared.roster.lock().devices.identify(network, token.map_or("", Token::reveal), key).err(),
         TUNNEL_NODE => {
             let enrolled = key.map(|key| shared.addresses.credentials_of(network, key)).unwrap_or_default();
             let (roster, now) = (shared.roster.lock(), Utc::now().timestamp());

@@ -25,7 +25,11 @@ use tokio_tungstenite::{
     tungstenite::{handshake::server::create_response_with_body, protocol::Role},
 };
 use vpc_auth::token::MAX_TOKEN_BYTES;
-use vpc_protocol::{control, link, login};
+use vpc_protocol::{
+    control,
+    devices::{ACTIVITY_PATH, GATEWAY_PATH},
+    link, login,
+};
 use vpc_transport::{
     channel::{self, Receiver, Sender},
     pending::{Pending, Stage},
@@ -34,7 +38,7 @@ use vpc_types::names::is_dns_label;
 
 use super::{connection, identity, logins};
 use crate::{
-    Shared,
+    Shared, devices,
     mesh::inbound,
     peer_proxy::{self, Peering, Splice, Upstream, status},
 };
@@ -46,14 +50,18 @@ const MAX_HEAD_BYTES: usize = MAX_TOKEN_BYTES + 8 * 1024;
 
 /// The use of a connection after the response 101 Switching Protocols.
 enum Upgrade {
-    Agent { network: String, remote: SocketAddr },
-    Relay { transit_to: Option<String> },
+    WebSocket(Caller),
     Proxied(Upstream),
 }
 
+enum Caller {
+    Agent { network: String, remote: SocketAddr },
+    Relay { transit_to: Option<String> },
+    DeviceGateway,
+}
+
 enum Opened {
-    Agent { network: String, remote: SocketAddr, socket: (Sender, Receiver) },
-    Relay { transit_to: Option<String>, socket: (Sender, Receiver) },
+    WebSocket(Caller, (Sender, Receiver)),
     Proxied(Box<Splice>),
     Answered,
 }
@@ -82,10 +90,13 @@ pub async fn serve(
         .await
         .unwrap_or_else(|evicted| Err(evicted.into()))
     {
-        Ok(Opened::Agent { network, remote, socket }) => {
+        Ok(Opened::WebSocket(Caller::Agent { network, remote }, socket)) => {
             connection::serve(shared, network, socket, remote, deadline, &pending).await;
         }
-        Ok(Opened::Relay { transit_to, socket }) => {
+        Ok(Opened::WebSocket(Caller::DeviceGateway, socket)) => {
+            Box::pin(devices::link::serve(&shared, socket, remote, deadline, &pending)).await;
+        }
+        Ok(Opened::WebSocket(Caller::Relay { transit_to }, socket)) => {
             Box::pin(inbound::serve(&shared, transit_to.as_deref(), socket)).await
         }
         Ok(Opened::Proxied(splice)) => Box::pin(splice.run()).await,
@@ -140,9 +151,8 @@ async fn open(
 
     let (mut stream, early) = (parts.io.into_inner(), parts.read_buf.to_vec());
     let upgrade = context.upgrade.lock().take();
-    let (agent, transit_to) = match upgrade {
-        Some(Upgrade::Agent { network, remote }) => (Some((network, remote)), None),
-        Some(Upgrade::Relay { transit_to }) => (None, transit_to),
+    let caller = match upgrade {
+        Some(Upgrade::WebSocket(caller)) => caller,
         Some(Upgrade::Proxied(upstream)) => return Ok(Opened::Proxied(Box::new(upstream.join(stream, early)))),
         None => {
             timeout_at(deadline, stream.shutdown()).await.ok();
@@ -151,11 +161,9 @@ async fn open(
     };
     let socket = WebSocketStream::from_partially_read(stream, early, Role::Server, Some(channel::config())).await;
     let mut socket = channel::split(socket);
-    socket.1.end_at(if agent.is_some() { identity::once_agents_are_told(revocation) } else { revocation });
-    Ok(match agent {
-        Some((network, remote)) => Opened::Agent { network, remote, socket },
-        None => Opened::Relay { transit_to, socket },
-    })
+    let is_agent = matches!(caller, Caller::Agent { .. });
+    socket.1.end_at(if is_agent { identity::once_agents_are_told(revocation) } else { revocation });
+    Ok(Opened::WebSocket(caller, socket))
 }
 
 impl RequestContext {
@@ -195,7 +203,7 @@ impl RequestContext {
         }
         let path = request.uri().path();
         if let Some(network) = control::network_in(path).filter(|name| is_dns_label(name)) {
-            return self.accept(&request, Upgrade::Agent { network: network.to_owned(), remote });
+            return self.accept(&request, Caller::Agent { network: network.to_owned(), remote });
         }
         if let Some(network) = login::network_in(path).filter(|_| request.method() == Method::GET) {
             let offers =
@@ -208,23 +216,25 @@ impl RequestContext {
             _ if (is_link || path == peer_proxy::LOCAL_DOCUMENT_PATH) && !is_relay => {
                 status(StatusCode::FORBIDDEN, "only relays may ask this")
             }
-            _ if is_link => self.accept(&request, Upgrade::Relay { transit_to }),
-            peer_proxy::LOCAL_DOCUMENT_PATH | peer_proxy::MERGED_PATH | login::TRUST_PATH
+            _ if is_link => self.accept(&request, Caller::Relay { transit_to }),
+            GATEWAY_PATH => self.accept(&request, Caller::DeviceGateway),
+            peer_proxy::LOCAL_DOCUMENT_PATH | peer_proxy::MERGED_PATH | login::TRUST_PATH | ACTIVITY_PATH
                 if request.method() != Method::GET =>
             {
                 ([(ALLOW, "GET")], status(StatusCode::METHOD_NOT_ALLOWED, "use GET")).into_response()
             }
             peer_proxy::LOCAL_DOCUMENT_PATH => self.peering.own_document(request.headers()).await,
+            ACTIVITY_PATH => devices::activity::answer(&self.shared, request.uri(), request.headers()),
             login::TRUST_PATH => logins::anchors(&self.shared).pem().into_response(),
             peer_proxy::MERGED_PATH => self.peering.merged_document(request.headers(), &self.pending).await,
             _ => status(StatusCode::NOT_FOUND, "no relay serves this path: GET /discovery lists the versions"),
         }
     }
 
-    fn accept(&self, request: &Request<Incoming>, upgrade: Upgrade) -> Response {
+    fn accept(&self, request: &Request<Incoming>, caller: Caller) -> Response {
         match create_response_with_body(request, Body::empty) {
             Ok(response) => {
-                *self.upgrade.lock() = Some(upgrade);
+                *self.upgrade.lock() = Some(Upgrade::WebSocket(caller));
                 response
             }
             Err(_) => status(StatusCode::BAD_REQUEST, "this path takes only a WebSocket upgrade"),

@@ -14,7 +14,8 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 use vpc_api::{
-    network::VPCNetwork, relay::Relay, service::VPCService, session::VPCSession, tunnel_node::TunnelNode, user::VPCUser,
+    device::VPCDevice, network::VPCNetwork, relay::Relay, service::VPCService, session::VPCSession,
+    tunnel_node::TunnelNode, user::VPCUser,
 };
 use vpc_auth::tls::RelayConfig;
 use vpc_k8s::{
@@ -23,10 +24,11 @@ use vpc_k8s::{
     claims::{self, Claims},
     index::Key,
     objects::Readable,
-    secrets::{self, CA_CERT, JWKS, RELAY_CERTIFICATE, TLS_CERT, TLS_KEY},
+    secrets::{self, CA_CERT, GATEWAY_PUBLIC_KEY, JWKS, OBSERVER_ID, RELAY_CERTIFICATE, TLS_CERT, TLS_KEY},
     sessions, slices,
 };
 use vpc_runtime::{admin::Readiness, metrics::Metrics, tasks::Tasks};
+use vpc_types::key::PublicKey;
 
 use super::{
     access::Access,
@@ -35,7 +37,7 @@ use super::{
     revocation::{follow_claims, follow_users},
     roster::Roster,
 };
-use crate::{Options, join::admission};
+use crate::{Options, devices::gateways::Gateways, join::admission};
 
 const CERTIFICATE_TOPIC: &str = "the certificate";
 
@@ -44,6 +46,9 @@ const EXPIRY_INTERVAL: Duration = Duration::from_millis(250);
 pub struct Identity {
     pub tls: RelayConfig,
     pub bundle: String,
+    pub gateway_key: Option<PublicKey>,
+    /// The hash of the token with which the plugin asks what this relay observes.
+    pub observer_id: Option<String>,
 }
 
 pub struct Feed {
@@ -51,6 +56,8 @@ pub struct Feed {
     pub identity: watch::Receiver<Option<Identity>>,
     pub networks: Arc<Cache<VPCNetwork>>,
     pub tunnel_nodes: Arc<Cache<TunnelNode>>,
+    pub devices: Arc<Cache<VPCDevice>>,
+    pub gateways: Arc<Mutex<Gateways>>,
     pub roster: Arc<Mutex<Roster>>,
     pub relays: Arc<Cache<Relay>>,
     pub services: Arc<Cache<VPCService>>,
@@ -59,7 +66,7 @@ pub struct Feed {
     pub sessions: Arc<Cache<VPCSession>>,
     pub users: Arc<Cache<VPCUser>>,
     pub access: Arc<Access>,
-    _subscriptions: [Subscription; 8],
+    _subscriptions: [Subscription; 9],
 }
 
 impl Feed {
@@ -85,7 +92,13 @@ impl Feed {
             .watch()
             .trimmed(|node| node.status.iter_mut().for_each(|status| status.agents = Vec::new()));
         let tunnel_nodes = tunnel_nodes.start(cluster, tasks).await;
-        tasks.spawn("expiry", expire(roster.clone()));
+        let devices = cluster.all::<VPCDevice>().watch().trimmed(|device| {
+            device.metadata.annotations = None;
+            device.status.iter_mut().for_each(|status| (status.config, status.conditions) = Default::default());
+        });
+        let devices = devices.packed().start(cluster, tasks).await;
+        let gateways = Arc::new(Mutex::new(Gateways::new(roster.lock().switch.clone())));
+        tasks.spawn("expiry", expire(roster.clone(), gateways.clone()));
         let claims = claims::watch(cluster).start(cluster, tasks).await;
         let sessions = sessions::watch(cluster).start(cluster, tasks).await;
         let users = cluster.all().watch().packed().start(cluster, tasks).await;
@@ -106,6 +119,7 @@ impl Feed {
             _subscriptions: [
                 follow_networks(&networks, options, roster.clone()),
                 follow_tunnel_nodes(&tunnel_nodes, roster.clone()),
+                follow_devices(&devices, roster.clone(), gateways.clone()),
                 follow_claims(&claims, roster.clone()),
                 follow_users(&users, claims.clone(), roster.clone()),
                 follow_relays(&relays, roster.clone()),
@@ -116,6 +130,8 @@ impl Feed {
             roster: roster.clone(),
             networks,
             tunnel_nodes,
+            devices,
+            gateways,
             relays,
             services,
             slices,
@@ -157,9 +173,25 @@ fn follow_tunnel_nodes(tunnel_nodes: &Cache<TunnelNode>, roster: Arc<Mutex<Roste
     })
 }
 
-/// Expires reservations, remembered revocations, sessions and TunnelNodes. It uses the relay's own clock, so it needs neither the
-/// manager nor the API.
-async fn expire(roster: Arc<Mutex<Roster>>) -> anyhow::Result<()> {
+fn follow_devices(
+    devices: &Cache<VPCDevice>,
+    roster: Arc<Mutex<Roster>>,
+    gateways: Arc<Mutex<Gateways>>,
+) -> Subscription {
+    devices.subscribe(move |change| {
+        let device = change.new.as_ref().and_then(|device| device.readable());
+        if roster.lock().set_device(change.name(), device, Utc::now().timestamp()) {
+            gateways.lock().announce(change.name());
+        }
+        if device.is_none() {
+            gateways.lock().forget(change.name());
+        }
+    })
+}
+
+/// Expires reservations, remembered revocations, sessions, TunnelNodes and devices. It uses the relay's own clock, so it
+/// needs neither the manager nor the API.
+async fn expire(roster: Arc<Mutex<Roster>>, gateways: Arc<Mutex<Gateways>>) -> anyhow::Result<()> {
     let (mut checked, mut ticks) = (Utc::now().timestamp(), interval(EXPIRY_INTERVAL));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -171,6 +203,10 @@ async fn expire(roster: Arc<Mutex<Roster>>) -> anyhow::Result<()> {
         }
         if roster.tunnel_nodes.any_expires_within(std::mem::replace(&mut checked, now), now) {
             roster.review_nodes(now);
+        }
+        while let Some(device) = roster.devices.expired(now) {
+            roster.set_device(&device, None, now);
+            gateways.lock().announce(&device);
         }
         roster.review_remote_members(now);
     }
@@ -225,7 +261,9 @@ fn follow_certificate(
         let bundle = secrets::text(secret, CA_CERT).unwrap_or_default();
         match RelayConfig::new(&secrets::pair(secret, TLS_CERT, TLS_KEY), &bundle) {
             Ok(tls) => {
-                identity.send_replace(Some(Identity { tls, bundle }));
+                let gateway_key = secrets::text(secret, GATEWAY_PUBLIC_KEY).and_then(|key| key.try_into().ok());
+                let observer_id = secrets::text(secret, OBSERVER_ID);
+                identity.send_replace(Some(Identity { tls, bundle, gateway_key, observer_id }));
                 readiness.done(CERTIFICATE_TOPIC);
                 roster.lock().everyone().for_each(|member| member.mailbox.post(Topic::Trust));
             }

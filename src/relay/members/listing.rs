@@ -26,17 +26,18 @@ const MAX_SHARED: usize = 2;
 
 /// Returns the relays that a member may use. If there are more than `MAX_RELAYS`, each member gets its own subset.
 pub fn relays_for(member: u64, relays: &[Arc<Stored<Relay>>], network_labels: &Labels) -> Vec<RelayInfo> {
-    let describe = |relay: &Relay| {
-        let addresses = relay.spec.internal_addresses.iter().take(MAX_ADDRESSES / 2).chain(&relay.spec.addresses);
-        let shared_addresses: Vec<_> = relay.spec.shared_addresses.iter().take(MAX_SHARED).cloned().collect();
-        let addresses = addresses.take(MAX_ADDRESSES - shared_addresses.len()).cloned().collect();
-        RelayInfo { name: relay.name_any(), addresses, shared_addresses }
-    };
     let open = relays.iter().filter_map(|relay| relay.readable()).filter(|relay| relay.is_open_to(network_labels));
-    let mut listed: Vec<_> = open.map(describe).collect();
+    let mut listed: Vec<_> = open.map(describe_relay).collect();
     listed.sort_by_cached_key(|relay| seed_of(format!("{member} {}", relay.name).as_bytes()));
     listed.truncate(MAX_RELAYS);
     listed
+}
+
+pub fn describe_relay(relay: &Relay) -> RelayInfo {
+    let addresses = relay.spec.internal_addresses.iter().take(MAX_ADDRESSES / 2).chain(&relay.spec.addresses);
+    let shared_addresses: Vec<_> = relay.spec.shared_addresses.iter().take(MAX_SHARED).cloned().collect();
+    let addresses = addresses.take(MAX_ADDRESSES - shared_addresses.len()).cloned().collect();
+    RelayInfo { name: relay.name_any(), addresses, shared_addresses }
 }
 
 /// Returns a service's network and description, if the service has been granted a hostname.

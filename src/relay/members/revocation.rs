@@ -7,6 +7,7 @@ use kube::Resource;
 use parking_lot::Mutex;
 use vpc_api::{
     claim::{AddressClaim, AddressClaimSpec, MEMBER_HOLDER, claim_name},
+    device::VPCDevice,
     tunnel_node::node_of_credential,
     user::VPCUser,
 };
@@ -17,7 +18,7 @@ use vpc_k8s::{
     objects::Readable,
 };
 use vpc_protocol::control::{Reason, Refusal};
-use vpc_types::address::Index;
+use vpc_types::{address::Index, credential::device_of_credential};
 
 use super::{feed::Feed, roster::Roster};
 use crate::join::{admission::Admission, logins::credential_of_user};
@@ -97,6 +98,13 @@ pub fn is_revoked(feed: &Feed, roster: &Roster, asker: &Admission, index: Index)
 }
 
 fn has_ended(feed: &Feed, roster: &Roster, network: &str, credential: &str) -> bool {
+    if let Some(device) = device_of_credential(credential) {
+        // A restored device is not accepted until the manager writes its status, which is no revocation.
+        let has_ended = |device: &VPCDevice| {
+            device.metadata.deletion_timestamp.is_some() || device.has_expired(jiff::Timestamp::now())
+        };
+        return feed.devices.get(device).is_none_or(|device| device.readable().is_none_or(has_ended));
+    }
     let Some(node) = node_of_credential(credential) else {
         let is_replaced = roster.config(network).is_ok_and(|config| config.token_id.as_deref() != Some(credential));
         return credential.starts_with("sha256:") && is_replaced;

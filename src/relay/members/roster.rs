@@ -17,6 +17,7 @@ use std::{
 
 use ipnet::IpNet;
 use vpc_api::claim::{AddressClaim, AddressClaimSpec};
+use vpc_api::device::VPCDevice;
 use vpc_auth::proof::MacKey;
 use vpc_protocol::{
     control::{Families, MAX_PEERS, MemberState, Reason, Refusal},
@@ -42,6 +43,7 @@ use crate::{
     join::{
         addresses::Claimed,
         admission::{self, Admission, NetworkConfig},
+        devices::Devices,
         logins::Login,
         tunnel_nodes::TunnelNodes,
     },
@@ -68,8 +70,9 @@ pub struct Roster {
     revoked_users: HashMap<String, i64>,
     /// The time of the last call to `expire`, which is precise enough to date revocations.
     last_expiry: Instant,
-    switch: Arc<SharedSwitch>,
+    pub(super) switch: Arc<SharedSwitch>,
     pub tunnel_nodes: TunnelNodes,
+    pub devices: Devices,
 }
 
 struct ServedNetwork {
@@ -101,6 +104,7 @@ impl Roster {
             last_expiry: now,
             switch,
             tunnel_nodes: TunnelNodes::default(),
+            devices: Devices::default(),
         }
     }
 
@@ -200,10 +204,11 @@ impl Roster {
         self.credentials.has_changed |= old_token != new_token;
     }
 
-    /// Checks that an admission is still valid under its TunnelNode's current settings, and that its session lasts.
+    /// Checks that an admission is still valid under the current settings of its TunnelNode or VPCDevice, and that its session lasts.
     pub fn review(&self, admission: &Admission, now: i64) -> Result<(), Refusal> {
         admission.login().map_or(Ok(()), |login| self.review_login(&admission.network, login, now))?;
         self.tunnel_nodes.review(admission, now)?;
+        self.devices.review(admission)?;
         self.tunnel_nodes.review_grant(admission, self.config(&admission.network)?.allows_egress)
     }
 
@@ -215,6 +220,24 @@ impl Roster {
             self.expel(&member, refusal);
         }
         self.credentials.has_changed = true;
+    }
+
+    /// Updates or removes a device, and expels its member if it no longer fits. Returns whether that is a change.
+    pub fn set_device(&mut self, name: &str, device: Option<&VPCDevice>, now: i64) -> bool {
+        let was_known = self.devices.get(name).is_some();
+        if !self.devices.set(name, device, now) {
+            return false;
+        }
+        if !was_known {
+            self.note_new_credential();
+            return true;
+        }
+        let member = self.everyone().find(|member| member.admission.device() == Some(name)).cloned();
+        if let Some((member, Err(refusal))) = member.map(|it| (it.clone(), self.devices.review(&it.admission))) {
+            self.expel(&member, refusal);
+        }
+        self.credentials.has_changed = true;
+        true
     }
 
     pub fn join(

@@ -1,6 +1,6 @@
 //! Determines this relay's addresses, from its flags and from its Service or its Node.
 
-use std::{collections::BTreeSet, net::IpAddr, sync::Arc};
+use std::{collections::BTreeSet, sync::Arc};
 
 use k8s_openapi::api::core::v1::{Node, Service};
 use tokio::sync::{Notify, watch};
@@ -123,11 +123,7 @@ fn on_same_hosts(addresses: &[HostPort], port: u16) -> Vec<String> {
 }
 
 fn with_port(hosts: Vec<String>, port: i32) -> Vec<HostPort> {
-    let join = |host: String| match host.parse() {
-        Ok(IpAddr::V6(_)) => format!("[{host}]:{port}"),
-        _ => format!("{host}:{port}"),
-    };
-    hosts.into_iter().filter_map(|host| join(host).parse().ok()).collect()
+    hosts.iter().filter_map(|host| HostPort::join(host, port.try_into().ok()?)).collect()
 }
 
 #[cfg(test)]

@@ -22,7 +22,7 @@ use vpc_k8s::{
 use vpc_runtime::{admin::Readiness, logging::LogOnce, retry::Backoff, tasks::Tasks};
 
 use super::own_addresses::OwnAddresses;
-use crate::Options;
+use crate::{Options, members::feed::Feed};
 
 pub const TOPIC: &str = "registration";
 
@@ -34,6 +34,7 @@ pub struct Registration {
     network_selector: Option<Selector>,
     own_addresses: watch::Receiver<OwnAddresses>,
     draining: watch::Receiver<bool>,
+    has_device_gateway: watch::Receiver<bool>,
     identity: String,
     interval: Duration,
     /// The relays that this one has been unable to link to for a while, sorted by name.
@@ -56,23 +57,25 @@ impl Registration {
     pub async fn start(
         cluster: &Cluster,
         options: &Options,
-        relays: Arc<Cache<Relay>>,
+        feed: &Feed,
         own_addresses: watch::Receiver<OwnAddresses>,
         draining: watch::Receiver<bool>,
         readiness: &Readiness,
         tasks: &mut Tasks,
     ) -> Arc<Self> {
         let namespace = options.lease_namespace.as_ref().unwrap_or(&options.namespace);
+        let has_device_gateway = feed.gateways.lock().has_any.subscribe();
         let registration = Arc::new(Self {
             name: options.name.clone(),
             network_selector: options.network_selector.clone(),
             own_addresses,
             draining,
+            has_device_gateway,
             outages: watch::Sender::default(),
             identity: vpc_k8s::process_identity(),
             interval: options.lease_renew_interval,
             leases: cluster.within(namespace).watch().start(cluster, tasks).await,
-            relays,
+            relays: feed.relays.clone(),
             holds_lease: watch::Sender::new(true),
         });
         tasks.spawn(TOPIC, registration.clone().keep(readiness.clone()));
@@ -112,7 +115,7 @@ impl Registration {
         let changed = Arc::new(Notify::new());
         let _subscriptions = [self.leases.notify(&changed), self.relays.notify(&changed)];
         let (mut moved, mut draining) = (self.own_addresses.clone(), self.draining.clone());
-        let mut outages = self.outages.subscribe();
+        let (mut outages, mut gateways) = (self.outages.subscribe(), self.has_device_gateway.clone());
         let longest = self.interval.min(Duration::from_secs(4));
         let mut backoff = Backoff::new(longest / 32, longest);
         let (mut progress, mut log_once, mut registered) = (Progress::default(), LogOnce::default(), false);
@@ -130,6 +133,7 @@ impl Registration {
                         Ok(()) = moved.changed() => {}
                         Ok(()) = draining.changed() => {}
                         Ok(()) = outages.changed() => {}
+                        Ok(()) = gateways.changed() => {}
                     }
                 }
                 Err(ApiError::Stale) => backoff.wait().await,
@@ -157,6 +161,7 @@ impl Registration {
             shared_addresses: shared,
             network_selector,
             draining: *self.draining.borrow(),
+            device_gateway: *self.has_device_gateway.borrow(),
             unreachable: self.outages.borrow().clone(),
         };
         let mut wanted = Relay::new(&self.name, spec);

@@ -18,13 +18,13 @@ use vpc_api::{
 };
 use vpc_k8s::{
     cache::{Cache, Subscription},
-    claims::Claims,
+    claims::{self, Claims},
     controller::{Next, Queue, Reconciler},
     objects::{self, ApiError, Only, Readable, Stored},
 };
-use vpc_protocol::control::{Diagnosis, MemberState, Reason};
+use vpc_protocol::control::{Diagnosis, MemberState, Reason, Refusal};
 use vpc_types::{
-    credential::{IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    credential::{DEVICE, IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
     labels,
 };
 
@@ -167,6 +167,9 @@ impl TunnelKeeper {
     /// gone to another is expelled, and rejoins for a new one. A deleted enrolment is not recreated, because deleting
     /// it is how an administrator ends it.
     async fn ensure_claim(&self, member: &MemberConnection) -> objects::Result<bool> {
+        if member.admission.device().is_some() {
+            return Ok(self.check_claim_of_device(member));
+        }
         let wanted = claim_for(&member.admission, Claimed { index: member.index, named_since: member.named_since });
         let (is_enrolled, ranges) = (member.admission.tunnel_node().is_some(), member.admission.ranges);
         if ranges.ipv4_of(member.index).is_none()
@@ -193,10 +196,20 @@ impl TunnelKeeper {
             self.roster.lock().tunnel_nodes.get(&member.admission.token_id).and_then(|node| node.max_agents);
         let lost = || match is_enrolled && self.claims.held_by(&wanted.spec.holder).is_empty() {
             true => Err(enrolment_deleted()),
-            false => Err(Reason::AddressChanged.because("its address has passed to another member")),
+            false => Err(address_lost()),
         };
         let verdict = if held { check_enrolment(&self.claims, &member.admission, max_agents) } else { lost() };
         Ok(verdict.map_err(|refusal| self.roster.lock().expel(member, refusal)).is_ok())
+    }
+
+    /// Expels a device whose address has gone to another. The manager restores a claim that is merely missing.
+    fn check_claim_of_device(&self, member: &MemberConnection) -> bool {
+        let wanted = claim_for(&member.admission, Claimed { index: member.index, named_since: member.named_since });
+        let verdict = match self.claims.get(&wanted.name_any()) {
+            Some(claim) if !claims::is_held_by(&claim, &wanted.spec.holder) => Err(address_lost()),
+            _ => check_enrolment(&self.claims, &member.admission, None),
+        };
+        verdict.map_err(|refusal| self.roster.lock().expel(member, refusal)).is_ok()
     }
 
     fn is_enrolment(&self, credential: Option<&str>) -> bool {
@@ -226,6 +239,10 @@ impl TunnelKeeper {
         }
         Ok(())
     }
+}
+
+fn address_lost() -> Refusal {
+    Reason::AddressChanged.because("its address has passed to another member")
 }
 
 /// Returns the merge patch that undoes any edits to the spec or to our labels. Labels that others add are kept.
@@ -291,6 +308,7 @@ fn identity(admission: &Admission, user_of_node: Option<String>) -> Identity {
         Issuer::TunnelNode(node) => (TUNNEL_NODE, node.clone(), &admission.name),
         Issuer::Account(pod, _) => (SERVICE_ACCOUNT, format!("{}/{}", pod.namespace, pod.account), &pod.name),
         Issuer::Provider(login) => (IDENTITY_PROVIDER, login.provider.clone(), &admission.name),
+        Issuer::Device => (DEVICE, admission.name.clone(), &admission.name),
     };
     let (user, user_ref) =
         admission.login().map(|login| (login.user.name.clone(), NameRef::to(&login.user_id))).unzip();

@@ -11,7 +11,7 @@ use vpc_k8s::objects::Readable;
 use vpc_protocol::control::{Credential, KEY_HEADER, Reason, Refusal};
 use vpc_transport::pending::{Pending, Stage};
 use vpc_types::{
-    credential::{NETWORK_TOKEN, TUNNEL_NODE},
+    credential::{DEVICE, NETWORK_TOKEN, TUNNEL_NODE, device_of_credential},
     key::PublicKey,
 };
 
@@ -60,7 +60,11 @@ pub async fn includes(shared: &Shared, network: &str, headers: &HeaderMap, pendi
         (Some(token), Some(pending)) => review(shared, token, pending).await.ok(),
         _ => None,
     };
-    let kind = if token.as_ref().is_none_or(jwt::is_jwt) { TUNNEL_NODE } else { NETWORK_TOKEN };
+    let kind = match &token {
+        Some(token) if device_of_credential(token.reveal()).is_some() => DEVICE,
+        Some(token) if !jwt::is_jwt(token) => NETWORK_TOKEN,
+        _ => TUNNEL_NODE,
+    };
     let credential = Credential { kind: kind.to_owned(), token, ..Credential::default() };
     disclosure::refusal_of_stranger(shared, network, &credential, key, pod.as_ref()).is_none()
 }

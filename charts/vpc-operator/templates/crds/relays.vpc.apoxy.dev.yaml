@@ -57,6 +57,9 @@ spec:
                 x-kubernetes-validations:
                 - message: each address must be host:port, such as relay.example.com:6081
                   rule: self.all(a, a.matches('^(\\[[0-9a-fA-F:.]+\\]|[-A-Za-z0-9.]+):[0-9]{1,5}$'))
+              deviceGateway:
+                description: A device gateway is connected to it, so it takes devices' packets.
+                type: boolean
               draining:
                 description: The relay is shutting down. It is not ready, and its members move to others.
                 type: boolean
@@ -129,8 +132,8 @@ spec:
                 type: object
               sharedAddresses:
                 description: >-
-                  Where members reach any of the relays over TCP, as host:port. These still work
-                  when this relay has moved.
+                  Where members reach any of the relays over TCP, and devices over UDP, as
+                  host:port. These still work when this relay has moved.
                 items:
                   maxLength: 260
                   type: string

@@ -41,6 +41,12 @@ spec:
             - --{{ $name }}-addr=:{{ $port }}
             {{- end }}
             {{- end }}
+            {{- with .Values.devices.endpoint }}
+            - {{ print "--device-endpoint=" . | quote }}
+            {{- end }}
+            {{- with include "vpc-operator.deviceService" . }}
+            - --device-service={{ . }}
+            {{- end }}
             {{- if .Values.node.enabled }}
             - --node-daemon-set=vpc-node
             {{- end }}

@@ -7,10 +7,10 @@ metadata:
   {{- include "vpc-operator.clusterMetadata" $role | nindent 2 }}
 rules:
   - apiGroups: [vpc.apoxy.dev]
-    resources: [vpcnetworks, vpcservices, vpcpolicies]
+    resources: [vpcnetworks, vpcservices, vpcpolicies, vpcdevices]
     verbs: [get, list, watch]
   - apiGroups: [vpc.apoxy.dev]
-    resources: [vpcnetworks/status, vpcservices/status, vpcpolicies/status, relays/status, vpcusers/status]
+    resources: [vpcnetworks/status, vpcservices/status, vpcpolicies/status, relays/status, vpcusers/status, vpcdevices/status]
     verbs: [update]
   - apiGroups: [vpc.apoxy.dev]
     resources: [relays, tunnels, vpcsessions]
@@ -93,7 +93,7 @@ rules:
     verbs: [get, list, watch, delete]
   - apiGroups: [""]
     resources: [services]
-    resourceNames: [vpc-relay]
+    resourceNames: [vpc-relay, vpc-devices]
     verbs: [list, watch]
   - apiGroups: [""]
     resources: [endpoints]

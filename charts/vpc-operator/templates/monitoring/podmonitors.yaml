@@ -1,5 +1,5 @@
 {{- if .Values.monitoring.podMonitors.enabled }}
-{{- range $role := list "manager" "relay" "agent" | concat (.Values.node.enabled | ternary (list "node") list) (.Values.bridge.enabled | ternary (list "gateway") list) }}
+{{- range $role := list "manager" "relay" "agent" | concat (.Values.node.enabled | ternary (list "node") list) (.Values.bridge.enabled | ternary (list "gateway") list) (.Values.devices.enabled | ternary (list "device-gateway") list) }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

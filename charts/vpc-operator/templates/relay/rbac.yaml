@@ -10,7 +10,7 @@ rules:
     resources: [tunnelnodes]
     verbs: [list, watch]
   - apiGroups: [vpc.apoxy.dev]
-    resources: [vpcnetworks, vpcservices, vpcpolicies, vpcusers]
+    resources: [vpcnetworks, vpcservices, vpcpolicies, vpcusers, vpcdevices]
     verbs: [list, watch]
   - apiGroups: [vpc.apoxy.dev]
     resources: [relays]

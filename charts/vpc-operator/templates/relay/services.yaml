@@ -17,6 +17,10 @@ spec:
       {{- with $shared }}
       nodePort: {{ . }}
       {{- end }}
+    {{- with include "vpc-operator.deviceNodePort" . }}
+    # Its number differs, because a client-side apply takes two ports of one number for the same.
+    - {name: devices, protocol: UDP, port: 6082, targetPort: {{ include "vpc-operator.relayPort" $ }}, nodePort: {{ . }}}
+    {{- end }}
 {{- if has $expose.type (list "NodePort" "LoadBalancer") }}
 {{- $distinct := include "vpc-operator.relayHasDistinctPorts" . }}
 {{- range $number := until (int .Values.relay.replicas) }}

@@ -34,6 +34,13 @@ impl Limit {
 }
 
 impl Places {
+    /// Returns room for this many of each, all with small buffers.
+    pub fn few(count: usize) -> Self {
+        let [inbound_connections, outbound_connections, inbound_flows, outbound_flows, large_buffers] =
+            [count, count, count, count, 0].map(|count| Limit(Arc::new(Semaphore::new(count))));
+        Self { inbound_connections, outbound_connections, inbound_flows, outbound_flows, large_buffers }
+    }
+
     pub fn new(inbound_ports: &InboundPorts) -> Self {
         let limit = |count| Limit(Arc::new(Semaphore::new(count)));
         Self {

@@ -6,6 +6,8 @@ pub enum DropReason {
     BadBinding,
     /// The datagram cannot be parsed.
     Malformed,
+    /// The datagram is from a device, and no gateway is connected, or not the one that has its session.
+    NoGateway,
     /// The destination is at a relay to which there is no link.
     NoLink,
     /// The queue of the destination's WebSocket is full.
@@ -26,6 +28,7 @@ impl DropReason {
         match self {
             Self::BadBinding => "bad_binding",
             Self::Malformed => "malformed",
+            Self::NoGateway => "no_gateway",
             Self::NoLink => "no_link",
             Self::QueueFull => "queue_full",
             Self::ReplayedBinding => "replayed_binding",

@@ -36,7 +36,7 @@ impl Roster {
         *has_changed = true;
     }
 
-    /// Handles a new TunnelNode, whose members another relay may have announced before this one saw it.
+    /// Handles a new TunnelNode or VPCDevice, whose members another relay may have announced before this one saw it.
     pub fn note_new_credential(&mut self) {
         self.credentials.has_changed |= self.credentials.has_void;
     }
@@ -83,7 +83,11 @@ impl Roster {
             Some(_) => {
                 self.tunnel_nodes.get(id).and_then(|node| node.network_at(self.credentials.now)) != Some(network)
             }
-            None => id.starts_with("sha256:") && config.token_id.as_ref() != Some(id) || self.is_revoked_login(id),
+            None => {
+                id.starts_with("sha256:") && config.token_id.as_ref() != Some(id)
+                    || self.is_revoked_login(id)
+                    || self.devices.has_ended(id, network)
+            }
         };
         let has_key = |holders: &Vec<Holder>| holders.contains(&Holder::member(network, &location.key.instance()));
         location.credential.as_ref().is_some_and(is_unknown)

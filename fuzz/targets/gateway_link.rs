@@ -1,0 +1,2 @@
+#![no_main]
+vpc_operator_fuzz::target!();
