@@ -56,6 +56,7 @@ impl Meters {
         for result in ["accepted", "cookie", "rate_limited", "unknown_key", "invalid"] {
             meters.handshakes.with_label_values(&[result]);
         }
+        meters.drops.with_label_values(&["no_session"]);
         meters
     }
 

@@ -30,7 +30,7 @@ pub fn the_code_holds_the_file_no_private_key_is_sent_and_a_bad_key_is_refused_b
     let file = &shown[..shown.find("\n\x1b[").expect("a code")];
     assert_eq!(decode(&shown), file);
     let (private_key, stored) =
-        (setting(file, "PrivateKey"), world.cluster.kubectl(&["get", "vpc,secrets", "-A", "-o=json"]));
+        (setting(file, "PrivateKey"), world.cluster.kubectl(&["get", "vpcdev,secrets", "-A", "-o=json"]));
     assert!(stored.contains(setting(file, "PublicKey")) && !stored.contains(private_key));
     world.wait_for_condition(DEVICE, "phone", "Ready", "False/NoGateway");
     world.wait_for_condition(DEVICE, "phone", "StableEndpoint", "False/OneRelay");

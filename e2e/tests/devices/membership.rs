@@ -10,7 +10,8 @@ use crate::harness::{
     api::{DEVICE, SERVICE, items, text},
     device::setting,
     host::{GATEWAY, Host},
-    internet::{self, EXIT_ROUTES, PRIVATE, PUBLIC},
+    internet::{self, EXIT_ROUTES, GLANCE, PRIVATE, PUBLIC},
+    lan,
     name_server::NameServer,
     pods::OUTSIDE_NAME,
     sandbox,
@@ -138,7 +139,7 @@ fn it_reaches_subnets_and_an_exit_node_and_an_outdated_file_is_named(stage: &Sta
     mac.install_wireguard();
     mac.wg_quick_up(&file);
     for (address, source) in PUBLIC.into_iter().zip(internet::addresses(&net.exit)) {
-        wait::until_eq(Some(source), || mac.echo(address, 80));
+        wait::until_eq(Ok(source), || lan::source_seen(&mac, (address, 80), GLANCE));
     }
     assert_eq!(mac.look_up("far.example"), Some(PUBLIC[1]), "the exit node resolves other names");
     assert_eq!(mac.fetch("http://db.red.vpc.internal:8000/").unwrap(), "hello from db\n");

@@ -223,3 +223,126 @@ impl Flow {
 fn fragment_id(Inner { tuple, fragment, .. }: Inner) -> Option<(IpAddr, IpAddr, u32)> {
     Some((tuple.source.ip(), tuple.destination.ip(), fragment?.id))
 }
+
+#[cfg(test)]
+mod tests {
+    use smoltcp::{phy::ChecksumCapabilities, wire::*};
+    use vpc_runtime::metrics::Metrics;
+    use vpc_service_proxy::{Endpoint, Port, Service};
+
+    use super::*;
+    use crate::services::tests::{address, with};
+
+    const OWN: u8 = 5;
+    const VIP: u8 = 9;
+    type End = (u8, u16);
+
+    fn resolver(endpoints: &[u8]) -> Resolver {
+        let ports =
+            vec![Port { name: "http".into(), protocol: vpc_service_proxy::Protocol::Tcp, port: 80, node_port: None }];
+        let service = Service { cluster_ips: vec![address(VIP)], ports, ..Service::default() };
+        let resolver = Resolver::new(None, &Metrics::default()).0;
+        resolver.zone().services =
+            Some(with(service, endpoints.iter().map(|it| Endpoint::ready(address(*it))).collect()));
+        resolver
+    }
+
+    fn packet((from, to): (u8, u8), next_header: IpProtocol, payload: &[u8]) -> Vec<u8> {
+        let [src_addr, dst_addr] = [from, to].map(|last| Ipv4Address::new(198, 19, 0, last));
+        let mut bytes = [&[0; 20], payload].concat();
+        let header = Ipv4Repr { src_addr, dst_addr, next_header, payload_len: payload.len(), hop_limit: 64 };
+        header.emit(&mut Ipv4Packet::new_unchecked(&mut bytes), &ChecksumCapabilities::default());
+        bytes
+    }
+
+    /// Builds a segment with smoltcp's checksums, so that a comparison checks those too.
+    fn segment(from: End, to: End, is_syn: bool) -> Vec<u8> {
+        let mut tcp = TcpPacket::new_unchecked([0; 20]);
+        tcp.set_src_port(from.1);
+        tcp.set_dst_port(to.1);
+        tcp.set_header_len(20);
+        tcp.set_syn(is_syn);
+        tcp.set_ack(!is_syn);
+        tcp.fill_checksum(&address(from.0).into(), &address(to.0).into());
+        packet((from.0, to.0), IpProtocol::Tcp, &tcp.into_inner())
+    }
+
+    fn unreachable(ends: (u8, u8), about: &[u8]) -> Vec<u8> {
+        let mut icmp = Icmpv4Packet::new_unchecked([&[3, 3, 0, 0, 0, 0, 0, 0], about].concat());
+        icmp.fill_checksum();
+        packet(ends, IpProtocol::Icmp, &icmp.into_inner())
+    }
+
+    fn send(translations: &mut Translations, resolver: &Resolver, mut packet: Vec<u8>) -> (Verdict, Vec<u8>) {
+        (translations.outbound(&mut packet, resolver, |_| false, Instant::now()), packet)
+    }
+
+    fn receive(translations: &mut Translations, mut packet: Vec<u8>) -> Vec<u8> {
+        translations.inbound(&mut packet, Instant::now());
+        packet
+    }
+
+    #[test]
+    fn replies_and_errors_come_from_the_vip_and_a_flow_straight_to_the_endpoint_stays_apart() {
+        let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(&[2]));
+        let (original, translated) = (segment((OWN, 7), (VIP, 80), true), segment((OWN, 7), (2, 8080), true));
+        assert_eq!(send(table, resolver, original.clone()), (Verdict::Send, translated.clone()));
+        assert_eq!(send(table, resolver, translated.clone()).1, segment((OWN, 8), (2, 8080), true));
+        assert_eq!(receive(table, segment((2, 8080), (OWN, 7), false)), segment((VIP, 80), (OWN, 7), false));
+        assert_eq!(receive(table, segment((2, 8080), (OWN, 8), false)), segment((2, 8080), (OWN, 7), false));
+        assert_eq!(receive(table, unreachable((2, OWN), &translated)), unreachable((VIP, OWN), &original));
+        let closed = send(table, resolver, segment((OWN, 7), (VIP, 81), true)).0;
+        assert!(matches!(closed, Verdict::Refuse(DropReason::NoRoute, Some(_))));
+    }
+
+    #[test]
+    fn another_process_continues_each_connection_at_the_same_endpoint() {
+        let sent = |endpoints: &[u8], is_syn| {
+            let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(endpoints));
+            Vec::from_iter((1..50).map(|port| send(table, resolver, segment((OWN, port), (VIP, 80), is_syn)).1[19]))
+        };
+        let first = sent(&[2, 3, 4], true);
+        assert!([2, 3, 4].iter().all(|endpoint| first.contains(endpoint)));
+        assert_eq!(sent(&[4, 2, 3], false), first);
+    }
+
+    #[test]
+    fn a_machine_that_is_its_own_endpoint_is_called_from_the_vip() {
+        let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(&[OWN]));
+        let returned = |from, to, is_syn| (Verdict::Return, segment(from, to, is_syn));
+        assert_eq!(send(table, resolver, segment((OWN, 7), (VIP, 80), true)), returned((VIP, 7), (OWN, 8080), true));
+        assert_eq!(send(table, resolver, segment((OWN, 8080), (VIP, 7), false)), returned((VIP, 80), (OWN, 7), false));
+    }
+
+    #[test]
+    fn flows_are_bounded_and_go_once_the_firewall_has_forgotten_them() {
+        let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(&[2]));
+        let mut open = |port| send(table, resolver, segment((OWN, port), (VIP, 80), true)).0;
+        assert!((1..=MAX_FLOWS as u16).all(|port| open(port) == Verdict::Send));
+        assert!(matches!(open(60_000), Verdict::Refuse(DropReason::TooManyFlows, _)));
+        table.expire(Instant::now() + SWEEP_INTERVAL, |tuple| tuple.source.port() == 1);
+        assert_eq!((table.flows.len(), table.replies.len()), (1, 1));
+    }
+
+    #[test]
+    fn no_damaged_packet_is_fatal() {
+        let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(&[2]));
+        let (opening, mut random) = (segment((OWN, 7), (VIP, 80), true), fastrand::Rng::with_seed(1));
+        let reply = segment((2, 8080), (OWN, 7), false);
+        let errors = [
+            unreachable((2, OWN), &segment((OWN, 7), (2, 8080), true)),
+            unreachable((OWN, VIP), &segment((VIP, 80), (OWN, 7), false)),
+        ];
+        for mut packet in [opening, reply].into_iter().chain(errors).cycle().take(50_000) {
+            let (at, length) = (random.usize(..packet.len()), random.usize(20..2 * packet.len()).min(packet.len()));
+            packet.truncate(length);
+            packet[3] = length as u8;
+            packet.get_mut(at).into_iter().for_each(|byte| *byte = random.u8(..));
+            assert_eq!(
+                receive(table, send(&mut Translations::new(Instant::now()), resolver, packet.clone()).1).len(),
+                length
+            );
+            assert_eq!(send(table, resolver, packet).1.len(), length);
+        }
+    }
+}

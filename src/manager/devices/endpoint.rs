@@ -75,3 +75,43 @@ impl Endpoints {
             .then(|| ("NodeAddress", format!("{address} is one node's address, and is lost with that node: {CURE}")))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, from_value, json};
+
+    use super::*;
+
+    fn outcome(given: Option<&str>, service: Value, former: Option<&str>) -> String {
+        let relay = |host: u8| {
+            let spec = json!({"addresses": [format!("[fd00::{host}]:1"), format!("10.0.0.{host}:1")], "sharedAddresses": [format!("10.0.0.{host}:2")]});
+            from_value::<Relay>(json!({"metadata": {"name": host.to_string()}, "spec": spec})).unwrap()
+        };
+        let (given, service) =
+            (given.map(|given| given.parse().unwrap()), from_value::<Option<Service>>(service).unwrap());
+        let endpoints = Endpoints::find(given.as_ref(), service.as_ref(), &[&relay(2), &relay(1)]);
+        match endpoints.choose(former) {
+            Ok(address) => format!("{address} {}", endpoints.weakness(address).map_or("Stable", |problem| problem.0)),
+            Err((reason, _)) => reason.to_owned(),
+        }
+    }
+
+    #[test]
+    fn the_address_that_lasts_longest_is_chosen_and_a_file_keeps_one_that_is_as_good() {
+        let service = |kind: &str, ingress: Value| {
+            let ports = json!([{"port": 4, "nodePort": 2}, {"port": 5, "nodePort": 3, "protocol": "UDP"}]);
+            json!({"metadata": {"name": "s"}, "spec": {"type": kind, "ports": ports}, "status": {"loadBalancer": {"ingress": ingress}}})
+        };
+        for (given, service, former, expected) in [
+            (None, Value::Null, None, "10.0.0.1:1 OneRelay"),
+            (None, service("NodePort", json!([])), Some("10.0.0.2:1"), "10.0.0.1:3 NodeAddress"),
+            (None, service("NodePort", json!([])), Some("10.0.0.2:3"), "10.0.0.2:3 NodeAddress"),
+            (None, service("LoadBalancer", json!([])), None, "NoEndpoint"),
+            (None, service("LoadBalancer", json!([{"ip": "fd00::9"}])), Some("10.0.0.2:3"), "[fd00::9]:5 Stable"),
+            (Some("vpn.test:3"), service("LoadBalancer", json!([])), None, "vpn.test:3 Stable"),
+            (Some("10.0.0.2:3"), service("NodePort", json!([])), None, "10.0.0.2:3 NodeAddress"),
+        ] {
+            assert_eq!(outcome(given, service, former), expected);
+        }
+    }
+}

@@ -70,3 +70,26 @@ pub fn allowed_ips(ranges: Ranges, routes: impl Iterator<Item = IpNet>, endpoint
     let subnets = subnets.into_iter().flat_map(|subnet| vpc_policy::without(subnet, &holes));
     [ranges.ipv4.into(), ranges.prefix.net().into()].into_iter().chain(subnets).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use vpc_command_line::output::list;
+
+    use super::*;
+
+    #[test]
+    fn a_file_has_merged_subnets_without_the_dialled_address_a_default_route_or_a_wide_public_one() {
+        let ranges = vpc_types::address::testing::ranges("198.19.0.0/16");
+        let routes = ["10.0.0.0/31", "10.0.0.2/31", "0.0.0.0/0", "200.0.0.0/5", "10.1.0.0/25", "10.1.0.128/25"];
+        let allowed = allowed_ips(ranges, routes.into_iter().map(|it| it.parse().unwrap()), "10.0.0.1".parse().ok());
+        assert_eq!(list(&allowed[2..]), "10.0.0.0/32, 10.0.0.2/31, 10.1.0.0/24");
+    }
+
+    #[test]
+    fn what_has_gone_counts_until_it_has_been_missing_for_a_while() {
+        let (mut recent, start) = (Recent::default(), Instant::now());
+        assert_eq!(recent.update([1, 2], start), (vec![1, 2], None));
+        assert_eq!(recent.update([1], start + LINGER), (vec![1, 2], Some(LINGER)));
+        assert_eq!(recent.update([1], start + 2 * LINGER), (vec![1], None));
+    }
+}

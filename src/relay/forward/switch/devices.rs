@@ -128,3 +128,71 @@ impl DeviceRoutes {
         local.and_then(place).map_or(0, |place| place as u8 + 1)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use vpc_protocol::datagram::{Binding, Type};
+
+    use super::*;
+    use crate::forward::switch::Switch;
+
+    fn path(host: u8, port: u16) -> Path {
+        Path { remote: ([192, 0, 2, host], port).into(), local: None }
+    }
+
+    /// Binds a gateway whose tag is also its host number.
+    fn bind(switch: &mut Switch, tag: GatewayTag) -> u32 {
+        let key = MacKey::new(&[tag; 32]);
+        let session = switch.open_for_gateway(tag, key.clone());
+        (1..=2).fold([0; 16], |cookie, counter| {
+            let mut datagram = Binding { kind: Type::Bind, session, counter, cookie }.seal(&key);
+            switch.settle(path(tag, 1), &mut datagram, Instant::now()).unwrap();
+            Binding::open(&datagram, &key).unwrap().cookie
+        });
+        switch.devices.set_standing(session, Standing::Serving);
+        session
+    }
+
+    fn message(kind: u8, tag: GatewayTag, length: usize) -> Vec<u8> {
+        let mut message = vec![kind, 0, 0, 0, 0, 0, 0, tag];
+        message.resize(length, 0);
+        message
+    }
+
+    fn pass(switch: &Switch, from: Path, datagram: &[u8]) -> Result<(SocketAddr, Vec<u8>), DropReason> {
+        let mut out = SendBatch::default();
+        switch.devices.pass(from, datagram, &mut out)?;
+        let (Receiver::Gateway(to) | Receiver::Device(to), bytes, _) = out.drain().next().unwrap();
+        Ok((to.remote, bytes.to_vec()))
+    }
+
+    #[test]
+    fn data_follows_its_index_and_a_handshake_goes_to_the_holder_or_to_any_gateway_that_serves() {
+        let (mut switch, initiation) = (Switch::default(), message(1, 0, 148));
+        assert_eq!(pass(&switch, path(9, 1), &initiation), Err(DropReason::NoGateway));
+        let sessions = [1, 2].map(|tag| bind(&mut switch, tag));
+        let shares = |switch: &Switch, datagram: &[u8]| {
+            let goes_to = |tag, port| pass(switch, path(9, port), datagram).unwrap().0 == path(tag, 1).remote;
+            [1, 2].map(|tag| (0..100).filter(|port| goes_to(tag, *port)).count())
+        };
+        assert!(shares(&switch, &initiation).iter().all(|share| *share > 30));
+        (0..100).for_each(|port| switch.devices.set_holder(path(9, port).remote, Some(1)));
+        assert_eq!(shares(&switch, &initiation), [100, 0]);
+        switch.devices.set_standing(sessions[0], Standing::Draining);
+        assert_eq!([&initiation, &message(4, 1, 32)].map(|it| shares(&switch, it)), [[0, 100], [100, 0]]);
+        assert_eq!(pass(&switch, path(9, 1), &message(4, 3, 32)), Err(DropReason::NoGateway));
+    }
+
+    #[test]
+    fn only_a_gateway_from_its_bound_address_can_have_a_relay_send_and_only_wireguard() {
+        let (mut switch, data) = (Switch::default(), message(4, 1, 32));
+        bind(&mut switch, 1);
+        let (_, mut wrapped) = pass(&switch, path(9, 5), &data).unwrap();
+        assert_eq!(pass(&switch, path(1, 1), &wrapped), Ok((path(9, 5).remote, data)));
+        assert_eq!(pass(&switch, path(1, 2), &wrapped), Err(DropReason::UnboundSender));
+        wrapped[16] = b'G';
+        assert_eq!(pass(&switch, path(1, 1), &wrapped), Err(DropReason::Malformed));
+    }
+}
