@@ -3,6 +3,7 @@
 use std::{
     net::{IpAddr, Ipv6Addr, UdpSocket},
     path::Path,
+    process::Command,
     time::Duration,
 };
 
@@ -10,6 +11,7 @@ use super::{
     api::{Admin, DEVICE, SECRET, items, text},
     cluster::Cluster,
     host::Host,
+    plugin::{Answer, PLUGIN},
     sandbox::{self, scratch, tool},
     wait,
     world::{DATAPLANE, RELAY_ADDRESS, Role, program, secret_text},
@@ -74,6 +76,18 @@ impl Cluster {
     pub fn add_device(&self, words: &str) -> String {
         self.plugin(&format!("device add {words}")).expect(0, &["[Interface]"]).output
     }
+
+    /// Adds a device on a terminal, and checks that the code holds the file. Returns that, and all that was shown.
+    #[track_caller]
+    pub fn scan_device(&self, words: &str) -> (String, String) {
+        let (line, mut terminal) =
+            (format!("{PLUGIN} --kubeconfig {} device add {words}", self.kubeconfig), Command::new("script"));
+        terminal.env("TERM", "xterm").args(["--quiet", "--return", "--command", &line, "/dev/null"]);
+        let screen = Answer::of(&mut terminal).expect(0, &[]).output.replace("\r\n", "\n");
+        let file = decode(&screen);
+        assert_eq!(file, screen[..screen.find("\n\x1b[").unwrap()]);
+        (file, screen)
+    }
 }
 
 impl Admin {
@@ -106,4 +120,19 @@ impl Admin {
 #[track_caller]
 pub fn setting<'a>(file: &'a str, name: &str) -> &'a str {
     file.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(" = ")).unwrap()
+}
+
+/// Reads the QR code off a terminal with a black background, where each character is two modules.
+fn decode(screen: &str) -> String {
+    const SCALE: usize = 4;
+    let rows = screen.lines().filter_map(|line| line.strip_prefix("\x1b[97;40m")?.strip_suffix("\x1b[0m"));
+    let rows = Vec::from_iter(rows.map(|row| Vec::from_iter(row.chars())));
+    let brightness = |x: usize, y: usize| match (rows[y / SCALE / 2][x / SCALE], y / SCALE % 2) {
+        ('█', _) | ('▀', 0) | ('▄', 1) => 255,
+        _ => 0,
+    };
+    let mut image =
+        rqrr::PreparedImage::prepare_from_greyscale(rows[0].len() * SCALE, rows.len() * 2 * SCALE, brightness);
+    assert!(rows[0].len() <= 80, "it does not fit a terminal");
+    image.detect_grids()[0].decode().unwrap().1
 }

@@ -4,13 +4,15 @@ pub mod access;
 mod commands;
 pub mod membership;
 mod recovery;
-mod strangers;
+pub mod strangers;
 
 use std::net::IpAddr;
 
 use serde_json::json;
 
-pub use self::{commands::*, recovery::*, strangers::*};
+pub use self::{
+    commands::*, recovery::*, strangers::strangers_get_only_cookies_and_then_a_rate_limit_while_a_device_still_connects,
+};
 use crate::harness::{
     cluster::Cluster,
     host::{GATEWAY, Host},
@@ -50,7 +52,7 @@ impl<'a> Stage<'a> {
             lan::tell_source(host, ECHO);
         }
         net.laptop.install_wireguard();
-        let file = cluster.add_device("phone --network red --label app=phone");
+        let (file, _) = cluster.scan_device("phone --network red --label app=phone");
         net.laptop.wg_quick_up(&file);
         let stage = Self { cluster, net, db, red, file, relay: relay.to_owned(), _agent: agent };
         stage.wait_until_it_works();
@@ -101,7 +103,7 @@ pub fn one_behind_nat_is_a_member_with_names_services_subnets_and_an_exit_node()
 }
 
 pub fn it_is_held_to_its_address_network_and_policies_and_its_removal_or_expiry_ends_its_traffic() {
-    let (world, _manager, _relay) = World::running();
+    let (world, manager, _relay) = World::running();
     let _gateway = gateway(&world);
-    access::check(&Stage::set(&world.cluster, RELAY_ADDRESS));
+    access::check(&Stage::set(&world.cluster, RELAY_ADDRESS), || drop(manager));
 }

@@ -23,7 +23,8 @@ pub struct Connections {
     pub open: HashMap<LinkId, RelayConnection>,
     dials: HashMap<LinkId, AbortHandle>,
     dial_tasks: JoinSet<(LinkId, anyhow::Result<Box<Dialled>>)>,
-    events: (mpsc::Sender<Event>, mpsc::Receiver<Event>),
+    /// The events are boxed, because even an idle channel holds room for 32, and a gateway has one for each device.
+    events: (mpsc::Sender<Box<Event>>, mpsc::Receiver<Box<Event>>),
     commands: Commands,
 }
 
@@ -67,7 +68,7 @@ impl Connections {
     pub async fn next(&mut self) -> Report {
         loop {
             tokio::select! {
-                Some(event) = self.events.1.recv() => return Report::Event(event),
+                Some(event) = self.events.1.recv() => return Report::Event(*event),
                 Some(ended) = self.dial_tasks.join_next() => {
                     if let Some((id, outcome)) = ended.ok().filter(|(id, _)| self.dials.remove(id).is_some()) {
                         return Report::Dialled(id, outcome);

@@ -30,7 +30,7 @@ pub struct RelayConnection {
     pub basis: Basis,
     pub ca_file: String,
     pub presented: Presented,
-    outbox: mpsc::Sender<ToRelay>,
+    outbox: mpsc::Sender<Box<ToRelay>>,
     signals: Arc<Signals>,
     _task: JoinSet<()>,
 }
@@ -49,7 +49,7 @@ impl RelayConnection {
         Credentials { presented, ca_file, .. }: Credentials,
         basis: Basis,
         spool: Arc<Spool>,
-        events: mpsc::Sender<Event>,
+        events: mpsc::Sender<Box<Event>>,
         commands: Commands,
     ) -> Self {
         let (outbox, messages) = mpsc::channel(MAX_QUEUED_MESSAGES);
@@ -65,13 +65,13 @@ impl RelayConnection {
                 ended = check_liveness(id, &own, &events) => ended,
                 () = own.overflowed.notified() => Err(anyhow::anyhow!("it does not keep up with our requests")),
             };
-            events.send(Event::Lost(id, problem)).await.ok();
+            send(&events, Event::Lost(id, problem)).await.ok();
         });
         Self { basis, ca_file, presented, outbox, signals, _task: task }
     }
 
     pub fn send(&self, message: ToRelay) {
-        if self.outbox.try_send(message).is_err() {
+        if self.outbox.try_send(message.into()).is_err() {
             self.signals.overflowed.notify_one();
         }
     }
@@ -79,7 +79,7 @@ impl RelayConnection {
     /// Returns a callback that sends an answer later. The answer is dropped if the connection has ended by then.
     pub fn answer_later<T>(&self, wrap: fn(T) -> ToRelay) -> impl FnOnce(T) + Send + use<T> {
         let outbox = self.outbox.clone();
-        move |answer| drop(outbox.try_send(wrap(answer)))
+        move |answer| drop(outbox.try_send(wrap(answer).into()))
     }
 
     /// Changes how the connection's liveness is checked.
@@ -93,7 +93,7 @@ async fn listen(
     id: LinkId,
     mut receiver: Receiver,
     signals: &Signals,
-    events: &mpsc::Sender<Event>,
+    events: &mpsc::Sender<Box<Event>>,
     commands: &Commands,
 ) -> anyhow::Result<Infallible> {
     loop {
@@ -112,7 +112,7 @@ async fn listen(
 
 async fn speak(
     mut sender: Sender,
-    mut messages: mpsc::Receiver<ToRelay>,
+    mut messages: mpsc::Receiver<Box<ToRelay>>,
     spool: &Spool,
     signals: &Signals,
 ) -> anyhow::Result<Infallible> {
@@ -120,7 +120,7 @@ async fn speak(
         tokio::select! {
             biased;
             Some(message) = messages.recv() => {
-                sender.feed(&message).await?;
+                sender.feed(&*message).await?;
                 if messages.is_empty() {
                     sender.flush().await?;
                 }
@@ -131,7 +131,11 @@ async fn speak(
     }
 }
 
-async fn check_liveness(id: LinkId, signals: &Signals, events: &mpsc::Sender<Event>) -> anyhow::Result<Infallible> {
+async fn check_liveness(
+    id: LinkId,
+    signals: &Signals,
+    events: &mpsc::Sender<Box<Event>>,
+) -> anyhow::Result<Infallible> {
     loop {
         let verdict = signals.liveness.lock().poll(Instant::now());
         match verdict {
@@ -145,6 +149,6 @@ async fn check_liveness(id: LinkId, signals: &Signals, events: &mpsc::Sender<Eve
     }
 }
 
-async fn send(events: &mpsc::Sender<Event>, event: Event) -> anyhow::Result<()> {
-    events.send(event).await.map_err(|_| anyhow::anyhow!("the agent is shutting down"))
+async fn send(events: &mpsc::Sender<Box<Event>>, event: Event) -> anyhow::Result<()> {
+    events.send(event.into()).await.map_err(|_| anyhow::anyhow!("the agent is shutting down"))
 }

@@ -135,6 +135,19 @@ impl Services {
         self.listing.by_vip.get(&vip).is_some_and(|name| self.answering(name).iter().map(Cow::as_ref).any(lists))
     }
 
+    /// Returns the VIPs and ports whose TCP connections may lead to `endpoint`.
+    pub fn vips_before(&self, endpoint: SocketAddr) -> impl Iterator<Item = SocketAddr> {
+        let of_slice = move |slice: &Slice| {
+            let target = slice.ports.iter().filter(|it| it.protocol == Protocol::Tcp && it.port == endpoint.port());
+            let target = target.filter(|_| slice.endpoints.iter().any(|listed| listed.address == endpoint.ip()));
+            let Some(Entry { service, .. }) = self.listing.entries.get(&slice.service) else { return Vec::new() };
+            let vip = service.cluster_ips.iter().find(|vip| vip.is_ipv4() == endpoint.is_ipv4());
+            let ports = target.flat_map(|target| service.ports.iter().filter(|port| port.name == target.name));
+            ports.filter_map(|port| Some(SocketAddr::new(*vip?, port.port))).collect()
+        };
+        self.listing.slices_of.values().flat_map(HashMap::values).flat_map(of_slice)
+    }
+
     pub fn endpoints_behind(&self, vip: IpAddr) -> impl Iterator<Item = IpAddr> {
         let slices = self.listing.by_vip.get(&vip).into_iter().flat_map(|name| self.slices(name));
         slices.flat_map(|slice| &slice.endpoints).map(|endpoint| endpoint.address)

@@ -66,6 +66,11 @@ pub struct VPCDeviceSpec {
     #[schemars(length(max = 253))]
     #[x_kube(validation = rule("self.matches('^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$')", "must be a member's name, such as office or office.node"))]
     pub exit_node: Option<String>,
+    /// Ranges that its file leaves out of the routers' subnets, such as the LAN that it is on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(max = 49)))]
+    #[x_kube(validation = rule("self.all(route, isCIDR(route))", "each route must be a CIDR, such as 192.168.1.0/24"))]
+    pub excluded_routes: Vec<String>,
     /// The host:port that it dials, in place of the one that the manager finds. It must lead to relays over UDP.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 260))]

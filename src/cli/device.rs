@@ -7,6 +7,7 @@ mod qr;
 use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail, ensure};
+use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -26,7 +27,7 @@ use vpc_command_line::{
 use vpc_k8s::objects::{ApiError, Only};
 use vpc_runtime::tasks::{termination, unless};
 use vpc_types::{
-    address::is_default,
+    address::{is_default, parse_route},
     key::PublicKey,
     labels,
     names::{HostPort, is_short_for, parse_dns_label, parse_dns_name},
@@ -72,6 +73,9 @@ pub struct Addition {
     /// Send all its other traffic through this exit node
     #[arg(long, value_name = "NAME", value_parser = parse_dns_name)]
     exit_node: Option<String>,
+    /// Leave this range out of the routers' subnets, such as the LAN that it is on; may be repeated
+    #[arg(long, value_delimiter = ',', value_name = "CIDR", value_parser = parse_route)]
+    exclude_route: Vec<IpNet>,
     /// End its traffic this long from now [default: never]
     #[arg(long, value_name = "DURATION", value_parser = parse_lifetime)]
     expires_in: Option<Duration>,
@@ -151,6 +155,7 @@ async fn add(session: &Session, addition: Addition) -> anyhow::Result<()> {
         labels: declared_labels(&addition.label)?,
         expires_at: addition.expires_in.map(|lifetime| expiry_after(lifetime, Timestamp::now())).transpose()?,
         exit_node,
+        excluded_routes: addition.exclude_route.iter().map(IpNet::to_string).collect(),
         endpoint: addition.endpoint.as_ref().map(HostPort::to_string),
     };
     let devices = session.cluster.all::<VPCDevice>();
@@ -208,6 +213,11 @@ async fn print_again(session: &Session, Reissue { name, key_file, new_key, endpo
         set(&spec).await?;
     }
     let device = unless(stop, settled(session, &name)).await.context("interrupted").flatten();
+    let is_overwritten = device.as_ref().is_ok_and(|(device, _)| device.spec.public_key != spec.public_key);
+    ensure!(
+        !is_overwritten,
+        "something else has set the key of VPCDevice {name}: if it is kept in Git, change it there"
+    );
     let printed = print(session, device, private_key).await;
     if printed.is_err() && is_changed && set(&before.spec).await.is_err() {
         output::note(&format!("VPCDevice {name} has been changed, and its former file may not work: try again"));

@@ -2,6 +2,7 @@
 
 mod endpoint;
 mod plan;
+mod recent;
 mod routes;
 
 use std::{
@@ -45,7 +46,8 @@ use vpc_types::{
 pub use self::plan::listed_index;
 use self::{
     plan::{Facts, NetworkFacts},
-    routes::{Recent, Router},
+    recent::Recent,
+    routes::Router,
 };
 use super::{Context, authority, caches::Caches};
 
@@ -54,6 +56,10 @@ const PAUSE: Duration = Duration::from_millis(100);
 const RETRY: Backoff = Backoff::new(Duration::from_millis(50), Duration::from_secs(4));
 /// This bounds a wait for an expiry, during which the wall clock may be set.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// A router or a gateway that has gone still counts for this long, and a relay's address for as long as its pod may take to
+/// return.
+const LINGER: Duration = Duration::from_secs(10);
+const RELAY_LINGER: Duration = Duration::from_secs(120);
 const PARALLEL_DEVICES: usize = 8;
 
 /// What needs another look.
@@ -80,6 +86,7 @@ struct Keeper {
     timers: BTreeMap<Work, Timestamp>,
     routers: HashMap<String, Recent<Router>>,
     gateways: Recent<()>,
+    relays: Recent<endpoint::RelayAddresses>,
 }
 
 pub async fn keep(cluster: Cluster, context: Arc<Context>) -> anyhow::Result<()> {
@@ -88,8 +95,8 @@ pub async fn keep(cluster: Cluster, context: Arc<Context>) -> anyhow::Result<()>
     let (service, backlog) =
         (OptionFuture::from(options.device_service.as_deref().map(watch)).await, Backlog::default());
     let _subscriptions = backlog.follow_all(&context.caches, service.as_deref());
-    let (timers, routers, gateways) = Default::default();
-    let mut keeper = Keeper { context, service, backlog, timers, routers, gateways };
+    let (timers, routers, gateways, relays) = Default::default();
+    let mut keeper = Keeper { context, service, backlog, timers, routers, gateways, relays };
     let (mut backoff, mut log_once) = (RETRY, LogOnce::default());
     loop {
         match keeper.pass().await {
@@ -203,10 +210,14 @@ impl Keeper {
         let relays = caches.relays.all();
         let relays = Vec::from_iter(relays.iter().filter_map(|relay| relay.readable()));
         let has_gateway = relays.iter().any(|relay| relay.is_ready() && relay.spec.device_gateway);
-        let (gateways, gateway_review) = self.gateways.update(has_gateway.then_some(()), now);
+        let (gateways, gateway_review) = self.gateways.update(has_gateway.then_some(()), LINGER, now);
+        let usable = relays.iter().filter(|relay| relay.is_ready() && (relay.spec.device_gateway || !has_gateway));
+        let (relays, relay_review) =
+            self.relays.update(usable.map(|it| endpoint::RelayAddresses::of(it)), RELAY_LINGER, now);
+        let gateway_review = gateway_review.into_iter().chain(relay_review).min();
         let tunnels = caches.tunnels.by(&Key::Routers(name.to_owned()));
         let offered = tunnels.iter().filter_map(|tunnel| Router::of(tunnel.readable()?));
-        let (routers, router_review) = self.routers.entry(name.to_owned()).or_default().update(offered, now);
+        let (routers, router_review) = self.routers.entry(name.to_owned()).or_default().update(offered, LINGER, now);
         for (work, review) in [(Work::Everything, gateway_review), (Work::Network(name.to_owned()), router_review)] {
             self.timers.extend(review.map(|after| (work, Timestamp::now() + after)));
         }
@@ -231,8 +242,9 @@ impl Keeper {
 
 async fn settle(context: &Context, device: &VPCDevice, of_network: &NetworkFacts) -> Result<()> {
     tokio::task::consume_budget().await;
+    let was_accepted = device.status.as_ref().is_some_and(|status| status.public_key.is_some());
     // Relays go on serving a network that cannot be read or has lost its status, and so must keep its devices.
-    if device.metadata.deletion_timestamp.is_some() || of_network.is_unknown() && device.is_accepted() {
+    if device.metadata.deletion_timestamp.is_some() || of_network.is_unknown() && was_accepted {
         return Ok(());
     }
     let (caches, name) = (&context.caches, device.name_any());

@@ -29,6 +29,9 @@ pub enum FromGateway {
         activity: Activity,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         path: Option<DevicePath>,
+        /// Whether a handshake has just been completed, so that this gateway has the device, whatever its clock says.
+        #[serde(default)]
+        has_handshake: bool,
     },
     /// The gateway is shutting down, and others should adopt its devices.
     Drain,

@@ -11,17 +11,18 @@ use serde_json::{Value, json};
 
 use super::{ECHO, Stage};
 use crate::harness::{
-    api::{DEVICE, NETWORK, POLICY},
+    api::{DEVICE, NETWORK, POLICY, TUNNEL, text},
     host::Host,
     lan, traffic, wait,
 };
 
 const LIMIT: Duration = Duration::from_secs(2);
 
-pub fn check(stage: &Stage) {
+/// `before_removal` may stop what the removal must not depend on.
+pub fn check(stage: &Stage, before_removal: impl FnOnce()) {
     it_sends_from_no_other_address_and_to_no_other_network(stage);
     policies_go_by_its_labels(stage);
-    expiry_a_new_key_and_removal_end_its_traffic(stage);
+    expiry_a_new_key_and_removal_end_its_traffic(stage, before_removal);
 }
 
 fn it_sends_from_no_other_address_and_to_no_other_network(stage: &Stage) {
@@ -78,14 +79,14 @@ fn policies_go_by_its_labels(stage: &Stage) {
     expect(true, true);
 }
 
-fn expiry_a_new_key_and_removal_end_its_traffic(stage: &Stage) {
+fn expiry_a_new_key_and_removal_end_its_traffic(stage: &Stage, before_removal: impl FnOnce()) {
     let (cluster, api, phone) = (stage.cluster, &stage.cluster.api, stage.phone());
     let (own, db) = (api.addresses_of_device("phone")[1], stage.db_address());
     let is_cut_off = || phone.echo(db, ECHO).is_none() && stage.db.echo(own, ECHO).is_none();
     let ends = |what| {
         api.assert_within(LIMIT, what, || wait::until(what, is_cut_off));
         phone.wg_forget_session();
-        wait::until("the member to leave", || !cluster.plugin("status red").output.contains("phone.device  "));
+        wait::until_eq([""; 0], || api.names(TUNNEL, "tunnel.apoxy.dev/name=phone"));
         assert!(is_cut_off(), "it is back after {what}");
     };
 
@@ -109,6 +110,11 @@ fn expiry_a_new_key_and_removal_end_its_traffic(stage: &Stage) {
     phone.wg_quick_up(&file);
     wait::until_eq(Some(own), || phone.echo(db, ECHO));
 
+    let key = text(&api.get(DEVICE, "phone")["spec"]["publicKey"]);
+    cluster
+        .plugin(&format!("device add copy --network red --public-key {key}"))
+        .expect(2, &["in use by VPCDevice phone"]);
+    before_removal();
     cluster.plugin("device remove phone").expect(0, &[]);
     ends("its removal");
 }

@@ -1,14 +1,14 @@
 //! Tests `kubectl vpc device`, and the VPCDevice's validation and conditions.
 
-use std::{fs, process::Command};
+use std::fs;
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::json;
 
 use crate::harness::{
     api::{DEVICE, Kind, NAMESPACE, text},
     device::setting,
     host::Host,
-    plugin::{Answer, PLUGIN},
     sandbox, wait,
     world::World,
 };
@@ -21,17 +21,15 @@ pub fn the_code_holds_the_file_no_private_key_is_sent_and_a_bad_key_is_refused_b
     world.network("red", json!({}));
     let plugin = |line: &str| world.cluster.plugin(line);
 
-    let line = format!("{PLUGIN} --kubeconfig {} device add phone --network red", world.cluster.kubeconfig);
-    let mut terminal = Command::new("script");
-    let shown =
-        Answer::of(terminal.env("TERM", "xterm").args(["--quiet", "--return", "--command", &line, "/dev/null"]));
-    let shown = shown.expect(0, &["warning: no device gateway is connected", "warning: … only one relay"]).output;
-    let shown = shown.replace("\r\n", "\n");
-    let file = &shown[..shown.find("\n\x1b[").expect("a code")];
-    assert_eq!(decode(&shown), file);
-    let (private_key, stored) =
-        (setting(file, "PrivateKey"), world.cluster.kubectl(&["get", "vpcdev,secrets", "-A", "-o=json"]));
+    let (file, screen) = &world.cluster.scan_device("phone --network red");
+    assert!(
+        screen.contains("warning: no device gateway is connected") && screen.contains("only one relay"),
+        "{screen}"
+    );
+    let stored = world.cluster.kubectl(&["get", "vpcdev,secrets", "-A", "-o=json"]);
+    let private_key = setting(file, "PrivateKey");
     assert!(stored.contains(setting(file, "PublicKey")) && !stored.contains(private_key));
+    assert!(!stored.contains(&BASE64_STANDARD.encode(private_key)[..40]), "it is in a Secret");
     world.wait_for_condition(DEVICE, "phone", "Ready", "False/NoGateway");
     world.wait_for_condition(DEVICE, "phone", "StableEndpoint", "False/OneRelay");
     plugin("doctor").expect(1, &["VPCDevice phone: no device gateway is connected"]);
@@ -41,7 +39,7 @@ pub fn the_code_holds_the_file_no_private_key_is_sent_and_a_bad_key_is_refused_b
     world.wait_for_condition(DEVICE, "phone", "Connected", "False/NotConnected");
 
     let saved = sandbox::write("phone.conf", file);
-    assert_eq!(plugin(&format!("device config phone --key-file {saved}")).expect(0, &[]).output, file);
+    assert_eq!(plugin(&format!("device config phone --key-file {saved}")).expect(0, &[]).output, *file);
     let own = plugin(&format!(
         "device add nas --network red --public-key {OWN_KEY} --endpoint VPN.example.com:443 --expires-in 1h"
     ));
@@ -102,19 +100,4 @@ pub fn a_file_dials_the_load_balancer_and_none_is_printed_before_that_has_an_add
     world.wait_for_condition(DEVICE, "phone", "StableEndpoint", "True/Stable");
     balance("two.test");
     world.wait_for_condition(DEVICE, "phone", "ConfigCurrent", "False/EndpointChanged");
-}
-
-/// Reads the QR code off a terminal with a black background, where each character is two modules.
-fn decode(screen: &str) -> String {
-    const SCALE: usize = 4;
-    let rows = screen.lines().filter_map(|line| line.strip_prefix("\x1b[97;40m")?.strip_suffix("\x1b[0m"));
-    let rows = Vec::from_iter(rows.map(|row| Vec::from_iter(row.chars())));
-    let brightness = |x: usize, y: usize| match (rows[y / SCALE / 2][x / SCALE], y / SCALE % 2) {
-        ('█', _) | ('▀', 0) | ('▄', 1) => 255,
-        _ => 0,
-    };
-    let mut image =
-        rqrr::PreparedImage::prepare_from_greyscale(rows[0].len() * SCALE, rows.len() * 2 * SCALE, brightness);
-    assert!(rows[0].len() <= 80, "it does not fit a terminal");
-    image.detect_grids()[0].decode().unwrap().1
 }

@@ -133,6 +133,12 @@ fn it_reaches_subnets_and_an_exit_node_and_an_outdated_file_is_named(stage: &Sta
     cluster.plugin("can-reach phone 10.9.0.100:80").expect(0, &[]);
     cluster.plugin("can-reach phone 203.0.113.100:80").expect(1, &["set its spec.exitNode"]);
 
+    let local = cluster.add_device("nas --network red --exclude-route 10.9.0.0/25");
+    assert!(setting(&local, "AllowedIPs").ends_with(", 10.9.0.128/25, fd09::/64"), "{local}");
+    cluster.add_device("lost --network red --exit-node typo");
+    cluster.plugin("can-reach lost 203.0.113.100:80").expect(1, &["there is no exit node typo"]);
+    cluster.kubectl(&["delete", "vpcdev", "nas", "lost"]);
+
     let (mac, file) = (Host::new("mac"), cluster.add_device("mac --network red --exit-node edge"));
     assert_eq!(setting(&file, "AllowedIPs"), "0.0.0.0/0, ::/0");
     net.connect(&mac);

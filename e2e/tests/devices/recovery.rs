@@ -1,11 +1,17 @@
 //! Tests that a device outlasts its gateway, its relay and its own address.
 
-use std::time::Duration;
+use std::{
+    io::{Read, Write},
+    net::{SocketAddr, TcpListener, TcpStream},
+    time::Duration,
+};
 
 use nix::sys::signal::Signal;
+use serde_json::json;
 
 use super::{ECHO, Stage};
 use crate::harness::{
+    api::SERVICE,
     conversation::Conversation,
     device::SESSIONS,
     host::Host,
@@ -22,6 +28,7 @@ pub fn its_connections_outlast_a_drained_frozen_or_killed_gateway_a_relays_resta
     let mut gateways = hosts.each_ref().map(|host| world.device_gateway(host, &[]));
     let stage = Stage::set(&world.cluster, RELAY_ADDRESS);
     let conversation = Conversation::start(stage.phone(), &stage.db, stage.db_address());
+    let mut download = download_from_a_virtual_ip(&stage);
     let holder = |gateways: &[Role; 2]| {
         wait::until_some("one gateway to have the device", || match gateways.each_ref().map(|it| it.metric(SESSIONS)) {
             [1, 0] => Some(0),
@@ -29,9 +36,10 @@ pub fn its_connections_outlast_a_drained_frozen_or_killed_gateway_a_relays_resta
             _ => None,
         })
     };
-    let recovers = |what: &str| {
+    let mut recovers = |what: &str| {
         world.assert_within(RECOVERY_LIMIT, what, || stage.wait_until_it_works());
         conversation.wait_for_rounds(3);
+        download();
     };
 
     let lost = holder(&gateways);
@@ -56,6 +64,25 @@ pub fn its_connections_outlast_a_drained_frozen_or_killed_gateway_a_relays_resta
     recovers("a relay's restart");
     it_roams(&stage);
     conversation.wait_for_rounds(3);
+}
+
+/// Returns a check of a connection on which only the server ever speaks.
+fn download_from_a_virtual_ip(stage: &Stage) -> impl FnMut() + use<> {
+    let (api, listener) = (&stage.cluster.api, stage.db.enter(|| TcpListener::bind("[::]:8080").unwrap()));
+    let spec = json!({"networkRef": {"name": "red"}, "selector": {"matchLabels": {"app": "db"}}, "ports": [{"port": 80, "targetPort": 8080}]});
+    api.create(SERVICE, "feed", json!({"spec": spec}));
+    let connect = || {
+        let vip = SocketAddr::new(stage.phone().look_up("feed")?, 80);
+        stage.phone().enter(|| TcpStream::connect(vip).ok())
+    };
+    let mut client = wait::until_some("the service", connect);
+    client.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
+    let mut server = listener
+        .incoming()
+        .flatten()
+        .find(|it| it.peer_addr().unwrap().port() == client.local_addr().unwrap().port())
+        .unwrap();
+    move || server.write_all(b"!").and_then(|()| client.read_exact(&mut [0])).unwrap()
 }
 
 /// Gives the device's NAT another address. The device is called there once it has sent anything.

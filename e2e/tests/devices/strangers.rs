@@ -22,14 +22,30 @@ const COOKIE: (u8, usize) = (3, 64);
 
 pub fn strangers_get_only_cookies_and_then_a_rate_limit_while_a_device_still_connects() {
     let (world, _manager, _relay) = World::running();
-    let (host, outside) = (Host::new("gateway"), Host::new("outside"));
+    let host = Host::new("gateway");
     let gateway = world.device_gateway(&host, &["--threads=1"]);
     let stage = Stage::set(&world.cluster, RELAY_ADDRESS);
     let handshakes =
         |result: &str| gateway.metric(&format!(r#"vpc_device_gateway_handshakes_total{{result="{result}"}}"#));
+    flood(&stage, handshakes, || {
+        let accepted = handshakes("accepted");
+        // This one comes from a new port, so nothing vouches for it but its key.
+        stage.phone().wg_quick_up(&stage.file);
+        stage.wait_until_it_works();
+        assert!(handshakes("accepted") > accepted);
+    });
+    assert_eq!(gateway.metric(SESSIONS), 1);
+}
+
+/// Sends handshakes until the gateways' count of each result shows the limit, and goes on for as long as `meanwhile` runs.
+pub fn flood(stage: &Stage, handshakes: impl Fn(&str) -> u64, meanwhile: impl FnOnce()) {
+    let outside = Host::new("outside");
     let gateway_key: [u8; 32] = BASE64_STANDARD.decode(setting(&stage.file, "PublicKey")).unwrap().try_into().unwrap();
     let socket = outside.enter(|| UdpSocket::bind("0.0.0.0:0").unwrap());
-    socket.connect(RELAY_ADDRESS).and_then(|()| socket.set_read_timeout(Some(Duration::from_millis(2)))).unwrap();
+    socket
+        .connect(setting(&stage.file, "Endpoint"))
+        .and_then(|()| socket.set_read_timeout(Some(Duration::from_millis(2))))
+        .unwrap();
 
     let is_done = AtomicBool::new(false);
     let flood = || {
@@ -50,12 +66,7 @@ pub fn strangers_get_only_cookies_and_then_a_rate_limit_while_a_device_still_con
     thread::scope(|scope| {
         scope.spawn(flood);
         wait::until("the limit", || handshakes("cookie") > 0 && handshakes("rate_limited") > 100);
-        let accepted = handshakes("accepted");
-        // This one comes from a new port, so nothing vouches for it but its key.
-        stage.phone().wg_quick_up(&stage.file);
-        stage.wait_until_it_works();
-        assert!(handshakes("accepted") > accepted);
+        meanwhile();
         is_done.store(true, Ordering::Relaxed);
     });
-    assert_eq!(gateway.metric(SESSIONS), 1);
 }

@@ -1,5 +1,7 @@
 //! Tests devices against the chart on two nodes.
 
+use std::thread;
+
 use serde_json::{Value, json};
 
 use super::{CHART, create_pod, helm, member, metrics};
@@ -13,7 +15,7 @@ use crate::{
         sandbox, wait,
         world::http_get,
     },
-    tests::devices::{ECHO, RECOVERY_LIMIT, Stage, access, it_roams, membership},
+    tests::devices::{ECHO, RECOVERY_LIMIT, Stage, access, it_roams, membership, strangers},
 };
 
 const VALUES: &str = "relay.expose.type=NodePort,relay.minReadySeconds=0,manager.replicas=1,devices.enabled=true";
@@ -23,7 +25,9 @@ pub fn a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_
     let mut pods = Pods::with_nodes(2);
     let restricted = json!({"pod-security.kubernetes.io/enforce": "restricted"});
     pods.create(NAMESPACES, NAMESPACE, json!({"metadata": {"labels": restricted}}));
-    helm(&pods, "install", CHART, VALUES);
+    helm(&pods, "install", CHART, &format!("{VALUES},devices.enabled=false"));
+    let enable = ["--reset-then-reuse-values", "--set=devices.enabled=true", "--wait"];
+    pods.cluster.helm(&[&["upgrade", "vpc-operator", CHART, "-n", NAMESPACE][..], &enable].concat()).unwrap();
     let relay = pods.wait_for_condition(RELAY, "vpc-relay-0", "Ready", "True/LeaseRenewed");
     let stage = Stage::set(&pods.cluster, &text(&relay["spec"]["sharedAddresses"][0]));
     pods.wait_for_condition(DEVICE, "phone", "StableEndpoint", "False/NodeAddress");
@@ -32,7 +36,12 @@ pub fn a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_
     a_relay_that_cannot_be_dialled_is_asked_through_the_api_server(&stage);
     metrics::devices_are_scraped(&pods);
 
-    access::check(&stage);
+    let handshakes = |result: &str| {
+        let series = format!(r#"vpc_device_gateway_handshakes_total{{result="{result}"}}"#);
+        pods.list(POD.within(NAMESPACE), GATEWAYS).iter().map(|pod| metric(pod, &series)).sum()
+    };
+    strangers::flood(&stage, handshakes, || stage.wait_until_it_works());
+    access::check(&stage, || {});
     let file = pods.cluster.add_device("phone --network red");
     stage.phone().wg_quick_up(&file);
     stage.wait_until_it_works();
@@ -42,9 +51,15 @@ pub fn a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_
         pods.assert_within(RECOVERY_LIMIT, what, || stage.wait_until_it_works());
         conversation.wait_for_rounds(3);
     };
-    helm(&pods, "upgrade", CHART, &format!("{VALUES},logFormat=json"));
-    pods.cluster.kubectl(&["-n", NAMESPACE, "rollout", "status", "statefulset/vpc-relay", "--timeout=120s"]);
-    recovers("an upgrade");
+    thread::scope(|scope| {
+        let upgrade = scope.spawn(|| {
+            helm(&pods, "upgrade", CHART, &format!("{VALUES},logFormat=json"));
+            pods.cluster.kubectl(&["-n", NAMESPACE, "rollout", "status", "statefulset/vpc-relay", "--timeout=120s"]);
+        });
+        while !upgrade.is_finished() {
+            recovers("a pause in an upgrade");
+        }
+    });
     it_roams(&stage);
     back_up_and_restore(&pods);
     recovers("a restore");
@@ -111,9 +126,11 @@ fn holder(pods: &Pods) -> Option<Value> {
     let mut gateways = pods.list(POD.within(NAMESPACE), GATEWAYS);
     let is_settled = gateways.len() == 2
         && gateways.iter().all(|pod| is_ready(pod) && pod["metadata"]["deletionTimestamp"].is_null());
-    gateways.retain(|pod| {
-        let metrics = || http_get(&format!("{}:8080", text(&pod["status"]["podIP"])), "/metrics");
-        is_settled && metrics().is_some_and(|metrics| metrics.contains(&format!("{SESSIONS} 1\n")))
-    });
+    gateways.retain(|pod| is_settled && metric(pod, SESSIONS) == 1);
     gateways.pop().filter(|_| gateways.is_empty())
+}
+
+fn metric(pod: &Value, series: &str) -> u64 {
+    let metrics = http_get(&format!("{}:8080", text(&pod["status"]["podIP"])), "/metrics").unwrap_or_default();
+    metrics.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).unwrap_or(0)
 }

@@ -21,7 +21,8 @@ impl KeyOwnership {
     /// Drops the claim if it has lapsed, and returns the `Instance` to send in the next join.
     pub fn review(&mut self, is_connected: bool, now: SystemTime) -> Instance {
         if now.duration_since(self.last_connected).is_ok_and(|absence| absence >= LAPSE) {
-            self.instance.held_since = None;
+            // A device's claim is negative, since the newest one wins there. Dropping it would raise its priority.
+            self.instance.held_since.take_if(|since| *since >= 0);
         }
         if is_connected {
             self.last_connected = now;
@@ -60,5 +61,7 @@ mod tests {
         assert_eq!(key_ownership.review(false, at(109)).held_since, Some(7));
         assert!(key_ownership.refused(Reason::Replaced, 10) && key_ownership.review(false, at(109)).precedes(snapshot));
         assert_eq!(key_ownership.review(true, at(110)).held_since, None, "it has slept");
+        key_ownership.admitted(Some(-7), at(110));
+        assert_eq!(key_ownership.review(false, at(999)).held_since, Some(-7));
     }
 }

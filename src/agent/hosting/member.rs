@@ -170,6 +170,11 @@ impl HostedMember {
         self.signal.has_reached(Phase::Moved)
     }
 
+    /// Returns whether the member has joined, and has lost all its relays since.
+    pub fn is_cut_off(&self) -> bool {
+        self.held.is_none() && self.sessions.is_empty()
+    }
+
     pub fn addresses(&self) -> impl Iterator<Item = Address> {
         let sessions = self.sessions.iter().map(|(_, session)| Address::Session(*session));
         sessions.chain(self.own.map(|own| Address::Index(own.index)))
@@ -225,7 +230,7 @@ impl HostedMember {
     fn handle_command(&mut self, command: Command, now: Instant) {
         match command {
             Command::Address { ranges, index } => {
-                self.own = Some(OwnAddresses { ranges, index });
+                (self.own, self.translations.ranges) = (Some(OwnAddresses { ranges, index }), Some(ranges));
                 self.client.set_addresses(OwnAddresses { ranges, index });
             }
             Command::Connect { id, ref binder } => self.sessions.push((id, binder.session)),
@@ -266,8 +271,7 @@ impl HostedMember {
 
     fn route(&mut self, packet: &mut [u8], layout: Option<Layout>, now: Instant) {
         let layout = layout.or_else(|| Layout::of_superpacket(packet));
-        let tracks = |tuple| self.datapath.tracks(tuple);
-        match (self.translations.outbound(packet, &self.resolver, tracks, now), layout) {
+        match (self.translations.outbound(packet, &self.resolver, now), layout) {
             (Verdict::Send, Some(layout)) if !layout.mark(packet) => {
                 layout.segment(packet, |segment| _ = self.datapath.seal(segment, 0, now));
             }
@@ -293,14 +297,16 @@ impl HostedMember {
 
     /// Passes `each` the packets for the machine, none of which exceeds the MTU.
     pub fn flush_packets(&mut self, now: Instant, mut each: impl FnMut(&[u8])) {
-        let Self { datapath, translations, client, .. } = self;
+        let Self { datapath, translations, client, resolver, .. } = self;
         datapath.write_packets(|batch| {
             batch.drain_joined(|packet, layout| {
-                translations.inbound(packet, now);
-                match layout {
-                    _ if client.takes(packet) => {}
-                    Some(layout) => layout.segment(packet, |segment| each(segment)),
-                    None => each(packet),
+                let mut guesses = translations.inbound(packet, resolver, now);
+                for packet in guesses.iter_mut().map(Vec::as_mut_slice).chain([packet]) {
+                    match layout {
+                        _ if client.takes(packet) => {}
+                        Some(layout) => layout.segment(packet, |segment| each(segment)),
+                        None => each(packet),
+                    }
                 }
             });
             0

@@ -14,6 +14,7 @@ use vpc_protocol::{
     ip::{FIN, RST},
 };
 use vpc_service_proxy::Protocol;
+use vpc_types::address::Ranges;
 
 use super::rewrite;
 use crate::{
@@ -35,6 +36,8 @@ const OWN_FLOW_IDLE: Duration = Duration::from_secs(180);
 /// A flow of datagrams checks this often that its endpoint still serves.
 const RECHECK_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_PORTS_TRIED: u16 = 64;
+/// A segment of an unknown connection is offered as coming from at most this many VIPs.
+const MAX_GUESSES: usize = 4;
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
@@ -45,7 +48,10 @@ pub enum Verdict {
 }
 
 pub struct Translations {
-    /// The flows, by their tuple as the machine opens them.
+    /// Packets to and from other addresses are left alone.
+    pub ranges: Option<Ranges>,
+    /// The flows, by their tuple as the machine sends them. Those that need no translation are here too, so that they keep
+    /// their ports.
     flows: HashMap<Tuple, Flow>,
     /// The key in `flows` for the tuple of each flow's replies.
     replies: HashMap<Tuple, Tuple>,
@@ -66,39 +72,59 @@ struct Flow {
 impl Translations {
     pub fn new(now: Instant) -> Self {
         let (flows, replies, fragmented) = Default::default();
-        Self { flows, replies, fragmented, next_sweep: now }
+        Self { ranges: None, flows, replies, fragmented, next_sweep: now }
     }
 
-    /// Translates a packet from the machine. `tracks` says whether the firewall has a flow with that tuple.
-    pub fn outbound(
-        &mut self,
-        packet: &mut [u8],
-        resolver: &Resolver,
-        tracks: impl Fn(Tuple) -> bool,
-        now: Instant,
-    ) -> Verdict {
-        let Some(inner @ Inner { tuple, body, .. }) = inner::parse(packet) else { return Verdict::Send };
+    /// Translates a packet from the machine.
+    pub fn outbound(&mut self, packet: &mut [u8], resolver: &Resolver, now: Instant) -> Verdict {
+        let inner = inner::parse(packet).filter(|inner| self.is_in_network(inner.tuple.destination));
+        let Some(inner @ Inner { tuple, body, .. }) = inner else { return Verdict::Send };
         let translated = match self.known(inner, now) {
             Some(translated) if !self.is_outdated(inner, resolver, now) => Ok(Some(translated)),
             _ if matches!(body, Body::LaterFragment | Body::Error) => Ok(None),
-            _ => self.open(tuple, resolver, tracks, now),
+            // This may be the machine's answer to a wrong guess of `inbound`, and would end the right connection.
+            _ if matches!(body, Body::Tcp(segment) if segment.flags & RST != 0) => Err(DropReason::NoFlow),
+            _ => self.open(tuple, resolver, now),
         };
         match translated {
             Ok(None) => Verdict::Send,
             Ok(Some(translated)) => {
                 self.apply(packet, inner, translated);
-                if translated.destination.ip() == tuple.source.ip() { Verdict::Return } else { Verdict::Send }
+                let is_returned = translated != tuple && translated.destination.ip() == tuple.source.ip();
+                if is_returned { Verdict::Return } else { Verdict::Send }
             }
             Err(reason) => Verdict::Refuse(reason, refusal::of(packet, inner)),
         }
     }
 
-    /// Translates a packet for the machine.
-    pub fn inbound(&mut self, packet: &mut [u8], now: Instant) {
-        let Some(inner) = (!self.flows.is_empty()).then(|| inner::parse(packet)).flatten() else { return };
+    /// Translates a packet for the machine. A connection that another process has carried so far may lead to a VIP, so
+    /// this returns a copy for each VIP that it could be. The machine's answer to the right one restores the flow.
+    pub fn inbound(&mut self, packet: &mut [u8], resolver: &Resolver, now: Instant) -> Vec<Vec<u8>> {
+        let Some(inner) = inner::parse(packet).filter(|inner| self.is_in_network(inner.tuple.source)) else {
+            return Vec::new();
+        };
         let translated =
             if inner.body == Body::LaterFragment { self.of_fragment(inner) } else { self.of_reply(inner, now) };
         translated.inspect(|translated| self.apply(packet, inner, *translated));
+        let (None, Body::Tcp(segment)) = (translated, inner.body) else { return Vec::new() };
+        let from = |source| {
+            let mut copy = packet.to_vec();
+            rewrite::set_tuple(&mut copy, Tuple { source, ..inner.tuple });
+            copy
+        };
+        let zone = resolver.zone();
+        let vips =
+            zone.services.iter().filter(|_| !segment.opens()).flat_map(|all| all.vips_before(inner.tuple.source));
+        let guesses = Vec::from_iter(vips.take(MAX_GUESSES).map(from));
+        let own = inner.tuple.reversed();
+        if guesses.is_empty() && self.flows.len() < MAX_FLOWS && !self.flows.contains_key(&own) {
+            self.add(own, own, now);
+        }
+        guesses
+    }
+
+    fn is_in_network(&self, remote: SocketAddr) -> bool {
+        self.ranges.is_some_and(|ranges| ranges.contains(remote.ip()))
     }
 
     /// Forgets the flows that the firewall has forgotten.
@@ -117,7 +143,7 @@ impl Translations {
         });
         self.replies.retain(|_, key| self.flows.contains_key(key));
         if self.flows.is_empty() {
-            *self = Self::new(self.next_sweep);
+            *self = Self { ranges: self.ranges, ..Self::new(self.next_sweep) };
         }
     }
 
@@ -162,28 +188,20 @@ impl Translations {
         is_outdated
     }
 
-    /// Returns the translation of a new flow, if it needs one.
-    fn open(
-        &mut self,
-        tuple: Tuple,
-        resolver: &Resolver,
-        tracks: impl Fn(Tuple) -> bool,
-        now: Instant,
-    ) -> Result<Option<Tuple>, DropReason> {
+    /// Returns the translation of a new flow, unless its protocol has no ports.
+    fn open(&mut self, tuple: Tuple, resolver: &Resolver, now: Instant) -> Result<Option<Tuple>, DropReason> {
         let Tuple { source, destination, protocol } = tuple;
-        let zone = &mut *resolver.zone();
-        let endpoint = match zone.services.as_mut().filter(|services| services.is_vip(destination.ip())) {
-            Some(services) => {
-                let known = [(TCP, Protocol::Tcp), (UDP, Protocol::Udp), (SCTP, Protocol::Sctp)];
-                let (_, protocol) =
-                    known.into_iter().find(|(number, _)| *number == protocol).ok_or(DropReason::NoRoute)?;
-                services.pick_for(source, destination, protocol, &zone.here).ok_or(DropReason::NoRoute)?
-            }
-            // A flow straight to an endpoint needs another port if a translated flow looks the same.
-            None if !self.replies.is_empty() && self.replies.contains_key(&tuple.reversed()) => destination,
-            None => return Ok(None),
+        let known = [(TCP, Protocol::Tcp), (UDP, Protocol::Udp), (SCTP, Protocol::Sctp)];
+        let (zone, known) = (&mut *resolver.zone(), known.into_iter().find(|(number, _)| *number == protocol));
+        let endpoint = match (zone.services.as_mut().filter(|services| services.is_vip(destination.ip())), known) {
+            (Some(services), known) => known
+                .and_then(|(_, protocol)| services.pick_for(source, destination, protocol, &zone.here))
+                .ok_or(DropReason::NoRoute)?,
+            (None, Some(_)) => destination,
+            (None, None) => return Ok(None),
         };
-        let is_own = endpoint.ip() == source.ip();
+        let is_own = endpoint != destination && endpoint.ip() == source.ip();
+        // A flow needs another port if an earlier one looks the same to the endpoint.
         let with_port = |step: u16| {
             let port = source.port().wrapping_add(step).max(1);
             Tuple {
@@ -192,15 +210,23 @@ impl Translations {
                 protocol,
             }
         };
-        let is_free = |translated: &Tuple| !self.replies.contains_key(&translated.reversed()) && !tracks(*translated);
+        let is_free = |translated: &Tuple| !self.replies.contains_key(&translated.reversed());
         let translated = (0..MAX_PORTS_TRIED).map(with_port).find(is_free).filter(|_| self.flows.len() < MAX_FLOWS);
         let translated = translated.ok_or(DropReason::TooManyFlows)?;
-        self.flows.insert(tuple, Flow { translated, is_own, is_ending: false, last_seen: now, last_checked: now });
-        self.replies.insert(translated.reversed(), tuple);
+        self.add(tuple, translated, now);
         Ok(Some(translated))
     }
 
+    fn add(&mut self, tuple: Tuple, translated: Tuple, now: Instant) {
+        let is_own = translated.source.ip() != tuple.source.ip();
+        self.flows.insert(tuple, Flow { translated, is_own, is_ending: false, last_seen: now, last_checked: now });
+        self.replies.insert(translated.reversed(), tuple);
+    }
+
     fn apply(&mut self, packet: &mut [u8], inner: Inner, translated: Tuple) {
+        if translated == inner.tuple {
+            return;
+        }
         if let Some(id) = fragment_id(inner).filter(|_| inner.body != Body::LaterFragment) {
             self.fragmented.truncate(MAX_FRAGMENTED - 1);
             self.fragmented.push_front((id, translated));
@@ -229,6 +255,7 @@ mod tests {
     use smoltcp::{phy::ChecksumCapabilities, wire::*};
     use vpc_runtime::metrics::Metrics;
     use vpc_service_proxy::{Endpoint, Port, Service};
+    use vpc_types::address::testing::ranges;
 
     use super::*;
     use crate::services::tests::{address, with};
@@ -274,17 +301,37 @@ mod tests {
     }
 
     fn send(translations: &mut Translations, resolver: &Resolver, mut packet: Vec<u8>) -> (Verdict, Vec<u8>) {
-        (translations.outbound(&mut packet, resolver, |_| false, Instant::now()), packet)
+        (translations.outbound(&mut packet, resolver, Instant::now()), packet)
     }
 
     fn receive(translations: &mut Translations, mut packet: Vec<u8>) -> Vec<u8> {
-        translations.inbound(&mut packet, Instant::now());
+        translations.inbound(&mut packet, &resolver(&[2]), Instant::now());
         packet
+    }
+
+    fn table() -> Translations {
+        Translations { ranges: Some(ranges("198.19.0.0/16")), ..Translations::new(Instant::now()) }
+    }
+
+    #[test]
+    fn a_server_that_speaks_first_after_a_move_is_heard_and_a_wrong_guess_resets_nothing() {
+        let (table, resolver) = (&mut table(), &resolver(&[2]));
+        let mut from_server = segment((2, 8080), (OWN, 7), false);
+        assert_eq!(table.inbound(&mut from_server, resolver, Instant::now()), [segment((VIP, 80), (OWN, 7), false)]);
+        let mut reset = segment((OWN, 7), (2, 8080), false);
+        reset[33] = RST;
+        assert_eq!(send(table, resolver, reset.clone()).0, Verdict::Refuse(DropReason::NoFlow, None));
+        assert_eq!(send(table, resolver, segment((OWN, 7), (VIP, 80), false)).1, segment((OWN, 7), (2, 8080), false));
+        assert_eq!(receive(table, from_server), segment((VIP, 80), (OWN, 7), false));
+
+        receive(table, segment((2, 8080), (OWN, 22), true));
+        reset[21] = 22;
+        assert_eq!(send(table, resolver, reset).0, Verdict::Send, "a closed port must still say so");
     }
 
     #[test]
     fn replies_and_errors_come_from_the_vip_and_a_flow_straight_to_the_endpoint_stays_apart() {
-        let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(&[2]));
+        let (table, resolver) = (&mut table(), &resolver(&[2]));
         let (original, translated) = (segment((OWN, 7), (VIP, 80), true), segment((OWN, 7), (2, 8080), true));
         assert_eq!(send(table, resolver, original.clone()), (Verdict::Send, translated.clone()));
         assert_eq!(send(table, resolver, translated.clone()).1, segment((OWN, 8), (2, 8080), true));
@@ -298,7 +345,7 @@ mod tests {
     #[test]
     fn another_process_continues_each_connection_at_the_same_endpoint() {
         let sent = |endpoints: &[u8], is_syn| {
-            let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(endpoints));
+            let (table, resolver) = (&mut table(), &resolver(endpoints));
             Vec::from_iter((1..50).map(|port| send(table, resolver, segment((OWN, port), (VIP, 80), is_syn)).1[19]))
         };
         let first = sent(&[2, 3, 4], true);
@@ -308,7 +355,7 @@ mod tests {
 
     #[test]
     fn a_machine_that_is_its_own_endpoint_is_called_from_the_vip() {
-        let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(&[OWN]));
+        let (table, resolver) = (&mut table(), &resolver(&[OWN]));
         let returned = |from, to, is_syn| (Verdict::Return, segment(from, to, is_syn));
         assert_eq!(send(table, resolver, segment((OWN, 7), (VIP, 80), true)), returned((VIP, 7), (OWN, 8080), true));
         assert_eq!(send(table, resolver, segment((OWN, 8080), (VIP, 7), false)), returned((VIP, 80), (OWN, 7), false));
@@ -316,7 +363,7 @@ mod tests {
 
     #[test]
     fn flows_are_bounded_and_go_once_the_firewall_has_forgotten_them() {
-        let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(&[2]));
+        let (table, resolver) = (&mut table(), &resolver(&[2]));
         let mut open = |port| send(table, resolver, segment((OWN, port), (VIP, 80), true)).0;
         assert!((1..=MAX_FLOWS as u16).all(|port| open(port) == Verdict::Send));
         assert!(matches!(open(60_000), Verdict::Refuse(DropReason::TooManyFlows, _)));
@@ -326,7 +373,7 @@ mod tests {
 
     #[test]
     fn no_damaged_packet_is_fatal() {
-        let (table, resolver) = (&mut Translations::new(Instant::now()), &resolver(&[2]));
+        let (table, resolver) = (&mut table(), &resolver(&[2]));
         let (opening, mut random) = (segment((OWN, 7), (VIP, 80), true), fastrand::Rng::with_seed(1));
         let reply = segment((2, 8080), (OWN, 7), false);
         let errors = [
@@ -338,10 +385,7 @@ mod tests {
             packet.truncate(length);
             packet[3] = length as u8;
             packet.get_mut(at).into_iter().for_each(|byte| *byte = random.u8(..));
-            assert_eq!(
-                receive(table, send(&mut Translations::new(Instant::now()), resolver, packet.clone()).1).len(),
-                length
-            );
+            table.inbound(&mut packet.clone(), resolver, Instant::now());
             assert_eq!(send(table, resolver, packet).1.len(), length);
         }
     }

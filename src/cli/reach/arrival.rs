@@ -5,14 +5,14 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use kube::ResourceExt;
 use vpc_api::{
-    condition::{self, Conditioned, LISTENING, NOT_LISTENING},
+    condition::{self, Conditioned, LISTENING, NOT_LISTENING, RESOLVED_REFS},
     device::{DeviceConfig, VPCDevice},
     network::VPCNetwork,
     service::VPCService,
 };
 use vpc_command_line::output::{count, list};
 use vpc_protocol::access::{protocol_name, protocol_number};
-use vpc_types::{address::is_default, credential::DEVICE, scope::covers};
+use vpc_types::{address::is_default, credential::DEVICE, names::is_short_for, scope::covers};
 
 use super::target::{Destination, Target};
 use crate::{
@@ -164,7 +164,17 @@ fn at_router<'a>(
     else {
         return Err(Problem::new("NoRoute", "no connected member has this address, or routes it"));
     };
-    let members: Vec<_> = routers.filter(|router| router.routes.contains(route)).collect();
+    let mut members: Vec<_> = routers.filter(|router| router.routes.contains(route)).collect();
+    let device = snapshot.device_of(from).filter(|_| is_default(*route));
+    if let Some((device, wanted)) = device.and_then(|device| Some((device, device.spec.exit_node.as_ref()?))) {
+        let domain = network.status.as_ref().and_then(|status| status.domain.as_deref()).unwrap_or_default();
+        members.retain(|exit| exit.tunnels[0].dns_names().iter().any(|name| is_short_for(wanted, name, domain)));
+        let unresolved = condition::find(device.conditions(), RESOLVED_REFS).filter(|it| !it.holds());
+        if members.is_empty() || unresolved.is_some() {
+            let message = unresolved.map_or(format!("there is no exit node {wanted}"), |it| it.message.clone());
+            return Err(Problem::new("NoRoute", message));
+        }
+    }
     let whom = match from.issuer(DEVICE) {
         Some(_) => "",
         None if is_default(*route) => ", for an agent with --exit-node",

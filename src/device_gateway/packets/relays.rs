@@ -33,7 +33,8 @@ pub struct Relays {
     gauge: IntGauge,
 }
 
-/// Each relay's word counts for what comes through it, so one that has lost the API misleads the gateway no further.
+/// A device must be listed by the relay that it comes through, and be withdrawn by none. So a relay that has lost the API
+/// cannot bring a removed one back.
 pub struct Link {
     pub relay: Arc<str>,
     pub is_synced: bool,
@@ -42,6 +43,8 @@ pub struct Link {
     reports: mpsc::Sender<FromGateway>,
     by_name: HashMap<String, Arc<Device>>,
     by_key: HashMap<PublicKey, Arc<Device>>,
+    /// The keys that this relay has stopped listing and another still lists, by the device's name.
+    withdrawn: HashMap<String, PublicKey>,
 }
 
 impl Link {
@@ -60,6 +63,11 @@ impl Link {
         if let Some(old) = old.as_ref().filter(|old| self.by_key.get(&old.key).is_some_and(|it| it.name == name)) {
             self.by_key.remove(&old.key);
         }
+        let key = device.as_ref().map(|device| device.key);
+        self.withdrawn.extend(old.as_ref().filter(|old| Some(old.key) != key).map(|old| (name.to_owned(), old.key)));
+        if key.is_some() && self.withdrawn.get(name) == key.as_ref() {
+            self.withdrawn.remove(name);
+        }
         if let Some(device) = device {
             self.by_key.insert(device.key, device.clone());
             self.by_name.insert(name.to_owned(), device);
@@ -68,9 +76,9 @@ impl Link {
     }
 
     /// A report that finds the queue full is lost only with the link, and a new link gets every report again.
-    pub fn report(&self, activity: Activity, way: Option<&Way>) {
+    pub fn report(&self, activity: Activity, way: Option<&Way>, has_handshake: bool) {
         let path = way.filter(|way| way.relay == self.relay).map(|way| way.path);
-        self.reports.try_send(FromGateway::Report { activity, path }).ok();
+        self.reports.try_send(FromGateway::Report { activity, path, has_handshake }).ok();
     }
 
     fn works(&self) -> bool {
@@ -84,7 +92,7 @@ impl Relays {
     }
 
     pub fn add(&mut self, relay: &str, binder: Binder, reports: mpsc::Sender<FromGateway>) {
-        let (by_name, by_key) = Default::default();
+        let (by_name, by_key, withdrawn) = Default::default();
         self.links.push(Link {
             relay: relay.into(),
             is_synced: false,
@@ -93,11 +101,25 @@ impl Relays {
             reports,
             by_name,
             by_key,
+            withdrawn,
         });
     }
 
     pub fn remove(&mut self, relay: &str) {
         self.links.retain(|link| *link.relay != *relay);
+    }
+
+    pub fn is_withdrawn(&self, device: &Device) -> bool {
+        self.links.iter().any(|link| link.withdrawn.get(&device.name) == Some(&device.key))
+    }
+
+    /// Forgets the withdrawals of the device's keys that no relay lists any more.
+    pub fn settle(&mut self, name: &str) {
+        let listed = Vec::from_iter(self.links.iter().filter_map(|link| Some(link.named(name)?.key)));
+        for link in self.links.iter_mut().filter(|link| link.withdrawn.get(name).is_some_and(|it| !listed.contains(it)))
+        {
+            link.withdrawn.remove(name);
+        }
     }
 
     pub fn all(&self) -> &[Link] {
@@ -149,5 +171,31 @@ impl Relays {
 impl Drop for Relays {
     fn drop(&mut self) {
         self.set_working(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use vpc_auth::proof::MacKey;
+
+    use super::*;
+
+    #[test]
+    fn a_key_that_one_relay_has_withdrawn_is_refused_while_another_still_lists_it() {
+        let mut relays = Relays::new(IntGauge::new("a", "b").unwrap());
+        let device = |key| {
+            Arc::new(Device { name: "d".into(), network: "red".into(), key: PublicKey([key; 32]), exit_node: None })
+        };
+        for name in ["current", "stale"] {
+            relays.add(name, Binder::new(1, MacKey::new(&[0; 32]), Vec::new(), Instant::now()), mpsc::channel(1).0);
+        }
+        let mut list = |relay, key: Option<u8>| {
+            relays.named(relay).unwrap().set("d", key.map(device));
+            relays.settle("d");
+            relays.is_withdrawn(&device(1))
+        };
+        assert_eq!([list("current", Some(1)), list("stale", Some(1))], [false; 2]);
+        assert_eq!([list("current", Some(2)), list("current", Some(1)), list("current", None)], [true, false, true]);
+        assert!(!list("stale", None), "the entry has stayed for ever");
     }
 }

@@ -176,6 +176,10 @@ impl Session {
             && (way.as_ref() != Some(&self.way) || *figures != self.figures() && now - *at >= REPORT_INTERVAL)
     }
 
+    pub fn has_unreported_handshake(&self) -> bool {
+        self.reported.0.0 != self.activity.last_handshake
+    }
+
     /// Brings the metrics up to date, and returns what to tell the relays.
     pub fn report(&mut self, now: Instant) -> &Activity {
         let new = (self.figures(), Some(self.way.clone()), now);

@@ -11,6 +11,7 @@ use vpc_agent::hosting::{Address, HostedMember, Hosting, MemberSpec};
 use vpc_auth::{proof::PrivateKey, token::Token};
 use vpc_platform::packets::{
     Class,
+    superpacket::Layout,
     udp::{Path, Socket},
 };
 use vpc_protocol::{
@@ -110,8 +111,11 @@ impl Switch {
             session.tick(&mut self.turn.outlet(&self.relays, &session.way));
             entry.member.iter().for_each(|member| member.set_ready(session.answers(now)));
             if session.has_news(now) {
-                let activity = session.report(now).clone();
-                self.relays.all().iter().for_each(|link| link.report(activity.clone(), Some(&session.way)));
+                let (has_handshake, activity) = (session.has_unreported_handshake(), session.report(now).clone());
+                self.relays
+                    .all()
+                    .iter()
+                    .for_each(|link| link.report(activity.clone(), Some(&session.way), has_handshake));
             }
             if session.has_ended(now) {
                 self.close(slot, Some("it has been silent for three minutes"), now);
@@ -142,19 +146,20 @@ impl Switch {
         let device = same.cloned().or(device);
         let Some(link) = self.relays.named(relay) else { return };
         let (old, is_synced) = (link.set(name, device.clone()), link.is_synced);
+        self.relays.settle(name);
         if let Some(slot) = self.table.named(name).filter(|_| is_synced) {
             self.review(slot, device.clone(), now);
         }
         old.filter(|_| device.is_none()).inspect(|old| self.meters.forget(old));
     }
 
-    /// Checks the devices that come through a newly linked relay against its list, and tells it of all.
+    /// Checks the devices that come through a newly linked relay, or through none, against its list, and tells it of all.
     fn end_listing(&mut self, relay: &str, now: Instant) {
         for slot in self.table.slots() {
             let (Some(link), Some(entry)) = (self.relays.named(relay), self.table.get(slot)) else { continue };
             let (session, listed) = (&entry.session, link.named(&entry.session.device.name).cloned());
-            link.report(session.activity().clone(), Some(&session.way));
-            if *session.way.relay == *relay {
+            link.report(session.activity().clone(), Some(&session.way), false);
+            if *session.way.relay == *relay || self.relays.named(&session.way.relay).is_none() {
                 self.review(slot, listed, now);
             }
         }
@@ -180,12 +185,17 @@ impl Switch {
     fn adopt(&mut self, name: &str, way: Way, now: Instant) {
         let Some(device) = self.relays.named(&way.relay).and_then(|link| link.named(name)).cloned() else { return };
         let Some(slot) = self.session_for(device, &way, now) else { return };
+        // The limit on handshakes then knows the device's response from a stranger's.
+        self.table.set_way(slot, way.clone());
         let Some(entry) = self.table.get(slot) else { return };
         entry.session.initiate(&mut self.turn.outlet(&self.relays, &way));
     }
 
     /// Returns the device's session, which is made if there is none for this key.
     fn session_for(&mut self, device: Arc<Device>, way: &Way, now: Instant) -> Option<Slot> {
+        if self.relays.is_withdrawn(&device) {
+            return None;
+        }
         self.table.named(&device.name).inspect(|slot| self.review(*slot, Some(device.clone()), now));
         self.table.named(&device.name).or_else(|| {
             let (own, limiter) = (self.key.0.0.clone(), Some(self.limiter.without_cookie.clone()));
@@ -210,7 +220,7 @@ impl Switch {
         let Some(mut entry) = self.table.remove(slot) else { return };
         let activity = entry.session.report(now).clone();
         if let Some(why) = why {
-            self.relays.all().iter().for_each(|link| link.report(activity.clone(), None));
+            self.relays.all().iter().for_each(|link| link.report(activity.clone(), None, false));
             if entry.session.is_confirmed() {
                 tracing::info!(
                     network = entry.session.device.network,
@@ -304,7 +314,8 @@ impl Switch {
         initiation: &[u8],
         now: Instant,
     ) -> Result<(), &'static str> {
-        let device = self.relays.sender(from, session).and_then(|link| link.with_key(key)).ok_or("unknown_key")?;
+        let device = self.relays.sender(from, session).and_then(|link| link.with_key(key));
+        let device = device.filter(|device| !self.relays.is_withdrawn(device)).ok_or("unknown_key")?;
         let is_new = self.table.named(&device.name).is_none();
         let slot = self.session_for(device.clone(), &way, now).ok_or("rate_limited")?;
         let session = &mut self.table.get(slot).ok_or("invalid")?.session;
@@ -330,13 +341,17 @@ impl Switch {
             return None;
         };
         if opened.completes_handshake || entry.session.way != way {
+            let Device { name, key, .. } = &*entry.session.device;
+            self.relays.named(&way.relay)?.named(name).filter(|listed| listed.key == *key)?;
             self.table.set_way(slot, way);
             if opened.completes_handshake {
                 self.confirm(slot, now);
             }
             entry = self.turn.begin(slot, &mut self.table, &self.relays, now)?;
         }
-        opened.packet.inspect(|length| self.turn.from_device.commit(*length, None, Class::Small));
+        // A superpacket's mark would let one datagram stand for a thousand segments.
+        let is_plain = |length: &usize| Layout::of_superpacket(&self.turn.from_device.reserve()[..*length]).is_none();
+        opened.packet.filter(is_plain).inspect(|length| self.turn.from_device.commit(*length, None, Class::Small));
         self.turn.flush_if_full(entry, &self.relays, now);
         Some(())
     }
@@ -345,6 +360,11 @@ impl Switch {
         let Some(entry) = self.table.get(slot) else { return };
         let (device, mut outlet) = (entry.session.device.clone(), self.turn.outlet(&self.relays, &entry.session.way));
         entry.session.confirm(chrono::Utc::now().timestamp(), || self.meters.of_device(&device), &mut outlet);
+        // Another gateway may have had the device meanwhile, and only a new member takes priority over its.
+        if entry.member.as_ref().is_some_and(|member| member.is_cut_off()) {
+            self.turn.end(&mut self.table, &self.relays, now);
+            self.table.get(slot).into_iter().for_each(|entry| entry.member = None);
+        }
         self.start_member(slot, now);
     }
 

@@ -30,7 +30,7 @@ pub struct Turn {
 
 impl Turn {
     pub fn new(socket: Arc<Socket>, meters: Meters) -> Self {
-        let (buffers, from_device) = (Buffers::with_offload(), WriteBatch::new(true));
+        let (buffers, from_device) = (Buffers::with_offload(), WriteBatch::for_wireguard());
         Self { slot: None, buffers, from_device, to_devices: SendBatch::default(), socket, meters }
     }
 

@@ -1,7 +1,11 @@
 //! Finds the address that devices dial. It does no I/O.
 
 use k8s_openapi::api::core::v1::Service;
-use vpc_api::{condition::Problem, relay::Relay};
+use kube::ResourceExt;
+use vpc_api::{
+    condition::Problem,
+    relay::{Relay, RelaySpec},
+};
 use vpc_types::names::HostPort;
 
 const CURE: &str = "set the chart's devices.endpoint to a name or a load balancer in front of the relays";
@@ -16,8 +20,25 @@ pub struct Endpoints {
     awaited: Option<String>,
 }
 
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RelayAddresses {
+    name: String,
+    own: Vec<String>,
+    /// The addresses of its node, each with the shared TCP port. A relay outside the cluster has none.
+    nodes: Vec<String>,
+}
+
+impl RelayAddresses {
+    pub fn of(relay: &Relay) -> Self {
+        let RelaySpec { addresses, shared_addresses, internal_addresses, .. } = relay.spec.clone();
+        let nodes = if internal_addresses.is_empty() { Vec::new() } else { shared_addresses };
+        Self { name: relay.name_any(), own: addresses, nodes }
+    }
+}
+
 impl Endpoints {
-    pub fn find(given: Option<&HostPort>, service: Option<&Service>, relays: &[&Relay]) -> Self {
+    /// Earlier relays are preferred.
+    pub fn find(given: Option<&HostPort>, service: Option<&Service>, relays: &[RelayAddresses]) -> Self {
         let spec = service.and_then(|service| service.spec.as_ref());
         let port = spec.and_then(|spec| spec.ports.iter().flatten().find(|it| it.protocol.as_deref() == Some("UDP")));
         let is_balanced = spec.is_some_and(|spec| spec.type_.as_deref() == Some("LoadBalancer"));
@@ -25,22 +46,19 @@ impl Endpoints {
         let hosts = ingress.into_iter().flatten().filter_map(|it| it.ip.as_ref().or(it.hostname.as_ref()));
         let balanced = hosts.filter_map(|host| HostPort::join(host, port?.port.try_into().ok()?));
 
-        let mut relays = relays.to_vec();
-        relays.sort_by_key(|relay| (!relay.is_ready(), &relay.metadata.name));
-        let listed = |addresses: fn(&Relay) -> &Vec<String>| -> Vec<HostPort> {
-            let mut all =
-                Vec::from_iter(relays.iter().flat_map(|relay| addresses(relay)).filter_map(|it| it.parse().ok()));
+        let listed = |addresses: fn(&RelayAddresses) -> &Vec<String>| -> Vec<HostPort> {
+            let mut all = Vec::from_iter(relays.iter().flat_map(addresses).filter_map(|it| it.parse().ok()));
             // Many of the networks that a phone passes through have no IPv6.
             all.sort_by_key(|address: &HostPort| address.as_str().starts_with('['));
             all
         };
         let node_port = port.and_then(|port| port.node_port?.try_into().ok());
-        let nodes = listed(|relay| &relay.spec.shared_addresses);
+        let nodes = listed(|relay| &relay.nodes);
         let of_nodes = nodes.iter().filter_map(|node| HostPort::join(node.parts().0, node_port?)).collect();
         Self {
             stable: given.map_or_else(|| balanced.collect(), |given| vec![given.clone()]),
             of_nodes,
-            of_relays: listed(|relay| &relay.spec.addresses),
+            of_relays: listed(|relay| &relay.own),
             awaited: service.filter(|_| is_balanced).and_then(|service| service.metadata.name.clone()),
         }
     }
@@ -58,11 +76,10 @@ impl Endpoints {
         Ok(best.iter().find(|address| Some(address.as_str()) == former).unwrap_or(&best[0]))
     }
 
-    /// Returns whether the address is as good as the one that `choose` gives. Any node passes the node port on, whether
-    /// or not it has a relay, and which nodes exist is not known here.
-    pub fn is_on_node_port(&self, address: &str) -> bool {
-        self.stable.is_empty()
-            && self.of_nodes.iter().any(|shared| address.ends_with(&format!(":{}", shared.parts().1)))
+    /// Returns whether the address has the node port, and none is better. Any node passes that port on, whether or not it has
+    /// a relay, and which nodes exist is not known here.
+    pub fn is_on_node_port(&self, address: &HostPort) -> bool {
+        self.stable.is_empty() && self.of_nodes.iter().any(|shared| shared.parts().1 == address.parts().1)
     }
 
     /// Returns why the address may be lost with one machine, if that is known.
@@ -84,12 +101,13 @@ mod tests {
 
     fn outcome(given: Option<&str>, service: Value, former: Option<&str>) -> String {
         let relay = |host: u8| {
-            let spec = json!({"addresses": [format!("[fd00::{host}]:1"), format!("10.0.0.{host}:1")], "sharedAddresses": [format!("10.0.0.{host}:2")]});
+            let spec = json!({"addresses": [format!("[fd00::{host}]:1"), format!("10.0.0.{host}:1")], "internalAddresses": ["10.1.0.1:1"], "sharedAddresses": [format!("10.0.0.{host}:2")]});
             from_value::<Relay>(json!({"metadata": {"name": host.to_string()}, "spec": spec})).unwrap()
         };
         let (given, service) =
             (given.map(|given| given.parse().unwrap()), from_value::<Option<Service>>(service).unwrap());
-        let endpoints = Endpoints::find(given.as_ref(), service.as_ref(), &[&relay(2), &relay(1)]);
+        let endpoints =
+            Endpoints::find(given.as_ref(), service.as_ref(), &[1, 2].map(|host| RelayAddresses::of(&relay(host))));
         match endpoints.choose(former) {
             Ok(address) => format!("{address} {}", endpoints.weakness(address).map_or("Stable", |problem| problem.0)),
             Err((reason, _)) => reason.to_owned(),

@@ -1,6 +1,6 @@
 //! Computes a VPCDevice's status. It does no I/O.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, net::IpAddr};
 
 use ipnet::IpNet;
 use k8s_openapi::jiff::Timestamp;
@@ -105,20 +105,28 @@ pub fn status(device: &VPCDevice, shared: &NetworkFacts, facts: Facts) -> VPCDev
     let is_closed = shared.readable().is_some_and(VPCNetwork::is_closed);
     let viewer = is_closed.then(|| (&shared.policy_set, shared.policy_set.profile(&device.member_labels(), &[])));
     let usable = routes::usable(&shared.routers, viewer);
-    let allowed_ips = match device.spec.exit_node {
+    let ranges_for = |endpoint: Option<&HostPort>| match device.spec.exit_node {
         Some(_) => Family::BOTH.map(Family::everything).into(),
         None => {
-            let dialled = endpoint.as_ref().ok().and_then(|endpoint| endpoint.parts().0.parse().ok());
-            routes::allowed_ips(ranges, usable.iter().map(|(_, route)| *route), dialled)
+            // With the dialled address among them, wg-quick would route the tunnel through itself.
+            let dialled = endpoint.and_then(|endpoint| endpoint.parts().0.parse::<IpAddr>().ok()).map(IpNet::from);
+            let excluded = device.spec.excluded_routes.iter().filter_map(|range| range.parse().ok());
+            routes::allowed_ips(
+                ranges,
+                usable.iter().map(|(_, route)| *route),
+                &Vec::from_iter(excluded.chain(dialled)),
+            )
         }
     };
+    let listed = |ranges: &[IpNet]| ranges.iter().take(MAX_ALLOWED_IPS).map(ToString::to_string).collect();
+    let allowed_ips = ranges_for(endpoint.as_ref().ok());
     let resolver = own.last().filter(|own| own.is_ipv4()).and(ranges.ipv4_of(Index::DNS));
     status.config = endpoint.as_ref().ok().map(|endpoint| DeviceConfig {
         addresses: own.iter().rev().map(|address| IpNet::from(*address).to_string()).collect(),
         dns: vec![resolver.map_or(ranges.ipv6_of(Index::DNS).to_string(), |it| it.to_string()), domain.clone()],
         gateway_key: gateway_key.to_string(),
         endpoint: endpoint.to_string(),
-        allowed_ips: allowed_ips.iter().take(MAX_ALLOWED_IPS).map(ToString::to_string).collect(),
+        allowed_ips: listed(&allowed_ips),
     });
 
     let expired = || ("Expired", "it has expired: extend its spec.expiresAt, or remove it".to_owned());
@@ -136,8 +144,22 @@ pub fn status(device: &VPCDevice, shared: &NetworkFacts, facts: Facts) -> VPCDev
     if let Some((config, endpoint)) = status.config.as_ref().zip(endpoint.ok()) {
         let fine = ("Stable", "it is not known to depend on one node or relay");
         status.conditions.push(Condition::unless(shared.endpoints.weakness(&endpoint), STABLE_ENDPOINT, fine));
-        let still_works = |address: &str| device.spec.endpoint.is_none() && shared.endpoints.is_on_node_port(address);
-        status.conditions.push(config_current(&name, device.printed_config().as_ref(), config, still_works));
+        let printed = device.printed_config();
+        let former = printed.as_ref().and_then(|printed| printed.endpoint.parse().ok()).filter(|former| {
+            *former != endpoint && device.spec.endpoint.is_none() && shared.endpoints.is_on_node_port(former)
+        });
+        status.conditions.push(match former {
+            None => config_current(&name, printed.as_ref(), config),
+            Some(former) => {
+                let (endpoint, allowed_ips) = (former.to_string(), listed(&ranges_for(Some(&former))));
+                let doubt = format!(
+                    "its file dials {former}, where no relay runs now: if that node is gone, run `kubectl vpc device config {name}`"
+                );
+                Some(config_current(&name, printed.as_ref(), &DeviceConfig { endpoint, allowed_ips, ..config.clone() }))
+                    .filter(|current| !current.holds())
+                    .unwrap_or_else(|| Condition::unknown(CONFIG_CURRENT, "NodeNotChecked", doubt))
+            }
+        });
     }
     let too_many = || {
         (
@@ -187,12 +209,7 @@ fn exit_problem(device: &VPCDevice, domain: &str, usable: &[(&Router, IpNet)]) -
     }
 }
 
-fn config_current(
-    name: &str,
-    printed: Option<&DeviceConfig>,
-    wanted: &DeviceConfig,
-    still_works: impl Fn(&str) -> bool,
-) -> Condition {
+fn config_current(name: &str, printed: Option<&DeviceConfig>, wanted: &DeviceConfig) -> Condition {
     let command = format!("`kubectl vpc device config {name}`");
     let Some(printed) = printed else {
         return Condition::unknown(CONFIG_CURRENT, "NotPrinted", format!("no file has been printed: run {command}"));
@@ -207,7 +224,7 @@ fn config_current(
         _ if (&printed.addresses, &printed.dns) != (&wanted.addresses, &wanted.dns) => {
             ("AddressesChanged", "has other addresses or DNS settings".to_owned())
         }
-        _ if printed.endpoint != wanted.endpoint && !still_works(&printed.endpoint) => {
+        _ if printed.endpoint != wanted.endpoint => {
             ("EndpointChanged", format!("dials {}, and not {}", printed.endpoint, wanted.endpoint))
         }
         (added, _) if !added.is_empty() => ("RoutesChanged", format!("lacks {added}")),

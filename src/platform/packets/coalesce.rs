@@ -25,6 +25,7 @@ const MAX_HEADER_BYTES: usize = 100;
 #[derive(Default)]
 pub struct WriteBatch {
     offload: bool,
+    trusts_checksums: bool,
     next: Box<[u8]>,
     /// The buffer never shrinks, so it is not allocated or zeroed again.
     bytes: Vec<u8>,
@@ -66,7 +67,13 @@ impl WriteBatch {
     /// With `offload`, each frame starts with a virtio header. Without it, superpackets are segmented.
     pub fn new(offload: bool) -> Self {
         let next = vec![0; MAX_DATAGRAM_BYTES].into();
-        Self { offload, next, bytes: Vec::new(), used: 0, frames: Vec::new(), open: None }
+        Self { offload, next, ..Self::default() }
+    }
+
+    /// Returns a batch with offload for the packets of a WireGuard session. Their tags show that they arrived as they
+    /// were sent, so their checksums are not verified, as Linux's own WireGuard does not.
+    pub fn for_wireguard() -> Self {
+        Self { trusts_checksums: true, ..Self::new(true) }
     }
 
     /// Returns a buffer for the next packet, large enough for any datagram. `commit` adds the packet to the batch.
@@ -118,7 +125,7 @@ impl WriteBatch {
                 None => add(packet),
             };
         }
-        let segment = Segment::of_superpacket(packet).or_else(|| Segment::of_ordinary(packet));
+        let segment = Segment::of_superpacket(packet).or_else(|| Segment::of_ordinary(packet, self.trusts_checksums));
         if let (Some(segment), Some(open)) = (segment, &self.open)
             && open.takes(&self.bytes[open.start..], self.used - open.start, segment, packet)
         {
@@ -253,7 +260,7 @@ impl Segment {
         Layout::of_superpacket(packet).map(|layout| Self::new(packet, layout, true))
     }
 
-    fn of_ordinary(packet: &[u8]) -> Option<Self> {
+    fn of_ordinary(packet: &[u8], trusts_checksum: bool) -> Option<Self> {
         const DONT_FRAGMENT: u8 = 0x40;
         let tcp = plain_tcp_start(packet)?;
         let payload = packet.len().checked_sub(tcp + usize::from(packet[tcp + 12] >> 4) * 4)?;
@@ -262,7 +269,7 @@ impl Segment {
         let has_plain_ip = || tcp == 40 || packet[6] == DONT_FRAGMENT && checksum(&packet[..20], 0) == 0xffff;
         // Joining replaces the checksum, so it is verified first. Otherwise a corrupt segment would become valid.
         let is_intact = || checksum(&packet[tcp..], pseudo_header_sum(packet, TCP, tcp).into()) == 0xffff;
-        (has_plain_header && has_plain_ip() && is_intact()).then_some(segment)
+        (has_plain_header && has_plain_ip() && (trusts_checksum || is_intact())).then_some(segment)
     }
 
     #[inline]

@@ -131,15 +131,15 @@ impl Gateways {
     }
 
     /// Records a report on a known device. The gateway with the latest handshake has the device.
-    pub fn report(&mut self, session: u32, activity: Activity, path: Option<DevicePath>) {
+    pub fn report(&mut self, session: u32, activity: Activity, path: Option<DevicePath>, has_handshake: bool) {
         let Some(&Link { tag, standing, .. }) = self.links.get(&session) else { return };
         let new = || Sighting { activity: Activity::default(), tag, path: None };
         let sighting = self.sightings.entry(activity.name.clone()).or_insert_with(new);
-        if sighting.tag == tag || activity.last_handshake > sighting.activity.last_handshake {
+        if sighting.tag == tag || has_handshake || activity.last_handshake > sighting.activity.last_handshake {
             sighting.assign(tag, path, &self.switch);
             self.may_have_orphans |= standing != Standing::Serving;
         }
-        if activity.last_handshake >= sighting.activity.last_handshake {
+        if sighting.tag == tag && activity.last_handshake > 0 {
             sighting.activity = activity;
         }
     }

@@ -81,8 +81,10 @@ async fn listen(shared: &Shared, session: u32, receiver: &mut Receiver) -> anyho
     loop {
         tokio::task::consume_budget().await;
         match receiver.receive().await? {
-            FromGateway::Report { activity, path } if shared.roster.lock().devices.get(&activity.name).is_some() => {
-                shared.feed.gateways.lock().report(session, activity, path);
+            FromGateway::Report { activity, path, has_handshake }
+                if shared.roster.lock().devices.get(&activity.name).is_some() =>
+            {
+                shared.feed.gateways.lock().report(session, activity, path, has_handshake);
             }
             FromGateway::Drain => shared.feed.gateways.lock().drain(session),
             _ => {}

@@ -59,6 +59,18 @@ spec:
                 x-kubernetes-validations:
                 - message: must be host:port, such as vpn.example.com:6081
                   rule: self.matches('^(\\[[0-9a-fA-F:.]+\\]|[-A-Za-z0-9.]+):[0-9]{1,5}$')
+              excludedRoutes:
+                description: >-
+                  Ranges that its file leaves out of the routers' subnets, such as the LAN that
+                  it is on.
+                items:
+                  maxLength: 49
+                  type: string
+                maxItems: 16
+                type: array
+                x-kubernetes-validations:
+                - message: each route must be a CIDR, such as 192.168.1.0/24
+                  rule: self.all(route, isCIDR(route))
               exitNode:
                 description: >-
                   The exit node that carries all its other traffic, named as for an agent's

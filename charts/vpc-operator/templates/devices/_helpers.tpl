@@ -2,7 +2,7 @@
 {{- define "vpc-operator.deviceNodePort" -}}
 {{- $shared := include "vpc-operator.relaySharedPort" . }}
 {{- if and .Values.devices.enabled .Values.devices.expose.enabled $shared }}
-{{- .Values.devices.expose.nodePort | default (sub $shared 1) | int }}
+{{- .Values.devices.expose.nodePort | default (eq $shared "30000" | ternary 30059 (sub $shared 1)) | int }}
 {{- end }}
 {{- end }}
 

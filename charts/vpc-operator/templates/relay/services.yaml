@@ -31,6 +31,9 @@ spec:
 {{- if eq $nodePort $shared }}
 {{- fail (printf "vpc-relay-%d has the node port %s, which all relays are to share: choose another relay.expose.sharedNodePort" $number $shared) }}
 {{- end }}
+{{- if eq $nodePort (include "vpc-operator.deviceNodePort" $) }}
+{{- fail (printf "vpc-relay-%d has the node port %s, which devices are to dial: choose another devices.expose.nodePort" $number $nodePort) }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service
