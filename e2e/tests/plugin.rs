@@ -195,7 +195,7 @@ fn can_reach_agrees_with_the_packets(world: &World, client: &Host) {
         .expect(1, &["no: client.member cannot reach server.shop.node"]);
     world.cluster.plugin("can-reach client 10.1.2.3:53/udp").expect(0, &["10.1.0.0/16 is routed by server.shop.node"]);
     assert_eq!(world.cluster.plugin("can-reach client web:80 -o json").json()["policies"], json!(["clients"]));
-    world.cluster.plugin("can-reach nobody web:80").expect(2, &["no connected member is named nobody"]);
+    world.cluster.plugin("can-reach nobody web:80").expect(2, &["no device or connected member is named nobody"]);
     world.cluster.plugin("graph").expect(0, &["policy clients", "-->|allows|"]);
     world.cluster.plugin("status").expect(0, &["denies by default", "clients"]);
 }

@@ -145,6 +145,10 @@ async fn add(session: &Session, addition: Addition) -> anyhow::Result<()> {
     if let Some(holder) = others.iter().find(|other| other.key() == Some(key) && other.name_any() != *name) {
         bail!("the key {key} is in use by VPCDevice {}: give each device a key of its own", holder.name_any());
     }
+    let is_own = |range: &&IpNet| network.ranges().is_some_and(|own| own.reserved().iter().any(|it| it.contains(*range)));
+    if let Some(range) = addition.exclude_route.iter().find(is_own) {
+        bail!("--exclude-route {range} lies in the network's own range, and only subnets can be left out");
+    }
     let exit_node = match &addition.exit_node {
         Some(word) => Some(exit_node_named(session, &network, word).await?),
         None => None,
@@ -193,6 +197,7 @@ async fn exit_node_named(session: &Session, network: &VPCNetwork, word: &str) ->
 
 async fn print_again(session: &Session, Reissue { name, key_file, new_key, endpoint }: Reissue) -> anyhow::Result<()> {
     let (stop, before) = (termination()?, session.get::<VPCDevice>(&name).await?);
+    session.get::<VPCNetwork>(before.network()).await?;
     let mut private_key = new_key.then(PrivateKey::generate);
     if let Some(path) = key_file {
         let key = file::read_key(&path).with_context(|| format!("cannot use --key-file {}", path.display()))?;

@@ -62,7 +62,14 @@ pub async fn run(session: &Session, network: Option<&str>) -> anyhow::Result<()>
 }
 
 impl DeviceEntry {
-    pub fn new(device: &VPCDevice, health: Health, activities: &Activities) -> Self {
+    pub fn new(device: &VPCDevice, mut health: Health, activities: &Activities) -> Self {
+        // The manager may not have seen the latest file yet, and an expired device gains nothing from connecting.
+        let has_expired = health.problems.iter().any(|problem| problem.reason == "Expired");
+        health.problems.retain(|problem| match problem.reason.as_str() {
+            "NotPrinted" => device.printed_config().is_none(),
+            "NotConnected" => !has_expired,
+            _ => true,
+        });
         let (name, status) = (device.name_any(), device.status.clone().unwrap_or_default());
         Self {
             traffic: activities.by_name.get(&name).cloned(),
@@ -83,7 +90,8 @@ impl DeviceEntry {
         let exit_node = self.exit_node.as_ref().map(|name| format!("exit node {name}")).unwrap_or_default();
         let until = self.expires_at.as_ref().map(|time| format!("until {}", time.0)).unwrap_or_default();
         let traffic = self.traffic.as_ref().map(Traffic::to_string).unwrap_or_default();
-        self.health.line(&[name, &list(&self.addresses), &pairs(&self.labels), &exit_node, &until, &traffic])
+        let state = if self.connected { "connected" } else { "" };
+        self.health.line(&[name, &list(&self.addresses), &pairs(&self.labels), &exit_node, &until, state, &traffic])
     }
 }
 

@@ -108,7 +108,7 @@ impl fmt::Display for Target<'_> {
 
 pub fn find_member<'a>(snapshot: &'a Snapshot, word: &str, network: Option<&str>) -> anyhow::Result<&'a MemberSummary> {
     member_named(snapshot, word, network)?
-        .with_context(|| format!("no connected member is named {word}: see `kubectl vpc status`"))
+        .with_context(|| format!("no device or connected member is named {word}: see `kubectl vpc status`"))
 }
 
 fn member_named<'a>(

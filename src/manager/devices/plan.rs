@@ -129,7 +129,7 @@ pub fn status(device: &VPCDevice, shared: &NetworkFacts, facts: Facts) -> VPCDev
         allowed_ips: listed(&allowed_ips),
     });
 
-    let expired = || ("Expired", "it has expired: extend its spec.expiresAt, or remove it".to_owned());
+    let expired = || ("Expired", "the device has expired: extend its spec.expiresAt, or remove it".to_owned());
     let no_gateway = || {
         (
             NO_GATEWAY,
