@@ -97,7 +97,7 @@ test-programs:
 # Without one of these programs its tests are skipped, and say so. With CI set, they fail.
 e2e-tools: cluster-tools pod-tools
 	@hack/debian-tools.sh $(HOST_TOOLS) || for tool in $(HOST_TOOLS); do hack/debian-tools.sh $$tool || true; done
-	@hack/tools.sh kube-proxy prometheus || true
+	@hack/tools.sh kube-proxy prometheus coredns || true
 	@hack/envoy.sh || true
 	@hack/identity-provider.sh || true
 
@@ -108,7 +108,7 @@ cluster-tools:
 # Only root can run pods, so nobody else waits for these.
 pod-tools:
 ifeq ($(shell id -u),0)
-	@hack/tools.sh kube-controller-manager kube-scheduler kubelet coredns || true
+	@hack/tools.sh kube-controller-manager kube-scheduler kubelet || true
 	@hack/debian-tools.sh containerd containerd-shim-runc-v2 ctr runc iptables busybox \
 		cni-bridge cni-host-local cni-loopback cni-portmap || true
 endif

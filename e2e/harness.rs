@@ -6,6 +6,7 @@ pub mod bridge;
 pub mod browser;
 pub mod cluster;
 pub mod conversation;
+pub mod coredns;
 pub mod device;
 pub mod envoy;
 pub mod fleet;

@@ -26,6 +26,7 @@ mod logins;
 mod manager;
 mod manifests;
 mod moves;
+mod names;
 mod networks;
 mod node_proxy;
 mod nodes;
@@ -200,6 +201,12 @@ pub const ALL: &[crate::Scenario] = by_name! {
     moves {
         an_agent_returns_through_any_relay_that_it_has_learned_of_even_after_a_restart
         an_agent_leaves_a_shared_address_for_the_relays_own_and_stays_if_a_firewall_hides_that
+    }
+    names {
+        a_zones_names_go_only_to_its_servers_and_records_win_in_every_mode
+        in_a_closed_network_a_zone_fails_at_once_and_a_record_is_hidden_with_its_service
+        a_router_carries_its_names_wherever_they_lead_and_nothing_else
+        a_routed_name_needs_a_grant_and_a_policy_and_leads_only_where_the_grant_allows
     }
     networks {
         each_gets_the_lowest_free_id_and_a_token_once

@@ -356,6 +356,7 @@ impl Control {
             self.member.actions.push_back(Action::Attach { ranges, index, relays });
         }
         self.key_ownership.admitted(admitted.welcome.held_since, now.wall);
+        self.member.set_allowed_routes(&admitted.relay, admitted.welcome.allowed_routes.clone());
         let binder =
             Binder::new(admitted.welcome.session, admitted.binding_key.clone(), udp_addresses.clone(), now.monotonic);
         self.member.command(Command::Connect { id, binder: Box::new(binder) });

@@ -194,6 +194,9 @@ impl ControlLoop {
         }
         let stored = underlay.known().map_or(Ok(()), |known| state.set_relay_addresses(&known));
         self.warn_unless_stored("relays' addresses", stored);
+        let router = self.environment.resolver.zone().domain_router.clone();
+        let names = router.map(|router| router.table().stored());
+        self.warn_unless_stored("the routed names", names.map_or(Ok(()), |names| self.environment.state.set_routed_names(&names)));
         Event::LocalAddresses(interfaces::addresses())
     }
 

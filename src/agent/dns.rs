@@ -5,7 +5,9 @@ pub mod fuzz;
 mod host;
 mod lookup;
 mod message;
+pub mod overrides;
 mod reverse;
+mod routed;
 pub mod server;
 mod upstream;
 pub mod zone;
@@ -26,7 +28,7 @@ use tokio::{
     time::timeout,
 };
 use vpc_platform::dns::resolver;
-use vpc_runtime::metrics::Metrics;
+use vpc_runtime::{logging::LogOnce, metrics::Metrics};
 use vpc_service_proxy::{Status, TableStatus};
 use vpc_types::scope::is_private;
 
@@ -71,6 +73,8 @@ pub enum Audience {
     Redirected,
     /// The members that use this one as their exit node.
     ExitClients,
+    /// The members for which this one routes names.
+    DomainClients,
     /// Programs that found our stub resolver in /etc/resolv.conf. Other networks' names go to those networks' agents.
     Stub,
     /// Programs whose queries for `server` were intercepted. They are treated as for `Stub`, but names that no network
@@ -90,6 +94,7 @@ pub struct Resolver {
     questions: mpsc::Sender<Question>,
     queries: IntCounterVec,
     services_changed: watch::Sender<()>,
+    log_once: Arc<Mutex<LogOnce>>,
     /// The state of the service proxy, if there is one.
     rules: Option<watch::Receiver<Status>>,
 }
@@ -110,8 +115,8 @@ impl Resolver {
 
     fn counting(rules: Option<watch::Receiver<Status>>, queries: IntCounterVec) -> (Self, mpsc::Receiver<Question>) {
         let ((questions, asked), services_changed) = (mpsc::channel(MAX_QUEUED_QUESTIONS), watch::Sender::new(()));
-        let (zone, upstreams, agents) = Default::default();
-        (Self { zone, upstreams, agents, questions, queries, services_changed, rules }, asked)
+        let (zone, upstreams, agents, log_once) = Default::default();
+        (Self { zone, upstreams, agents, questions, queries, services_changed, log_once, rules }, asked)
     }
 
     pub fn zone(&self) -> MutexGuard<'_, Zone> {
@@ -183,6 +188,7 @@ impl Resolver {
                 Audience::Device if self.is_gateways_own(&name) => Some(request.failure(ResponseCode::NXDomain)),
                 Audience::Device => Some(self.resolve(request, &name).await),
                 Audience::ExitClients => Some(self.resolve_for_client(request, &name).await),
+                Audience::DomainClients => Some(self.resolve_routed(request, &name).await),
                 Audience::Agents => {
                     self.resolve_claimed(request, &name).await.or(Some(request.failure(ResponseCode::Refused)))
                 }
@@ -216,13 +222,14 @@ impl Resolver {
     /// Resolves a name for a client of this exit node. The network's own names are left to the client's agent, which
     /// knows what its policies hide.
     async fn resolve_for_client(&self, request: &Request, name: &str) -> Message {
-        let (found, servers) = {
+        let servers = {
             let zone = self.zone();
-            (zone.find(name), zone.servers_for_clients())
+            let is_outside = zone.find(name) == Found::Outside && zone.overrides.zone_of(name).is_none();
+            is_outside.then(|| zone.servers_for_clients())
         };
-        match found {
-            Found::Outside => self.pass_on(request, servers).await,
-            _ => request.failure(ResponseCode::NXDomain),
+        match servers {
+            Some(servers) => self.pass_on(request, servers).await,
+            None => request.failure(ResponseCode::NXDomain),
         }
     }
 
@@ -279,12 +286,29 @@ impl Resolver {
                 let Some(name) = self.name_of(address).await else { return request.failure(ResponseCode::ServFail) };
                 return request.pointer(name, &self.zone().domain);
             }
-            Found::Outside => return self.pass_on(request, self.zone_servers(name)).await,
+            Found::Outside => return self.forward(request, name).await,
         };
         let zone = self.zone();
-        let reachable =
-            addresses.map(|addresses| addresses.into_iter().filter(|address| zone.families.has(*address)).collect());
-        request.authoritative(reachable, &zone.domain)
+        let is_reachable =
+            |address: &IpAddr| zone.families.has(*address) || zone.ranges.is_some_and(|it| !it.contains(*address));
+        let reachable = addresses.map(|addresses| addresses.into_iter().filter(is_reachable).collect());
+        request.authoritative(reachable, if name.ends_with(&zone.domain) { &zone.domain } else { name })
+    }
+
+    async fn forward(&self, request: &Request, name: &str) -> Message {
+        let mut reply = self.pass_on(request, self.zone_servers(name)).await;
+        if ![ResponseCode::NoError, ResponseCode::NXDomain].contains(&reply.metadata.response_code) {
+            self.note_failure(name);
+        } else if self.zone().override_of(name).is_some() {
+            // A cache would otherwise hide a change of the zone, or of who may use it.
+            message::shorten_lifetimes(&mut reply);
+        }
+        reply
+    }
+
+    fn note_failure(&self, name: &str) {
+        let explanation = self.zone().explain_failure(name);
+        explanation.inspect(|explanation| self.log_once.lock().raise(explanation));
     }
 
     /// Returns the address's name if it has one. The outer `None` means that the lookup is not possible right now.

@@ -11,6 +11,7 @@ pub mod cores;
 mod credentials;
 mod dial;
 mod dns;
+mod domains;
 mod drain;
 mod embedded;
 mod environment;

@@ -1,5 +1,7 @@
 //! Starts, runs and ends one membership. An agent has one, and a gateway or a node has one for each network.
 
+use std::{sync::Arc, time::Instant};
+
 use futures::future::OptionFuture;
 use tokio::sync::watch;
 use vpc_platform::dns::resolver;
@@ -16,6 +18,7 @@ use super::{
     control::{Control, Identity, Meters, Settings},
     control_loop,
     dns::{self, zone::Zone},
+    domains::DomainRouter,
     drain::Drain,
     environment::Environment,
     host::Reconciler,
@@ -80,6 +83,9 @@ impl Membership {
         balancer.as_ref().inspect(|balancer| balancer.update(|catalog| catalog.set_locality(here.clone())));
         prepare_zone(&mut resolver.zone(), &config, &state, here);
         let underlay = Underlay::start(&config, &resolver, &state).await;
+        if let Some(router) = resolver.zone().domain_router.clone() {
+            tasks.spawn("the routed names", resolver.clone().refresh_routed(router));
+        }
         let (host, packets) = mode.start(&config, &purpose, &key, &resolver, metrics, &mut tasks).await?;
         if let Some((check, interval)) = config.health_check.clone() {
             member_state.send_modify(|state| state.ready = false);
@@ -93,7 +99,7 @@ impl Membership {
             packets: packets.commands.clone(),
             received_packets: packets.received.clone(),
             limit: config.drain_timeout,
-            is_router: !config.routing.own.is_empty(),
+            is_router: config.routing.is_router(),
             is_proxy: config.is_userspace() && matches!(purpose, Purpose::Host),
         };
         let node_proxy =
@@ -171,6 +177,8 @@ impl Membership {
 /// Fills the zone with what is known before the first join.
 fn prepare_zone(zone: &mut Zone, config: &Config, state: &State, here: Locality) {
     (zone.here, zone.routes) = (here, RouteMap::new(config.routing.clone()));
+    let router = || Arc::new(DomainRouter::new(config.routing.domains.clone(), state.routed_names(), Instant::now()));
+    zone.domain_router = (!config.routing.domains.is_empty()).then(router);
     if config.is_sole_dns_server() || zone.routes.options.cluster.is_some() {
         zone.host_domains = resolver::search_domains();
     }

@@ -66,6 +66,7 @@ impl Mode {
         let local_policy = LocalPolicy {
             name: config.declared.name.clone(),
             routes: config.routing.own.clone(),
+            domain_router: resolver.zone().domain_router.clone(),
             on_link: Vec::new(),
             subnets_may_call: !config.masquerades,
             published: matches!(purpose, Purpose::Node { .. }).then(Default::default),

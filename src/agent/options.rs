@@ -20,6 +20,7 @@ use vpc_protocol::control::MAX_ROUTES;
 use vpc_runtime::logging;
 use vpc_types::{
     address::{is_default, parse_route},
+    domain::DomainPattern,
     join_link::JoinLink,
     labels,
     names::{HostPort, parse_dns_label, parse_dns_name},
@@ -70,10 +71,13 @@ pub struct Options {
     /// Route this range for the network, or with 0.0.0.0/0 or ::/0 be an exit node; may be repeated
     #[arg(long, env = "VPC_ROUTE", value_delimiter = ',', value_name = "CIDR", value_parser = parse_route)]
     route: Vec<IpNet>,
+    /// Resolve this name for the network, and carry its connections; *.example.com covers all below that; may be repeated
+    #[arg(long, env = "VPC_ROUTE_DOMAIN", value_delimiter = ',', value_name = "NAME")]
+    route_domain: Vec<DomainPattern>,
     /// With --route: hosts there see the client's own address, need a route back to it, and may call members
     #[arg(long, env = "VPC_NO_MASQUERADE", requires = "route")]
     no_masquerade: bool,
-    /// Reach the ranges that other members route
+    /// Reach the ranges and names that other members route
     #[arg(long, env = "VPC_ACCEPT_ROUTES")]
     accept_routes: bool,
     /// Send all traffic for public addresses, and all DNS queries, through the member of this name, and none while that is lost
@@ -236,6 +240,7 @@ impl Options {
     fn check_system(&self) -> anyhow::Result<()> {
         let for_linux = [
             ("--route", !self.route.is_empty()),
+            ("--route-domain", !self.route_domain.is_empty()),
             ("--edit-resolv-conf", self.edit_resolv_conf),
             ("--threads", self.threads.is_some()),
             ("--no-tun-offload", self.no_tun_offload),
@@ -253,6 +258,7 @@ impl Options {
         // All containers of a pod count as one member, whichever users they run as.
         if let Some(config) = self.userspace.config(self.pod_labels_file.is_some())? {
             ensure!(self.route.is_empty(), "--route needs a TUN device: leave out either it or --userspace");
+            ensure!(self.route_domain.is_empty(), "--route-domain needs a TUN device: leave out either it or --userspace");
             ensure!(!self.no_tun_offload, "--no-tun-offload needs a TUN device: leave out either it or --userspace");
             return Ok(ModeConfig::Userspace(config));
         }
@@ -262,6 +268,11 @@ impl Options {
 
     fn routing(&self) -> anyhow::Result<RouteOptions> {
         ensure!(self.route.len() <= MAX_ROUTES, "--route takes at most {MAX_ROUTES} ranges");
+        ensure!(self.route_domain.len() <= MAX_ROUTES, "--route-domain takes at most {MAX_ROUTES} names");
+        ensure!(
+            self.exit_node.is_none() || self.route_domain.is_empty(),
+            "a router for names cannot use an exit node: leave out either --exit-node or --route-domain"
+        );
         ensure!(
             self.exit_node.is_none() || !self.route.iter().any(|route| is_default(*route)),
             "an exit node cannot use one: leave out either --exit-node or the default --route"
@@ -273,6 +284,7 @@ impl Options {
             subnets: self.accept_routes,
             exit_node: self.exit_node.clone(),
             own: self.route.clone(),
+            domains: self.route_domain.clone(),
             cluster,
         })
     }

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use ipnet::IpNet;
 use vpc_protocol::{control::MAX_ROUTES, services::Router};
-use vpc_types::{
+use vpc_types::{domain::DomainPattern, key::seed_of, synthetic::{self, Block}, transport::Family, 
     address::{Index, Ranges, is_default, overlaps},
     scope::is_too_wide,
 };
@@ -17,6 +17,7 @@ pub use self::exit::ExitChoice;
 use super::packets::Offer;
 
 const MAX_ROUTERS: usize = 4096;
+const MAX_DOMAINS: usize = 16_384;
 
 /// The routing that the command-line flags ask for.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -25,6 +26,8 @@ pub struct RouteOptions {
     pub exit_node: Option<String>,
     /// The ranges that this member routes itself.
     pub own: Vec<IpNet>,
+    /// The names that this member routes itself.
+    pub domains: Vec<DomainPattern>,
     /// The public ranges of the pod's cluster, or `None` outside a pod.
     pub cluster: Option<Vec<IpNet>>,
 }
@@ -35,6 +38,10 @@ pub struct Routers(BTreeMap<Index, Router>);
 impl RouteOptions {
     pub fn uses_routers(&self) -> bool {
         self.subnets || self.exit_node.is_some()
+    }
+
+    pub fn is_router(&self) -> bool {
+        !self.own.is_empty() || !self.domains.is_empty()
     }
 
     pub fn is_exit_node(&self) -> bool {
@@ -61,7 +68,26 @@ impl Routers {
             !options.own.iter().any(|own| !is_default(*own) && own.contains(&range))
                 && !ranges.reserved().into_iter().any(|reserved| overlaps(reserved, range))
         };
-        self.offers().filter(|offer| options.subnets && !is_too_wide(offer.range) && is_foreign(offer.range)).collect()
+        let blocks = self.0.iter().filter(|(_, router)| !router.domains.is_empty()).flat_map(|(index, router)| {
+            let offer = |family| Offer { range: Block::of(ranges, *index).range(family), router: *index, is_ready: router.ready };
+            Family::BOTH.map(offer)
+        });
+        let all = self.offers().chain(blocks);
+        all.filter(|offer| options.subnets && !is_too_wide(offer.range) && is_foreign(offer.range)).collect()
+    }
+
+    /// Returns the names that `--accept-routes` accepts, each with its routers. Ready ones come first, and `seed` spreads
+    /// members over them.
+    pub fn domains(&self, options: &RouteOptions, seed: u64) -> BTreeMap<DomainPattern, Vec<Index>> {
+        let mut routers = Vec::from_iter(self.0.iter().filter(|(_, router)| options.subnets && !router.domains.is_empty()));
+        routers.sort_by_cached_key(|(index, router)| (!router.ready, seed_of(&index.to_bytes()) ^ seed));
+        let mut all = BTreeMap::<_, Vec<_>>::new();
+        for (index, domain) in routers.into_iter().flat_map(|(index, router)| router.domains.iter().map(move |it| (index, it))) {
+            if !options.domains.iter().any(|own| own.covers(domain.as_str())) && all.len() < MAX_DOMAINS {
+                all.entry(domain.clone()).or_default().push(*index);
+            }
+        }
+        all
     }
 
     /// Returns the public ranges that are rejected as too wide. A few of them together would make their router an exit
@@ -79,8 +105,9 @@ impl Routers {
 }
 
 pub fn log_changes(before: &BTreeSet<IpNet>, now: &BTreeSet<IpNet>) {
-    before.difference(now).for_each(|range| tracing::info!("no router is left for {range}"));
-    now.difference(before).for_each(|range| tracing::info!("{range} is reached through the network"));
+    let is_subnet = |range: &&IpNet| !synthetic::contains(**range);
+    before.difference(now).filter(is_subnet).for_each(|range| tracing::info!("no router is left for {range}"));
+    now.difference(before).filter(is_subnet).for_each(|range| tracing::info!("{range} is reached through the network"));
 }
 
 #[cfg(test)]

@@ -62,14 +62,18 @@ impl Services {
     /// Returns the service's VIPs. If it has none, returns its ready members, or else those that still serve while they
     /// terminate.
     pub fn addresses(&self, hostname: &str) -> Option<Vec<IpAddr>> {
-        let name = self.listing.by_hostname.get(hostname)?;
+        self.addresses_of(self.listing.by_hostname.get(hostname)?)
+    }
+
+    /// Works like `addresses`, but takes the VPCService's name.
+    pub fn addresses_of(&self, name: &str) -> Option<Vec<IpAddr>> {
         let members = |counts: fn(&Endpoint) -> bool| -> Vec<_> {
             let slices = self.answering(name);
             let endpoints = slices.iter().flat_map(|slice| &slice.endpoints).filter(|endpoint| counts(endpoint));
             endpoints.map(|endpoint| endpoint.address).collect::<BTreeSet<_>>().into_iter().collect()
         };
         let filled = |addresses: Vec<IpAddr>| Some(addresses).filter(|addresses| !addresses.is_empty());
-        let vips = filled(self.listing.entries[name].service.cluster_ips.clone());
+        let vips = filled(self.listing.entries.get(name)?.service.cluster_ips.clone());
         vips.or_else(|| filled(members(|endpoint| endpoint.ready)))
             .or_else(|| Some(members(|endpoint| endpoint.serving)))
     }

@@ -16,11 +16,13 @@ use vpc_protocol::control::Settings;
 use vpc_types::address::Ranges;
 
 use super::control::Learned;
+use crate::domains::StoredNames;
 
 const KEY_FILE: &str = "private.key";
 const TRUST_FILE: &str = "trust.json";
 const NETWORK_FILE: &str = "network.json";
 const ADDRESSES_FILE: &str = "addresses.json";
+const NAMES_FILE: &str = "routed-names.json";
 const RELAYS_FILE: &str = "relays.json";
 
 /// The last resolved addresses of relays and proxies, by `host:port`.
@@ -88,6 +90,14 @@ impl State {
 
     pub fn set_learned_relays(&self, learned: &Learned) -> anyhow::Result<()> {
         self.update(RELAYS_FILE, learned)
+    }
+
+    pub fn routed_names(&self) -> StoredNames {
+        self.read(NAMES_FILE).unwrap_or_default()
+    }
+
+    pub fn set_routed_names(&self, names: &StoredNames) -> anyhow::Result<()> {
+        self.update(NAMES_FILE, names)
     }
 
     fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {

@@ -6,7 +6,7 @@ use anyhow::ensure;
 use ipnet::IpNet;
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
-use vpc_types::{
+use vpc_types::{domain::DomainPattern, 
     address::is_default,
     labels::{self, Labels},
     scope::is_public,
@@ -33,10 +33,16 @@ pub struct Grant {
     #[schemars(length(max = 64), inner(length(max = 49)))]
     #[x_kube(validation = rule("self.all(route, isCIDR(route))", "each route must be a CIDR, such as 10.1.0.0/16"))]
     pub allowed_routes: Vec<String>,
+    /// The names that its members may route with --route-domain. *.example.com allows every name below that.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64), inner(length(max = 253), regex(pattern = DOMAIN_PATTERN)))]
+    pub allowed_domains: Vec<String>,
 }
 
 /// For all of a network's rules, the API server's own check of label values would exceed its limit on a rule's cost.
 const LABEL_VALUE: &str = r"^([^\W_]([-.\w]*[^\W_])?)?$";
+/// This is a schema's pattern, since as a rule it would cost too much in a network's many grants.
+pub(crate) const DOMAIN_PATTERN: &str = r"^(\*\.)?([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\.|$))+$";
 const LABELS_MESSAGE: &str = "must be valid labels, outside vpc.apoxy.dev and tunnel.apoxy.dev";
 
 pub(crate) fn are_free_labels() -> kube::core::Rule {
@@ -62,15 +68,27 @@ impl Grant {
         Ok(declared.clone().into_iter().chain(self.labels.clone()).collect())
     }
 
+    /// Checks the names that a member routes, and returns the ranges beyond the internet that they may lead to.
+    pub fn apply_domains(&self, domains: &[DomainPattern]) -> anyhow::Result<Vec<IpNet>> {
+        let allowed = Vec::from_iter(self.allowed_domains.iter().filter_map(|text| text.parse::<DomainPattern>().ok()));
+        for domain in domains {
+            let is_allowed = allowed.iter().any(|allowed| allowed.covers(domain.as_str()));
+            ensure!(is_allowed, "the domain {domain} is not allowed: leave it out, or add it to allowedDomains");
+        }
+        let ranges = self.allowed_routes.iter().filter_map(|range| range.parse::<IpNet>().ok());
+        Ok(ranges.filter(|range| !is_default(*range) && !domains.is_empty()).collect())
+    }
+
     /// Adds up grants. Where they give a label different values, the first wins.
     pub fn sum<'a>(grants: impl IntoIterator<Item = &'a Self>) -> Self {
         let mut sum = Self::default();
-        for Self { labels, allowed_labels, allowed_routes } in grants {
+        for Self { labels, allowed_labels, allowed_routes, allowed_domains } in grants {
             sum.labels = labels.clone().into_iter().chain(sum.labels).collect();
             for (key, values) in allowed_labels {
                 sum.allowed_labels.entry(key.clone()).or_default().extend_from_slice(values);
             }
             sum.allowed_routes.extend_from_slice(allowed_routes);
+            sum.allowed_domains.extend_from_slice(allowed_domains);
         }
         sum
     }

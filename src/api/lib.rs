@@ -47,6 +47,7 @@ pub mod device;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
+mod dns;
 pub mod grant;
 pub mod identity_provider;
 pub mod lease;

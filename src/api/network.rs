@@ -8,6 +8,7 @@ use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use vpc_types::address::{NetworkPrefix, Ranges};
 
+pub use super::dns::{Dns, DnsRecord, DnsZone};
 use super::{
     common::{DNS_LABEL_ADVICE, SecretRef, is_dns_label, name_is_dns_label, rule},
     condition::Condition,
@@ -48,7 +49,7 @@ pub struct VPCNetworkSpec {
         "must not be a loopback, link-local or multicast range"
     ))]
     pub ipv4_cidr: String,
-    /// Joining with the network's shared token. Without labels, allowedLabels and allowedRoutes, its members may declare any label and route in an open network, and none in a closed one.
+    /// Joining with the network's shared token. Without labels, allowedLabels, allowedRoutes and allowedDomains, its members may declare any label and route in an open network, and none in a closed one.
     #[serde(default)]
     pub network_token: NetworkToken,
     /// The ServiceAccounts whose pods may join, and as what.
@@ -107,7 +108,7 @@ pub struct NetworkToken {
 /// nothing.
 fn grant_if_set<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Grant>, D::Error> {
     let fields = serde_json::Map::deserialize(deserializer)?;
-    let is_set = ["labels", "allowedLabels", "allowedRoutes"].into_iter().any(|name| fields.contains_key(name));
+    let is_set = ["labels", "allowedLabels", "allowedRoutes", "allowedDomains"].into_iter().any(|name| fields.contains_key(name));
     is_set.then(|| serde_json::from_value(fields.into()).map_err(D::Error::custom)).transpose()
 }
 
@@ -157,35 +158,6 @@ pub struct EgressGateway {
     /// Whether a member may offer a default route, and a holder of the network's token any range that is not private.
     #[serde(default)]
     pub enabled: bool,
-}
-
-/// The DNS settings of a network's members.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct Dns {
-    /// Resolvers for names outside the zone, as IP or IP:port. A host that keeps its own resolvers asks these only for the
-    /// search domains. Without any, each member's own are used.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 8), inner(length(max = 64)))]
-    #[x_kube(validation = rule(
-        "self.all(s, isIP(s) || s.matches('^([0-9.]+|[[][0-9a-fA-F:]+[]]):[1-9][0-9]{0,4}$') \
-         && isIP(s.startsWith('[') ? s.substring(1, s.indexOf(']')) : s.substring(0, s.indexOf(':'))) \
-         && int(s.substring(s.lastIndexOf(':') + 1)) <= 65535)",
-        "each server must be an IP address with an optional port, such as 10.0.0.2 or [fd00::2]:5353"
-    ))]
-    pub servers: Vec<String>,
-    /// Domains to try, in order, for a name with fewer dots than ndots.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    #[schemars(length(max = 32), inner(length(max = 253)))]
-    #[x_kube(validation = rule(
-        r"self.all(d, d.matches('^([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\\.|$))+$'))",
-        "each search domain must be a DNS name, such as corp.example.com"
-    ))]
-    pub search_domains: Vec<String>,
-    /// How many dots a name needs in order to skip the search domains. Absent means 1.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    #[schemars(range(min = 0, max = 15))]
-    pub ndots: Option<i32>,
 }
 
 /// What the manager has provisioned.
@@ -251,6 +223,11 @@ impl VPCNetwork {
     /// Returns whether `egressGateway` is enabled, so that a member may offer a default route.
     pub fn allows_egress(&self) -> bool {
         self.spec.egress_gateway.as_ref().is_some_and(|gateway| gateway.enabled)
+    }
+
+    /// Returns the DNS records.
+    pub fn records(&self) -> Vec<DnsRecord> {
+        self.spec.dns.iter().flat_map(|dns| &dns.records).cloned().collect()
     }
 
     /// Returns what the status says about the identity providers.

@@ -52,11 +52,11 @@ pub struct Source {
     pub selector: Selector,
 }
 
-/// The members, service or address range that connections may go to, and on which ports.
+/// The members, service, address range or names that connections may go to, and on which ports.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 #[x_kube(validation = rule(
-    "[has(self.selector), has(self.service), has(self.cidr)].exists_one(given, given)",
-    "give exactly one of selector, service and cidr"
+    "[has(self.selector), has(self.service), has(self.cidr), has(self.domain)].exists_one(given, given)",
+    "give exactly one of selector, service, cidr and domain"
 ))]
 pub struct Target {
     /// Members, by the labels of their Tunnels. An empty one selects them all, but for gateways.
@@ -75,6 +75,10 @@ pub struct Target {
         "must be a CIDR with no host bits set, such as 10.1.0.0/16"
     ))]
     pub cidr: Option<String>,
+    /// Names that routers carry with --route-domain, such as db.example.com, or *.example.com for all below that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253), regex(pattern = super::grant::DOMAIN_PATTERN))]
+    pub domain: Option<String>,
     /// Absent means every port and protocol. For a service with ports, these are the ones that clients connect to.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(min = 1, max = 64))]

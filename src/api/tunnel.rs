@@ -2,7 +2,7 @@
 
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use serde::{Deserialize, Serialize};
-use vpc_types::{
+use vpc_types::{domain::DomainPattern, 
     closed_port::ClosedPort,
     credential::{DEVICE, IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
     labels::{self, Labels},
@@ -101,6 +101,9 @@ pub struct TunnelStatus {
     /// The ranges that the member routes for the network.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub advertised_routes: Vec<String>,
+    /// The names that it routes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub advertised_domains: Vec<String>,
     /// Whether its health check passes. Absent means yes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ready: Option<bool>,
@@ -159,6 +162,11 @@ impl Tunnel {
             (DEVICE, ..) => vec![format!("{name}.{DEVICE_SUBDOMAIN}")],
             _ => Vec::new(),
         }
+    }
+
+    /// Returns the names that the member routes.
+    pub fn domains(&self) -> Vec<DomainPattern> {
+        self.status.iter().flat_map(|status| &status.advertised_domains).filter_map(|it| it.parse().ok()).collect()
     }
 
     /// Returns the name of the Relay that holds the connection, if the spec names one.

@@ -31,7 +31,7 @@ use vpc_k8s::{
 };
 use vpc_platform::files;
 use vpc_runtime::tasks::{termination, unless};
-use vpc_types::{
+use vpc_types::{domain::DomainPattern, 
     address::{is_default, parse_route},
     join_link::JoinLink,
     labels::{self, Labels},
@@ -72,6 +72,9 @@ pub struct EnrolmentOptions {
     /// A range that its members route, or with 0.0.0.0/0 or ::/0 be an exit node; may be repeated
     #[arg(long, value_delimiter = ',', value_name = "CIDR", value_parser = parse_route)]
     route: Vec<IpNet>,
+    /// A name that its members resolve and carry, such as db.example.com or *.example.com; may be repeated
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    route_domain: Vec<DomainPattern>,
     /// Disconnect its members this long from now, and admit none after that [default: never]
     #[arg(long, value_name = "DURATION", value_parser = parse_lifetime)]
     expires_in: Option<Duration>,
@@ -87,6 +90,7 @@ pub struct Enrolment {
     network: String,
     relays: Vec<HostPort>,
     routes: Vec<IpNet>,
+    domains: Vec<DomainPattern>,
 }
 
 #[derive(Serialize)]
@@ -146,7 +150,7 @@ impl Enrolment {
         made.with_context(|| format!("cannot make the folder {}; choose another --name or place", folder.display()))?;
         let created = session.cluster.all().create(&TunnelNode::new(&name, spec)).await;
         match created.inspect_err(|_| drop(fs::remove_dir(&folder))) {
-            Ok(node) => Ok(Self { node, folder, network: terms.network, relays, routes: terms.route }),
+            Ok(node) => Ok(Self { node, folder, network: terms.network, relays, routes: terms.route, domains: terms.route_domain }),
             Err(ApiError::Stale) => {
                 bail!("TunnelNode {name} exists already: choose another --name, or run `kubectl vpc revoke {name}`")
             }
@@ -194,7 +198,8 @@ impl Enrolment {
             ],
         };
         let routes = self.routes.iter().map(|route| format!("--route={route}"));
-        ["agent".to_owned()].into_iter().chain(destination).chain([token]).chain(routes).collect()
+        let domains = self.domains.iter().map(|domain| format!("--route-domain={domain}"));
+        ["agent".to_owned()].into_iter().chain(destination).chain([token]).chain(routes).chain(domains).collect()
     }
 
     pub async fn undo(&self, session: &Session) -> anyhow::Result<()> {
@@ -226,7 +231,7 @@ impl EnrolmentOptions {
         );
         Ok(TunnelNodeSpec {
             network_ref: Some(NameRef::to(&self.network)),
-            grant: Grant { labels, allowed_routes, ..Grant::default() },
+            grant: Grant { labels, allowed_routes, allowed_domains: self.route_domain.iter().map(ToString::to_string).collect(), ..Grant::default() },
             user: None,
             max_agents: Some(max_agents),
             expires_at: self.expires_in.map(|lifetime| expiry_after(lifetime, now)).transpose()?,

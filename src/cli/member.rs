@@ -14,7 +14,8 @@ use vpc_api::{
     tunnel::{Identity, Tunnel, TunnelSpec, TunnelStatus},
     user::is_same_name,
 };
-use vpc_types::{
+use vpc_policy::{PolicySet, Profile};
+use vpc_types::{domain::DomainPattern, 
     address::base_address,
     closed_port::ClosedPort,
     credential::{DEVICE, SERVICE_ACCOUNT, TUNNEL_NODE},
@@ -33,6 +34,7 @@ pub struct MemberSummary {
     pub network: String,
     pub addresses: Vec<IpAddr>,
     pub routes: Vec<IpNet>,
+    pub domains: Vec<DomainPattern>,
     /// The problems that keep the member from being an endpoint of any service.
     pub problems: Vec<Problem>,
     /// The member's Tunnels (at least one). The first is the usable one with the most recent state.
@@ -85,6 +87,7 @@ impl MemberSummary {
             network,
             addresses: addresses_of(best),
             routes: routes.filter_map(|route| route.parse().ok()).collect(),
+            domains: best.domains(),
             problems: problems_of(best, pods),
             tunnels,
         }
@@ -113,6 +116,10 @@ impl MemberSummary {
 
     pub fn labels(&self) -> &Labels {
         self.tunnels[0].labels()
+    }
+
+    pub fn profile(&self, policy_set: &PolicySet) -> Profile {
+        policy_set.profile_with_domains(&self.tunnels[0].policy_labels(), &self.routes, &self.domains)
     }
 
     /// Returns the labels without those that relays add to every member.

@@ -16,16 +16,16 @@ use anyhow::ensure;
 use kube::ResourceExt;
 use serde::Serialize;
 use vpc_command_line::output::{Line, Mark, Report, list};
-use vpc_policy::{PolicySet, Profile};
+use vpc_policy::PolicySet;
 use vpc_protocol::access::TCP;
-use vpc_types::{
+use vpc_types::{domain::digests_of, 
     names::parse_dns_label,
     probe::{CONNECTED, ProbeResult},
 };
 
 use self::{
     arrival::{Arrival, missing_in_file},
-    misses::{Attempt, NearMiss, near_misses},
+    misses::{Attempt, NearMiss, is_for_name, near_misses},
     source::Source,
     target::{Destination, Target},
 };
@@ -42,7 +42,7 @@ use super::{
 pub struct Options {
     /// A connected member or a device: its name as `status` shows it, the start of that, its address or its user. Or any pod, as NAMESPACE/POD
     from: String,
-    /// A service, a member or an address behind a router, with a port such as 80, 53/udp or icmp. A bare name is a service's first
+    /// A service, a member, a record, or an address or a name behind a router, with a port such as 80, 53/udp or icmp. A bare name is a service's first
     #[arg(value_name = "TO:PORT")]
     to: Destination,
     /// The VPCNetwork of FROM, if several have such a member
@@ -147,9 +147,8 @@ impl<'a> Verdict<'a> {
             .extend(from.tunnel_node().map(|node| format!("it goes through the node {node}, which is {}", from.name)));
         let service = |name: &str| snapshot.services_of(&from.network).find(|service| service.name_any() == name);
         let policy_set = PolicySet::new(snapshot.policies_of(&from.network), service);
-        let profile = |member: &MemberSummary| -> Profile {
-            policy_set.profile(&member.tunnels[0].policy_labels(), &member.routes)
-        };
+        let profile = |member: &MemberSummary| member.profile(&policy_set);
+        let digests = &if let Target::Routed(name) = target { digests_of(name) } else { Vec::new() };
         let opener = profile(from);
         let is_shown = |router: &MemberSummary, route| !network.is_closed() || opener.may_use(&profile(router), route);
         let mut arrival = match Arrival::find(snapshot, network, from, target, to, is_shown) {
@@ -166,7 +165,7 @@ impl<'a> Verdict<'a> {
         if network.is_closed() {
             reached.retain(|member| {
                 let taker = profile(member);
-                let grantors = policy_set.grantors(&opener, &taker, |rule| rule.allows(routed, protocol, port));
+                let grantors = policy_set.grantors(&opener, &taker, |rule| is_for_name(rule, digests) && rule.allows(routed, protocol, port));
                 let grantors: Vec<_> = grantors.map(str::to_owned).collect();
                 let is_reached = !grantors.is_empty() || std::ptr::eq(*member, from);
                 self.policies.extend(grantors);
@@ -175,7 +174,7 @@ impl<'a> Verdict<'a> {
         }
         let total = arrival.members.len();
         if reached.is_empty() {
-            self.near_misses = near_misses(snapshot, &Attempt { from, to: &arrival.members, routed, protocol, port });
+            self.near_misses = near_misses(snapshot, &Attempt { from, to: &arrival.members, routed, digests, protocol, port });
         } else {
             self.notes.extend(
                 (reached.len() < total)
@@ -193,6 +192,7 @@ impl<'a> Verdict<'a> {
         let file_problem = snapshot.device_of(from).zip(routed).and_then(|(device, to)| missing_in_file(device, to));
         match file_problem.filter(|_| self.allowed) {
             Some(problem) => (self.allowed, self.cause) = (false, problem),
+            None if matches!(target, Target::Routed(_)) => self.notes.push("--probe does not test a routed name".to_owned()),
             None => self.test = Some((from, arrival.addresses(from, target, to))),
         }
         Ok(())

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use serde::Serialize;
 use vpc_api::{device::VPCDevice, proxy::Proxy, relay::Relay, service::VPCService, tunnel_node::TunnelNode};
 use vpc_command_line::output::{self, Line, Mark, Report, count, list};
-use vpc_types::{credential::TUNNEL_NODE, labels::Labels, names::parse_dns_label};
+use vpc_types::{domain::DomainPattern, credential::TUNNEL_NODE, labels::Labels, names::parse_dns_label};
 
 use super::{
     device::listing::DeviceEntry,
@@ -82,6 +82,7 @@ struct MemberDetails {
     addresses: Vec<IpAddr>,
     labels: Labels,
     routes: Vec<IpNet>,
+    domains: Vec<DomainPattern>,
     relays: Vec<String>,
     /// The node's name, if the member is a Kubernetes node.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -224,6 +225,7 @@ fn member(member: &MemberSummary) -> Entry<MemberDetails> {
         addresses: member.addresses.clone(),
         labels: member.own_labels(),
         routes: member.routes.clone(),
+        domains: member.domains.clone(),
         relays: member.relays().into_iter().map(str::to_owned).collect(),
         node: member.tunnel_node().map(str::to_owned),
         user: member.user().map(str::to_owned),
@@ -289,7 +291,7 @@ fn network_line(Entry { name, health, details }: &Entry<NetworkDetails>) -> Line
     let members = details.members.iter().map(|Entry { name, health, details }| {
         let (routes, relays) = (titled("routes", &details.routes), titled("via", &details.relays));
         let (node, user) = (titled("node", details.node.as_slice()), titled("user", details.user.as_slice()));
-        health.line(&[name, &list(&details.addresses), &node, &user, &pairs(&details.labels), &routes, &relays])
+        health.line(&[name, &list(&details.addresses), &node, &user, &pairs(&details.labels), &routes, &titled("names", &details.domains), &relays])
     });
     let sections = [
         Line::section("services", services),

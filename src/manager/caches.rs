@@ -221,7 +221,8 @@ fn tunnel_keys(tunnel: &Stored<Tunnel>) -> Vec<Key> {
         keys.push(Key::Network(network.clone()));
         keys.extend(labels::is_gateway(tunnel.labels()).then(|| Key::Gateways(network.clone())));
         let status = tunnel.readable().and_then(|tunnel| tunnel.status.as_ref());
-        keys.extend(status.filter(|it| !it.advertised_routes.is_empty()).map(|_| Key::Routers(network.clone())));
+        let router = status.filter(|it| !it.advertised_routes.is_empty() || !it.advertised_domains.is_empty());
+        keys.extend(router.map(|_| Key::Routers(network.clone())));
         keys.extend(tunnel.labels().iter().filter_map(|(key, value)| label_key(network, key, value)));
     }
     keys.extend(holder_of(tunnel).map(Key::Holder));

@@ -6,7 +6,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::{Context, ensure};
 use ipnet::IpNet;
@@ -17,7 +17,7 @@ use vpc_api::{
     service::{ResolvedPort, VPCService},
 };
 use vpc_protocol::access::{MAX_RULES, PortRange, Rule, protocol_number};
-use vpc_types::{
+use vpc_types::{domain::DomainPattern, synthetic, 
     address::{is_default, overlaps, parse_route},
     labels::{AGENT_NAME, Labels, is_gateway},
     scope::{PRIVATE, is_private},
@@ -39,6 +39,7 @@ enum PeerMatch {
     Members(Selector),
     Gateways,
     RoutersOf(IpNet),
+    RoutersOfNames(DomainPattern),
 }
 
 /// The policies that match one member as a source (`opens`) and as a destination (`takes`). A policy is identified by
@@ -49,6 +50,8 @@ pub struct Profile {
     takes: Vec<(usize, Arc<[Rule]>)>,
     /// The member's routes that contain public addresses, excluding default routes.
     public_subnets: Vec<IpNet>,
+    /// What each policy allows of the names that the member routes.
+    domains: Vec<(usize, DomainPattern)>,
 }
 
 impl PolicySet {
@@ -69,17 +72,26 @@ impl PolicySet {
     /// Matches a member against every policy. A gateway is never a source, and is a destination only for services with
     /// a `serviceRef`.
     pub fn profile(&self, labels: &Labels, routes: &[IpNet]) -> Profile {
+        self.profile_with_domains(labels, routes, &[])
+    }
+
+    pub fn profile_with_domains(&self, labels: &Labels, routes: &[IpNet], domains: &[DomainPattern]) -> Profile {
         let is_gateway = is_gateway(labels);
         let matches = |selector: &Selector| selects(selector, labels);
         let is_meant = |whom: &PeerMatch| match whom {
             PeerMatch::Members(selector) => matches(selector),
             PeerMatch::Gateways => is_gateway,
             PeerMatch::RoutersOf(range) => routes.iter().any(|route| applies_to(*range, *route)),
+            PeerMatch::RoutersOfNames(allowed) => domains.iter().any(|routed| allowed.intersection(routed).is_some()),
         };
         let public_subnets = routes.iter().copied().filter(|route| !is_default(*route) && !is_private(*route));
         let mut profile = Profile { public_subnets: public_subnets.collect(), ..Profile::default() };
         for (place, policy) in self.policies.iter().enumerate() {
             profile.opens.push(policy.from.iter().any(matches));
+            for (whom, _) in &policy.to {
+                let PeerMatch::RoutersOfNames(allowed) = whom else { continue };
+                profile.domains.extend(domains.iter().filter_map(|routed| Some((place, allowed.intersection(routed)?.clone()))));
+            }
             profile
                 .takes
                 .extend(policy.to.iter().filter(|(whom, _)| is_meant(whom)).map(|(_, rules)| (place, rules.clone())));
@@ -114,7 +126,7 @@ impl Profile {
         let mut rules: Vec<_> = self.grants_at(other).flat_map(|(_, rules)| rules.iter().copied()).collect();
         rules.sort_unstable();
         rules.dedup_by(|next, kept| {
-            kept.to == next.to
+            (kept.to, kept.domain) == (next.to, next.domain)
                 && match (&mut kept.ports, next.ports) {
                     (None, _) => true,
                     (Some(kept), Some(next))
@@ -148,7 +160,13 @@ impl Profile {
 
     /// Returns whether this member may be told that `router` advertises `route`.
     pub fn may_use(&self, router: &Self, route: IpNet) -> bool {
-        self.has_rule_at(router, |rule| rule.to.is_some_and(|cidr| applies_to(cidr, route)))
+        self.has_rule_at(router, |rule| rule.domain.is_none() && rule.to.is_some_and(|cidr| applies_to(cidr, route)))
+    }
+
+    /// Returns the names that this member may reach through `router`.
+    pub fn domains_at(&self, router: &Self) -> BTreeSet<DomainPattern> {
+        let allowed = router.domains.iter().filter(|(place, _)| self.opens.get(*place) == Some(&true));
+        allowed.map(|(_, domain)| domain.clone()).collect()
     }
 
     pub fn has_rule_at(&self, other: &Self, holds: impl Fn(&Rule) -> bool) -> bool {
@@ -203,11 +221,12 @@ pub fn without(range: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
 /// Validates a policy. The API server makes the same checks, unless the installed CRD is from another release.
 pub fn check(policy: &VPCPolicySpec) -> anyhow::Result<()> {
     policy.from.iter().try_for_each(|source| source.selector.check())?;
-    for Target { selector, service, cidr, ports } in &policy.to {
-        let given = [selector.is_some(), service.is_some(), cidr.is_some()].into_iter().filter(|given| *given).count();
-        ensure!(given == 1, "each entry of spec.to needs exactly one of selector, service and cidr");
+    for Target { selector, service, cidr, domain, ports } in &policy.to {
+        let given = [selector.is_some(), service.is_some(), cidr.is_some(), domain.is_some()].into_iter().filter(|given| *given).count();
+        ensure!(given == 1, "each entry of spec.to needs exactly one of selector, service, cidr and domain");
         selector.iter().try_for_each(Selector::check)?;
         cidr.as_deref().map(parse_route).transpose()?;
+        domain.as_deref().map(str::parse::<DomainPattern>).transpose()?;
         for listed in ports {
             range_of(listed).with_context(|| format!("{listed:?} is no range of TCP, UDP or SCTP ports, nor ICMP"))?;
         }
@@ -236,13 +255,18 @@ fn compile_target<'a>(
 ) -> Option<(PeerMatch, Arc<[Rule]>)> {
     let as_listed = |to| -> Arc<[Rule]> {
         let ranges = target.ports.iter().filter_map(range_of).map(Some);
-        ranges.chain(target.ports.is_empty().then_some(None)).map(|ports| Rule { to, ports }).collect()
+        ranges.chain(target.ports.is_empty().then_some(None)).map(|ports| Rule { to, domain: None, ports }).collect()
     };
     if let Some(selector) = &target.selector {
         return Some((PeerMatch::Members(selector.clone()), as_listed(None)));
     }
     if let Some(range) = target.cidr.as_deref().and_then(|cidr| parse_route(cidr).ok()) {
         return Some((PeerMatch::RoutersOf(range), as_listed(Some(range))));
+    }
+    if let Some(pattern) = target.domain.as_deref().and_then(|domain| domain.parse::<DomainPattern>().ok()) {
+        let rules = synthetic::POOLS.map(|pool| as_listed(Some(pool)).to_vec()).concat();
+        let rules = rules.into_iter().map(|rule| Rule { domain: Some(pattern.digest()), ..rule }).collect();
+        return Some((PeerMatch::RoutersOfNames(pattern), rules));
     }
     let service = service(target.service.as_ref()?)?;
     let whom = match service.spec.service_ref {
@@ -257,7 +281,7 @@ fn compile_target<'a>(
         let ports =
             PortRange { protocol: protocol_number(&port.protocol)?, first: port.target_port, last: port.target_port };
         let is_listed = target.ports.is_empty() || target.ports.iter().any(|listed| lists(listed, &port));
-        is_listed.then_some(Rule { to: None, ports: Some(ports) })
+        is_listed.then_some(Rule { to: None, domain: None, ports: Some(ports) })
     };
     Some((whom, service.ports().into_iter().filter_map(rule).collect()))
 }

@@ -22,6 +22,9 @@ pub struct Rule {
     /// the member's own addresses.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub to: Option<IpNet>,
+    /// The digest of a `DomainPattern`. The rule then covers only the synthetic addresses that stand for its names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub domain: Option<u64>,
     /// The allowed protocol and ports. `None` allows every protocol.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ports: Option<PortRange>,

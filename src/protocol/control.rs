@@ -6,9 +6,10 @@ use std::{
     time::Duration,
 };
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use vpc_auth::token::Token;
-use vpc_types::{
+use vpc_types::{domain::DomainPattern, 
     address::{Index, Ranges},
     closed_port::ClosedPort,
     key::PublicKey,
@@ -24,6 +25,8 @@ use super::{
 
 pub const MAX_MESSAGE_BYTES: usize = 64 * 1024;
 pub const MAX_ROUTES: usize = 64;
+pub const MAX_RECORDS: usize = 4096;
+pub const RECORDS_PER_MESSAGE: usize = 64;
 /// One member may follow (subscribe to changes of) at most this many peers at a time.
 pub const MAX_PEERS: usize = 16_384;
 
@@ -131,6 +134,9 @@ pub struct Join {
     pub pod_labels: Labels,
     #[serde(default)]
     pub routes: Vec<String>,
+    /// The names that the member routes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub domains: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub zone: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -238,6 +244,10 @@ pub enum ToAgent {
     Notice {
         message: String,
     },
+    /// Carries a batch of records for the `Network` message that follows.
+    Records {
+        records: Vec<Record>,
+    },
     Network(Settings),
     Session(Session),
     /// Lists the ready relays that serve the network.
@@ -335,6 +345,9 @@ pub struct Welcome {
     /// The agent sends this back in the `instance` of its later joins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub held_since: Option<i64>,
+    /// For a member that routes names, the private and on-link ranges that they may lead to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allowed_routes: Option<Vec<IpNet>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -347,7 +360,7 @@ pub struct RelayInfo {
     pub shared_addresses: Vec<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Settings {
     pub domain: String,
@@ -356,6 +369,27 @@ pub struct Settings {
     #[serde(default)]
     pub search_domains: Vec<String>,
     pub ndots: u8,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub zones: Vec<DnsZone>,
+    /// A relay sends these as `Records`, since they may not fit in one message.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub records: Vec<Record>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DnsZone {
+    pub domain: String,
+    pub servers: Vec<String>,
+}
+
+/// A record with neither a service nor addresses does not exist for this member, and is not to be asked for elsewhere.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub name: DomainPattern,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub service: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use vpc_types::{
+use vpc_types::{domain::DomainPattern, 
     address::Index,
     key::{PublicKey, seed_of},
     labels::Labels,
@@ -54,7 +54,15 @@ pub struct MemberAttributes {
     /// The labels of the member's Tunnel that policies match on.
     pub labels: Labels,
     pub routes: Vec<IpNet>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub domains: Vec<DomainPattern>,
     pub ready: bool,
+}
+
+impl MemberAttributes {
+    pub fn is_router(&self) -> bool {
+        !self.routes.is_empty() || !self.domains.is_empty()
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
+use vpc_types::domain::DomainPattern;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -26,6 +27,9 @@ pub struct Router {
     /// The router's names, relative to the network's domain.
     pub names: Vec<String>,
     pub routes: Vec<IpNet>,
+    /// The names that it resolves and carries, at its block of synthetic addresses.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub domains: Vec<DomainPattern>,
     pub ready: bool,
 }
 

@@ -3,6 +3,7 @@
 pub mod address;
 pub mod closed_port;
 pub mod credential;
+pub mod domain;
 #[cfg(any(test, fuzzing, feature = "testing"))]
 pub mod fuzz;
 pub mod join_link;
@@ -12,4 +13,5 @@ pub mod names;
 pub mod occupancy;
 pub mod probe;
 pub mod scope;
+pub mod synthetic;
 pub mod transport;

@@ -102,6 +102,7 @@ impl Handshake {
             labels,
             pod_labels: presented.pod_labels.clone(),
             routes: routing.own.iter().map(ToString::to_string).collect(),
+            domains: routing.domains.iter().map(ToString::to_string).collect(),
             uses_routers: routing.uses_routers(),
             zone,
             node_name,

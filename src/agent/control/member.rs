@@ -1,11 +1,15 @@
 //! The member's view of its network, which outlives any connection. It does no I/O except logging.
 
 use std::{
+    time::Instant,
     collections::{BTreeSet, HashMap, HashSet},
     net::{IpAddr, SocketAddr},
 };
 
-use vpc_protocol::{
+use anyhow::ensure;
+use ipnet::IpNet;
+use vpc_types::synthetic;
+use vpc_protocol::{control::{MAX_RECORDS, Record}, 
     control::{Families, ToAgent, ToRelay},
     peers::MAX_CANDIDATES,
     services::Router,
@@ -21,6 +25,7 @@ use super::{
     lookups::Lookups,
 };
 use crate::{
+    domains::NameTable,
     dns::{Answer, Resolver},
     packets::{self, Command, LinkId, Published, Request},
     routes::{ExitChoice, Routers},
@@ -50,6 +55,8 @@ pub struct Member {
     routers: Routers,
     detours: Detours,
     exit: ExitChoice,
+    /// The records of the DNS settings that are still arriving.
+    next_records: Vec<Record>,
     /// The published endpoints of each service. Only a node has any.
     published: HashMap<Name, Published>,
     /// The routers of a snapshot that is still arriving.
@@ -74,6 +81,7 @@ impl Member {
             exit,
             published,
             next_routers: None,
+            next_records: Vec::new(),
             is_synced: false,
             is_ready: false,
             log_once,
@@ -91,8 +99,25 @@ impl Member {
         self.settings.resolver.zone().ranges = Some(ranges);
         self.settings.resolver.zone().own = ranges.prefixes_of(index).map(|own| own.network()).collect();
         self.command(Command::Address { ranges, index });
+        self.edit_routed_names(|table| table.set_member((ranges, index)));
         self.follow_routers(true);
         self.wait_for_relay("the first probes and the list of services");
+    }
+
+    /// Takes what a relay says of the ranges that this member's names may lead to.
+    pub fn set_allowed_routes(&mut self, relay: &str, allowed_routes: Option<Vec<IpNet>>) {
+        match allowed_routes {
+            Some(ranges) => self.edit_routed_names(|table| table.set_allowed_routes(ranges)),
+            None if self.settings.identity.routing.domains.is_empty() => {}
+            None => self.log_once.raise(&format!("relay {relay} ignores --route-domain: upgrade it")),
+        }
+    }
+
+    fn edit_routed_names(&self, edit: impl FnOnce(&mut NameTable)) {
+        if let Some(router) = &self.settings.resolver.zone().domain_router {
+            edit(&mut router.table());
+            router.note_changes();
+        }
     }
 
     pub fn families(&self) -> Families {
@@ -103,6 +128,7 @@ impl Member {
     pub fn abandon_snapshot(&mut self) {
         self.settings.services.abandon_snapshot();
         self.next_routers = None;
+        self.next_records.clear();
     }
 
     /// Forgets all peers and services. The addresses and routes stay, so that traffic for the network cannot leak to
@@ -128,7 +154,12 @@ impl Member {
             }
             message if !is_in_use => self.on_detour_update(from, message)?,
             ToAgent::Notice { message } => tracing::warn!("{}", message.escape_debug()),
-            ToAgent::Network(settings) => {
+            ToAgent::Records { records } => {
+                ensure!(self.next_records.len() + records.len() <= MAX_RECORDS, "the network has too many records");
+                self.next_records.extend(records);
+            }
+            ToAgent::Network(mut settings) => {
+                settings.records = std::mem::take(&mut self.next_records);
                 self.settings.resolver.zone().configure(&settings);
                 self.actions.push_back(Action::ApplyDns(settings));
             }
@@ -226,9 +257,10 @@ impl Member {
             log_once.raise(&format!("the route {range} is not used: so wide a public range needs an exit node"));
         }
         let offered: BTreeSet<_> = offers.iter().map(|offer| offer.range).collect();
-        for range in offered.iter().filter(|range| !zone.families.has(range.addr())) {
+        for range in offered.iter().filter(|range| !zone.families.has(range.addr()) && !synthetic::contains(**range)) {
             log_once.raise(&format!("the route {range} is not used: this member has no address of its family"));
         }
+        zone.overrides.set_routes(routers.domains(options, settings.identity.key.public().seed()), Instant::now());
         let before = zone.routes.offered().clone();
         actions.push_back(Action::Packets(Command::Routers(offers)));
         if offered != before {
@@ -278,6 +310,7 @@ impl Member {
     }
 
     pub fn run_periodic_work(&mut self) {
+        self.settings.resolver.zone().overrides.expire(Instant::now());
         self.lookups.drop_abandoned_questions();
         self.lookups.recheck_detoured(&mut self.actions);
         let ranges = self.settings.resolver.zone().ranges;

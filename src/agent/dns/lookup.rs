@@ -33,17 +33,28 @@ impl Resolver {
     pub async fn look_up_as_member(&self, name: &str) -> Option<Vec<IpAddr>> {
         let servers = self.zone_servers(name);
         let (is_hosts, servers) = (servers == Servers::OfHost, self.servers_for(servers));
-        if is_hosts && servers.is_empty() { Some(Vec::new()) } else { self.look_up(name, servers).await }
+        let found = if is_hosts && servers.is_empty() { Some(Vec::new()) } else { self.look_up(name, servers).await };
+        if found.is_none() {
+            self.note_failure(name);
+        }
+        found
     }
 
     /// Returns `None` if no server answers, and an empty list if the name has no address.
     async fn look_up(&self, name: &str, servers: Vec<Upstream>) -> Option<Vec<IpAddr>> {
+        Some(self.look_up_with_lifetimes(name, servers).await?.into_iter().map(|(address, _)| address).collect())
+    }
+
+    /// Works like `look_up`, and gives each address with the seconds for which its answer holds.
+    pub(super) async fn look_up_with_lifetimes(&self, name: &str, servers: Vec<Upstream>) -> Option<Vec<(IpAddr, u32)>> {
         let ask = async |kind| {
             for transport in [Transport::Udp, Transport::Tcp] {
                 let request = Request::new(name, kind, transport)?;
                 let reply = self.upstreams.ask(&request, servers.clone(), ResponseCode::ServFail).await.ok()?;
                 if !reply.metadata.truncation {
-                    return Some(Vec::from_iter(reply.answers.iter().filter_map(|record| record.data.ip_addr())));
+                    let seconds = reply.answers.iter().map(|record| record.ttl).min().unwrap_or_default();
+                    let addresses = reply.answers.iter().filter_map(|record| record.data.ip_addr());
+                    return Some(Vec::from_iter(addresses.map(|address| (address, seconds))));
                 }
             }
             None

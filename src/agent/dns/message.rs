@@ -139,6 +139,12 @@ impl Request {
     }
 }
 
+/// Gives each record of a reply no longer a lifetime than our own have.
+pub fn shorten_lifetimes(reply: &mut Message) {
+    let records = reply.answers.iter_mut().chain(&mut reply.authorities).chain(&mut reply.additionals);
+    records.for_each(|record| record.ttl = record.ttl.min(TTL));
+}
+
 fn asks_for(query: &Query, address: IpAddr) -> bool {
     let kind = if address.is_ipv4() { RecordType::A } else { RecordType::AAAA };
     query.query_class == DNSClass::IN && [kind, RecordType::ANY].contains(&query.query_type)

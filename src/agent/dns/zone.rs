@@ -1,25 +1,34 @@
 //! Holds what the agent knows of its network's names. It does no I/O. Names here are lower-case and have no final dot.
 
-use std::net::{IpAddr, SocketAddr};
+use std::{net::{IpAddr, SocketAddr}, sync::Arc};
 
 use ipnet::IpNet;
+use vpc_command_line::output::list;
 use vpc_platform::marks::{BYPASS_MARK, PASSED_ON_MARK};
-use vpc_protocol::control::{Families, Settings};
+use vpc_protocol::control::{DnsZone, Families, Record, Settings};
 use vpc_service_proxy::Locality;
 use vpc_types::{
     address::Ranges,
     names::{MEMBER_SUBDOMAINS, is_dns_name},
-    scope::EXIT_RESOLVERS,
+    domain::parents,
+    scope::{EXIT_RESOLVERS, covers},
+    synthetic::Block,
+    transport::Family,
 };
 
 use super::{
+    overrides::{Override, Overrides},
     reverse,
     upstream::{Path, Upstream},
 };
 use crate::{
+    domains::DomainRouter,
     routes::map::{Decision, RouteMap},
     services::Services,
 };
+
+/// systemd-resolved takes 256 domains for a link, and the others need room too.
+const MAX_OVERRIDE_DOMAINS: usize = 160;
 
 pub struct Zone {
     /// The network's domain, which is empty until the relay has sent it.
@@ -27,6 +36,11 @@ pub struct Zone {
     pub search: Vec<String>,
     servers: Vec<SocketAddr>,
     ndots: usize,
+    pub overrides: Overrides,
+    /// This is set if this member routes names.
+    pub domain_router: Option<Arc<DomainRouter>>,
+    /// The search domains of a host that keeps its own servers.
+    pub host_search: Vec<String>,
     pub ranges: Option<Ranges>,
     /// The families that this host routes to the network. An address of another family would lead somewhere else.
     pub families: Families,
@@ -82,6 +96,9 @@ impl Default for Zone {
             search: Vec::new(),
             servers: Vec::new(),
             ndots: 1,
+            overrides: Overrides::default(),
+            domain_router: None,
+            host_search: Vec::new(),
             families,
             services: None,
             connected: false,
@@ -109,6 +126,9 @@ impl Zone {
         self.search = settings.search_domains.iter().filter_map(name).collect();
         self.servers = settings.servers.iter().filter_map(server).collect();
         self.ndots = settings.ndots.into();
+        let zone = |zone: &DnsZone| Some((name(&zone.domain)?, zone.servers.iter().filter_map(server).collect()));
+        self.overrides.zones = settings.zones.iter().filter_map(zone).collect();
+        self.overrides.records = settings.records.iter().map(|record| (record.name.to_string(), record.clone())).collect();
     }
 
     pub fn find(&self, name: &str) -> Found {
@@ -123,6 +143,12 @@ impl Zone {
         };
         if let Some(found) = reverse::range_of(name).and_then(|range| self.find_reverse(range)) {
             return found;
+        }
+        match self.override_of(name) {
+            Some(Override::Record(record)) => return self.find_record(record),
+            Some(_) => return Found::Outside,
+            None if self.is_override_with_suffix(name) => return Found::Missing,
+            None => {}
         }
         match (below(name, &self.domain), &self.services) {
             // Other networks' names do not exist here, and are not sent to any upstream server.
@@ -143,6 +169,30 @@ impl Zone {
                 services.addresses(hostname).or_else(parent).map_or(Found::Missing, Found::Addresses)
             }
         }
+    }
+
+    /// Returns the record, zone or route for a name, unless the network's own domain or a pod's cluster is a longer match.
+    pub fn override_of(&self, name: &str) -> Option<Override<'_>> {
+        let (length, found) = self.overrides.find(name).filter(|_| !is_in_cluster(name, &self.host_domains))?;
+        let own = [self.domain.as_str()].into_iter().chain(parents(&self.domain).next());
+        own.filter(|domain| below(name, domain).is_some()).all(|domain| length > domain.len()).then_some(found)
+    }
+
+    fn find_record(&self, Record { service, addresses, .. }: &Record) -> Found {
+        match (service, &self.services) {
+            (None, _) if addresses.is_empty() => Found::Missing,
+            (None, _) => Found::Addresses(addresses.clone()),
+            (Some(_), None) => Found::Unknown,
+            (Some(name), Some(services)) => services.addresses_of(name).map_or(Found::Missing, Found::Addresses),
+        }
+    }
+
+    /// Works like `has_suffix_appended` for overrides. In a cluster, a stem of two labels is a Service's name.
+    fn is_override_with_suffix(&self, name: &str) -> bool {
+        let suffixes = self.search.iter().chain(&self.host_domains).chain(&self.host_search);
+        let fewest_dots = 1 + usize::from(is_in_cluster(name, &self.host_domains));
+        let mut stems = suffixes.filter_map(|suffix| below(name, suffix));
+        stems.any(|stem| parents(stem).count() >= fewest_dots && self.override_of(stem).is_some())
     }
 
     /// Returns whether this is one of the zone's names with a search domain appended, as a client tries after it gets
@@ -178,8 +228,12 @@ impl Zone {
             behind.chain([server.ip()]).any(&is_local)
         };
         let is_for_servers = || self.is_searched(name) && !self.servers.iter().any(runs_here);
+        let is_overridden = || match self.override_of(name) {
+            Some(Override::Zone { servers, .. }) => !servers.iter().any(runs_here),
+            found => found.is_some() || self.is_override_with_suffix(name),
+        };
         !self.domain.is_empty()
-            && (is_in_domain() && self.find(name) != Found::Outside || is_reverse() || is_for_servers())
+            && (is_in_domain() && self.find(name) != Found::Outside || is_reverse() || is_for_servers() || is_overridden())
     }
 
     /// Returns whether the name is another network's. Only a zone under `.internal` counts, since any other may also
@@ -192,16 +246,22 @@ impl Zone {
     /// Returns the domains that systemd-resolved must route to us. `host_search` holds the host's own search domains.
     pub fn routing_domains(&self, host_search: &[String]) -> Vec<String> {
         let foreign = host_search.iter().filter(|suffix| is_dns_name(suffix) && **suffix != self.domain);
-        let appended = foreign.map(|suffix| format!("{}.{suffix}", self.domain)).filter(|name| is_dns_name(name));
+        let overridden = self.overrides.covering_domains(MAX_OVERRIDE_DOMAINS / (1 + foreign.clone().count()));
+        let own = [self.domain.as_str()].into_iter().chain(overridden.into_iter().filter(|it| *it != self.domain));
+        let with_suffixes = |domain| foreign.clone().map(move |suffix| format!("{domain}.{suffix}"));
+        let appended = own.clone().flat_map(with_suffixes).filter(|name| is_dns_name(name));
         let ranges = self.ranges.into_iter().flat_map(|ranges| [IpNet::V4(ranges.ipv4), ranges.prefix.net().into()]);
         let reverse = ranges.filter(|range| self.families.has(range.addr())).flat_map(reverse::zones_of);
         let everything = self.routes.has_exit().then(|| ".".to_owned());
-        [self.domain.clone()].into_iter().chain(appended).chain(reverse).chain(everything).collect()
+        own.map(str::to_owned).chain(appended).chain(reverse).chain(everything).collect()
     }
 
     /// Selects the upstream servers for a name. The choice ignores whether we are connected, or else an outage would
     /// leak the network's names to the host's servers.
     pub fn servers(&self, name: &str) -> Servers {
+        if let Some(found) = self.override_of(name) {
+            return Servers::Only(self.servers_of(found));
+        }
         if self.is_clusters(name) || self.servers.is_empty() && !self.routes.has_exit() {
             return Servers::OfHost;
         }
@@ -210,6 +270,49 @@ impl Zone {
         let usable = self.servers.iter().copied().chain(exit).filter_map(|address| self.path_to(address));
         let is_allowed = |server: &Upstream| !self.routes.has_exit() || matches!(server.path, Path::Tunnel { .. });
         Servers::Only(usable.filter(is_allowed).collect())
+    }
+
+    /// Returns the servers of a zone or a route that can be reached through the network. An address that this host reaches
+    /// in another way may be somebody else's, unless this member is its router.
+    fn servers_of(&self, found: Override) -> Vec<Upstream> {
+        let addresses = match (found, self.ranges) {
+            (Override::Zone { servers, .. }, _) => servers.to_vec(),
+            (Override::Route { routers, .. }, Some(ranges)) => {
+                let resolvers = |family| routers.iter().map(move |it| (Block::of(ranges, *it).resolver(family), 53).into());
+                Family::BOTH.into_iter().flat_map(resolvers).collect()
+            }
+            _ => Vec::new(),
+        };
+        let is_routed_here = |server: IpAddr| self.routes.options.own.iter().any(|own| covers(*own, server));
+        let is_allowed = |server: &Upstream| matches!(server.path, Path::Tunnel { .. }) || is_routed_here(server.address.ip());
+        addresses.into_iter().filter_map(|address| self.path_to(address)).filter(is_allowed).collect()
+    }
+
+    /// Says why a name of a zone or a route has got no answer.
+    pub fn explain_failure(&self, name: &str) -> Option<String> {
+        let found = self.override_of(name)?;
+        let (names, cause) = match (found, self.servers_of(found).is_empty()) {
+            (Override::Record(_), _) => return None,
+            (Override::Route { pattern, routers: [] }, _) => (pattern, "no router carries them now".to_owned()),
+            (Override::Route { pattern, .. }, _) => (pattern, "their routers give no answer: see their logs".to_owned()),
+            (Override::Zone { domain, servers }, has_no_route) => {
+                let (problem, cure) = match has_no_route {
+                    false => ("fail, or are closed to this member", "in a closed network, a policy must allow their port"),
+                    true if !self.routes.options.subnets => ("are not reached through the network", "pass --accept-routes"),
+                    true => (
+                        "are not reached through the network",
+                        "they need a router, a range that this host does not use, and in a closed network a policy",
+                    ),
+                };
+                (domain, format!("their servers {} {problem}: {cure}", list(servers)))
+            }
+        };
+        Some(format!("the names of {names} do not resolve, since {cause}"))
+    }
+
+    /// Returns the servers that a router asks for one of its names.
+    pub fn servers_for_routed(&self, name: &str) -> Servers {
+        self.overrides.zone_of(name).map_or_else(|| self.servers_for_clients(), |zone| Servers::Only(self.servers_of(zone)))
     }
 
     /// Returns whether the name is for the cluster's DNS. The kubelet adds the node's search domains to the cluster's.
@@ -304,7 +407,7 @@ mod tests {
         let search_domains = ["red.vpc.internal", "Corp.Example.", "--not a name"].map(String::from).to_vec();
         let (ranges, families) = (Some(ranges("198.19.0.0/16")), Families { ipv4: true, ipv6: true });
         let mut zone = Zone { connected: true, ranges, families, own: vec![ADDRESS], ..Zone::default() };
-        zone.configure(&Settings { domain: "red.vpc.internal".into(), servers: vec![], search_domains, ndots });
+        zone.configure(&Settings { domain: "red.vpc.internal".into(), search_domains, ndots, ..Settings::default() });
         zone.services = Some(with(Service::default(), vec![Endpoint::ready(ADDRESS)]));
         zone
     }

@@ -34,6 +34,8 @@ use crate::{Config, config::HostDnsMode, dns::Resolver};
 pub struct Redirects {
     /// The listeners for redirected queries: the host's if it uses an exit node, or the clients' if it is one.
     pub servers: Vec<SocketAddr>,
+    /// The listeners for the clients of a router for names.
+    pub for_domains: Vec<SocketAddr>,
     /// Each of the host's intercepted servers, paired with our listener for it.
     pub intercepted: Vec<(SocketAddr, SocketAddr)>,
 }
@@ -121,14 +123,15 @@ impl HostDns {
     }
 
     fn redirects(&self) -> Redirects {
-        Redirects { servers: self.listeners.redirected(), intercepted: self.interception.redirects() }
+        Redirects { servers: self.listeners.redirected(), for_domains: self.listeners.for_domains(), intercepted: self.interception.redirects() }
     }
 
     /// Points the host's resolver at us, and returns how. Returns `None` while a change of /etc/resolv.conf is pending.
     async fn point_host(&mut self, server: SocketAddr, kernel: &Mutex<Kernel>) -> anyhow::Result<Option<DnsMethod>> {
         let host_search = resolver::search_domains();
         let (settings, has_exit) = {
-            let zone = self.resolver.zone();
+            let mut zone = self.resolver.zone();
+            zone.host_search.clone_from(&host_search);
             (
                 Settings { server, search: zone.search.clone(), routed: zone.routing_domains(&host_search) },
                 zone.routes.has_exit(),

@@ -21,6 +21,8 @@ use vpc_types::{
 
 use super::{Attachment, firewall};
 use crate::routes::map::RouteMap;
+use vpc_types::scope::PRIVATE;
+use crate::domains::{NameTable, Reach};
 
 /// This priority runs after connection tracking, and before any address is translated.
 const BEFORE_DNAT: i32 = -150;
@@ -40,6 +42,7 @@ const TRANSPORTS: [Protocol; 2] = [Protocol::Tcp, Protocol::Udp];
 
 /// The set of destinations that must not leave outside the tunnel.
 const TUNNELLED: &str = "tunnelled";
+const NAMES: &str = "names";
 const LISTENING: &str = "listening";
 const CONNECTED: &str = "connected";
 
@@ -197,6 +200,32 @@ impl Filter<'_> {
             to_port(DNS_PORT, &[from(self.device), Step::To(exit_resolver(self.family).into()), Step::Dnat(server)])
         });
         table.chains.push(("dns-in", Hook::Prerouting(DNAT), rules.collect()));
+    }
+
+    /// Translates the synthetic addresses of a router for names, and redirects its clients' queries to `server`.
+    pub fn route_names(&self, names: &NameTable, server: Option<SocketAddr>, table: &mut Definition) {
+        let Some(block) = names.block() else { return };
+        let (range, translations) = (block.range(self.family), names.translations(self.family).into_iter());
+        let element = |(from, to)| Element { set: NAMES, key: vec![Value::Address(from)], data: Some(Data::Address(to)) };
+        table.sets.push((NAMES, Shape::Addresses));
+        table.elements.extend(translations.map(element));
+        let rule = |steps: &[Step]| [&[from(self.device), Step::OriginallyTo(range)], steps].concat();
+        let queries = server.into_iter().flat_map(|server| {
+            to_port(DNS_PORT, &[from(self.device), Step::To(block.resolver(self.family).into()), Step::Dnat(server)])
+        });
+        let translate = queries.chain([rule(&[Step::DnatAddressByMap(NAMES.to_owned())])]);
+        // An open connection keeps its translation, so these rules end those that a narrower grant forbids.
+        let mut forward = vec![rule(&[Step::To(range), Step::Is(Protocol::Tcp), Step::Reset]), rule(&[Step::To(range), Step::Reject])];
+        let Reach { allowed_routes, on_link, .. } = names.reach();
+        for (ranges, verdict) in [(&allowed_routes[..], ACCEPT), (&PRIVATE, Step::Reject), (on_link, Step::Reject)] {
+            let of_family = ranges.iter().filter(|range| self.family.has(range.addr()));
+            forward.extend(of_family.map(|range| rule(&[Step::To(*range), verdict.clone()])));
+        }
+        table.chains.extend([
+            ("translate", Hook::Prerouting(DNAT), translate.collect()),
+            ("forward", Hook::Forward(BEFORE_COUNTING), forward),
+            ("masquerade", Hook::Postrouting(SRCNAT), vec![rule(&[Step::Masquerade])]),
+        ]);
     }
 
     /// Adds a router's forwarding and masquerading chains.

@@ -17,7 +17,7 @@ use vpc_platform::linux::{
     },
     interfaces,
 };
-use vpc_types::{address::is_default, scope::exit_resolver, transport::Family};
+use vpc_types::{synthetic, address::is_default, scope::exit_resolver, transport::Family};
 
 use self::drop_detector::DropDetector;
 use super::NO_FILTER;
@@ -61,14 +61,15 @@ impl Firewall {
         let opening = |family: Family| {
             let routes: Vec<_> = config.routing.own.iter().filter(|route| family.has(route.addr())).collect();
             let back = if config.masquerades { " -m conntrack --ctstate RELATED,ESTABLISHED" } else { "" };
-            let forward =
-                [format!("-i {device}"), format!("-o {device}{back}")].into_iter().filter(|_| !routes.is_empty());
-            let resolver = exit_resolver(family);
-            let input = routes.iter().find(|route| is_default(***route));
-            let input = input.map(|_| format!("-i {device} -m conntrack --ctstate DNAT --ctorigdst {resolver}"));
+            let has_names = !config.routing.domains.is_empty();
+            let is_router = has_names || !routes.is_empty();
+            let forward = [format!("-i {device}"), format!("-o {device}{back}")].into_iter().filter(|_| is_router);
+            let of_exit = routes.iter().any(|route| is_default(**route)).then(|| exit_resolver(family).to_string());
+            let resolvers = of_exit.into_iter().chain(has_names.then(|| synthetic::pool(family).to_string()));
+            let input = resolvers.map(|resolver| format!("-i {device} -m conntrack --ctstate DNAT --ctorigdst {resolver}"));
             let name = format!("{device}-counters");
             let tables = || (ManagedTable::new(family, &name, Lifetime::Process), Table::new(family, &name));
-            let (matches, counting) = ([forward.collect(), Vec::from_iter(input)], routes.first().map(|_| tables()));
+            let (matches, counting) = ([forward.collect(), Vec::from_iter(input)], is_router.then(tables));
             Opening { family, matches, counting, passages: Default::default(), last_look: None }
         };
         let families = interfaces::families().into_iter().map(opening).collect();

@@ -1,6 +1,7 @@
 //! Maintains the agent's kernel state: the device, the packet filter, the routing table, forwarding and tracked flows.
 
 use std::{
+    sync::Arc,
     collections::BTreeSet,
     net::{IpAddr, SocketAddr, UdpSocket},
     time::Instant,
@@ -45,6 +46,7 @@ use super::{
     table::{self, is_in_use},
 };
 use crate::{
+    domains::{DomainRouter, Reach},
     Config,
     dns::Resolver,
     routes::{self, map::RouteMap},
@@ -102,6 +104,8 @@ struct Tables {
     routes: ManagedTable,
     /// Only a node has this table, since its device outlives the process.
     node: Option<ManagedTable>,
+    /// The translations of a router for names change often, so they have a table of their own.
+    names: ManagedTable,
     /// This is set only if this member routes the family.
     forwarding: Option<(Forwarding, ManagedTable)>,
 }
@@ -136,6 +140,7 @@ impl Kernel {
             family,
             live: ManagedTable::new(family, &live_table(&link.name), Lifetime::Process),
             routes: ManagedTable::new(family, &routes_table(network), Lifetime::Persistent),
+            names: ManagedTable::new(family, &format!("{}-names", link.name), Lifetime::Process),
             node: node
                 .is_some()
                 .then(|| ManagedTable::new(family, &node_device::table_of(&link.name), Lifetime::Persistent)),
@@ -143,7 +148,7 @@ impl Kernel {
                 .own
                 .iter()
                 .any(|route| family.has(route.addr()))
-                .then(|| (Forwarding::new(family), ManagedTable::new(family, FORWARDING_TABLE, Lifetime::Shared))),
+                .then(|| Tables::forwarding(family)),
         };
         let mut kernel = Self {
             families: interfaces::families().into_iter().map(tables).collect(),
@@ -218,7 +223,8 @@ impl Kernel {
 
     /// Returns whether the state whose changes the kernel does not announce is still as we left it.
     pub fn is_current(&mut self) -> bool {
-        self.inputs == self.read_inputs() && self.families.iter_mut().all(Tables::is_intact)
+        self.domain_router().is_none_or(|router| router.is_applied())
+            && self.inputs == self.read_inputs() && self.families.iter_mut().all(Tables::is_intact)
     }
 
     /// Deletes stale flows if our filter has been rewritten. A masquerading router does so after any change of the
@@ -248,9 +254,44 @@ impl Kernel {
         sweep.not_before = Instant::now() + SWEEP_PAUSE * started.elapsed();
     }
 
+    fn domain_router(&self) -> Option<Arc<DomainRouter>> {
+        self.resolver.zone().domain_router.clone()
+    }
+
+    /// Tells a router for names of the host, and has it forward each family in which the host has an address.
+    fn follow_host(&mut self, router: &DomainRouter) {
+        let (host, mut table) = (&self.topology, router.table());
+        let reach = Reach {
+            allowed_routes: table.reach().allowed_routes.clone(),
+            on_link: host.on_link(),
+            host_addresses: host.addresses().map(|own| own.addr()).collect(),
+            overlays: host.overlays.iter().map(|(range, _)| *range).collect(),
+        };
+        for tables in self.families.iter_mut().filter(|tables| reach.has(tables.family)) {
+            tables.forwarding.get_or_insert_with(|| Tables::forwarding(tables.family));
+        }
+        table.set_reach(reach);
+    }
+
+    fn write_names(&mut self) -> std::io::Result<()> {
+        let Some(router) = self.domain_router() else { return Ok(()) };
+        let (names, device) = (router.table(), &self.device.link.name);
+        let define = |family: Family| {
+            let server = self.redirects.for_domains.iter().copied().find(|server| family.has(server.ip()));
+            let mut definition = Definition::default();
+            Filter { family, device, attachment: None, topology: &self.topology }.route_names(&names, server, &mut definition);
+            definition
+        };
+        let (definitions, version) = (Vec::from_iter(self.families.iter().map(|it| define(it.family))), names.version());
+        drop(names);
+        self.families.iter_mut().zip(definitions).try_for_each(|(tables, wanted)| tables.names.ensure(wanted).map(drop))?;
+        router.applied.send_replace(version);
+        Ok(())
+    }
+
     fn follows_topology(&self) -> bool {
         let options = &self.resolver.zone().routes.options;
-        options.uses_routers() || !options.own.is_empty() || self.node.is_some()
+        options.uses_routers() || options.is_router() || self.node.is_some()
     }
 
     /// Rewrites the filter. A failure invalidates the stored inputs, so that the write is retried.
@@ -283,6 +324,7 @@ impl Kernel {
             let on_link = self.topology.on_link();
             self.on_link.send_if_modified(|known| std::mem::replace(known, on_link.clone()) != on_link);
         }
+        self.domain_router().inspect(|router| self.follow_host(router));
         self.inputs = self.read_inputs();
         let map = self.route_map();
         let filtered = self.write_filter(&map);
@@ -336,7 +378,7 @@ impl Kernel {
             tables.node.iter_mut().try_for_each(|table| table.ensure(live.clone()).map(drop))?;
             self.sweep.is_rewritten |= tables.live.ensure(live)?;
         }
-        Ok(())
+        self.write_names()
     }
 
     async fn write_routes(&mut self, map: &RouteMap, usable: &[Attachment]) -> anyhow::Result<()> {
@@ -356,9 +398,13 @@ impl Kernel {
 }
 
 impl Tables {
+    fn forwarding(family: Family) -> (Forwarding, ManagedTable) {
+        (Forwarding::new(family), ManagedTable::new(family, FORWARDING_TABLE, Lifetime::Shared))
+    }
+
     fn is_intact(&mut self) -> bool {
         let is_forwarding = self.forwarding.as_mut().is_none_or(|(switch, table)| switch.is_on() && table.is_intact());
         is_forwarding
-            && [&mut self.live, &mut self.routes].into_iter().chain(&mut self.node).all(ManagedTable::is_intact)
+            && [&mut self.live, &mut self.routes, &mut self.names].into_iter().chain(&mut self.node).all(ManagedTable::is_intact)
     }
 }

@@ -6,6 +6,7 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use ipnet::IpNet;
+use futures::future::OptionFuture;
 use tokio::{
     sync::{Mutex, mpsc, oneshot, watch},
     time::{Instant, sleep, sleep_until},
@@ -21,6 +22,7 @@ use super::{
     kernel::Kernel,
 };
 use crate::{Config, dns::Resolver};
+use crate::domains::DomainRouter;
 
 /// The reconciler polls at this interval for changes that the kernel does not announce: nftables, sysctls and
 /// /etc/resolv.conf.
@@ -102,7 +104,7 @@ impl Parts {
         applied: watch::Sender<u64>,
         announce: watch::Sender<()>,
     ) -> anyhow::Result<Infallible> {
-        let mut has_failed = false;
+        let (mut has_failed, names) = (false, self.resolver.zone().domain_router.clone());
         loop {
             let has_changed = tokio::select! {
                 Some((assignment, asker)) = attach_requests.recv() => {
@@ -110,6 +112,7 @@ impl Parts {
                     true
                 }
                 Ok(()) = routes.changed() => true,
+                Some(()) = OptionFuture::from(names.as_deref().map(DomainRouter::until_changed)) => false,
                 has_changed = monitor.changed_within(CHECK_INTERVAL) => has_changed,
             };
             let kernel = &mut *self.kernel.lock().await;

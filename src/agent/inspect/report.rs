@@ -27,6 +27,11 @@ pub struct Status {
     pub peer_count: usize,
     pub routes: Vec<Route>,
     pub advertised_routes: Vec<IpNet>,
+    /// The names that other members route for this one, and those that it routes itself.
+    #[serde(default)]
+    pub domains: Vec<String>,
+    #[serde(default)]
+    pub advertised_domains: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,6 +109,8 @@ impl Report for Status {
             Line::section("relays", self.relays.iter().map(Relay::line)),
             Line::section("peers", peers.chain((unlisted > 0).then(|| Line::new(format!("and {unlisted} more"))))),
             Line::section("routes in use", routes),
+            Line::section("names through routers", self.domains.iter().map(Line::new)),
+            Line::section("names offered", self.advertised_domains.iter().map(Line::new)),
             Line::section("routes offered", self.advertised_routes.iter().map(|range| Line::new(range.to_string()))),
         ];
         let root = Line::columns(Mark::of(self.ready), &[&title, &list(&self.addresses)]);

@@ -19,7 +19,7 @@ use vpc_command_line::output::millis;
 use vpc_platform::local_socket::{Listener, Stream};
 use vpc_protocol::{control::MemberState, datagram::MTU, path_monitor::Health};
 use vpc_runtime::{admin::Readiness, tasks::Tasks};
-use vpc_types::{
+use vpc_types::{synthetic, 
     address::{Index, Ranges},
     closed_port::ClosedPort,
     names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, name_of_users_member, parse_dns_name},
@@ -155,6 +155,11 @@ impl Server {
         let (connected, ready) = (!self.readiness.is_waiting_for(control::TOPIC), problems.is_empty());
         problems.extend(self.overlap.borrow().clone());
         problems.extend(zone.route_problems.iter().cloned());
+        let (lost, domains): (Vec<_>, Vec<_>) = zone.overrides.routes().partition(|(_, routers)| routers.is_empty());
+        problems.extend(lost.iter().map(|(pattern, _)| format!("{pattern} does not resolve, since it has lost its router")));
+        let domains = domains.into_iter().map(|(pattern, _)| pattern.to_owned()).collect();
+        let advertised_domains = zone.routes.options.domains.iter().map(ToString::to_string).collect();
+        routes.retain(|route| !synthetic::contains(route.range));
         problems.extend(self.closed_ports.borrow().iter().map(ClosedPort::explain));
         problems.extend(
             (!member_state.ready && !self.is_node).then(|| "not ready, so it gets no service's connections".to_owned()),
@@ -187,6 +192,8 @@ impl Server {
             peer_count: engine_status.peer_count,
             routes,
             advertised_routes: self.routes.clone(),
+            domains,
+            advertised_domains,
         })
     }
 

@@ -21,7 +21,7 @@ use vpc_protocol::{
     ip,
     peers::{self, Message},
 };
-use vpc_types::{
+use vpc_types::{synthetic::Block, 
     address::{Index, Ranges},
     key::PublicKey,
     occupancy::Occupancy,
@@ -473,4 +473,5 @@ fn ends_with_own_ping(packet: &[u8], own: Index) -> bool {
 fn is_ours(ranges: Ranges, own: Index, local_policy: &LocalPolicy, address: IpAddr) -> bool {
     ranges.owner_of(address) == Some(own)
         || local_policy.routes.iter().any(|route| route.contains(&address)) && ranges.is_routable(address)
+        || local_policy.domain_router.is_some() && Block::of(ranges, own).contains(address)
 }

@@ -27,6 +27,7 @@ use vpc_types::{
     address::{Index, Ranges, is_default},
     key::PublicKey,
     occupancy::Occupancy,
+    synthetic,
     scope::{EXIT_RESOLVERS, is_private, is_public},
 };
 
@@ -37,6 +38,7 @@ use super::{
     peer_map::{self, PeerMap},
     refusal,
 };
+use crate::domains::DomainRouter;
 
 /// This limit is for all threads together. A flow takes about 150 bytes.
 const MAX_FLOWS: usize = 131_072;
@@ -58,6 +60,8 @@ pub struct LocalPolicy {
     pub name: String,
     /// This member is a router for these ranges.
     pub routes: Vec<IpNet>,
+    /// This is set if this member routes names.
+    pub domain_router: Option<Arc<DomainRouter>>,
     /// The host reaches these ranges without a gateway. A default route in `routes` does not cover them.
     pub on_link: Vec<IpNet>,
     /// Hosts in the routed subnets may open flows to members if this is set, as it is without masquerading.
@@ -93,6 +97,9 @@ impl LocalPolicy {
         let is_published = |all: &Published| {
             direction == Direction::Out && all.contains(&(destination.ip(), (tuple.protocol, destination.port())))
         };
+        if let Some(router) = self.domain_router.as_ref().filter(|router| router.owns(destination.ip())) {
+            return direction == Direction::In && may_open_name(router, ranges, access, tuple);
+        }
         let local = if direction == Direction::In { destination.ip() } else { source };
         self.is_open_at(ranges, local, direction)
             && self.published.as_ref().is_none_or(is_published)
@@ -104,7 +111,7 @@ impl LocalPolicy {
         let is_in_subnet = || self.routes.iter().any(|route| !is_default(*route) && route.contains(&local));
         ranges.contains(local)
             || match direction {
-                Direction::In => is_in_subnet() || self.exits_to(local),
+                Direction::In => is_in_subnet() || self.exits_to(local) || self.domain_router.iter().any(|it| it.owns(local)),
                 Direction::Out => is_in_subnet() && self.subnets_may_call,
             }
     }
@@ -123,6 +130,10 @@ impl LocalPolicy {
         let is_query =
             EXIT_RESOLVERS.contains(&destination.ip()) && destination.port() == 53 && [TCP, UDP].contains(&protocol);
         let allows = |rule: &Rule| match rule.to {
+            // Only the router knows which name an address stands for.
+            _ if rule.domain.is_some() => {
+                direction == Direction::Out && (is_query_for_names(tuple) || rule.allows(routed, protocol, destination.port()))
+            }
             // A peer that may use an exit node for anything also needs the exit node's DNS.
             Some(range) if is_query => !is_private(range),
             Some(range) if is_default(range) && direction == Direction::In && !self.exits_to(destination.ip()) => false,
@@ -131,6 +142,21 @@ impl LocalPolicy {
         // Policies apply to members, so they allow nothing from a host behind a router.
         ranges.contains(source.ip()) && rules.iter().any(allows)
     }
+}
+
+/// Decides on a connection to one of this member's synthetic addresses. Only a rule for its name allows it.
+fn may_open_name(router: &DomainRouter, ranges: Ranges, access: Option<&Access>, tuple: Tuple) -> bool {
+    let (Tuple { source, destination, protocol }, mut table) = (tuple, router.table());
+    let digests = table.use_address(destination.ip(), Instant::now());
+    let allows = |rule: &Rule| {
+        let is_for_it = |digest| digests.contains(&digest) && rule.allows(Some(destination.ip()), protocol, destination.port());
+        rule.domain.is_some_and(|digest| is_query_for_names(tuple) || is_for_it(digest))
+    };
+    ranges.contains(source.ip()) && access.is_none_or(|access| access.inbound.iter().any(allows))
+}
+
+fn is_query_for_names(Tuple { destination, protocol, .. }: Tuple) -> bool {
+    synthetic::is_resolver(destination.ip()) && destination.port() == 53 && [TCP, UDP].contains(&protocol)
 }
 
 impl Firewall {

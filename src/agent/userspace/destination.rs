@@ -174,7 +174,12 @@ fn choose(addresses: Vec<IpAddr>, port: u16, own_addresses: Option<OwnAddresses>
 
 async fn resolve(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Failure> {
     let is_searched = !name.ends_with('.') && name != "localhost";
-    let expansions = if is_searched { resolver.zone().search_candidates(name) } else { Vec::new() };
+    let mut expansions = if is_searched { resolver.zone().search_candidates(name) } else { Vec::new() };
+    if is_searched && !name.contains('.') {
+        // The host's resolver would try these, and so show its servers a name that only the network may resolve.
+        let of_host = vpc_platform::dns::resolver::search_domains().into_iter().map(|suffix| format!("{name}.{suffix}"));
+        expansions.extend(of_host.filter(|expanded| resolver.zone().override_of(expanded).is_some()));
+    }
     for expanded in expansions {
         match resolve_exactly(&format!("{expanded}."), resolver).await {
             Err(failure) if failure.cause == Cause::Unresolved => {}

@@ -15,7 +15,7 @@ use super::{
     dialer::Dialer,
     metrics::{Cause, Direction, Failure},
 };
-use crate::dns::{Exchange, Resolver, Transport, read_framed, write_framed, zone::Servers};
+use crate::dns::{Exchange, Resolver, Transport, read_framed, write_framed, zone::{Found, Servers}};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
 
@@ -38,7 +38,10 @@ pub async fn resolve(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Fai
     // This applies the host's search domains as its resolver would. In a pod, `db` and `db.shop` are cluster names.
     let suffixes = if name == bare { resolver::search_domains() } else { Vec::new() };
     let expansions = suffixes.iter().map(|suffix| format!("{bare}.{suffix}"));
-    let is_tried = |expanded: &String| !bare.contains('.') || resolver.zone().is_clusters(expanded);
+    let is_tried = |expanded: &String| {
+        let zone = resolver.zone();
+        zone.find(expanded) == Found::Outside && (!bare.contains('.') || zone.is_clusters(expanded))
+    };
     for candidate in Vec::from_iter(expansions.filter(is_tried).chain([bare.to_owned()])) {
         let silent = || Direction::Outbound.failed(Cause::Unreachable, "the name's DNS servers fail or do not answer");
         let addresses = resolver.look_up_as_member(&candidate).await.ok_or_else(silent)?;

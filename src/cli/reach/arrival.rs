@@ -12,7 +12,7 @@ use vpc_api::{
 };
 use vpc_command_line::output::{count, list};
 use vpc_protocol::access::{protocol_name, protocol_number};
-use vpc_types::{address::is_default, credential::DEVICE, names::is_short_for, scope::covers};
+use vpc_types::{address::is_default, credential::DEVICE, names::is_short_for, scope::covers, synthetic};
 
 use super::target::{Destination, Target};
 use crate::{
@@ -71,6 +71,7 @@ impl<'a> Arrival<'a> {
             Target::Member(member) => {
                 Ok(Arrival { members: vec![member], routed: None, port: to.port, target_port: None, note: None })
             }
+            Target::Routed(ref name) => Ok(at_name(snapshot, from, name, to.port)),
             Target::Service(service) => at_service(snapshot, service, to),
             Target::Address(address) => at_router(snapshot, network, from, address, to.port, is_shown),
         }
@@ -143,6 +144,15 @@ fn at_service<'a>(snapshot: &'a Snapshot, service: &'a VPCService, to: &Destinat
     };
     let note = (port != 0).then(|| format!("the target port is {target_port}/{protocol}, at {whom}"));
     Ok(Arrival { members, routed: None, port, target_port: note.is_some().then_some(target_port), note })
+}
+
+fn at_name<'a>(snapshot: &'a Snapshot, from: &MemberSummary, name: &str, port: u16) -> Arrival<'a> {
+    let routes_it = |member: &&MemberSummary| member.domains.iter().any(|domain| domain.covers(name));
+    let members = Vec::from_iter(snapshot.members.iter().filter(|member| member.network == from.network).filter(routes_it));
+    let whom = if from.issuer(DEVICE).is_some() { "" } else { ", for an agent with --accept-routes" };
+    let routers = list(members.iter().map(|router| &router.name));
+    let note = Some(format!("{name} is routed by {routers}{whom}, if it resolves to an address that their grant allows"));
+    Arrival { members, routed: Some(synthetic::POOLS[0].network()), port, target_port: None, note }
 }
 
 fn at_router<'a>(

@@ -31,6 +31,8 @@ pub struct Attempt<'a> {
     pub from: &'a MemberSummary,
     pub to: &'a [&'a MemberSummary],
     pub routed: Option<IpAddr>,
+    /// For a routed name, the digests of the patterns that cover it.
+    pub digests: &'a [u64],
     pub protocol: u8,
     pub port: u16,
 }
@@ -57,10 +59,11 @@ impl Attempt<'_> {
         opened.spec.from = vec![Source { selector: Selector::default() }];
         let service = |name: &str| snapshot.services_of(&self.from.network).find(|service| service.name_any() == name);
         let policy_set = PolicySet::new([&opened], service);
-        let profile = |member: &MemberSummary| policy_set.profile(&member.tunnels[0].policy_labels(), &member.routes);
+        let profile = |member: &MemberSummary| member.profile(&policy_set);
         let (opener, to) = (profile(self.from), &self.to[..self.to.len().min(MAX_MEMBERS)]);
         let mut rules: Vec<_> = to.iter().flat_map(|member| opener.rules_at(&profile(member))).collect();
         rules.retain(|rule| Rule { ports: None, ..*rule }.allows(self.routed, self.protocol, self.port));
+        rules.retain(|rule| is_for_name(rule, self.digests));
         rules.sort();
         rules.dedup();
         let has_port = rules.iter().any(|rule| rule.allows(self.routed, self.protocol, self.port));
@@ -73,6 +76,7 @@ impl Attempt<'_> {
                 let targets = list(policy.spec.to.iter().map(|target| match (&target.service, &target.cidr) {
                     (Some(service), _) => format!("service {service}"),
                     (_, Some(cidr)) => cidr.clone(),
+                    _ if let Some(domain) = &target.domain => domain.clone(),
                     _ => format!("members with {}", selector_text(target.selector.as_ref())),
                 }));
                 Some((100, Problem::new("WrongTarget", format!("it lets this member reach only {targets}"))))
@@ -98,6 +102,11 @@ impl Attempt<'_> {
         let message = format!("it allows this, but not from {}: {causes}", self.from.name);
         (failing.len(), Problem::new("WrongSource", message))
     }
+}
+
+/// Returns whether the rule is for the routed name that has these digests or, without any, for no name.
+pub fn is_for_name(rule: &Rule, digests: &[u64]) -> bool {
+    rule.domain.map_or(digests.is_empty(), |digest| digests.contains(&digest))
 }
 
 fn selector_text(selector: Option<&Selector>) -> String {

@@ -4,7 +4,8 @@ use std::{fmt, net::IpAddr, str::FromStr};
 
 use anyhow::{Context, bail};
 use kube::ResourceExt;
-use vpc_api::service::VPCService;
+use vpc_api::{network::DnsRecord, service::VPCService};
+use vpc_types::domain::DomainPattern;
 use vpc_command_line::output::list;
 use vpc_protocol::access::{ICMP, protocol_name, protocol_number};
 
@@ -27,6 +28,8 @@ pub enum Target<'a> {
     Service(&'a VPCService),
     /// An address that belongs to neither a member nor a service.
     Address(IpAddr),
+    /// A name that a member routes.
+    Routed(String),
 }
 
 impl Destination {
@@ -82,16 +85,31 @@ impl<'a> Target<'a> {
                 return Ok(Self::Member(member));
             }
         }
-        address
-            .map(Self::Address)
-            .with_context(|| format!("no service or connected member is named {word}: see `kubectl vpc status`"))
+        (address.map(Self::Address).or_else(|| Self::of_other_name(snapshot, word, network)))
+            .with_context(|| format!("no service or connected member is named {word}, and no record or router has it: see `kubectl vpc status`"))
+    }
+
+    /// Finds the longest match among the network's records and the names that its members route.
+    fn of_other_name(snapshot: &'a Snapshot, word: &str, network: &str) -> Option<Self> {
+        let name = word.trim_end_matches('.').to_ascii_lowercase();
+        let records = snapshot.network(network).ok()?.records();
+        let records = records.iter().filter_map(|record| Some((record.name.parse().ok()?, Some(record))));
+        let routed = snapshot.members_of(network).flat_map(|member| &member.domains).map(|it| (it.clone(), None));
+        let matches = routed.chain(records).filter(|(pattern, _): &(DomainPattern, _)| pattern.covers(&name));
+        match matches.max_by_key(|(pattern, _)| pattern.base().len())?.1 {
+            None => Some(Self::Routed(name)),
+            Some(DnsRecord { service: Some(service), .. }) => {
+                snapshot.services.iter().find(|it| it.network() == network && it.name_any() == *service).map(Self::Service)
+            }
+            Some(DnsRecord { addresses, .. }) => Self::find(snapshot, addresses.first()?, network).ok(),
+        }
     }
 
     pub fn network(&self) -> Option<&str> {
         match self {
             Self::Member(member) => Some(&member.network),
             Self::Service(service) => Some(service.network()),
-            Self::Address(_) => None,
+            Self::Address(_) | Self::Routed(_) => None,
         }
     }
 }
@@ -102,6 +120,7 @@ impl fmt::Display for Target<'_> {
             Self::Member(member) => member.name.fmt(f),
             Self::Service(service) => write!(f, "service {}", service.name_any()),
             Self::Address(address) => address.fmt(f),
+            Self::Routed(name) => name.fmt(f),
         }
     }
 }

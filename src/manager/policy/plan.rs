@@ -10,7 +10,7 @@ use vpc_api::{
     tunnel::Tunnel,
     tunnel_node::TunnelNode,
 };
-use vpc_types::{
+use vpc_types::{domain::DomainPattern, 
     address::parse_route,
     labels::{self, Labels},
 };
@@ -88,7 +88,9 @@ fn unmatched(policy: &VPCPolicy, facts: &Facts) -> Option<Problem> {
         (.., Some(cidr)) => parse_route(cidr).is_ok_and(|cidr| {
             routes().filter_map(|route| route.parse().ok()).any(|route| vpc_policy::applies_to(cidr, route))
         }),
-        _ => false,
+        _ => target.domain.iter().filter_map(|domain| domain.parse::<DomainPattern>().ok()).any(|allowed| {
+            facts.tunnels.iter().flat_map(|tunnel| tunnel.domains()).any(|routed| allowed.intersection(&routed).is_some())
+        }),
     };
     let from = policy.spec.from.iter().enumerate().filter(|(_, source)| !selects(&source.selector));
     let to = policy.spec.to.iter().enumerate().filter(|(_, target)| !is_matched(target));

@@ -8,16 +8,16 @@ use kube::ResourceExt;
 use vpc_api::{
     condition::{self, CREDENTIAL_UNAVAILABLE, READY},
     grant::Grant,
-    network::{Account, VPCNetwork},
+    network::{Account, DnsRecord, VPCNetwork},
     selector::Selector,
     tunnel_node::Enrolments,
 };
 use vpc_k8s::objects::{Readable, Stored};
 use vpc_protocol::{
-    control::{Instance, Join, MAX_ROUTES, PEER_REMOVAL, POLICY, Reason, Refusal, Settings},
+    control::{DnsZone, Record, Instance, Join, MAX_ROUTES, PEER_REMOVAL, POLICY, Reason, Refusal, Settings},
     link::NetworkTag,
 };
-use vpc_types::{
+use vpc_types::{domain::DomainPattern, 
     address::{Ranges, is_default},
     credential::NETWORK_TOKEN,
     key::PublicKey,
@@ -103,6 +103,9 @@ pub struct Admission {
     pub name: String,
     pub labels: Labels,
     pub routes: Vec<IpNet>,
+    pub domains: Vec<DomainPattern>,
+    /// The ranges of its grant that `domains` may lead to.
+    pub allowed_routes: Vec<IpNet>,
     pub uses_routers: bool,
     pub zone: Option<String>,
     pub node_name: Option<String>,
@@ -221,8 +224,19 @@ pub fn config(
         ranges,
         token_id: token_id.filter(|_| network.spec.network_token.enabled),
         token_grant: network.token_grant(),
-        settings: Settings { domain, servers: dns.servers, search_domains: dns.search_domains, ndots },
+        settings: Settings {
+            zones: dns.zones.into_iter().map(|zone| DnsZone { domain: zone.domain, servers: zone.servers }).collect(),
+            records: network.records().into_iter().filter_map(record).collect(),
+            servers: dns.servers,
+            search_domains: dns.search_domains,
+            domain,
+            ndots,
+        },
     })
+}
+
+fn record(DnsRecord { name, service, addresses }: DnsRecord) -> Option<Record> {
+    Some(Record { name: name.parse().ok()?, service, addresses: addresses.iter().filter_map(|it| it.parse().ok()).collect() })
 }
 
 /// Checks that the join has the network's current token, and returns the token's ID.
@@ -254,9 +268,10 @@ pub fn admit(network: &str, config: &NetworkConfig, bearer: Bearer, mut join: Jo
         Bearer::Login(login) => login.credential_id(),
         Bearer::Device(device) => device.credential_id.clone(),
     };
-    let routes = check_declarations(&join, config.ranges)
+    let (routes, domains) = check_declarations(&join, config.ranges)
         .map_err(|error| Reason::BadRequest.because(format!("{:.512}", error.to_string())))?;
     let enrolments = if let Bearer::TunnelNode(node) = &bearer { node.enrolments.clone() } else { None };
+    let of_node = if let Bearer::TunnelNode(node) = &bearer { Some(&node.grant) } else { None };
     let (labels, issuer) = match bearer {
         Bearer::Unchecked => (Some(labels_of_token(network, config, &join.labels, &routes)?), Issuer::Network),
         Bearer::TunnelNode(node) => {
@@ -276,7 +291,10 @@ pub fn admit(network: &str, config: &NetworkConfig, bearer: Bearer, mut join: Jo
             (Some(device.labels.clone()), Issuer::Device)
         }
     };
+    let grant = of_node.cloned().or_else(|| grant_of(&issuer, config));
     let admission = Admission {
+        allowed_routes: grant.and_then(|grant| grant.apply_domains(&domains).ok()).unwrap_or_default(),
+        domains,
         capabilities: CAPABILITIES
             .into_iter()
             .filter(|known| join.capabilities.iter().any(|has| has == known))
@@ -329,6 +347,9 @@ pub fn review(admission: &Admission, config: &NetworkConfig) -> Result<(), Refus
         }
         _ => {}
     }
+    if !admission.domains.is_empty() && admission.tunnel_node().is_none() {
+        review_domains(admission, &grant_of(&admission.issuer, config).unwrap_or_default())?;
+    }
     if let Some(route) = admission.routes.iter().find(|route| is_default(**route) && !config.allows_egress) {
         let cure = "set its spec.egressGateway.enabled, or leave that --route out";
         return Err(
@@ -343,6 +364,25 @@ pub fn review(admission: &Admission, config: &NetworkConfig) -> Result<(), Refus
         return Err(Reason::AddressChanged.because(format!("network {network} is a new one, or has other ranges")));
     }
     Ok(())
+}
+
+/// Checks the names that a member routes. No credential allows any without saying so, since they capture others' traffic.
+pub fn review_domains(admission: &Admission, grant: &Grant) -> Result<(), Refusal> {
+    match grant.apply_domains(&admission.domains) {
+        Ok(ranges) if ranges == admission.allowed_routes => Ok(()),
+        Ok(_) => Err(Reason::LabelsChanged.because("its credential has other allowedRoutes now")),
+        Err(error) => Err(Reason::NotAllowed.because(format!("its credential does not allow this join: {error}"))),
+    }
+}
+
+/// Returns the grant that the network gives a member. A TunnelNode has its own.
+fn grant_of(issuer: &Issuer, config: &NetworkConfig) -> Option<Grant> {
+    match issuer {
+        Issuer::Network => config.token_grant.clone(),
+        Issuer::Account(pod, _) => Some(Account::find(&config.accounts, &pod.namespace, &pod.account)?.grant.clone()),
+        Issuer::Provider(login) => login.provider_among(&config.providers).ok()?.grant_for(&login.claims).ok(),
+        Issuer::TunnelNode(_) | Issuer::Device => None,
+    }
 }
 
 fn labels_of_token(
@@ -402,15 +442,17 @@ fn labels_of_login(
     provider.grant_for(&login.claims)?.apply(declared, routes, config.allows_egress).map_err(refuse)
 }
 
-/// Validates the name, labels, topology and routes that a join declares, and returns the parsed routes.
-fn check_declarations(join: &Join, ranges: Ranges) -> anyhow::Result<Vec<IpNet>> {
+/// Validates the name, labels, topology, routes and domains that a join declares, and returns the last two.
+fn check_declarations(join: &Join, ranges: Ranges) -> anyhow::Result<(Vec<IpNet>, Vec<DomainPattern>)> {
     ensure!(!join.name.is_empty(), "the member has no name: pass --name");
     parse_dns_label(&join.name)?;
     labels::check_declared(&join.labels)?;
     join.zone.as_deref().map(labels::parse_zone).transpose()?;
     join.node_name.as_deref().map(parse_dns_name).transpose()?;
     ensure!(join.routes.len() <= MAX_ROUTES, "{} routes are too many: the limit is {MAX_ROUTES}", join.routes.len());
-    join.routes.iter().map(|route| ranges.check_route(route)).collect()
+    ensure!(join.domains.len() <= MAX_ROUTES, "{} domains are too many: the limit is {MAX_ROUTES}", join.domains.len());
+    let routes = join.routes.iter().map(|route| ranges.check_route(route)).collect::<anyhow::Result<_>>()?;
+    Ok((routes, join.domains.iter().map(|domain| domain.parse()).collect::<anyhow::Result<_>>()?))
 }
 
 #[cfg(test)]

@@ -249,7 +249,9 @@ async fn speak(shared: &Shared, member: &MemberConnection, sender: &mut Sender) 
     let MemberConnection { admission, index, session, .. } = member;
     let (udp_addresses, held_since) =
         (shared.udp_addresses(), admission.instance.and_then(|instance| instance.held_since));
-    let welcome = Welcome { ranges: admission.ranges, index: *index, session: *session, udp_addresses, held_since };
+    let allowed_routes = (!admission.domains.is_empty()).then(|| admission.allowed_routes.clone());
+    let (ranges, index, session) = (admission.ranges, *index, *session);
+    let welcome = Welcome { ranges, index, session, udp_addresses, held_since, allowed_routes };
     sender.feed(&ToAgent::Welcome(welcome)).await?;
     let mut view = View::new(&shared.feed, member);
     loop {

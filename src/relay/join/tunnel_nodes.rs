@@ -14,7 +14,7 @@ use vpc_k8s::objects::{Readable, Stored};
 use vpc_protocol::control::{Reason, Refusal};
 use vpc_types::{address::is_default, labels::Labels};
 
-use super::admission::Admission;
+use super::admission::{Admission, review_domains};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct TunnelNodeConfig {
@@ -22,7 +22,7 @@ pub struct TunnelNodeConfig {
     uid: String,
     pub credential_id: String,
     network: Option<String>,
-    grant: Grant,
+    pub grant: Grant,
     /// Whether default routes are allowed. With `None`, the grant decides.
     egress: Option<bool>,
     pub max_agents: Option<usize>,
@@ -128,7 +128,7 @@ impl TunnelNodes {
     pub fn review_grant(&self, admission: &Admission, allows_egress: bool) -> Result<(), Refusal> {
         let Some(node) = self.get(&admission.token_id) else { return Ok(()) };
         let (reason, why) = match node.apply_grant(&admission.declared, &admission.routes, allows_egress) {
-            Ok(labels) if labels == admission.labels => return Ok(()),
+            Ok(labels) if labels == admission.labels => return review_domains(admission, &node.grant),
             Ok(_) => (Reason::LabelsChanged, "gives other labels now".to_owned()),
             Err(error) => (Reason::NotAllowed, format!("does not allow this join: {error}")),
         };

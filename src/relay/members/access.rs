@@ -48,9 +48,9 @@ impl MemberInfo {
     pub fn profile(&self, policy_set: &Arc<PolicySet>) -> Arc<Profile> {
         let mut known = self.profile.lock();
         known.take_if(|(under, _)| under.as_ptr() != Arc::as_ptr(policy_set));
-        let MemberAttributes { labels, routes, .. } = &self.attributes;
+        let MemberAttributes { labels, routes, domains, .. } = &self.attributes;
         known
-            .get_or_insert_with(|| (Arc::downgrade(policy_set), Arc::new(policy_set.profile(labels, routes))))
+            .get_or_insert_with(|| (Arc::downgrade(policy_set), Arc::new(policy_set.profile_with_domains(labels, routes, domains))))
             .1
             .clone()
     }

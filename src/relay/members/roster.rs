@@ -266,6 +266,7 @@ impl Roster {
         let attributes = MemberAttributes {
             labels: admission.policy_labels(&self.relay),
             routes: admission.routes.clone(),
+            domains: admission.domains.clone(),
             ready: true,
         };
         let (names, member_info) = (admission.dns_names(), MemberInfo::new(attributes));
@@ -328,7 +329,7 @@ impl Roster {
     /// Records the member's readiness if it is a router. Other relays do not need the readiness of any other member.
     pub fn take_state(&mut self, member: &MemberConnection, state: MemberState) {
         self.edit_attributes(member, |attributes| {
-            attributes.ready = attributes.routes.is_empty() || state.ready && !state.terminating
+            attributes.ready = !attributes.is_router() || state.ready && !state.terminating
         });
     }
 
@@ -446,7 +447,7 @@ impl Roster {
 
     /// Notifies the members whose routes or access may be affected by a member's new attributes.
     fn spread(&mut self, member_id: MemberId, old: Option<Arc<MemberInfo>>, new: Option<Arc<MemberInfo>>) {
-        let is_router = new.as_ref().is_some_and(|new| !new.attributes.routes.is_empty());
+        let is_router = new.as_ref().is_some_and(|new| new.attributes.is_router());
         let was_router = if is_router { !self.routers.insert(member_id) } else { self.routers.remove(&member_id) };
         if is_router || was_router {
             self.announce_router(member_id);

@@ -14,7 +14,7 @@ use vpc_k8s::{index::Key, objects::Readable, slices};
 use vpc_policy::{PolicySet, Profile};
 use vpc_protocol::{
     access::{Access, MAX_RULES, RULES_PER_MESSAGE, Rule, protocol_number},
-    control::ToAgent,
+    control::{RECORDS_PER_MESSAGE, ToAgent},
     services::{Router, Service, Slice},
 };
 use vpc_types::{address::Index, names::MEMBER_SUBDOMAIN};
@@ -28,6 +28,9 @@ use super::{
     revocation,
     roster::Roster,
 };
+
+/// Policies may split a router's wildcard into many names, and its message must stay within the limit.
+const MAX_LISTED_DOMAINS: usize = 200;
 
 pub enum Item {
     Topic(Topic),
@@ -100,11 +103,42 @@ impl<'a> View<'a> {
         match item {
             Item::Topic(Topic::Peer(index)) => self.peer(index, true),
             Item::Topic(Topic::Review(index)) => self.peer(index, false),
+            Item::Topic(Topic::Network) => self.settings(),
             Item::Topic(topic) => self.topic(topic).into_iter().collect(),
             Item::Reset => vec![ToAgent::Reset],
-            Item::Change(change) => self.change(change).into_iter().collect(),
-            Item::Synced => vec![ToAgent::Synced],
+            Item::Change(change) => {
+                let message = self.change(change);
+                let is_revealing = match &message {
+                    Some(ToAgent::Service { name, .. } | ToAgent::ServiceGone { name }) => self.has_record(Some(name)),
+                    _ => false,
+                };
+                message.into_iter().chain(is_revealing.then(|| self.settings()).into_iter().flatten()).collect()
+            }
+            Item::Synced => {
+                self.has_record(None).then(|| self.settings()).into_iter().flatten().chain([ToAgent::Synced]).collect()
+            }
         }
+    }
+
+    /// Returns whether the network has a record for this service while it is closed, or for any service.
+    fn has_record(&self, service: Option<&String>) -> bool {
+        let roster = self.feed.roster.lock();
+        let Ok(config) = roster.config(&self.member.admission.network) else { return false };
+        let mut named = config.settings.records.iter().filter_map(|record| record.service.as_ref());
+        named.any(|name| service.is_none_or(|service| config.is_closed && service == name))
+    }
+
+    /// Returns the DNS settings, without the names of the services that the member may not know.
+    fn settings(&self) -> Vec<ToAgent> {
+        let roster = self.feed.roster.lock();
+        let Ok(config) = roster.config(&self.member.admission.network) else { return Vec::new() };
+        let (mut settings, viewer) = (config.settings.clone(), self.viewer(&roster));
+        let mut records = std::mem::take(&mut settings.records);
+        for record in records.iter_mut().filter(|_| viewer.is_some()) {
+            record.service.take_if(|name| self.service(name, viewer.as_ref(), &roster).is_none());
+        }
+        let batches = records.chunks(RECORDS_PER_MESSAGE).map(|batch| ToAgent::Records { records: batch.into() });
+        batches.chain([ToAgent::Network(settings)]).collect()
     }
 
     fn depending_on(&self, change: &Change) -> Vec<Change> {
@@ -141,7 +175,6 @@ impl<'a> View<'a> {
     fn topic(&self, topic: Topic) -> Option<ToAgent> {
         let (feed, admission) = (self.feed, &self.member.admission);
         Some(match topic {
-            Topic::Network => ToAgent::Network(feed.roster.lock().config(&admission.network).ok()?.settings.clone()),
             Topic::Trust => {
                 let identity = feed.identity.borrow();
                 let identity = identity.as_ref()?;
@@ -176,7 +209,7 @@ impl<'a> View<'a> {
                 let addresses = location.map(|location| location.addresses.clone()).unwrap_or_default();
                 ToAgent::Resolved { id, addresses, name: held.filter(|_| location.is_some()).cloned() }
             }
-            Topic::Access | Topic::Peer(_) | Topic::Review(_) => return None,
+            Topic::Network | Topic::Access | Topic::Peer(_) | Topic::Review(_) => return None,
         })
     }
 
@@ -326,7 +359,11 @@ impl<'a> View<'a> {
         let is_reached =
             |route: &&IpNet| viewer.is_none_or(|viewer| viewer.own.may_use(&viewer.profile(location), **route));
         let routes: Vec<_> = attributes.routes.iter().filter(is_reached).copied().collect();
-        (!routes.is_empty()).then(|| Router {
+        let domains = viewer.map_or(attributes.domains.clone(), |viewer| {
+            viewer.own.domains_at(&viewer.profile(location)).into_iter().take(MAX_LISTED_DOMAINS).collect()
+        });
+        (!routes.is_empty() || !domains.is_empty()).then(|| Router {
+            domains,
             names: location.names.iter().filter(has).cloned().collect(),
             routes,
             ready: attributes.ready,

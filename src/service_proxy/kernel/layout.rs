@@ -182,6 +182,7 @@ pub fn canary(family: Family, set: &'static str, shape: Shape) -> Element {
         Shape::Set(key) => (key, None),
         Shape::Targets(key) => (key, Some(Data::Target((address, 0).into()))),
         Shape::Verdicts(key) => (key, Some(Data::Verdict(Verdict::Drop))),
+        Shape::Addresses => (&[Type::Address][..], Some(Data::Address(address))),
         Shape::Timed | Shape::Intervals => (&[Type::Address][..], None),
     };
     let value = |part: &Type| match part {

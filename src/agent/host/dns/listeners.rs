@@ -21,6 +21,7 @@ pub struct Listeners {
     /// The listener for queries that nftables redirects: the host's if it uses an exit node, or the clients' if it is
     /// one.
     redirected: Option<Server>,
+    for_domains: Option<Server>,
     /// The listener for the other agents on this host.
     for_agents: Option<Server>,
     presence: Presence,
@@ -39,6 +40,7 @@ impl Listeners {
             given: config.dns_addr,
             server: early.map(|address| Server::start_at(address, resolver)).transpose()?,
             redirected: None,
+            for_domains: None,
             for_agents: None,
             presence: Presence::new(&config.network, resolver.clone()),
         })
@@ -67,6 +69,8 @@ impl Listeners {
         let audience = options.is_exit_node().then_some(Audience::ExitClients);
         let audience = audience.or(options.exit_node.map(|_| Audience::Redirected));
         self.redirected = audience.map(|audience| on_port(0, audience)).transpose().context("cannot serve DNS")?;
+        let for_domains = (!options.domains.is_empty()).then(|| on_port(0, Audience::DomainClients));
+        self.for_domains = for_domains.transpose().context("cannot serve DNS")?;
         // Without NET_BIND_SERVICE this fails, and other networks' agents cannot resolve this network's names.
         self.for_agents = on_port(AGENTS_PORT, Audience::Agents).ok();
         self.presence.listen(addresses.clone()).await;
@@ -76,7 +80,7 @@ impl Listeners {
 
     pub async fn stop(&mut self) {
         for server in
-            [&mut self.server, &mut self.redirected, &mut self.for_agents].into_iter().filter_map(Option::take)
+            [&mut self.server, &mut self.redirected, &mut self.for_domains, &mut self.for_agents].into_iter().filter_map(Option::take)
         {
             server.stop().await;
         }
@@ -88,6 +92,10 @@ impl Listeners {
 
     pub fn redirected(&self) -> Vec<SocketAddr> {
         self.redirected.iter().flat_map(|server| server.addresses.clone()).collect()
+    }
+
+    pub fn for_domains(&self) -> Vec<SocketAddr> {
+        self.for_domains.iter().flat_map(|server| server.addresses.clone()).collect()
     }
 
     /// Returns the DNS address by which the other agents know this one.

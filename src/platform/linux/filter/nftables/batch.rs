@@ -117,6 +117,7 @@ fn describe(set: &mut Messages, family: Family, shape: Shape) -> &mut Messages {
     let (flags, key) = match shape {
         Shape::Set(key) => (0, key),
         Shape::Targets(key) | Shape::Verdicts(key) => (libc::NFT_SET_MAP, key),
+        Shape::Addresses => (libc::NFT_SET_MAP, &[Type::Address][..]),
         Shape::Timed => (libc::NFT_SET_TIMEOUT | libc::NFT_SET_EVAL, &[Type::Address][..]),
         Shape::Intervals => (libc::NFT_SET_INTERVAL, &[Type::Address][..]),
     };
@@ -127,6 +128,7 @@ fn describe(set: &mut Messages, family: Family, shape: Shape) -> &mut Messages {
             let (data_type, data_length) = concatenation(family, &[Type::Address, Type::Port]);
             set.number(6, data_type).number(7, data_length)
         }
+        Shape::Addresses => set.number(6, key_type).number(7, key_length),
         Shape::Verdicts(_) => set.number(6, libc::NFT_DATA_VERDICT),
         Shape::Set(_) | Shape::Timed | Shape::Intervals => set,
     }
@@ -155,6 +157,7 @@ fn data<'a>(element: &'a mut Messages, data: &Data) -> &'a mut Messages {
         Data::Target(to) => {
             element.nest(2, |value| value.bytes(1, &registers(&[Value::Address(to.ip()), Value::Port(to.port())])))
         }
+        Data::Address(to) => element.nest(2, |value| value.bytes(1, &registers(&[Value::Address(*to)]))),
         Data::Verdict(verdict) => element.nest(2, |value| expressions::verdict(value, verdict)),
         Data::IntervalEnd => element.number(3, libc::NFT_SET_ELEM_INTERVAL_END as u32),
     }

@@ -117,6 +117,11 @@ impl Writer<'_> {
                 self.look_up(key, map, Some(FIRST));
                 self.dnat();
             }
+            Step::DnatAddressByMap(map) => {
+                let family = family_number(self.family).into();
+                self.look_up(&[Field::Destination], map, Some(FIRST));
+                self.add("nat", |nat| nat.number(1, libc::NFT_NAT_DNAT as u32).number(2, family).number(3, FIRST));
+            }
             Step::VerdictByMap(key, map) => self.look_up(key, map, Some(VERDICT_REGISTER)),
             Step::Masquerade => self.add("masq", |masquerade| masquerade.number(1, FULLY_RANDOM)),
             Step::Reset => self.add("reject", |reject| reject.number(1, libc::NFT_REJECT_TCP_RST as u32)),

@@ -50,6 +50,8 @@ pub enum Shape {
     Set(&'static [Type]),
     /// A map from a key to an address and port.
     Targets(&'static [Type]),
+    /// A map from an address to another.
+    Addresses,
     Verdicts(&'static [Type]),
     /// A set of addresses that rules add and that expire.
     Timed,
@@ -83,6 +85,7 @@ pub struct Element {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Data {
     Target(SocketAddr),
+    Address(IpAddr),
     Verdict(Verdict),
     /// The key is the first address after an interval.
     IntervalEnd,
@@ -155,6 +158,8 @@ pub enum Step {
     Count,
     Dnat(SocketAddr),
     DnatByMap(Vec<Field>, String),
+    /// Replaces the destination address by a map of `Shape::Addresses`, and keeps any port.
+    DnatAddressByMap(String),
     VerdictByMap(Vec<Field>, String),
     Masquerade,
     Reset,
