@@ -150,6 +150,27 @@ devices:
   # Empty spreads further replicas evenly over the nodes.
   topologySpreadConstraints: []
 
+# The Envoys of Proxies with `provider: kubernetes`, which the manager runs in this namespace.
+proxy:
+  # It lets the manager write Deployments, ServiceAccounts, PodDisruptionBudgets and cert-manager's Certificates in this
+  # namespace, and the Proxies' VPCServices.
+  enabled: true
+  # It needs bash and sed, so not the distroless one.
+  image: envoyproxy/envoy:v1.40.2
+  # Flags for Envoy. Without the first two, it would start a thread for each of its node's cores.
+  args: [--concurrency, "2", --file-flush-interval-msec, "1000", --log-level, warn]
+  resources:
+    requests: {cpu: 50m, memory: 64Mi}
+  sidecarResources:
+    requests: {cpu: 50m, memory: 64Mi}
+  podAnnotations: {}
+  podLabels: {}
+  priorityClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  # It is merged over the default, which keeps a Proxy's replicas on different nodes and zones as far as there are any.
+  affinity: {}
+
 # A service proxy for Kubernetes Services on every node. Its namespace needs Pod Security "privileged".
 node:
   enabled: false

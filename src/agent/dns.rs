@@ -58,11 +58,12 @@ pub struct Question {
     pub answer: oneshot::Sender<Answer>,
 }
 
-/// The relay's answer to a `Question`. Both fields are empty if there is no such member.
+/// The relay's answer to a `Question`. All fields are empty if there is no such member.
 pub struct Answer {
     pub addresses: Vec<IpAddr>,
     /// The member's name, which is set only for a reverse lookup.
     pub name: Option<String>,
+    pub caller: Option<Box<vpc_protocol::envoy::Caller>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]

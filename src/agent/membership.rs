@@ -15,6 +15,7 @@ use vpc_service_proxy::{Balancer, Locality};
 
 use super::{
     Config, TokenFile,
+    config::ModeConfig,
     control::{Control, Identity, Meters, Settings},
     control_loop,
     dns::{self, zone::Zone},
@@ -91,6 +92,9 @@ impl Membership {
             member_state.send_modify(|state| state.ready = false);
             tasks.spawn("the health check", check.run(interval, member_state.clone()));
         }
+        if matches!(&config.mode, ModeConfig::Userspace(settings) if settings.envoy_identity_key.is_some()) {
+            tasks.spawn("Envoy's readiness", follow_envoy(member_state.subscribe(), readiness.clone()));
+        }
         let (reconciler, overlap) = (host.reconciler(), watch::Sender::new(None));
         let drain = Drain {
             state: member_state.clone(),
@@ -105,8 +109,8 @@ impl Membership {
         let node_proxy =
             if let Purpose::Node { service_proxy, .. } = &purpose { Some(service_proxy.clone()) } else { None };
         let (closed, closed_ports) = watch::channel(Vec::new());
-        if !matches!(purpose, Purpose::Node { .. }) {
-            let (servers, resolver, member_state) = (host.servers(), resolver.clone(), member_state.clone());
+        if let Some(servers) = host.servers().filter(|_| !matches!(purpose, Purpose::Node { .. })) {
+            let (resolver, member_state) = (resolver.clone(), member_state.clone());
             tasks.spawn("the check of target ports", Checker { servers, resolver, closed, member_state }.run());
         }
         let is_node = matches!(purpose, Purpose::Node { .. });
@@ -171,6 +175,18 @@ impl Membership {
         let is_final = failure.is_none() && *how.borrow() != Some(Leave::ForRestart);
         let removed = OptionFuture::from(self.reconciler.as_ref().map(|host| host.remove(is_final))).await;
         failure.map(Err).or(removed).unwrap_or(Ok(()))
+    }
+}
+
+/// Makes the sidecar's readiness include its health check, since the kubelet cannot reach Envoy's admin port.
+async fn follow_envoy(mut state: watch::Receiver<MemberState>, readiness: Readiness) -> anyhow::Result<()> {
+    const TOPIC: &str = "Envoy";
+    loop {
+        match state.borrow_and_update().ready {
+            true => readiness.done(TOPIC),
+            false => readiness.wait(TOPIC, "it has no configuration yet, or does not run"),
+        }
+        state.changed().await?;
     }
 }
 

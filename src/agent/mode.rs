@@ -138,8 +138,8 @@ impl Host {
         if let Self::Userspace(host) = self { Some(host.connector.clone()) } else { None }
     }
 
-    pub fn servers(&self) -> Servers {
-        self.connector().map_or(Servers::OnHost, |connector| connector.servers())
+    pub fn servers(&self) -> Option<Servers> {
+        self.connector().map_or(Some(Servers::OnHost), |connector| connector.servers())
     }
 
     /// Applies the zone's DNS settings, which may have changed.

@@ -78,6 +78,13 @@ impl Services {
             .or_else(|| Some(members(|endpoint| endpoint.serving)))
     }
 
+    /// Returns the addresses of the service's ready members.
+    pub fn ready_members(&self, name: &str) -> Vec<IpAddr> {
+        let slices = self.listing.entries.contains_key(name).then(|| self.answering(name));
+        let endpoints = slices.iter().flatten().flat_map(|slice| &slice.endpoints);
+        endpoints.filter(|endpoint| endpoint.ready).map(|endpoint| endpoint.address).collect()
+    }
+
     pub fn is_vip(&self, address: IpAddr) -> bool {
         self.listing.by_vip.contains_key(&address)
     }

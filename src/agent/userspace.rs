@@ -8,6 +8,7 @@ mod datagrams;
 mod destination;
 mod device;
 mod dialer;
+mod envoy;
 mod flags;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -89,8 +90,9 @@ impl UserspaceMode {
         }
         let dns = member.dns_addr.map(|address| Server::start_at(address, resolver)).transpose()?;
         let connection_metrics = ConnectionMetrics::new(metrics, settings.counters.drops.clone());
-        let inbound_ports = match purpose {
-            Purpose::Gateway(pools) => InboundPorts::Gateway(pools.clone()),
+        let inbound_ports = match (purpose, config.envoy_identity_key) {
+            (Purpose::Gateway(pools), _) => InboundPorts::Gateway(pools.clone()),
+            (_, Some(key_file)) => InboundPorts::Envoy(envoy::Callers::new(key_file)),
             _ => InboundPorts::Exposed(config.exposed),
         };
         let inputs = packets::open_port(None, |socket| match config.has_portable_io {

@@ -18,6 +18,8 @@ pub const CONNECTED: &str = "Connected";
 pub const RESOLVED_REFS: &str = "ResolvedRefs";
 /// The condition type that is false when one of a Proxy's Envoys has rejected its configuration.
 pub const CONFIG_ACCEPTED: &str = "ConfigAccepted";
+/// Whether each host of a Proxy's routes gets the certificate and the name that it needs.
+pub const HOSTS_ACCEPTED: &str = "HostsAccepted";
 /// The condition type that says whether the Kubernetes Service in a VPCService's `publish` has been created.
 pub const PUBLISHED: &str = "Published";
 /// The condition type that is false when pods cannot reach a published VPCService because Cilium bypasses netfilter.

@@ -1,4 +1,4 @@
-//! Defines a VPCNetwork's DNS settings.
+//! Defines the names of a VPCNetwork: its DNS settings, and the domains of its CA.
 
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
@@ -71,6 +71,19 @@ pub struct DnsRecord {
     #[schemars(length(min = 1, max = 8), inner(length(max = 45)))]
     #[x_kube(validation = rule("self.all(a, isIP(a))", "each must be an IP address, such as 10.1.0.9"))]
     pub addresses: Vec<String>,
+}
+
+/// The settings of the CA that issues certificates to a network's Proxies.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct NetworkTls {
+    /// The domains, besides the network's own, for whose names the CA may issue. Clients need its new certificate for one that is added.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32), inner(length(max = 253)))]
+    #[x_kube(validation = rule(
+        r"self.all(d, d.matches('^([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\\.|$))+$'))",
+        "each must be a DNS name with no wildcard, such as example.com"
+    ))]
+    pub domains: Vec<String>,
 }
 
 fn are_servers() -> kube::core::Rule {

@@ -8,10 +8,11 @@ use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Deserializer, Serialize, de::Error};
 use vpc_types::address::{NetworkPrefix, Ranges};
 
-pub use super::dns::{Dns, DnsRecord, DnsZone};
+pub use super::dns::{Dns, DnsRecord, DnsZone, NetworkTls};
 use super::{
     common::{DNS_LABEL_ADVICE, SecretRef, is_dns_label, name_is_dns_label, rule},
     condition::Condition,
+    proxy::{self, ManagedProxy},
     grant::Grant,
     identity_provider::{IdentityProvider, ProviderStatus},
 };
@@ -64,6 +65,9 @@ pub struct VPCNetworkSpec {
     /// How members resolve names.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dns: Option<Dns>,
+    /// The CA that issues certificates to the network's Proxies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<NetworkTls>,
     /// Allow lets every member reach every other. With Deny, they reach only what a VPCPolicy allows. Absent means Allow.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
@@ -82,6 +86,7 @@ impl Default for VPCNetworkSpec {
             service_accounts: Vec::new(),
             identity_providers: Vec::new(),
             dns: None,
+            tls: None,
             default_action: None,
             egress_gateway: None,
         }
@@ -176,6 +181,12 @@ pub struct VPCNetworkStatus {
     /// The ServiceAccount whose pods may join as gateways, as namespace/name, while a VPCService has a serviceRef.
     #[serde(rename = "gatewayAccount", default, skip_serializing_if = "Option::is_none")]
     pub gateway_account: Option<String>,
+    /// The Proxies that the manager runs in this network.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub proxies: Vec<ManagedProxy>,
+    /// The certificates of the network's CA, in PEM, once spec.tls or a Proxy has asked for one.
+    #[serde(rename = "caBundle", default, skip_serializing_if = "Option::is_none")]
+    pub ca_bundle: Option<String>,
     /// The network's token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub credentials: Option<Credentials>,
@@ -225,9 +236,18 @@ impl VPCNetwork {
         self.spec.egress_gateway.as_ref().is_some_and(|gateway| gateway.enabled)
     }
 
-    /// Returns the DNS records.
+    /// Returns the DNS records of the managed Proxies, and then those of the spec, which win.
     pub fn records(&self) -> Vec<DnsRecord> {
-        self.spec.dns.iter().flat_map(|dns| &dns.records).cloned().collect()
+        let of_proxy = |ManagedProxy { name, hosts, .. }: &ManagedProxy| {
+            let service = Some(proxy::service_name(name));
+            Vec::from_iter(hosts.iter().map(|host| DnsRecord { name: host.clone(), service: service.clone(), addresses: Vec::new() }))
+        };
+        self.proxies().iter().flat_map(of_proxy).chain(self.spec.dns.iter().flat_map(|dns| &dns.records).cloned()).collect()
+    }
+
+    /// Returns the Proxies that the manager runs in this network.
+    pub fn proxies(&self) -> &[ManagedProxy] {
+        self.status.as_ref().map_or(&[], |status| &status.proxies)
     }
 
     /// Returns what the status says about the identity providers.

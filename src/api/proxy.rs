@@ -32,7 +32,7 @@ pub const MAX_REPLICAS: usize = 256;
     status = "ProxyStatus",
     shortname = "vpcproxy",
     category = "vpc",
-    doc = "Envoy as the front door of a network. You run the Envoys, each beside an agent, and the manager configures them.",
+    doc = "Envoy as the front door of a network. With provider kubernetes the manager runs the Envoys. Otherwise you run each beside an agent, and the manager configures them.",
     validation = rule("size(self.metadata.name) <= 243", "metadata.name must have at most 243 characters, to name its Secret"),
     printcolumn(name = "Network", type_ = "string", json_path = ".spec.networkRef.name"),
     printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type==\"Ready\")].status"),
@@ -52,7 +52,7 @@ pub const MAX_REPLICAS: usize = 256;
 ).field_path(".networkRef"))]
 #[serde(rename_all = "camelCase")]
 pub struct ProxySpec {
-    /// cloud, kubernetes or unmanaged. Absent means cloud, which allows no telemetry. It has no other effect.
+    /// With kubernetes the manager runs the Envoys, for the network's members. With unmanaged you run them. Absent means cloud, which is like unmanaged but allows no telemetry.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 63))]
     #[x_kube(validation = rule("self in ['', 'cloud', 'kubernetes', 'unmanaged']", "must be cloud, kubernetes or unmanaged"))]
@@ -61,6 +61,10 @@ pub struct ProxySpec {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[x_kube(validation = names_a_network())]
     pub network_ref: Option<NameRef>,
+    /// How many Envoys the manager runs, with the provider kubernetes. Absent means 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = 64))]
+    pub replicas: Option<i32>,
     /// The ports that its Envoys listen on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 64))]
@@ -81,7 +85,7 @@ pub struct Listener {
     /// The TCP port.
     #[schemars(with = "i32", range(min = 1, max = 65535))]
     pub port: u16,
-    /// The address to listen on. Absent means 0.0.0.0; :: takes both families.
+    /// The address to listen on. Absent means 0.0.0.0; :: takes both families. The Envoys that the manager runs listen only in the network.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 45))]
     #[x_kube(validation = rule("isIP(self)", "must be an IP address"))]
@@ -127,12 +131,75 @@ pub struct Backend {
     pub port: u16,
 }
 
-/// The TLS settings of a listener.
+/// The TLS settings of a listener. Without a field, the network's CA issues a certificate for each host of its routes.
 #[derive(Clone, Debug, Hash, PartialEq, Serialize, Deserialize, KubeSchema)]
+#[x_kube(validation = rule("!has(self.secretRef) || !has(self.issuerRef)", "give at most one of secretRef and issuerRef"))]
 #[serde(rename_all = "camelCase")]
 pub struct Tls {
     /// A Secret with tls.crt and tls.key. Its annotation vpc.apoxy.dev/allow-networks must list the network.
-    pub secret_ref: TlsSecret,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret_ref: Option<TlsSecret>,
+    /// Has cert-manager issue one certificate for the hosts of the listener's routes.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub issuer_ref: Option<IssuerRef>,
+}
+
+/// Names one of cert-manager's issuers.
+#[derive(Clone, Debug, Hash, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct IssuerRef {
+    /// The issuer's name.
+    #[schemars(length(min = 1, max = 253))]
+    pub name: String,
+    /// ClusterIssuer, or an external issuer's kind. Absent means an Issuer in the manager's namespace.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 63))]
+    pub kind: Option<String>,
+    /// An external issuer's API group.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 253))]
+    pub group: Option<String>,
+}
+
+impl Listener {
+    /// Returns whether the network's CA issues its certificates.
+    pub fn uses_network_ca(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.secret_ref.is_none() && tls.issuer_ref.is_none())
+    }
+
+    /// Returns its own backend, or those of its routes, including repeats.
+    pub fn backends(&self) -> impl Iterator<Item = &Backend> {
+        self.service.iter().chain(self.routes.iter().map(|route| &route.service))
+    }
+}
+
+/// A Proxy that the manager runs, as relays need to know it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct ManagedProxy {
+    /// The Proxy's name.
+    pub name: String,
+    /// The ServiceAccount whose pods join as this Proxy, as namespace/name.
+    pub account: String,
+    /// The names that lead to it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hosts: Vec<String>,
+    /// Where each of its ports leads.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ports: Vec<ManagedPort>,
+}
+
+/// One listener of a Proxy that the manager runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct ManagedPort {
+    /// The TCP port.
+    #[schemars(with = "i32")]
+    pub port: u16,
+    /// The services behind it.
+    pub backends: Vec<Backend>,
+}
+
+/// Returns the name of the VPCService by which members find a managed Proxy.
+pub fn service_name(proxy: &str) -> String {
+    format!("{proxy}-proxy")
 }
 
 /// Names the Secret that holds a listener's certificate and key.
@@ -224,7 +291,7 @@ pub struct ProxyStatus {
     /// Its token. The Secret also holds envoy.json, a bootstrap file, and run.sh, which starts Envoy with it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub credentials: Option<Credentials>,
-    /// Ready, ResolvedRefs, ConfigAccepted, OnNetwork and FieldsIgnored.
+    /// Ready, ResolvedRefs, HostsAccepted, ConfigAccepted, OnNetwork and FieldsIgnored.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,
@@ -279,15 +346,17 @@ impl Proxy {
 
     /// Returns the backend of every listener and route, including repeats.
     pub fn backends(&self) -> impl Iterator<Item = &Backend> {
-        self.spec
-            .listeners
-            .iter()
-            .flat_map(|listener| listener.service.iter().chain(listener.routes.iter().map(|route| &route.service)))
+        self.spec.listeners.iter().flat_map(Listener::backends)
     }
 
-    /// Returns the Secret of every listener that has TLS, including repeats.
+    /// Returns whether it asks the manager to run its Envoys.
+    pub fn wants_pods(&self) -> bool {
+        self.spec.provider.as_deref() == Some("kubernetes") && !self.spec.listeners.is_empty()
+    }
+
+    /// Returns the Secret of every listener that names one, including repeats.
     pub fn tls_secrets(&self) -> impl Iterator<Item = &TlsSecret> {
-        self.spec.listeners.iter().filter_map(|listener| listener.tls.as_ref()).map(|tls| &tls.secret_ref)
+        self.spec.listeners.iter().filter_map(|listener| listener.tls.as_ref()?.secret_ref.as_ref())
     }
 }
 

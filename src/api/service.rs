@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
-use vpc_types::labels::{Labels, is_gateway};
+use vpc_types::labels::{Labels, PROXY, is_gateway, proxy_of};
 
 use super::{
     bridge::{Publish, ServiceRef, TargetRef},
@@ -237,7 +237,9 @@ impl VPCService {
 
     /// Returns whether the selector matches. It never matches a gateway, whose ports lead to other services' backends.
     pub fn selects(&self, labels: &Labels) -> bool {
-        self.spec.selector.as_ref().is_some_and(|selector| selector.matches(labels)) && !is_gateway(labels)
+        // The pods of a Proxy belong only to a service that names that Proxy.
+        let is_meant = |selector: &Selector| proxy_of(labels).is_none() || selector.match_labels.contains_key(PROXY);
+        self.spec.selector.as_ref().is_some_and(|selector| selector.matches(labels) && is_meant(selector)) && !is_gateway(labels)
     }
 
     /// Returns whether the spec has `publish`, and the condition [`PUBLISHED`] is true.

@@ -1,5 +1,7 @@
 //! Creates and rotates the certificate authorities, and issues server certificates from them.
 
+mod constrained;
+
 use anyhow::{Context, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
@@ -20,6 +22,7 @@ const BACKDATE: Duration = Duration::days(1);
 const GENERATION: &str = "generation ";
 
 /// A certificate and its key, in PEM.
+#[derive(Clone, Hash)]
 pub struct Pair {
     pub certificate: String,
     pub key: String,
@@ -49,13 +52,15 @@ impl Authorities {
     }
 
     pub fn rotate(&mut self, now: OffsetDateTime, lifetime: Duration) -> anyhow::Result<()> {
+        self.rotate_named("vpc-operator CA", now, lifetime)
+    }
+
+    fn rotate_named(&mut self, name: &str, now: OffsetDateTime, lifetime: Duration) -> anyhow::Result<()> {
         self.0.retain(|authority| authority.life_left(now) > 0.0);
         if self.0.last().is_none_or(|newest| newest.life_left(now) <= 0.5) {
             let key = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)?;
             // The name includes the time, because verifiers distinguish authorities by name.
-            let mut params = params(&format!("vpc-operator CA {}", now.unix_timestamp()), now, lifetime);
-            params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-            params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+            let params = authority_params(&format!("{name:.50} {}", now.unix_timestamp()), now, lifetime);
             self.0.push(Pair::from_parts(&params.self_signed(&key)?, &key));
         }
         Ok(())
@@ -159,6 +164,13 @@ pub(super) fn blocks(pem: &str) -> Vec<String> {
 
 fn inspect<T>(pem: &str, look: impl FnOnce(&X509Certificate) -> T) -> Option<T> {
     Some(look(&parse_x509_pem(pem.as_bytes()).ok()?.1.parse_x509().ok()?))
+}
+
+fn authority_params(common_name: &str, now: OffsetDateTime, lifetime: Duration) -> CertificateParams {
+    let mut params = params(common_name, now, lifetime);
+    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    params
 }
 
 fn params(common_name: &str, now: OffsetDateTime, lifetime: Duration) -> CertificateParams {

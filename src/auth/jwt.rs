@@ -1,4 +1,4 @@
-//! Signs and verifies TunnelNode tokens, which are JWTs that use only ES256. Times are seconds since the epoch.
+//! Signs and verifies the JWTs of TunnelNodes, and signs those of Proxies, only with ES256. Times are seconds since the epoch.
 
 use anyhow::Context;
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
@@ -74,12 +74,40 @@ impl Keyring {
     }
 
     pub fn sign(&self, claims: &Claims) -> anyhow::Result<Token> {
-        let key = self.keys.iter().rfind(|key| key.signs_from <= claims.iat).or(self.keys.first());
+        self.sign_at(claims, claims.iat)
+    }
+
+    fn sign_at(&self, claims: &impl Serialize, now: i64) -> anyhow::Result<Token> {
+        let key = self.keys.iter().rfind(|key| key.signs_from <= now).or(self.keys.first());
         let pair = key.context("there is no signing key")?.pair()?;
         let header = json!({"alg": ALGORITHM, "typ": "JWT", "kid": Jwk::of(&pair).kid});
         let signed = format!("{}.{}", BASE64.encode(header.to_string()), BASE64.encode(serde_json::to_string(claims)?));
         let signature = pair.sign(&SystemRandom::new(), signed.as_bytes()).ok().context("cannot sign")?;
         Token::parse(format!("{signed}.{}", BASE64.encode(signature))).context("the token is too long")
+    }
+}
+
+/// The key with which a managed Proxy tells its apps who calls. This struct is also its storage format.
+#[derive(Serialize, Deserialize)]
+pub struct IdentityKey {
+    issuer: String,
+    #[serde(flatten)]
+    pub keyring: Keyring,
+}
+
+impl IdentityKey {
+    pub const TOKEN_LIFETIME: i64 = 60;
+
+    pub fn generate(issuer: String) -> anyhow::Result<Self> {
+        let mut keyring = Keyring::default();
+        keyring.rotate(0, i64::MAX, Self::TOKEN_LIFETIME)?;
+        Ok(Self { issuer, keyring })
+    }
+
+    pub fn sign(&self, member: &str, user: Option<&str>, host: &str, now: i64) -> anyhow::Result<Token> {
+        let mut claims = json!({"iss": self.issuer, "aud": host, "sub": member, "iat": now, "exp": now + Self::TOKEN_LIFETIME});
+        user.inspect(|user| claims["user"] = json!(user));
+        self.keyring.sign_at(&claims, now)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Implements `kubectl vpc`. Most commands read a `Snapshot` of the cluster and build their report from it without I/O.
 
 mod activity;
+mod ca;
 mod complete;
 mod connect;
 mod device;
@@ -54,6 +55,12 @@ enum Command {
     /// Add, list and remove phones, routers and other devices that join with the stock WireGuard app
     #[command(subcommand)]
     Device(device::Command),
+    /// Print the certificate of the CA that signs for a network's Proxies, for browsers and `curl --cacert`
+    Ca {
+        /// A VPCNetwork
+        #[arg(value_parser = parse_dns_label)]
+        network: String,
+    },
     /// Say why members are not endpoints of a service; exits with 1 unless it is ready
     Why {
         /// A VPCService
@@ -97,6 +104,7 @@ pub fn main() -> ExitCode {
             Command::Join(options) => join::run(&session.await?, options).await,
             Command::Connect(options) => connect::run(&session.await?, options).await,
             Command::Device(command) => device::run(&session.await?, command).await,
+            Command::Ca { network } => ca::run(&session.await?, &network).await,
             Command::Why { service } => why::run(&session.await?, &service).await,
             Command::CanReach(options) => reach::run(&session.await?, &options).await,
             Command::Doctor => doctor::run(&session.await?).await,

@@ -3,6 +3,7 @@
 
 mod arrival;
 mod misses;
+mod proxy;
 mod probe;
 mod source;
 mod target;
@@ -146,7 +147,7 @@ impl<'a> Verdict<'a> {
         self.notes
             .extend(from.tunnel_node().map(|node| format!("it goes through the node {node}, which is {}", from.name)));
         let service = |name: &str| snapshot.services_of(&from.network).find(|service| service.name_any() == name);
-        let policy_set = PolicySet::new(snapshot.policies_of(&from.network), service);
+        let policy_set = PolicySet::with_proxies(snapshot.policies_of(&from.network), service, network.proxies());
         let profile = |member: &MemberSummary| member.profile(&policy_set);
         let digests = &if let Target::Routed(name) = target { digests_of(name) } else { Vec::new() };
         let opener = profile(from);
@@ -171,6 +172,14 @@ impl<'a> Verdict<'a> {
                 self.policies.extend(grantors);
                 is_reached
             });
+        }
+        let pod = arrival.members.first().filter(|_| network.is_closed());
+        match pod.and_then(|pod| proxy::closed_routes(snapshot, &policy_set, &opener, pod, to)) {
+            Some((refusal, true)) => {
+                (self.cause, self.policies) = (Problem::new("NoPolicy", refusal), BTreeSet::new());
+                return Ok(());
+            }
+            partly => self.notes.extend(partly.map(|(refusal, _)| refusal)),
         }
         let total = arrival.members.len();
         if reached.is_empty() {

@@ -223,6 +223,11 @@ impl<K: Kind> Cache<K> {
         self.write(read, self.api.at(read).patch(read, patch)).await
     }
 
+    pub async fn apply(&self, manifest: &serde_json::Value) -> Result<Stored<K>> {
+        let read = super::objects::named(manifest["metadata"]["name"].as_str().unwrap_or_default());
+        self.write(&read, self.api.apply(manifest)).await
+    }
+
     /// Applies a strategic merge patch, which merges lists by key. This works only for Kubernetes' built-in kinds.
     pub async fn patch_by_key(&self, read: &ObjectMeta, patch: serde_json::Value) -> Result<Stored<K>> {
         self.write(read, self.api.at(read).patch_as(Patch::Strategic, read, patch)).await

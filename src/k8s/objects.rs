@@ -159,6 +159,12 @@ impl<K: Kind> Objects<K> {
         self.call("patch", self.guarded.patch(name_of(read), &PatchParams::default(), &Patch::Merge(patch))).await
     }
 
+    /// Creates or changes the object by server-side apply, and takes over any field of it that somebody else has set.
+    pub async fn apply(&self, manifest: &Value) -> Result<Stored<K>> {
+        let (name, params) = (manifest["metadata"]["name"].as_str(), PatchParams::apply("vpc-manager").force());
+        self.call("patch", self.guarded.patch(name.unwrap_or_default(), &params, &Patch::Apply(manifest))).await
+    }
+
     pub(super) async fn patch_as(
         &self,
         kind: fn(Value) -> Patch<Value>,

@@ -35,6 +35,8 @@ pub const TOKEN: &str = "token";
 pub const CREDENTIAL_ID: &str = "id";
 pub const KEYRING: &str = "keys.json";
 pub const JWKS: &str = "jwks.json";
+/// In a Proxy's Secret, the key that signs callers' identities.
+pub const IDENTITY_KEY: &str = "identity.json";
 pub const PRIVATE_KEY: &str = "private.key";
 /// In the relays' Secret, the device gateways' public key.
 pub const GATEWAY_PUBLIC_KEY: &str = "device-gateway.pub";
@@ -51,6 +53,8 @@ pub enum Owner {
     Network,
     TunnelNode,
     Proxy,
+    /// A network owns the Secret of its CA as well.
+    NetworkAuthority,
 }
 
 impl Owner {
@@ -59,7 +63,7 @@ impl Owner {
     }
 
     pub fn of(secret_name: &str) -> Option<(Self, &str)> {
-        [Self::Network, Self::TunnelNode, Self::Proxy]
+        [Self::Network, Self::TunnelNode, Self::Proxy, Self::NetworkAuthority]
             .into_iter()
             .find_map(|kind| Some((kind, secret_name.strip_prefix(kind.prefix())?)))
     }
@@ -69,6 +73,7 @@ impl Owner {
             Self::Network => "vpc-network-",
             Self::TunnelNode => "vpc-node-",
             Self::Proxy => "vpc-proxy-",
+            Self::NetworkAuthority => "vpc-https-",
         }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Context as _;
-use axum::{Router, http::StatusCode, routing::get};
+use axum::{extract::Path, Router, http::StatusCode, routing::get};
 use k8s_openapi::api::core::v1::Secret;
 use time::OffsetDateTime;
 use tokio::{
@@ -105,7 +105,7 @@ pub async fn keep(context: Arc<Context>, attempted: watch::Sender<bool>) -> anyh
 
 /// Returns the error for a damaged Secret. Damaged keys are never replaced, because that would lock out every agent
 /// that is offline.
-fn damaged(secret: &str) -> String {
+pub fn damaged(secret: &str) -> String {
     format!("Secret {secret} is damaged: restore it, or delete it to start anew")
 }
 
@@ -276,11 +276,16 @@ fn jwks(secrets: &Cache<Secret>) -> Option<String> {
 }
 
 pub fn jwks_routes(secrets: Arc<Cache<Secret>>) -> Router {
+    let of_proxies = secrets.clone();
+    let serve_proxy = async move |Path(name): Path<String>| {
+        let jwks = of_proxies.get(&Owner::Proxy.secret_name(&name)).and_then(|secret| secrets::text(&secret, JWKS));
+        jwks.map(|jwks| ([("content-type", "application/json")], jwks)).ok_or((StatusCode::NOT_FOUND, "there is no such managed Proxy\n"))
+    };
     let serve = async move || {
         let missing = (StatusCode::SERVICE_UNAVAILABLE, "there is no signing key yet\n");
         jwks(&secrets).map(|jwks| ([("content-type", "application/json")], jwks)).ok_or(missing)
     };
-    Router::new().route("/.well-known/jwks.json", get(serve))
+    Router::new().route("/.well-known/jwks.json", get(serve)).route("/proxies/{name}/jwks.json", get(serve_proxy))
 }
 
 #[cfg(test)]

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use futures::future::OptionFuture;
 use k8s_openapi::api::{
-    apps::v1::DaemonSet,
+    apps::v1::{DaemonSet, Deployment},
+    policy::v1::PodDisruptionBudget,
     coordination::v1::Lease,
-    core::v1::{LimitRange, Secret},
+    core::v1::{LimitRange, Secret, ServiceAccount},
     discovery::v1::EndpointSlice,
 };
 use kube::ResourceExt;
@@ -59,8 +60,27 @@ pub struct Caches {
     pub bridge: Option<Arc<Bridge>>,
     /// The DaemonSet that `--node-daemon-set` names.
     pub daemon_set: Option<Arc<Cache<DaemonSet>>>,
+    /// What runs the managed Proxies, which is watched only with `--proxy-template`.
+    pub workloads: Option<Workloads>,
     /// Cilium's configuration, which is watched only if `bridge` or `daemon_set` is set.
     pub cilium: Option<Cilium>,
+}
+
+#[derive(Clone)]
+pub struct Workloads {
+    pub deployments: Arc<Cache<Deployment>>,
+    pub accounts: Arc<Cache<ServiceAccount>>,
+    pub budgets: Arc<Cache<PodDisruptionBudget>>,
+}
+
+impl Workloads {
+    async fn start(cluster: &Cluster, namespace: &str, tasks: &mut Tasks) -> Self {
+        Self {
+            deployments: cluster.within(namespace).watch().start(cluster, tasks).await,
+            accounts: cluster.within(namespace).watch().start(cluster, tasks).await,
+            budgets: cluster.within(namespace).watch().start(cluster, tasks).await,
+        }
+    }
 }
 
 impl Caches {
@@ -120,6 +140,7 @@ impl Caches {
                     .map(|name| cluster.within(namespace).watch().named(name).start(cluster, tasks)),
             )
             .await,
+            workloads: OptionFuture::from(options.proxy_template.as_ref().map(|_| Workloads::start(cluster, namespace, tasks))).await,
             cilium: None,
         };
         if caches.bridge.is_some() || caches.daemon_set.is_some() {
@@ -181,7 +202,8 @@ fn device_keys(device: &Stored<VPCDevice>) -> Vec<Key> {
 
 fn proxy_keys(proxy: &Stored<Proxy>) -> Vec<Key> {
     let Some(proxy) = proxy.readable() else { return Vec::new() };
-    let services = proxy.backends().map(|backend| Key::Service(backend.name.clone()));
+    let own = proxy.wants_pods().then(|| vpc_api::proxy::service_name(&proxy.name_any()));
+    let services = proxy.backends().map(|backend| backend.name.clone()).chain(own).map(Key::Service);
     services.chain(proxy.network().map(|network| Key::Network(network.to_owned()))).collect()
 }
 

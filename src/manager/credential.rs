@@ -60,10 +60,19 @@ impl<'a, K: Kind> Credential<'a, K> {
         token: &Token,
         more: &[(&str, &str)],
     ) -> Result<()> {
-        let secrets = &self.context.caches.secrets;
         let bundle = self.ca_bundle()?;
-        let entries = [&[(TOKEN, token.reveal()), (CA_CERT, &bundle)], more].concat();
-        let secret = secrets.ensure(&self.secret_name, current, &entries).await?;
+        self.store_entries(owner, current, &[&[(TOKEN, token.reveal()), (CA_CERT, &bundle)], more].concat()).await
+    }
+
+    /// Writes the entries if they have changed, and binds the Secret to `owner`.
+    pub async fn store_entries(
+        &self,
+        owner: &Stored<K>,
+        current: Option<Arc<Stored<Secret>>>,
+        entries: &[(&str, &str)],
+    ) -> Result<()> {
+        let secrets = &self.context.caches.secrets;
+        let secret = secrets.ensure(&self.secret_name, current, entries).await?;
         if bound_owner(&secret).is_none() {
             let binding = format!("{}/{}", secret.uid().unwrap_or_default(), owner.uid().unwrap_or_default());
             secrets.patch(secret.meta(), json!({"metadata": {"annotations": {BOUND_TO: binding}}})).await?;

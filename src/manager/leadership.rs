@@ -102,7 +102,7 @@ fn start_term(cluster: &Cluster, context: Arc<Context>) -> Tasks {
     let tunnel_nodes = controller::run(cluster.clone(), tunnel_node::TunnelNodeReconciler::new(context.clone()));
     term.spawn("devices", after(first_attempt.clone(), devices::keep(cluster.clone(), context.clone())));
     term.spawn("TunnelNodes", after(first_attempt.clone(), tunnel_nodes));
-    let proxies = controller::run(cluster.clone(), proxy::ProxyReconciler::new(context.clone()));
+    let proxies = controller::run(cluster.clone(), proxy::ProxyReconciler::new(context.clone(), cluster));
     term.spawn("Proxies", after(first_attempt, proxies));
     term.spawn("other managers", sweeper::expire_managers(context.clone()));
     term.spawn("services", controller::run(cluster.clone(), service::ServiceReconciler::new(context.clone())));

@@ -13,6 +13,7 @@ mod discovery;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod gauges;
+mod https;
 mod identity_providers;
 mod injector;
 mod leadership;

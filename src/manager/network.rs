@@ -1,8 +1,9 @@
-//! The VPCNetwork controller, which is the only writer of a network's ID and token.
+//! The VPCNetwork controller, which is the only writer of a network's ID, token and CA.
 
+mod authority;
 mod plan;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use kube::{Resource, ResourceExt};
 use vpc_api::{
@@ -25,6 +26,7 @@ use self::plan::{Facts, Problem};
 use super::{
     Context,
     credential::{self, Credential, token_in},
+    https::Managed,
     identity_providers::Monitor,
     sweeper,
 };
@@ -51,7 +53,20 @@ impl Reconciler for NetworkReconciler {
                     queue.push_all(this.context.caches.networks.by(&Key::NetworkId(id)));
                 }
             }),
-            self.map(&caches.services, queue, |_, change, queue| {
+            self.map(&caches.proxies, queue, |_, change, queue| {
+                if change.alters(|proxy| Some((proxy.spec.clone(), proxy.metadata.deletion_timestamp.is_some()))) {
+                    change.sides().filter_map(|proxy| proxy.readable()?.network()).for_each(|network| queue.push(network));
+                }
+            }),
+            self.map(&caches.services, queue, |this, change, queue| {
+                // A service's name may be one that a Proxy wants.
+                if change.alters(|service| Some((service.hostname().to_owned(), service.labels().clone()))) {
+                    let (proxies, services) = (&this.context.caches.proxies, change.sides().filter_map(Readable::readable));
+                    let keys = services.map(|service| Key::Network(service.network().to_owned())).chain([Key::Service(change.name().to_owned())]);
+                    for proxy in keys.flat_map(|key| proxies.by(&key)) {
+                        proxy.readable().filter(|proxy| proxy.wants_pods()).and_then(|proxy| proxy.network()).inspect(|network| queue.push(network));
+                    }
+                }
                 if change.alters(|service| {
                     service.spec.service_ref.as_ref().map(|_| (service.network().to_owned(), service.is_terminating()))
                 }) {
@@ -59,7 +74,7 @@ impl Reconciler for NetworkReconciler {
                 }
             }),
             self.map(&caches.secrets, queue, |this, change, queue| match Owner::of(change.name()) {
-                Some((Owner::Network, network)) => queue.push(network),
+                Some((Owner::Network | Owner::NetworkAuthority, network)) => queue.push(network),
                 _ if change.name() == secrets::AUTHORITY => queue.push_all(this.context.caches.networks.all()),
                 _ => {}
             }),
@@ -78,6 +93,7 @@ impl Reconciler for NetworkReconciler {
         let credential = Credential::of(&self.context, Owner::Network, &caches.networks, name);
         let Some(stored) = caches.networks.get(name) else {
             credential.revoke_if_orphaned().await?;
+            authority::secret_of(&self.context, name).revoke_if_orphaned().await?;
             return Ok(Next::AwaitChange);
         };
         let Some(network) = events.readable(&stored).await else { return Ok(Next::AwaitChange) };
@@ -87,7 +103,11 @@ impl Reconciler for NetworkReconciler {
             || credential.cached(&stored).as_deref().and_then(token_in).filter(|_| network.spec.network_token.enabled);
         let (token, refusal) = credential::or_else(self.ensure_token(&credential, &stored, network).await, cached)?;
         let ranges = prefix.as_ref().ok().zip(network.ipv4_range().ok()).map(|(&prefix, ipv4)| Ranges { prefix, ipv4 });
+        // Trouble with the CA must not hold up the rest of the status, which may revoke a token.
+        let authority = authority::ensure(&self.context, &stored, network).await;
         let facts = Facts {
+            ca_bundle: authority.as_ref().map_or_else(|_| network.status.as_ref()?.ca_bundle.clone(), Clone::clone),
+            proxies: Managed::of(network, caches, options).proxies,
             providers: self.monitor.findings(network),
             prefix,
             gateway_account: caches
@@ -104,7 +124,7 @@ impl Reconciler for NetworkReconciler {
             events.readiness(&stored, network.conditions(), &status.conditions).await;
         }
         refusal?;
-        Ok(Next::AwaitChange)
+        Ok(authority?.map_or(Next::AwaitChange, |_| Next::After((options.ca_lifetime / 32).min(Duration::from_secs(3600)))))
     }
 }
 

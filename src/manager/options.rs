@@ -44,6 +44,9 @@ pub struct Options {
     /// Make TUN-mode sidecars privileged, for runtimes that deny /dev/net/tun to other containers
     #[arg(long, env = "VPC_SIDECAR_PRIVILEGED")]
     sidecar_privileged: bool,
+    /// Run the Envoys of Proxies that have the provider kubernetes. JSON with merge patches for `envoy` and `agent`, which must give images, and for the `pod`, and with `envoyArgs`
+    #[arg(long, env = "VPC_PROXY_TEMPLATE", value_name = "JSON")]
+    pub proxy_template: Option<crate::proxy::PodTemplate>,
     /// Create the Endpoints and EndpointSlices of this Service, which has no selector, for the relays to fill
     #[arg(long, env = "VPC_ENDPOINT_SERVICE", value_name = "NAME", value_parser = parse_dns_label)]
     pub endpoint_service: Option<String>,
@@ -95,7 +98,7 @@ pub struct Options {
     /// How long one key signs TunnelNodes' tokens
     #[arg(long, env = "VPC_SIGNING_KEY_LIFETIME", default_value = "720h", value_name = "DURATION", value_parser = parse_lifetime)]
     pub signing_key_lifetime: Duration,
-    /// The lifetime of the relays' and the xDS server's certificates
+    /// The lifetime of the certificates of the relays, the xDS server and Proxies' hosts
     #[arg(long, env = "VPC_CERTIFICATE_LIFETIME", default_value = "2160h", value_name = "DURATION", value_parser = parse_lifetime)]
     pub certificate_lifetime: Duration,
     /// The lifetime of a CA. An agent must connect at least once in a quarter of it
@@ -134,10 +137,14 @@ impl Options {
     }
 
     pub(super) fn sidecar(&self) -> Option<Template> {
+        let (patch, privileged) = (self.sidecar_patch.clone(), self.sidecar_privileged);
+        Some(Template { image: self.sidecar_image.clone()?, relays: self.sidecar_relays(), patch, privileged })
+    }
+
+    pub(super) fn sidecar_relays(&self) -> Vec<String> {
         let mut relays: Vec<_> = self.sidecar_relay.iter().map(HostPort::to_string).collect();
         relays.extend(relays.is_empty().then(|| format!("vpc-relay.{}.svc:6081", self.namespace)));
-        let (patch, privileged) = (self.sidecar_patch.clone(), self.sidecar_privileged);
-        Some(Template { image: self.sidecar_image.clone()?, relays, patch, privileged })
+        relays
     }
 
     pub(super) fn xds_addresses(&self) -> Vec<HostPort> {

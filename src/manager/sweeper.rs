@@ -166,7 +166,7 @@ fn is_enrolment(caches: &Caches, claim: &AddressClaim) -> bool {
 
 fn has_no_owner(caches: &Caches, secret: &str) -> bool {
     match Owner::of(secret) {
-        Some((Owner::Network, name)) => caches.networks.get(name).is_none(),
+        Some((Owner::Network | Owner::NetworkAuthority, name)) => caches.networks.get(name).is_none(),
         Some((Owner::TunnelNode, name)) => caches.tunnel_nodes.get(name).is_none(),
         Some((Owner::Proxy, name)) => caches.proxies.get(name).is_none(),
         None => false,

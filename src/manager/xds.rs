@@ -1,6 +1,7 @@
 //! The xDS server that configures Envoys. It serves state-of-the-world aggregated discovery (ADS) and health discovery
 //! (HDS) over TLS. Every manager replica runs it from its own caches.
 
+mod certificates;
 mod health;
 mod ipv4;
 mod render;
@@ -59,6 +60,9 @@ pub const UNNAMED: &str = "unnamed";
 /// The key in `node.metadata` by which an Envoy says that its bootstrap file has `hds_config`.
 pub const REPORTS_HEALTH: &str = "reports_health";
 
+/// The key in `node.metadata` of an Envoy that the manager runs. Others with the same token get the usual configuration.
+pub const MANAGED: &str = "managed";
+
 const MAX_CONNECTIONS: usize = 4096;
 const MAX_REQUEST_BYTES: usize = 1 << 20;
 /// The time that a new connection has to open an authenticated stream.
@@ -66,6 +70,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
 struct Server {
+    certificate_lifetime: Duration,
     caches: Caches,
     tls_secrets: Arc<TlsSecrets>,
     replicas: Arc<Replicas>,
@@ -90,6 +95,7 @@ pub fn start(
     metrics.on_scrape(move || streams.set(counted.len() as i64));
     tasks.spawn("Proxies' replicas", replicas.clone().publish(caches.clone()));
     let server = Server {
+        certificate_lifetime: options.certificate_lifetime,
         caches: caches.clone(),
         tls_secrets: tls_secrets.clone(),
         replicas,

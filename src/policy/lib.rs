@@ -3,6 +3,7 @@
 //! Each member is matched against all policies once, which gives its `Profile`. The connections that one member may
 //! open to another follow from their two profiles, and agents see only the resulting rules.
 
+mod proxies;
 #[cfg(test)]
 mod tests;
 
@@ -14,12 +15,13 @@ use kube::ResourceExt;
 use vpc_api::{
     policy::{Ports, Target, VPCPolicy, VPCPolicySpec},
     selector::Selector,
+    proxy::ManagedProxy,
     service::{ResolvedPort, VPCService},
 };
 use vpc_protocol::access::{MAX_RULES, PortRange, Rule, protocol_number};
 use vpc_types::{domain::DomainPattern, synthetic, 
     address::{is_default, overlaps, parse_route},
-    labels::{AGENT_NAME, Labels, is_gateway},
+    labels::{AGENT_NAME, Labels, is_gateway, proxy_of},
     scope::{PRIVATE, is_private},
 };
 
@@ -28,9 +30,14 @@ pub struct PolicySet {
     policies: Vec<Compiled>,
 }
 
+#[derive(Default)]
 struct Compiled {
     name: String,
     from: Vec<Selector>,
+    /// The Proxy whose pods are its source.
+    from_proxy: Option<String>,
+    /// The Proxies that it leads through, each with the ID of a backend that it covers.
+    backends: Vec<(String, u64)>,
     to: Vec<(PeerMatch, Arc<[Rule]>)>,
     services: Vec<String>,
 }
@@ -40,6 +47,16 @@ enum PeerMatch {
     Gateways,
     RoutersOf(IpNet),
     RoutersOfNames(DomainPattern),
+    Proxy(String),
+}
+
+impl PeerMatch {
+    fn serving(service: &VPCService) -> Option<Self> {
+        match service.spec.service_ref {
+            Some(_) => Some(Self::Gateways),
+            None => service.spec.selector.clone().filter(|selector| !selector.is_empty()).map(Self::Members),
+        }
+    }
 }
 
 /// The policies that match one member as a source (`opens`) and as a destination (`takes`). A policy is identified by
@@ -60,13 +77,35 @@ impl PolicySet {
         policies: impl IntoIterator<Item = &'a VPCPolicy>,
         service: impl Fn(&str) -> Option<&'a VPCService>,
     ) -> Self {
-        let compile = |policy: &VPCPolicy| Compiled {
-            name: policy.name_any(),
-            from: policy.spec.from.iter().map(|source| source.selector.clone()).collect(),
-            to: policy.spec.to.iter().filter_map(|target| compile_target(target, &service)).collect(),
-            services: policy.spec.to.iter().filter_map(|target| target.service.clone()).collect(),
+        Self::with_proxies(policies, service, &[])
+    }
+
+    /// Works like `new`, and adds what the network's managed Proxies need.
+    pub fn with_proxies<'a>(
+        policies: impl IntoIterator<Item = &'a VPCPolicy>,
+        service: impl Fn(&str) -> Option<&'a VPCService>,
+        managed: &[ManagedProxy],
+    ) -> Self {
+        let compile = |policy: &VPCPolicy| {
+            let mut compiled = Compiled {
+                name: policy.name_any(),
+                from: policy.spec.from.iter().map(|source| source.selector.clone()).collect(),
+                to: policy.spec.to.iter().filter_map(|target| compile_target(target, &service)).collect(),
+                services: policy.spec.to.iter().filter_map(|target| target.service.clone()).collect(),
+                ..Compiled::default()
+            };
+            managed.iter().for_each(|proxy| proxies::extend(&mut compiled, &policy.spec.to, proxy, &service));
+            compiled
         };
-        Self { policies: policies.into_iter().filter(|policy| check(&policy.spec).is_ok()).map(compile).collect() }
+        let written = policies.into_iter().filter(|policy| check(&policy.spec).is_ok()).map(compile);
+        Self { policies: written.chain(managed.iter().map(|proxy| proxies::of_pods(proxy, &service))).collect() }
+    }
+
+    /// Returns the IDs of the Proxy's backends that a member may reach through it.
+    pub fn backends_for(&self, from: &Profile, proxy: &str) -> Vec<u64> {
+        let own = self.policies.iter().zip(&from.opens).filter(|(_, opens)| **opens);
+        let backends = own.flat_map(|(policy, _)| &policy.backends).filter(|(name, _)| name == proxy);
+        backends.map(|(_, id)| *id).collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     /// Matches a member against every policy. A gateway is never a source, and is a destination only for services with
@@ -81,13 +120,15 @@ impl PolicySet {
         let is_meant = |whom: &PeerMatch| match whom {
             PeerMatch::Members(selector) => matches(selector),
             PeerMatch::Gateways => is_gateway,
+            PeerMatch::Proxy(name) => proxy_of(labels) == Some(name),
             PeerMatch::RoutersOf(range) => routes.iter().any(|route| applies_to(*range, *route)),
             PeerMatch::RoutersOfNames(allowed) => domains.iter().any(|routed| allowed.intersection(routed).is_some()),
         };
         let public_subnets = routes.iter().copied().filter(|route| !is_default(*route) && !is_private(*route));
         let mut profile = Profile { public_subnets: public_subnets.collect(), ..Profile::default() };
         for (place, policy) in self.policies.iter().enumerate() {
-            profile.opens.push(policy.from.iter().any(matches));
+            let is_its_pod = policy.from_proxy.as_deref().is_some_and(|name| proxy_of(labels) == Some(name));
+            profile.opens.push(is_its_pod || policy.from.iter().any(matches));
             for (whom, _) in &policy.to {
                 let PeerMatch::RoutersOfNames(allowed) = whom else { continue };
                 profile.domains.extend(domains.iter().filter_map(|routed| Some((place, allowed.intersection(routed)?.clone()))));
@@ -189,7 +230,7 @@ impl Profile {
 /// negative one such as `NotIn`.
 pub fn selects(selector: &Selector, labels: &Labels) -> bool {
     let lacks_name = || !labels.contains_key(AGENT_NAME) && keys_of(selector).any(|key| key == AGENT_NAME);
-    !is_gateway(labels) && selector.matches(labels) && !lacks_name()
+    !is_gateway(labels) && proxy_of(labels).is_none() && selector.matches(labels) && !lacks_name()
 }
 
 pub fn keys_of(selector: &Selector) -> impl Iterator<Item = &str> {
@@ -269,10 +310,7 @@ fn compile_target<'a>(
         return Some((PeerMatch::RoutersOfNames(pattern), rules));
     }
     let service = service(target.service.as_ref()?)?;
-    let whom = match service.spec.service_ref {
-        Some(_) => PeerMatch::Gateways,
-        None => PeerMatch::Members(service.spec.selector.clone().filter(|selector| !selector.is_empty())?),
-    };
+    let whom = PeerMatch::serving(service)?;
     if !service.wants_vips() {
         return Some((whom, as_listed(None)));
     }

@@ -328,6 +328,9 @@ pub enum ToAgent {
         /// The member's name, which is set only if the query was for an address.
         #[serde(default, skip_serializing_if = "Option::is_none")]
         name: Option<String>,
+        /// This is set only for the pod of a managed Proxy, if the query was for an address.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        caller: Option<Box<crate::envoy::Caller>>,
     },
     #[serde(other)]
     Unknown,

@@ -5,6 +5,7 @@ pub mod binder;
 pub mod control;
 pub mod datagram;
 pub mod devices;
+pub mod envoy;
 pub mod envelope;
 pub mod frame;
 #[cfg(any(test, fuzzing))]

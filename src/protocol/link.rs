@@ -56,6 +56,9 @@ pub struct MemberAttributes {
     pub routes: Vec<IpNet>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub domains: Vec<DomainPattern>,
+    /// The person or job that has logged in as the member.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<Box<str>>,
     pub ready: bool,
 }
 

@@ -48,6 +48,11 @@ pub fn digests_of(name: &str) -> Vec<u64> {
     iter::once(name.to_owned()).chain(wildcards).map(|pattern| seed_of(pattern.as_bytes())).collect()
 }
 
+/// Returns whether the name is the domain, or below it.
+pub fn is_within(name: &str, domain: &str) -> bool {
+    name == domain || parents(name).any(|parent| parent == domain)
+}
+
 /// Returns the domains that a name is below, longest first.
 pub fn parents(name: &str) -> impl Iterator<Item = &str> {
     name.match_indices('.').map(|(dot, _)| &name[dot + 1..])

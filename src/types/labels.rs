@@ -12,9 +12,12 @@ pub const NETWORK: &str = "vpc.apoxy.dev/network";
 pub const RELAY: &str = "vpc.apoxy.dev/relay";
 pub const AGENT_INSTANCE: &str = "vpc.apoxy.dev/agent-instance";
 pub const AGENT_NAME: &str = "tunnel.apoxy.dev/name";
-/// Only gateways have this label.
+/// Only gateways and the pods of managed Proxies have this label.
 pub const ROLE: &str = "vpc.apoxy.dev/role";
 pub const GATEWAY_ROLE: &str = "gateway";
+pub const PROXY_ROLE: &str = "proxy";
+/// This label names the Proxy that a member, or an object that the manager has made, belongs to.
+pub const PROXY: &str = "vpc.apoxy.dev/proxy";
 pub const SERVICE: &str = "vpc.apoxy.dev/service";
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 /// This label marks the objects that a backup must include besides the users' own resources.
@@ -34,6 +37,11 @@ pub fn contains(labels: &Labels, wanted: &Labels) -> bool {
 
 pub fn is_gateway(labels: &Labels) -> bool {
     labels.get(ROLE).is_some_and(|role| role == GATEWAY_ROLE)
+}
+
+/// Returns the managed Proxy whose pod has these labels.
+pub fn proxy_of(labels: &Labels) -> Option<&str> {
+    labels.get(ROLE).filter(|role| *role == PROXY_ROLE).and(labels.get(PROXY)).map(String::as_str)
 }
 
 pub fn check_key(key: &str) -> anyhow::Result<()> {

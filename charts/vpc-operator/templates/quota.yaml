@@ -1,5 +1,5 @@
 {{- $classes := list }}
-{{- range $values := list .Values.manager .Values.relay (.Values.bridge.enabled | ternary .Values.gateway dict) (.Values.devices.enabled | ternary .Values.devices dict) (.Values.node.enabled | ternary .Values.node dict) }}
+{{- range $values := list .Values.manager .Values.relay .Values.proxy (.Values.bridge.enabled | ternary .Values.gateway dict) (.Values.devices.enabled | ternary .Values.devices dict) (.Values.node.enabled | ternary .Values.node dict) }}
 {{- if has $values.priorityClassName (list "system-node-critical" "system-cluster-critical") }}
 {{- $classes = append $classes $values.priorityClassName }}
 {{- end }}

@@ -149,8 +149,8 @@ impl Member {
                 self.lookups.take_peer(from, (index, key, name), rules, &mut self.actions);
             }
             ToAgent::PeerGone { index, denied } => self.on_absence(from, index, denied),
-            ToAgent::Resolved { id, addresses, name } => {
-                self.lookups.take_answer(from, id, Answer { addresses, name }, &mut self.actions);
+            ToAgent::Resolved { id, addresses, name, caller } => {
+                self.lookups.take_answer(from, id, Answer { addresses, name, caller }, &mut self.actions);
             }
             message if !is_in_use => self.on_detour_update(from, message)?,
             ToAgent::Notice { message } => tracing::warn!("{}", message.escape_debug()),

@@ -30,12 +30,14 @@ impl Connector {
         Ok(())
     }
 
-    pub fn servers(&self) -> Servers {
-        match &self.0.inbound_ports {
+    /// Returns `None` for a Proxy's sidecar, whose own condition tells of its listeners.
+    pub fn servers(&self) -> Option<Servers> {
+        Some(match &self.0.inbound_ports {
+            InboundPorts::Envoy(_) => return None,
             InboundPorts::Exposed(exposed) => {
                 Servers::Exposed(exposed.iter().map(|(port, reach)| (*port, *reach != Reach::OwnAddress)).collect())
             }
             InboundPorts::Gateway(pools) => Servers::Backends(pools.clone(), self.0.suspects.clone()),
-        }
+        })
     }
 }

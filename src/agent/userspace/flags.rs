@@ -30,6 +30,9 @@ pub struct Flags {
     /// As --expose, but not to a server that listens only on loopback; for a pod's declared ports
     #[arg(long, env = "VPC_EXPOSE_DECLARED", value_delimiter = ',', value_name = "PORT[/tcp|/udp]")]
     expose_declared: Vec<Exposure>,
+    /// With --userspace: be the sidecar of a managed Proxy's Envoy, and sign callers' identities with this key; the manager sets it
+    #[arg(long, env = "VPC_ENVOY_IDENTITY_KEY", value_name = "FILE", conflicts_with_all = ["socks_addr", "forward", "expose", "expose_declared"])]
+    envoy_identity_key: Option<std::path::PathBuf>,
     /// With --userspace: use the packet loop of macOS and Windows, which needs no BPF and has no offloads
     #[arg(long, env = "VPC_PORTABLE_IO")]
     portable_io: bool,
@@ -62,6 +65,8 @@ pub struct Config {
     pub(super) exposed: Exposed,
     pub(super) is_sidecar: bool,
     pub(super) has_portable_io: bool,
+    /// This is set for the sidecar of a managed Proxy.
+    pub envoy_identity_key: Option<std::path::PathBuf>,
 }
 
 impl Flags {
@@ -73,6 +78,7 @@ impl Flags {
             ("--expose", !self.expose.is_empty()),
             ("--expose-declared", !self.expose_declared.is_empty()),
             ("--portable-io", self.portable_io),
+            ("--envoy-identity-key", self.envoy_identity_key.is_some()),
         ];
         for (flag, is_given) in given {
             ensure!(self.enabled || !is_given, "{flag} works only in userspace mode: add --userspace, or leave it out");
@@ -84,12 +90,13 @@ impl Flags {
             exposed: self.exposed(is_sidecar),
             is_sidecar,
             has_portable_io: self.portable_io,
+            envoy_identity_key: self.envoy_identity_key.clone(),
         }))
     }
 
     fn proxy(&self) -> Option<ListenAddr> {
         let has_ports = !(self.forward.is_empty() && self.expose.is_empty() && self.expose_declared.is_empty());
-        self.socks_addr.or((!has_ports).then_some(on_loopback(PROXY_PORT)))
+        self.socks_addr.or((!has_ports && self.envoy_identity_key.is_none()).then_some(on_loopback(PROXY_PORT)))
     }
 
     fn exposed(&self, is_sidecar: bool) -> Exposed {

@@ -1,4 +1,4 @@
-//! Carries members' connections and flows to the exposed ports, or to a gateway's backends.
+//! Carries members' connections and flows to the exposed ports, to a gateway's backends, or to a Proxy's Envoy.
 
 use std::{
     io,
@@ -13,6 +13,7 @@ use super::{
     datagrams::{self, End},
     destination::Candidate,
     dialer::{CONNECT_TIMEOUT, Dialer},
+    envoy,
     flags::Protocol,
     inbound_ports::{InboundPorts, Pools},
     metrics::{Cause, Direction},
@@ -37,6 +38,7 @@ pub async fn serve(mut arrivals: Arrivals, dialer: Arc<Dialer>) {
 async fn carry_stream(syn: PendingSyn, dialer: &Dialer) -> Result<(), Cause> {
     // The server is dialled before the SYN is accepted, so that the member sees a closed port as a refusal.
     let server = match &dialer.inbound_ports {
+        InboundPorts::Envoy(callers) => return envoy::carry(syn, callers, dialer).await,
         InboundPorts::Exposed(_) => in_time(dialer.connect_to_exposed(syn.port())).await?,
         InboundPorts::Gateway(pools) => {
             let backends = backends(&pools.borrow(), Protocol::Tcp, syn.port(), syn.client());
@@ -60,6 +62,7 @@ async fn carry_stream(syn: PendingSyn, dialer: &Dialer) -> Result<(), Cause> {
 async fn carry_flow(flow: Flow, dialer: &Dialer) -> Result<(), Cause> {
     let (port, connection_metrics) = (flow.port(), &dialer.connection_metrics);
     match dialer.inbound_ports.clone() {
+        InboundPorts::Envoy(_) => return Err(Cause::Refused),
         InboundPorts::Exposed(_) => {
             let (server, _open) =
                 (in_time(dialer.flow_to_exposed(port)).await?, connection_metrics.opened(Direction::Inbound));
@@ -83,6 +86,6 @@ fn backends(pools: &Pools, protocol: Protocol, port: u16, client: IpAddr) -> Vec
     pools.get(&(protocol, port)).map(|pool| pool.order(client)).unwrap_or_default()
 }
 
-async fn in_time<T>(work: impl Future<Output = io::Result<T>>) -> Result<T, Cause> {
+pub(super) async fn in_time<T>(work: impl Future<Output = io::Result<T>>) -> Result<T, Cause> {
     timeout(CONNECT_TIMEOUT, work).await.map_err(|_| Cause::Timeout)?.map_err(|error| Cause::of(&error))
 }

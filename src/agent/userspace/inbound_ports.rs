@@ -18,6 +18,8 @@ pub enum InboundPorts {
     /// Each port leads to the same port on this host.
     Exposed(Exposed),
     Gateway(watch::Receiver<Pools>),
+    /// Each TCP port leads to the listener that a managed Proxy's Envoy has for it.
+    Envoy(std::sync::Arc<super::envoy::Callers>),
 }
 
 pub type Pools = HashMap<(Protocol, u16), Pool>;
@@ -35,12 +37,13 @@ impl InboundPorts {
         match self {
             Self::Exposed(exposed) => exposed.contains_key(&(protocol, port)),
             Self::Gateway(pools) => pools.borrow().contains_key(&(protocol, port)),
+            Self::Envoy(_) => protocol == Protocol::Tcp,
         }
     }
 
-    /// Returns the limit on inbound TCP connections or UDP flows. A gateway's is higher, as it serves a whole network.
+    /// Returns the limit on inbound TCP connections or UDP flows. It is higher for a member that serves a whole network.
     pub fn capacity(&self, of_a_host: usize) -> usize {
-        if matches!(self, Self::Gateway(_)) { 16_384 } else { of_a_host }
+        if matches!(self, Self::Exposed(_)) { of_a_host } else { 16_384 }
     }
 }
 

@@ -17,7 +17,11 @@ use tokio::{
 use vpc_runtime::logging::LogOnce;
 use vpc_types::transport;
 
+use vpc_command_line::flags::ListenAddr;
+use vpc_protocol::envoy::{AUTHORIZATION, UPSTREAM};
+
 use super::{
+    envoy,
     clients::{Clients, Kind},
     datagrams,
     destination::Destination,
@@ -38,6 +42,8 @@ const MAX_CLIENTS: usize = 2048;
 /// The listening sockets, bound but not yet registered with a runtime.
 pub struct Listeners {
     proxy: Option<Listener<net::TcpListener>>,
+    /// A Proxy's sidecar listens for Envoy's upstream connections, and for its requests for authorization.
+    envoy: Option<[net::TcpListener; 2]>,
     tcp: Vec<(Listener<net::TcpListener>, Destination)>,
     udp: Vec<(Listener<net::UdpSocket>, Destination)>,
 }
@@ -71,7 +77,9 @@ impl Listeners {
                 Clients::own_user(kind, protocol, address, cure)
             }
         };
-        let mut listeners = Self { proxy: None, tcp: Vec::new(), udp: Vec::new() };
+        let for_envoy = |at| anyhow::Ok(ListenAddr::At(at).tcp().with_context(|| format!("cannot listen on {at}"))?.into_std()?);
+        let envoy = config.envoy_identity_key.as_ref().map(|_| anyhow::Ok([for_envoy(UPSTREAM)?, for_envoy(AUTHORIZATION)?]));
+        let mut listeners = Self { proxy: None, envoy: envoy.transpose()?, tcp: Vec::new(), udp: Vec::new() };
         if let Some(local) = config.proxy {
             let socket = local.tcp().with_context(|| advice(local, "--socks-addr"))?.into_std()?;
             let address = socket.local_addr()?;
@@ -125,6 +133,10 @@ impl Listeners {
                 Arc::new(Proxy { dialer: dialer.clone(), clients }),
                 proxy,
             ));
+        }
+        if let Some([upstream, authorization]) = self.envoy {
+            tokio::spawn(accept(TcpListener::from_std(upstream)?, dialer.clone(), envoy::serve_upstream));
+            tokio::spawn(accept(TcpListener::from_std(authorization)?, dialer.clone(), envoy::serve_authorization));
         }
         for (Listener { socket, address, clients }, to) in self.tcp {
             dialer.in_transit.add_listener(Protocol::Tcp, address);

@@ -4,6 +4,7 @@ use kube::ResourceExt;
 use vpc_api::{
     condition::{self, Condition, IPV4_AVAILABLE, READY},
     network::{Credentials, VPCNetwork, VPCNetworkStatus},
+    proxy::ManagedProxy,
 };
 use vpc_protocol::control::{PEER_REMOVAL, POLICY};
 use vpc_types::address::NetworkPrefix;
@@ -16,6 +17,8 @@ pub struct Facts {
     pub ipv4_exhausted: bool,
     pub gateway_account: Option<String>,
     pub credentials: Option<Credentials>,
+    pub proxies: Vec<ManagedProxy>,
+    pub ca_bundle: Option<String>,
 }
 
 /// The reason why a network has no /72 prefix of its own.
@@ -40,6 +43,8 @@ pub fn status(network: &VPCNetwork, facts: Facts, zone: &str, now: &str) -> VPCN
         required_capabilities: required,
         gateway_account: facts.gateway_account,
         credentials: facts.credentials,
+        proxies: facts.proxies,
+        ca_bundle: facts.ca_bundle,
         identity_providers: facts.providers.statuses,
         conditions: condition::merge(&current.conditions, conditions, network.metadata.generation, now),
     }

@@ -9,6 +9,13 @@ use vpc_types::names::HostPort;
 
 use crate::xds::{REPORTS_HEALTH, UNNAMED};
 
+/// The keys of a Proxy's Secret.
+pub const BOOTSTRAP: &str = "envoy.json";
+pub const SCRIPT: &str = "run.sh";
+pub const XDS_TRUST: &str = "xds-ca.json";
+
+const TRUST_NAME: &str = "xds-ca";
+
 /// The allowed paths of Envoy's admin interface. `/config_dump` is omitted, because it would show the token to every
 /// local user.
 const ADMIN_PATHS: [&str; 5] = ["/ready", "/stats", "/clusters", "/listeners", "/drain_listeners"];
@@ -33,10 +40,8 @@ pub fn file(proxy: &Proxy, token: &Token, ca_bundle: &str, managers: &[HostPort]
             "sni": XDS_NAME,
             "common_tls_context": {
                 "tls_params": {"tls_minimum_protocol_version": "TLSv1_3", "tls_maximum_protocol_version": "TLSv1_3"},
-                "validation_context": {
-                    "trusted_ca": {"inline_string": ca_bundle},
-                    "match_typed_subject_alt_names": [{"san_type": "DNS", "matcher": {"exact": XDS_NAME}}],
-                },
+                // The start script makes this refer to the file beside it instead.
+                "validation_context_sds_secret_config": {"name": TRUST_NAME},
             },
         }},
     });
@@ -58,16 +63,30 @@ pub fn file(proxy: &Proxy, token: &Token, ca_bundle: &str, managers: &[HostPort]
             "lds_config": over_ads,
         },
         "hds_config": {"api_type": "GRPC", "transport_api_version": "V3", "grpc_services": services},
-        "static_resources": {"clusters": [cluster]},
+        "static_resources": {"clusters": [cluster], "secrets": [trust(ca_bundle)]},
     });
     format!("{bootstrap:#}\n")
 }
 
+/// Renders the file from which Envoy takes the CAs of the xDS server, again whenever it is replaced.
+pub fn trust_file(ca_bundle: &str) -> String {
+    let mut secret = trust(ca_bundle);
+    secret["@type"] = json!("type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret");
+    format!("{:#}\n", json!({"resources": [secret]}))
+}
+
+fn trust(ca_bundle: &str) -> Value {
+    let names = json!([{"san_type": "DNS", "matcher": {"exact": XDS_NAME}}]);
+    json!({"name": TRUST_NAME, "validation_context": {"trusted_ca": {"inline_string": ca_bundle}, "match_typed_subject_alt_names": names}})
+}
+
+pub fn seconds(duration: &str) -> u128 {
+    parse_duration(duration).map_or(30, |duration| duration.as_millis().div_ceil(1000))
+}
+
 /// Renders the start script. Only numbers are substituted, so the spec cannot inject shell commands.
 pub fn script(shutdown: &Shutdown) -> String {
-    let seconds =
-        |text: &str| parse_duration(text).map_or(30, |duration| duration.as_millis().div_ceil(1000)).to_string();
     include_str!("run.sh")
-        .replace("@DRAIN_TIMEOUT@", &seconds(&shutdown.drain_timeout))
-        .replace("@MINIMUM_DRAIN_TIME@", &seconds(&shutdown.minimum_drain_time))
+        .replace("@DRAIN_TIMEOUT@", &seconds(&shutdown.drain_timeout).to_string())
+        .replace("@MINIMUM_DRAIN_TIME@", &seconds(&shutdown.minimum_drain_time).to_string())
 }

@@ -27,7 +27,16 @@ drain() {
     exit
 }
 
-"${ENVOY:-envoy}" --config-path "$(dirname "$0")/envoy.json" --service-node "${REPLICA_NAME:-$HOSTNAME}" \
+# This has Envoy follow the CAs in xds-ca.json. The folder goes by a descriptor, so its path needs no quoting in JSON.
+bootstrap() {
+    local source='"sds_config": {"path_config_source": {"path": "/dev/fd/9/xds-ca.json", "watched_directory": {"path": "/dev/fd/9"}}},'
+    [[ -e /dev/fd/9/xds-ca.json ]] || source=
+    sed "s|\"validation_context_sds_secret_config\": *{|&$source|" /dev/fd/9/envoy.json
+}
+
+exec 9<"$(dirname "$0")"
+exec 8< <(bootstrap)
+"${ENVOY:-envoy}" --config-path /dev/fd/8 --service-node "${REPLICA_NAME:-$HOSTNAME}" \
     --drain-time-s "$drain_timeout" --drain-strategy immediate --disable-hot-restart "$@" &
 envoy=$!
 trap drain TERM INT

@@ -44,6 +44,8 @@ pub struct HealthSession {
     reports: Streaming<Message>,
     /// The network that the Envoy was last told to check. The outer `None` means that nothing has been sent yet.
     network: Option<Option<(String, Ranges)>>,
+    /// A managed Envoy reaches the network through its sidecar, and has nothing to check.
+    is_managed: bool,
     failures: u32,
     opened: tokio::time::Instant,
 }
@@ -62,7 +64,7 @@ impl HealthSession {
         };
         session::authenticate(&server.caches, &node.cluster, &token)?;
         let (replica, opened) = (session::describe(&node, remote)?, tokio::time::Instant::now());
-        Ok(Self { server, proxy: node.cluster, token, replica, reports, network: None, failures: 0, opened })
+        Ok(Self { server, proxy: node.cluster, token, replica, reports, is_managed: session::has_mark(&node, super::MANAGED), network: None, failures: 0, opened })
     }
 
     /// Processes reports until there is a new health check to send. Returns `None` when the Envoy has disconnected.
@@ -95,7 +97,7 @@ impl HealthSession {
     fn network(&self) -> Result<Option<(String, Ranges)>, Status> {
         let caches = &self.server.caches;
         let proxy = session::authenticate(caches, &self.proxy, &self.token)?;
-        let name = proxy.readable().and_then(|proxy| proxy.network());
+        let name = proxy.readable().and_then(|proxy| proxy.network()).filter(|_| !self.is_managed);
         Ok(name.and_then(|name| Some((name.to_owned(), caches.networks.get(name)?.readable()?.ranges()?))))
     }
 }

@@ -1,5 +1,7 @@
 //! Converts our xDS resources to Envoy's protobuf messages. It does no I/O.
 
+mod managed;
+
 use std::{cmp::Reverse, collections::BTreeSet};
 
 use envoy_types::{
@@ -13,6 +15,7 @@ use envoy_types::{
                 access_loggers::stream::v3 as stream,
                 filters::{
                     http::router::v3::Router,
+                    listener::tls_inspector::v3::TlsInspector,
                     network::{http_connection_manager::v3 as http, tcp_proxy::v3 as tcp},
                 },
                 transport_sockets::tls::v3 as tls,
@@ -26,9 +29,9 @@ use envoy_types::{
     util::pack_any,
 };
 use prost::Name;
-use vpc_api::proxy::{AccessLogs, Backend, Listener, Route, Tls};
+use vpc_api::proxy::{AccessLogs, Backend, Listener, Route};
 
-use super::subscriptions::{Kind, Resource, Response, cluster_name, port_name, secret_name};
+use super::{certificates::Offer, subscriptions::{Kind, Resource, Response, cluster_name, port_name}};
 
 /// Only failed connection attempts are retried, so no request can arrive twice.
 const CONNECT_ATTEMPTS: u32 = 4;
@@ -47,8 +50,8 @@ fn type_url(kind: Kind) -> String {
     }
 }
 
-pub fn response(Response { kind, version, nonce, resources }: Response) -> DiscoveryResponse {
-    let resources = resources.into_iter().map(resource).collect();
+pub fn response(Response { kind, version, nonce, resources }: Response, is_managed: bool) -> DiscoveryResponse {
+    let resources = resources.into_iter().map(|it| resource(it, is_managed)).collect();
     DiscoveryResponse {
         version_info: format!("{version:016x}"),
         resources,
@@ -58,11 +61,17 @@ pub fn response(Response { kind, version, nonce, resources }: Response) -> Disco
     }
 }
 
-fn resource(resource: Resource) -> Any {
+fn resource(resource: Resource, is_managed: bool) -> Any {
     match resource {
+        Resource::Sidecar => pack_any(managed::sidecar_cluster()),
+        Resource::Cluster { backend, http2 } if is_managed => pack_any(managed::through_sidecar(cluster(&backend, http2))),
         Resource::Cluster { backend, http2 } => pack_any(cluster(&backend, http2)),
         Resource::Endpoints { backend, members, target_port } => {
-            let lb_endpoints = members.iter().map(|addresses| member(addresses, target_port)).collect();
+            let endpoint = |addresses: &Vec<_>| match is_managed {
+                true => managed::member(addresses[0], &backend.name, target_port),
+                false => member(addresses, target_port),
+            };
+            let lb_endpoints = members.iter().map(endpoint).collect();
             let endpoints = vec![endpoint::LocalityLbEndpoints { lb_endpoints, ..Default::default() }];
             pack_any(endpoint::ClusterLoadAssignment {
                 cluster_name: cluster_name(&backend),
@@ -70,7 +79,7 @@ fn resource(resource: Resource) -> Any {
                 ..Default::default()
             })
         }
-        Resource::Secret { secret, certificate, key } => {
+        Resource::Secret { name, pair } => {
             let inline = |text| {
                 Some(core::DataSource {
                     specifier: Some(core::data_source::Specifier::InlineString(text)),
@@ -78,16 +87,20 @@ fn resource(resource: Resource) -> Any {
                 })
             };
             let pair = tls::TlsCertificate {
-                certificate_chain: inline(certificate),
-                private_key: inline(key),
+                certificate_chain: inline(pair.certificate),
+                private_key: inline(pair.key),
                 ..Default::default()
             };
-            pack_any(tls::Secret { name: secret_name(&secret), r#type: Some(tls::secret::Type::TlsCertificate(pair)) })
+            pack_any(tls::Secret { name, r#type: Some(tls::secret::Type::TlsCertificate(pair)) })
         }
-        Resource::Listener { listener: wanted, access_logs } => pack_any(listener(&wanted, access_logs.as_ref())),
+        Resource::Listener { listener: wanted, offers, access_logs } if is_managed => {
+            let access_logs = managed::access_logs(access_logs, &wanted);
+            pack_any(managed::behind_sidecar(listener(&wanted, &offers, Some(&access_logs), vec![managed::authorization()]), wanted.port))
+        }
+        Resource::Listener { listener: wanted, offers, access_logs } => pack_any(listener(&wanted, &offers, access_logs.as_ref(), Vec::new())),
         Resource::Routes { port, routes } => {
             let hosts: BTreeSet<_> = routes.iter().map(|route| route.host.as_deref()).collect();
-            let virtual_hosts = hosts.into_iter().map(|host| virtual_host(host, &routes)).collect();
+            let virtual_hosts = hosts.into_iter().map(|host| virtual_host(host, &routes, is_managed)).collect();
             pack_any(route::RouteConfiguration {
                 name: port_name(port),
                 virtual_hosts,
@@ -170,13 +183,14 @@ fn member(addresses: &[std::net::IpAddr], port: u16) -> endpoint::LbEndpoint {
             .collect(),
         ..Default::default()
     };
-    endpoint::LbEndpoint {
-        host_identifier: Some(endpoint::lb_endpoint::HostIdentifier::Endpoint(endpoint)),
-        ..Default::default()
-    }
+    lb_endpoint(endpoint)
 }
 
-fn listener(wanted: &Listener, access_logs: Option<&AccessLogs>) -> listener::Listener {
+fn lb_endpoint(endpoint: endpoint::Endpoint) -> endpoint::LbEndpoint {
+    endpoint::LbEndpoint { host_identifier: Some(endpoint::lb_endpoint::HostIdentifier::Endpoint(endpoint)), ..Default::default() }
+}
+
+fn listener(wanted: &Listener, offers: &[Offer], access_logs: Option<&AccessLogs>, first_filters: Vec<http::HttpFilter>) -> listener::Listener {
     let (name, access_log) = (port_name(wanted.port), access_logs.map(access_log).into_iter().collect());
     let (filter, config) = match &wanted.service {
         Some(backend) => {
@@ -192,26 +206,49 @@ fn listener(wanted: &Listener, access_logs: Option<&AccessLogs>) -> listener::Li
                 }),
             )
         }
-        None => ("envoy.filters.network.http_connection_manager", pack_any(connection_manager(&name, access_log))),
+        None => ("envoy.filters.network.http_connection_manager", pack_any(connection_manager(&name, access_log, first_filters))),
     };
     let filters = vec![listener::Filter {
         name: filter.to_owned(),
         config_type: Some(listener::filter::ConfigType::TypedConfig(config)),
     }];
-    let transport_socket = wanted.tls.as_ref().map(|tls| transport_socket(tls, wanted.service.is_none()));
+    // Each host has a chain of its own, since Envoy drains the connections of a chain that changes.
+    let plain = listener::FilterChain { filters, ..Default::default() };
+    let with_tls = |Offer { server_name, resource }: &Offer| listener::FilterChain {
+        filter_chain_match: server_name.clone().map(|name| listener::FilterChainMatch { server_names: vec![name], ..Default::default() }),
+        transport_socket: Some(transport_socket(resource, wanted.service.is_none())),
+        ..plain.clone()
+    };
+    let inspector = listener_filter("envoy.filters.listener.tls_inspector", pack_any(TlsInspector::default()));
     listener::Listener {
         name,
         address: Some(socket_address(wanted.address.as_deref().unwrap_or("0.0.0.0"), wanted.port)),
-        filter_chains: vec![listener::FilterChain { filters, transport_socket, ..Default::default() }],
+        filter_chains: if wanted.tls.is_some() { offers.iter().map(with_tls).collect() } else { vec![plain.clone()] },
+        listener_filters: wanted.uses_network_ca().then_some(inspector).into_iter().collect(),
         // Envoy's default of 1 MiB is meant for trusted clients.
         per_connection_buffer_limit_bytes: Some(protobuf::UInt32Value { value: 64 * 1024 }),
         ..Default::default()
     }
 }
 
-fn connection_manager(name: &str, access_log: Vec<accesslog::AccessLog>) -> http::HttpConnectionManager {
+fn listener_filter(name: &str, config: Any) -> listener::ListenerFilter {
+    let config_type = Some(listener::listener_filter::ConfigType::TypedConfig(config));
+    listener::ListenerFilter { name: name.to_owned(), config_type, ..Default::default() }
+}
+
+fn http_filter(name: &str, config: Any) -> http::HttpFilter {
+    let config_type = Some(http::http_filter::ConfigType::TypedConfig(config));
+    http::HttpFilter { name: name.to_owned(), config_type, ..Default::default() }
+}
+
+fn socket(name: &str, config: Any) -> core::TransportSocket {
+    let config_type = Some(core::transport_socket::ConfigType::TypedConfig(config));
+    core::TransportSocket { name: format!("envoy.transport_sockets.{name}"), config_type }
+}
+
+fn connection_manager(name: &str, access_log: Vec<accesslog::AccessLog>, mut http_filters: Vec<http::HttpFilter>) -> http::HttpConnectionManager {
     use http::http_connection_manager::{RouteSpecifier, UpgradeConfig};
-    let router = Some(http::http_filter::ConfigType::TypedConfig(pack_any(Router::default())));
+    http_filters.push(http_filter("envoy.filters.http.router", pack_any(Router::default())));
     let yes = Some(protobuf::BoolValue { value: true });
     http::HttpConnectionManager {
         stat_prefix: name.to_owned(),
@@ -219,11 +256,7 @@ fn connection_manager(name: &str, access_log: Vec<accesslog::AccessLog>) -> http
             config_source: over_ads(),
             route_config_name: name.to_owned(),
         })),
-        http_filters: vec![http::HttpFilter {
-            name: "envoy.filters.http.router".to_owned(),
-            config_type: router,
-            ..Default::default()
-        }],
+        http_filters,
         upgrade_configs: vec![UpgradeConfig { upgrade_type: "websocket".to_owned(), ..Default::default() }],
         use_remote_address: yes,
         // Without normalization, /public/../private would match a route for /public.
@@ -235,7 +268,7 @@ fn connection_manager(name: &str, access_log: Vec<accesslog::AccessLog>) -> http
 
 /// Builds the virtual host for `host`. Envoy picks one virtual host and tries no other, so this one also includes the
 /// routes of every wildcard that covers `host`.
-fn virtual_host(host: Option<&str>, routes: &[Route]) -> route::VirtualHost {
+fn virtual_host(host: Option<&str>, routes: &[Route], is_managed: bool) -> route::VirtualHost {
     let covers = |pattern: &str| {
         host.is_some_and(|host| {
             host == pattern || pattern.strip_prefix('*').is_some_and(|suffix| host.ends_with(suffix))
@@ -249,12 +282,12 @@ fn virtual_host(host: Option<&str>, routes: &[Route]) -> route::VirtualHost {
     route::VirtualHost {
         domains: vec![name.clone()],
         name,
-        routes: routes.into_iter().map(http_route).collect(),
+        routes: routes.into_iter().map(|route| http_route(route, is_managed)).collect(),
         ..Default::default()
     }
 }
 
-fn http_route(wanted: &Route) -> route::Route {
+fn http_route(wanted: &Route, is_managed: bool) -> route::Route {
     let path_specifier = Some(match wanted.path_prefix.as_deref().unwrap_or_default().trim_end_matches('/') {
         "" => route::route_match::PathSpecifier::Prefix("/".to_owned()),
         prefix => route::route_match::PathSpecifier::PathSeparatedPrefix(prefix.to_owned()),
@@ -271,23 +304,21 @@ fn http_route(wanted: &Route) -> route::Route {
         ..Default::default()
     };
     let matcher = route::RouteMatch { path_specifier, ..Default::default() };
-    route::Route { r#match: Some(matcher), action: Some(route::route::Action::Route(action)), ..Default::default() }
+    // The sidecar learns a request's backend from the name of its route.
+    let name = if is_managed { format!("{}:{}", wanted.service.name, wanted.service.port) } else { String::new() };
+    route::Route { name, r#match: Some(matcher), action: Some(route::route::Action::Route(action)), ..Default::default() }
 }
 
-fn transport_socket(wanted: &Tls, is_http: bool) -> core::TransportSocket {
+fn transport_socket(certificate: &str, is_http: bool) -> core::TransportSocket {
     let common = tls::CommonTlsContext {
         tls_certificate_sds_secret_configs: vec![tls::SdsSecretConfig {
-            name: secret_name(&wanted.secret_ref),
+            name: certificate.to_owned(),
             sds_config: over_ads(),
         }],
         alpn_protocols: if is_http { vec!["h2".to_owned(), "http/1.1".to_owned()] } else { Vec::new() },
         ..Default::default()
     };
-    let config = pack_any(tls::DownstreamTlsContext { common_tls_context: Some(common), ..Default::default() });
-    core::TransportSocket {
-        name: "envoy.transport_sockets.tls".to_owned(),
-        config_type: Some(core::transport_socket::ConfigType::TypedConfig(config)),
-    }
+    socket("tls", pack_any(tls::DownstreamTlsContext { common_tls_context: Some(common), ..Default::default() }))
 }
 
 fn access_log(wanted: &AccessLogs) -> accesslog::AccessLog {

@@ -29,7 +29,7 @@ use vpc_k8s::{
 };
 
 use super::{
-    REPORTS_HEALTH, Server, UNNAMED, render,
+    MANAGED, REPORTS_HEALTH, Server, UNNAMED, certificates::Certificates, render,
     replicas::Registration,
     subscriptions::{Config, Kind, Members, Subscriptions},
 };
@@ -53,6 +53,8 @@ pub struct Session {
     changed: watch::Receiver<()>,
     registration: Registration,
     subscriptions: Subscriptions,
+    certificates: Certificates,
+    is_managed: bool,
     outbox: VecDeque<DiscoveryResponse>,
     first_report_due: Instant,
     /// An Envoy that sends no reports gets IPv4 addresses. One that reconnects keeps what it had during its agent's
@@ -97,7 +99,8 @@ impl Session {
             .ok_or_else(|| Status::resource_exhausted(format!("a Proxy has at most {MAX_REPLICAS} replicas")))?;
         let (changed, subscriptions) = (server.wakeups.subscribe(&node.cluster), Subscriptions::default());
         let is_returning = !first.version_info.is_empty();
-        let reports_health = node.metadata.is_some_and(|metadata| metadata.fields.contains_key(REPORTS_HEALTH));
+        let is_managed = has_mark(&node, MANAGED);
+        let reports_health = has_mark(&node, REPORTS_HEALTH) && !is_managed;
         let mut session = Self {
             server,
             proxy: node.cluster,
@@ -106,6 +109,8 @@ impl Session {
             changed,
             registration,
             subscriptions,
+            certificates: Certificates::default(),
+            is_managed,
             outbox: VecDeque::new(),
             first_report_due: if reports_health { opened + FIRST_REPORT_TIMEOUT } else { opened },
             has_ipv4_without_evidence: (!reports_health).then_some(true),
@@ -172,20 +177,22 @@ impl Session {
         }
         let has_ipv4 = evidence.allows_ipv4(self.has_ipv4_without_evidence.unwrap_or(false));
         let network = proxy.network().unwrap_or_default();
-        let mut certificates = BTreeMap::new();
-        for secret in proxy.tls_secrets() {
-            // If the Secret's state is unknown, sending nothing is better than removing a listener.
-            let Ok(pair) = self.server.tls_secrets.get(secret, network).await else { return Ok(()) };
-            certificates.extend(pair.ok().map(|pair| (secret.clone(), pair)));
-        }
+        // If a Secret's state is unknown, sending nothing is better than removing a listener.
+        let Ok(certificates) = self.certificates.renewed(&self.server, proxy).await else { return Ok(()) };
+        self.certificates = certificates;
+        let (certificates, is_managed) = (&self.certificates, self.is_managed);
         let config =
-            Config { proxy, certificates, members_of: &|service| members_of(caches, network, service, has_ipv4) };
-        for mut response in self.subscriptions.responses(&config).into_iter().map(render::response) {
+            Config { proxy, certificates, is_managed, members_of: &|service| members_of(caches, network, service, has_ipv4) };
+        for mut response in self.subscriptions.responses(&config).into_iter().map(|response| render::response(response, is_managed)) {
             response.version_info += if has_ipv4 { "" } else { WITHOUT_IPV4 };
             self.outbox.push_back(response);
         }
         Ok(())
     }
+}
+
+pub fn has_mark(node: &Node, key: &str) -> bool {
+    node.metadata.as_ref().is_some_and(|metadata| metadata.fields.contains_key(key))
 }
 
 pub fn describe(node: &Node, remote: IpAddr) -> Result<Replica, Status> {

@@ -9,8 +9,11 @@ use std::{
     net::IpAddr,
 };
 
-use vpc_api::proxy::{AccessLogs, Backend, Listener, Proxy, Route, TlsSecret};
+use vpc_api::proxy::{AccessLogs, Backend, Listener, Proxy, Route};
 use vpc_auth::certificates::Pair;
+
+pub use super::certificates::Certificates;
+use super::certificates::Offer;
 
 /// The most clusters that a series of rejected updates may keep alive.
 const MAX_RETAINED: usize = 16_384;
@@ -39,13 +42,15 @@ pub struct Members {
 
 pub struct Config<'a> {
     pub proxy: &'a Proxy,
-    /// The usable TLS certificates. A listener whose Secret is missing here is left out.
-    pub certificates: BTreeMap<TlsSecret, Pair>,
+    pub certificates: &'a Certificates,
+    pub is_managed: bool,
     pub members_of: &'a dyn Fn(&str) -> Members,
 }
 
 #[derive(Hash)]
 pub enum Resource {
+    /// The cluster at which a managed Envoy's sidecar authorizes requests.
+    Sidecar,
     Cluster {
         backend: Backend,
         http2: bool,
@@ -56,13 +61,13 @@ pub enum Resource {
         target_port: u16,
     },
     Secret {
-        secret: TlsSecret,
-        certificate: String,
-        key: String,
+        name: String,
+        pair: Pair,
     },
     /// The listener's routes are sent separately, so that changing them drains no connection.
     Listener {
         listener: Listener,
+        offers: Vec<Offer>,
         access_logs: Option<AccessLogs>,
     },
     Routes {
@@ -78,10 +83,6 @@ pub fn cluster_name(backend: &Backend) -> String {
 pub fn backend_of(cluster: &str) -> Option<Backend> {
     let (name, port) = cluster.strip_prefix("vpcservice/")?.split_once('/')?;
     Some(Backend { name: name.to_owned(), port: port.parse().ok()? })
-}
-
-pub fn secret_name(secret: &TlsSecret) -> String {
-    format!("{}/{}", secret.namespace, secret.name)
 }
 
 pub fn port_name(port: u16) -> String {
@@ -177,13 +178,13 @@ impl Subscriptions {
         let is_wanted =
             |name: String| self.by_kind.get(&kind).is_some_and(|subscription| subscription.names.contains(&name));
         let spec = &config.proxy.spec;
-        let listeners = spec.listeners.iter().filter(|listener| {
-            listener.tls.as_ref().is_none_or(|tls| config.certificates.contains_key(&tls.secret_ref))
-        });
+        let offers = |listener: &Listener| config.certificates.by_port.get(&listener.port);
+        let listeners = spec.listeners.iter().filter(|listener| listener.tls.is_none() || offers(listener).is_some());
         let backends = self.backends.iter().cloned();
         match kind {
             Kind::Cluster => backends
                 .map(|backend| Resource::Cluster { http2: (config.members_of)(&backend.name).http2, backend })
+                .chain(config.is_managed.then_some(Resource::Sidecar))
                 .collect(),
             Kind::Endpoints => backends
                 .filter(|backend| is_wanted(cluster_name(backend)))
@@ -193,19 +194,16 @@ impl Subscriptions {
                     Resource::Endpoints { members: addresses, target_port, backend }
                 })
                 .collect(),
-            Kind::Secret => (config.certificates.iter())
-                .filter(|(secret, _)| is_wanted(secret_name(secret)))
-                .map(|(secret, pair)| Resource::Secret {
-                    secret: secret.clone(),
-                    certificate: pair.certificate.clone(),
-                    key: pair.key.clone(),
-                })
+            Kind::Secret => (config.certificates.pairs.iter())
+                .filter(|(name, _)| is_wanted(name.to_string()))
+                .map(|(name, pair)| Resource::Secret { name: name.clone(), pair: pair.clone() })
                 .collect(),
             Kind::Listener => {
                 let access_logs = || spec.telemetry.as_ref().and_then(|telemetry| telemetry.access_logs.clone());
                 listeners
                     .map(|listener| Resource::Listener {
                         listener: Listener { routes: Vec::new(), ..listener.clone() },
+                        offers: offers(listener).cloned().unwrap_or_default(),
                         access_logs: access_logs(),
                     })
                     .collect()
@@ -236,7 +234,8 @@ mod tests {
         let proxy: Proxy = serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap();
         let responses = subscriptions.responses(&Config {
             proxy: &proxy,
-            certificates: BTreeMap::new(),
+            certificates: &Certificates::default(),
+            is_managed: false,
             members_of: &|_| Members::default(),
         });
         for response in &responses {

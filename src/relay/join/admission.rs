@@ -52,6 +52,8 @@ pub struct NetworkConfig {
     pub providers: Arc<[Provider]>,
     /// The gateways' ServiceAccount, as `namespace/name`.
     pub gateway_account: Option<String>,
+    /// The ServiceAccount and the name of each managed Proxy.
+    pub proxy_accounts: Vec<(String, String)>,
     pub is_closed: bool,
     pub allows_egress: bool,
     /// The network's labels, which determine the relays that serve it.
@@ -192,6 +194,10 @@ pub fn config(
         return Err(Reason::NetworkNotServed
             .because(format!("network {name} needs the capability {missing}: upgrade the relay")));
     }
+    let proxy_accounts = match &previous {
+        Ok(previous) if status.conditions.is_empty() => previous.proxy_accounts.clone(),
+        _ => status.proxies.iter().map(|proxy| (proxy.account.clone(), proxy.name.clone())).collect(),
+    };
     let (ranges, domain, token_id, mut required, gateway_account) = match condition::find(&status.conditions, READY) {
         // The network is served even if its token is unavailable, because TunnelNodes do not need that token.
         Some(ready) if ready.holds() || ready.reason == CREDENTIAL_UNAVAILABLE => (
@@ -218,6 +224,7 @@ pub fn config(
         accounts: network.spec.service_accounts.clone(),
         providers,
         gateway_account,
+        proxy_accounts,
         is_closed: network.is_closed(),
         allows_egress: network.allows_egress(),
         required,
@@ -416,6 +423,10 @@ fn labels_of_pod(
     let account = format!("{}/{}", pod.namespace, pod.account);
     if config.gateway_account.as_ref() == Some(&account) && declared.is_empty() && routes.is_empty() {
         return Ok(labels::from_pairs([(labels::ROLE, labels::GATEWAY_ROLE)]));
+    }
+    let proxy = config.proxy_accounts.iter().find(|(own, _)| *own == account);
+    if let Some((_, name)) = proxy.filter(|_| declared.is_empty() && routes.is_empty()) {
+        return Ok(labels::from_pairs([(labels::ROLE, labels::PROXY_ROLE), (labels::PROXY, name)]));
     }
     let account = format!("ServiceAccount {account}");
     let Some(Account { grant, .. }) = Account::find(&config.accounts, &pod.namespace, &pod.account) else {

@@ -73,6 +73,7 @@ impl Backlog {
 }
 
 pub struct Access {
+    networks: Arc<Cache<VPCNetwork>>,
     policies: Arc<Cache<VPCPolicy>>,
     services: Arc<Cache<VPCService>>,
     policy_sets: Mutex<HashMap<String, Arc<PolicySet>>>,
@@ -84,7 +85,7 @@ pub struct Access {
 impl Access {
     pub async fn start(
         cluster: &Cluster,
-        networks: &Cache<VPCNetwork>,
+        networks: &Arc<Cache<VPCNetwork>>,
         services: &Arc<Cache<VPCService>>,
         roster: &Arc<Mutex<Roster>>,
         metrics: &Metrics,
@@ -95,6 +96,7 @@ impl Access {
             policies.indexed(|policy| policy.readable().iter().map(|p| Key::Network(p.network().to_owned())).collect());
         let policies = policies.start(cluster, tasks).await;
         let access = Arc::new(Self {
+            networks: networks.clone(),
             policies,
             services: services.clone(),
             policy_sets: Mutex::default(),
@@ -105,7 +107,7 @@ impl Access {
         let subscriptions = [
             access.follow(&access.policies, |policy| (policy.network().to_owned(), policy.spec.clone())),
             access.follow(services, |service| (service.network().to_owned(), (service.spec.clone(), service.ports()))),
-            access.follow(networks, |network| (network.name_any(), network.is_closed())),
+            access.follow(networks, |network| (network.name_any(), (network.is_closed(), network.proxies().to_vec()))),
         ];
         let (this, roster) = (access.clone(), roster.clone());
         tasks.spawn("policies", async move {
@@ -130,8 +132,9 @@ impl Access {
         let (policies, services) = (self.policies.by(&key), self.services.by(&key));
         let services: HashMap<_, _> =
             services.iter().filter_map(|stored| Some((stored.name_any(), stored.readable()?))).collect();
-        let policy_set =
-            PolicySet::new(policies.iter().filter_map(|policy| policy.readable()), |name| services.get(name).copied());
+        let (stored, policies) = (self.networks.get(network), policies.iter().filter_map(|policy| policy.readable()));
+        let proxies = stored.as_deref().and_then(Readable::readable).map_or(&[][..], VPCNetwork::proxies);
+        let policy_set = PolicySet::with_proxies(policies, |name| services.get(name).copied(), proxies);
         policy_sets.entry(network.to_owned()).or_insert(Arc::new(policy_set)).clone()
     }
 

@@ -267,6 +267,7 @@ impl Roster {
             labels: admission.policy_labels(&self.relay),
             routes: admission.routes.clone(),
             domains: admission.domains.clone(),
+            user: admission.login().map(|login| login.user.name.as_str().into()),
             ready: true,
         };
         let (names, member_info) = (admission.dns_names(), MemberInfo::new(attributes));

@@ -2,7 +2,7 @@
 //!
 //! In a closed network, a member sees only what policies connect it to. It does not even learn the names of the rest.
 
-use std::{
+use std::{net::IpAddr, 
     collections::HashMap,
     hash::{BuildHasher, RandomState},
     sync::{Arc, atomic::Ordering::Relaxed},
@@ -14,10 +14,11 @@ use vpc_k8s::{index::Key, objects::Readable, slices};
 use vpc_policy::{PolicySet, Profile};
 use vpc_protocol::{
     access::{Access, MAX_RULES, RULES_PER_MESSAGE, Rule, protocol_number},
+    envoy::Caller,
     control::{RECORDS_PER_MESSAGE, ToAgent},
     services::{Router, Service, Slice},
 };
-use vpc_types::{address::Index, names::MEMBER_SUBDOMAIN};
+use vpc_types::{labels, address::Index, names::MEMBER_SUBDOMAIN};
 
 use super::{
     directory::Location,
@@ -207,10 +208,22 @@ impl<'a> View<'a> {
                 let held = name.parse().ok().and_then(|address| roster.name_at(self.member, address));
                 let location = roster.resolve(self.member, held.unwrap_or(&name)).filter(is_known);
                 let addresses = location.map(|location| location.addresses.clone()).unwrap_or_default();
-                ToAgent::Resolved { id, addresses, name: held.filter(|_| location.is_some()).cloned() }
+                let caller = name.parse().ok().and_then(|address| self.caller_at(address, &roster)).map(Box::new);
+                ToAgent::Resolved { id, addresses, name: held.filter(|_| location.is_some()).cloned(), caller }
             }
             Topic::Network | Topic::Access | Topic::Peer(_) | Topic::Review(_) => return None,
         })
+    }
+
+    /// Describes the member at an address, if this one is a Proxy's pod that may know it.
+    fn caller_at(&self, address: IpAddr, roster: &Roster) -> Option<Caller> {
+        let admission = &self.member.admission;
+        let (proxy, domain) = (labels::proxy_of(&admission.labels)?, &roster.config(&admission.network).ok()?.settings.domain);
+        let location = roster.directory().current((admission.network_tag, admission.ranges.owner_of(address)?))?;
+        let backends = self.viewer(roster).map(|viewer| viewer.policy_set.backends_for(&viewer.profile(location), proxy));
+        let name = roster.name_at(self.member, address).map_or(address.to_string(), |name| format!("{name}.{domain}"));
+        let user = location.member_info.attributes.user.as_deref().map(str::to_owned);
+        backends.as_ref().is_none_or(|backends| !backends.is_empty()).then_some(Caller { name, user, backends })
     }
 
     /// Returns the messages that describe a peer. Unless `is_asked`, there are none except for a change to a followed

@@ -50,6 +50,9 @@ spec:
             {{- if .Values.node.enabled }}
             - --node-daemon-set=vpc-node
             {{- end }}
+            {{- if .Values.proxy.enabled }}
+            - {{ include "vpc-operator.proxyTemplate" . | fromYaml | toJson | print "--proxy-template=" | quote }}
+            {{- end }}
             {{- include "vpc-operator.logFlags" . | nindent 12 }}
             {{- if .Values.sidecar.enabled }}
             {{- $env := list (dict "name" "VPC_LOG_FORMAT" "value" .Values.logFormat) }}

@@ -27,6 +27,12 @@ rules:
   - apiGroups: [core.apoxy.dev]
     resources: [tunnelnodes/status, proxies/status]
     verbs: [update]
+  {{- if .Values.proxy.enabled }}
+  # Members find a managed Proxy by a VPCService, and those have no namespace.
+  - apiGroups: [vpc.apoxy.dev]
+    resources: [vpcservices]
+    verbs: [create, patch, delete]
+  {{- end }}
   {{- if or .Values.bridge.enabled .Values.node.enabled }}
   # To tell whether Cilium takes pods' packets past vpc-node.
   - apiGroups: [""]
@@ -108,6 +114,20 @@ rules:
     resources: [daemonsets/status]
     resourceNames: [vpc-node]
     verbs: [patch]
+  {{- end }}
+  {{- if .Values.proxy.enabled }}
+  - apiGroups: [apps]
+    resources: [deployments]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [serviceaccounts]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [cert-manager.io]
+    resources: [certificates]
+    verbs: [list, create, patch, delete]
   {{- end }}
   # RBAC cannot limit a create to a name.
   - apiGroups: [""]

@@ -63,6 +63,11 @@ impl PendingSyn {
         self.ends.remote.ip()
     }
 
+    /// Returns the client's address, and the one that it has connected to.
+    pub fn ends(&self) -> [std::net::SocketAddr; 2] {
+        [self.ends.remote, self.ends.local]
+    }
+
     pub async fn accept(self) -> io::Result<OverlayStream> {
         let (stack, ends) = (self.stack.clone(), self.ends);
         stack.change(|state| state.connections.accept(ends, &mut state.link));
