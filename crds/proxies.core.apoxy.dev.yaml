@@ -35,8 +35,9 @@ spec:
     schema:
       openAPIV3Schema:
         description: >-
-          Envoy as the front door of a network. You run the Envoys, each beside an agent,
-          and the manager configures them.
+          Envoy as the front door of a network. With provider kubernetes the manager runs
+          the Envoys. Otherwise you run each beside an agent, and the manager configures
+          them.
         properties:
           spec:
             default: {}
@@ -48,7 +49,7 @@ spec:
                   description: "One port: TCP to a service, or HTTP by routes."
                   properties:
                     address:
-                      description: "The address to listen on. Absent means 0.0.0.0; :: takes both families."
+                      description: "The address to listen on. Absent means 0.0.0.0; :: takes both families. The Envoys that the manager runs listen only in the network."
                       maxLength: 45
                       nullable: true
                       type: string
@@ -135,10 +136,35 @@ spec:
                       description: Ends TLS at the Envoy.
                       nullable: true
                       properties:
+                        issuerRef:
+                          description: Has cert-manager issue one certificate for the hosts of the listener's routes.
+                          nullable: true
+                          properties:
+                            group:
+                              description: An external issuer's API group.
+                              maxLength: 253
+                              nullable: true
+                              type: string
+                            kind:
+                              description: >-
+                                ClusterIssuer, or an external issuer's kind. Absent means an Issuer in the
+                                manager's namespace.
+                              maxLength: 63
+                              nullable: true
+                              type: string
+                            name:
+                              description: The issuer's name.
+                              maxLength: 253
+                              minLength: 1
+                              type: string
+                          required:
+                          - name
+                          type: object
                         secretRef:
                           description: >-
                             A Secret with tls.crt and tls.key. Its annotation vpc.apoxy.dev/allow-networks
                             must list the network.
+                          nullable: true
                           properties:
                             name:
                               description: The Secret's name.
@@ -158,9 +184,10 @@ spec:
                           - name
                           - namespace
                           type: object
-                      required:
-                      - secretRef
                       type: object
+                      x-kubernetes-validations:
+                      - message: give at most one of secretRef and issuerRef
+                        rule: "!has(self.secretRef) || !has(self.issuerRef)"
                   required:
                   - port
                   type: object
@@ -189,14 +216,22 @@ spec:
                   rule: self.name.matches('^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$')
               provider:
                 description: >-
-                  cloud, kubernetes or unmanaged. Absent means cloud, which allows no telemetry.
-                  It has no other effect.
+                  With kubernetes the manager runs the Envoys, for the network's members. With
+                  unmanaged you run them. Absent means cloud, which is like unmanaged but allows no
+                  telemetry.
                 maxLength: 63
                 nullable: true
                 type: string
                 x-kubernetes-validations:
                 - message: must be cloud, kubernetes or unmanaged
                   rule: self in ['', 'cloud', 'kubernetes', 'unmanaged']
+              replicas:
+                description: How many Envoys the manager runs, with the provider kubernetes. Absent means 2.
+                format: int32
+                maximum: 64.0
+                minimum: 0.0
+                nullable: true
+                type: integer
               shutdown:
                 default:
                   drainTimeout: 30s
@@ -289,7 +324,7 @@ spec:
                   type: string
                 type: array
               conditions:
-                description: Ready, ResolvedRefs, ConfigAccepted, OnNetwork and FieldsIgnored.
+                description: Ready, ResolvedRefs, HostsAccepted, ConfigAccepted, OnNetwork and FieldsIgnored.
                 items:
                   description: One aspect of an object's state.
                   properties:

@@ -129,8 +129,8 @@ spec:
                 description: What they may reach.
                 items:
                   description: >-
-                    The members, service or address range that connections may go to, and on which
-                    ports.
+                    The members, service, address range or names that connections may go to, and on
+                    which ports.
                   properties:
                     cidr:
                       description: >-
@@ -142,6 +142,14 @@ spec:
                       x-kubernetes-validations:
                       - message: must be a CIDR with no host bits set, such as 10.1.0.0/16
                         rule: isCIDR(self) && cidr(self) == cidr(self).masked()
+                    domain:
+                      description: >-
+                        Names that routers carry with --route-domain, such as db.example.com, or
+                        *.example.com for all below that.
+                      maxLength: 253
+                      nullable: true
+                      pattern: ^(\*\.)?([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\.|$))+$
+                      type: string
                     ports:
                       description: >-
                         Absent means every port and protocol. For a service with ports, these are the
@@ -247,8 +255,8 @@ spec:
                       type: string
                   type: object
                   x-kubernetes-validations:
-                  - message: give exactly one of selector, service and cidr
-                    rule: "[has(self.selector), has(self.service), has(self.cidr)].exists_one(given, given)"
+                  - message: give exactly one of selector, service, cidr and domain
+                    rule: "[has(self.selector), has(self.service), has(self.cidr), has(self.domain)].exists_one(given, given)"
                 maxItems: 16
                 minItems: 1
                 type: array

@@ -283,6 +283,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
         an_upgrade_keeps_everything_an_uninstall_blocks_nothing_and_a_reinstall_finds_it_all
         a_deployment_joins_a_network_and_a_member_the_cluster_with_no_sidecar
         a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_of_its_gateways_node
+        a_managed_proxy_serves_https_through_rollouts_names_its_callers_and_keeps_to_policy
         the_getting_started_page_works_as_written
         no_request_fails_in_a_drain_an_upgrade_or_a_rollout_nor_from_three_seconds_after_a_nodes_loss
         machines_outlive_the_move_of_both_relays_and_a_draining_one_waits_for_a_slow_successor
@@ -301,6 +302,8 @@ pub const ALL: &[crate::Scenario] = by_name! {
         envoy_serves_http_grpc_and_tcp_from_members_and_follows_them
         a_change_wakes_only_the_streams_of_the_proxies_that_use_it
         an_envoy_whose_lan_overlaps_the_network_is_given_no_ipv4_address
+        the_networks_ca_issues_and_renews_within_its_domains_and_cert_manager_is_asked_for_the_rest
+        an_envoy_follows_a_new_ca_of_the_xds_server_without_a_restart
         tls_needs_the_secrets_consent_and_a_rejected_update_is_a_condition
         on_sigterm_it_serves_for_the_minimum_and_waits_for_connections_up_to_the_timeout
         a_credential_yields_only_its_own_proxys_configuration

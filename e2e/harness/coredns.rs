@@ -25,7 +25,8 @@ impl CoreDns {
              .:5354 {{\n bind 127.0.0.1\n template ANY ANY {{\n rcode NXDOMAIN\n }}\n}}\n"
         );
         let config = sandbox::write(&format!("Corefile-{}", host.name), config);
-        let process = Process::start(&format!("coredns-{}", host.name), host.command(tool("coredns")).args(["-conf", &config]));
+        let process =
+            Process::start(&format!("coredns-{}", host.name), host.command(tool("coredns")).args(["-conf", &config]));
         process.wait_for_log("CoreDNS-");
         Self { process, hosts_file }
     }

@@ -29,6 +29,7 @@ use super::{
 pub struct Mount(PathBuf);
 
 impl Mount {
+    /// Writes the files, or replaces those that the folder has.
     pub fn of(world: &World, proxy: &str, folder: &str) -> Self {
         let name = format!("vpc-proxy-{proxy}");
         wait::until("the Proxy's credential", || {
@@ -36,8 +37,9 @@ impl Mount {
         });
         let (secret, folder) = (world.get(SECRET, &name), scratch().join(folder));
         fs::create_dir_all(&folder).unwrap();
-        for key in ["envoy.json", "run.sh"] {
-            fs::write(folder.join(key), secret_text(&secret, key)).unwrap();
+        for key in ["envoy.json", "run.sh", "xds-ca.json"] {
+            fs::write(folder.join("new"), secret_text(&secret, key)).unwrap();
+            fs::rename(folder.join("new"), folder.join(key)).unwrap();
         }
         Self(folder)
     }

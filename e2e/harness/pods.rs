@@ -21,7 +21,7 @@ use super::{
     wait,
 };
 
-pub use images::APP_IMAGE;
+pub use images::{APP_IMAGE, ENVOY_IMAGE};
 pub use network::{OUTSIDE_NAME, POD_RANGE};
 pub use node::Node;
 
@@ -85,6 +85,10 @@ impl Pods {
         });
         wait_for("the cluster's DNS", &|node| network::resolves(&node.host));
         Self { cluster, nodes, _programs: programs }
+    }
+
+    pub fn load_envoy(&self) {
+        images::load(&[images::build_envoy()], &self.nodes);
     }
 
     pub fn exec(&self, namespace: &str, pod: &str, container: &str, command: &[&str]) -> Result<String, String> {

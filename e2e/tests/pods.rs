@@ -3,6 +3,7 @@
 mod bridging;
 mod devices;
 mod getting_started;
+mod https;
 mod limits;
 mod metrics;
 mod moves;
@@ -16,6 +17,7 @@ pub use self::{
     bridging::a_deployment_joins_a_network_and_a_member_the_cluster_with_no_sidecar,
     devices::a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_of_its_gateways_node,
     getting_started::the_getting_started_page_works_as_written,
+    https::a_managed_proxy_serves_https_through_rollouts_names_its_callers_and_keeps_to_policy,
     moves::machines_outlive_the_move_of_both_relays_and_a_draining_one_waits_for_a_slow_successor,
     nodes::no_request_fails_in_a_drain_an_upgrade_or_a_rollout_nor_from_three_seconds_after_a_nodes_loss,
 };

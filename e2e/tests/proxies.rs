@@ -1,5 +1,7 @@
 //! Tests Proxies with a real Envoy.
 
+mod certificates;
+
 use std::{
     io::{Read, Write},
     net::{Ipv6Addr, TcpListener, TcpStream},
@@ -10,6 +12,7 @@ use std::{
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
+pub use self::certificates::*;
 use crate::harness::{
     api::{CLAIM, NAMESPACE, PROXY, SECRET, SERVICE, items, text},
     envoy::{self, GRPC_PATH, GRPC_PORT, Mount},
@@ -30,10 +33,14 @@ struct Site {
 }
 
 impl Site {
-    fn new(mut spec: Value) -> Self {
+    fn new(spec: Value) -> Self {
+        Self::with_flags(spec, &[])
+    }
+
+    fn with_flags(mut spec: Value, flags: &[&str]) -> Self {
         sandbox::tool("envoy");
         let world = World::start();
-        let (manager, relay) = (world.manager(&XDS), world.relay("relay-1", &[]));
+        let (manager, relay) = (world.manager(&[&XDS, flags].concat()), world.relay("relay-1", &[]));
         let (red, edge) = (world.network("red", json!({})), Host::new("edge"));
         world.service("web", "red", "web");
         (spec["networkRef"], spec["provider"]) = (json!({"name": "red"}), json!("unmanaged"));

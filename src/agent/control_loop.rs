@@ -196,7 +196,10 @@ impl ControlLoop {
         self.warn_unless_stored("relays' addresses", stored);
         let router = self.environment.resolver.zone().domain_router.clone();
         let names = router.map(|router| router.table().stored());
-        self.warn_unless_stored("the routed names", names.map_or(Ok(()), |names| self.environment.state.set_routed_names(&names)));
+        self.warn_unless_stored(
+            "the routed names",
+            names.map_or(Ok(()), |names| self.environment.state.set_routed_names(&names)),
+        );
         Event::LocalAddresses(interfaces::addresses())
     }
 

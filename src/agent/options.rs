@@ -258,7 +258,10 @@ impl Options {
         // All containers of a pod count as one member, whichever users they run as.
         if let Some(config) = self.userspace.config(self.pod_labels_file.is_some())? {
             ensure!(self.route.is_empty(), "--route needs a TUN device: leave out either it or --userspace");
-            ensure!(self.route_domain.is_empty(), "--route-domain needs a TUN device: leave out either it or --userspace");
+            ensure!(
+                self.route_domain.is_empty(),
+                "--route-domain needs a TUN device: leave out either it or --userspace"
+            );
             ensure!(!self.no_tun_offload, "--no-tun-offload needs a TUN device: leave out either it or --userspace");
             return Ok(ModeConfig::Userspace(config));
         }

@@ -8,9 +8,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use ipnet::IpNet;
 use vpc_protocol::{control::MAX_ROUTES, services::Router};
-use vpc_types::{domain::DomainPattern, key::seed_of, synthetic::{self, Block}, transport::Family, 
+use vpc_types::{
     address::{Index, Ranges, is_default, overlaps},
+    domain::DomainPattern,
+    key::seed_of,
     scope::is_too_wide,
+    synthetic::{self, Block},
+    transport::Family,
 };
 
 pub use self::exit::ExitChoice;
@@ -69,7 +73,11 @@ impl Routers {
                 && !ranges.reserved().into_iter().any(|reserved| overlaps(reserved, range))
         };
         let blocks = self.0.iter().filter(|(_, router)| !router.domains.is_empty()).flat_map(|(index, router)| {
-            let offer = |family| Offer { range: Block::of(ranges, *index).range(family), router: *index, is_ready: router.ready };
+            let offer = |family| Offer {
+                range: Block::of(ranges, *index).range(family),
+                router: *index,
+                is_ready: router.ready,
+            };
             Family::BOTH.map(offer)
         });
         let all = self.offers().chain(blocks);
@@ -79,10 +87,13 @@ impl Routers {
     /// Returns the names that `--accept-routes` accepts, each with its routers. Ready ones come first, and `seed` spreads
     /// members over them.
     pub fn domains(&self, options: &RouteOptions, seed: u64) -> BTreeMap<DomainPattern, Vec<Index>> {
-        let mut routers = Vec::from_iter(self.0.iter().filter(|(_, router)| options.subnets && !router.domains.is_empty()));
+        let mut routers =
+            Vec::from_iter(self.0.iter().filter(|(_, router)| options.subnets && !router.domains.is_empty()));
         routers.sort_by_cached_key(|(index, router)| (!router.ready, seed_of(&index.to_bytes()) ^ seed));
         let mut all = BTreeMap::<_, Vec<_>>::new();
-        for (index, domain) in routers.into_iter().flat_map(|(index, router)| router.domains.iter().map(move |it| (index, it))) {
+        for (index, domain) in
+            routers.into_iter().flat_map(|(index, router)| router.domains.iter().map(move |it| (index, it)))
+        {
             if !options.domains.iter().any(|own| own.covers(domain.as_str())) && all.len() < MAX_DOMAINS {
                 all.entry(domain.clone()).or_default().push(*index);
             }
@@ -118,7 +129,12 @@ mod tests {
 
     pub fn router(names: &[&str], routes: &[&str]) -> Option<Router> {
         let routes = routes.iter().map(|route| route.parse().unwrap()).collect();
-        Some(Router { names: names.iter().map(|name| (*name).to_owned()).collect(), routes, ready: true })
+        Some(Router {
+            domains: Vec::new(),
+            names: names.iter().map(|name| (*name).to_owned()).collect(),
+            routes,
+            ready: true,
+        })
     }
 
     #[test]

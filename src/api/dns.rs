@@ -91,6 +91,6 @@ fn are_servers() -> kube::core::Rule {
         "self.all(s, isIP(s) || s.matches('^([0-9.]+|[[][0-9a-fA-F:]+[]]):[1-9][0-9]{0,4}$') \
          && isIP(s.startsWith('[') ? s.substring(1, s.indexOf(']')) : s.substring(0, s.indexOf(':'))) \
          && int(s.substring(s.lastIndexOf(':') + 1)) <= 65535)",
-        "each server must be an IP address with an optional port, such as 10.0.0.2 or [fd00::2]:5353"
+        "each server must be an IP address with an optional port, such as 10.0.0.2 or [fd00::2]:5353",
     )
 }

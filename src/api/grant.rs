@@ -6,8 +6,9 @@ use anyhow::ensure;
 use ipnet::IpNet;
 use kube::KubeSchema;
 use serde::{Deserialize, Serialize};
-use vpc_types::{domain::DomainPattern, 
+use vpc_types::{
     address::is_default,
+    domain::DomainPattern,
     labels::{self, Labels},
     scope::is_public,
 };
@@ -132,6 +133,7 @@ mod tests {
     fn a_member_gets_the_given_labels_and_may_declare_only_what_is_listed() {
         let allowed = [("tier", "a"), ("note", "*"), ("app", "*")].map(|(key, value)| (key.into(), vec![value.into()]));
         let grant = Grant {
+            allowed_domains: Vec::new(),
             labels: from_pairs([("app", "web")]),
             allowed_labels: allowed.into(),
             allowed_routes: vec!["10.0.0.0/8".into()],

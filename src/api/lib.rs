@@ -44,10 +44,10 @@ pub mod claim;
 pub mod common;
 pub mod condition;
 pub mod device;
+mod dns;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
-mod dns;
 pub mod grant;
 pub mod identity_provider;
 pub mod lease;

@@ -12,9 +12,9 @@ pub use super::dns::{Dns, DnsRecord, DnsZone, NetworkTls};
 use super::{
     common::{DNS_LABEL_ADVICE, SecretRef, is_dns_label, name_is_dns_label, rule},
     condition::Condition,
-    proxy::{self, ManagedProxy},
     grant::Grant,
     identity_provider::{IdentityProvider, ProviderStatus},
+    proxy::{self, ManagedProxy},
 };
 
 /// What the network should be.
@@ -113,7 +113,9 @@ pub struct NetworkToken {
 /// nothing.
 fn grant_if_set<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Grant>, D::Error> {
     let fields = serde_json::Map::deserialize(deserializer)?;
-    let is_set = ["labels", "allowedLabels", "allowedRoutes", "allowedDomains"].into_iter().any(|name| fields.contains_key(name));
+    let is_set = ["labels", "allowedLabels", "allowedRoutes", "allowedDomains"]
+        .into_iter()
+        .any(|name| fields.contains_key(name));
     is_set.then(|| serde_json::from_value(fields.into()).map_err(D::Error::custom)).transpose()
 }
 
@@ -240,9 +242,17 @@ impl VPCNetwork {
     pub fn records(&self) -> Vec<DnsRecord> {
         let of_proxy = |ManagedProxy { name, hosts, .. }: &ManagedProxy| {
             let service = Some(proxy::service_name(name));
-            Vec::from_iter(hosts.iter().map(|host| DnsRecord { name: host.clone(), service: service.clone(), addresses: Vec::new() }))
+            Vec::from_iter(hosts.iter().map(|host| DnsRecord {
+                name: host.clone(),
+                service: service.clone(),
+                addresses: Vec::new(),
+            }))
         };
-        self.proxies().iter().flat_map(of_proxy).chain(self.spec.dns.iter().flat_map(|dns| &dns.records).cloned()).collect()
+        self.proxies()
+            .iter()
+            .flat_map(of_proxy)
+            .chain(self.spec.dns.iter().flat_map(|dns| &dns.records).cloned())
+            .collect()
     }
 
     /// Returns the Proxies that the manager runs in this network.

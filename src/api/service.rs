@@ -239,7 +239,8 @@ impl VPCService {
     pub fn selects(&self, labels: &Labels) -> bool {
         // The pods of a Proxy belong only to a service that names that Proxy.
         let is_meant = |selector: &Selector| proxy_of(labels).is_none() || selector.match_labels.contains_key(PROXY);
-        self.spec.selector.as_ref().is_some_and(|selector| selector.matches(labels) && is_meant(selector)) && !is_gateway(labels)
+        self.spec.selector.as_ref().is_some_and(|selector| selector.matches(labels) && is_meant(selector))
+            && !is_gateway(labels)
     }
 
     /// Returns whether the spec has `publish`, and the condition [`PUBLISHED`] is true.

@@ -2,9 +2,10 @@
 
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use serde::{Deserialize, Serialize};
-use vpc_types::{domain::DomainPattern, 
+use vpc_types::{
     closed_port::ClosedPort,
     credential::{DEVICE, IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE},
+    domain::DomainPattern,
     labels::{self, Labels},
     names::{DEVICE_SUBDOMAIN, MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, POD_SUBDOMAIN, name_of_users_member, shorten},
     probe::ProbeResult,

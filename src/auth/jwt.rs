@@ -105,7 +105,8 @@ impl IdentityKey {
     }
 
     pub fn sign(&self, member: &str, user: Option<&str>, host: &str, now: i64) -> anyhow::Result<Token> {
-        let mut claims = json!({"iss": self.issuer, "aud": host, "sub": member, "iat": now, "exp": now + Self::TOKEN_LIFETIME});
+        let mut claims =
+            json!({"iss": self.issuer, "aud": host, "sub": member, "iat": now, "exp": now + Self::TOKEN_LIFETIME});
         user.inspect(|user| claims["user"] = json!(user));
         self.keyring.sign_at(&claims, now)
     }

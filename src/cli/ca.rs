@@ -18,10 +18,12 @@ pub async fn run(session: &Session, name: &str) -> anyhow::Result<bool> {
     let look = async || {
         let network: VPCNetwork = session.get(name).await?;
         let status = network.status.unwrap_or_default();
-        let is_current = status.conditions.iter().any(|condition| condition.observed_generation >= network.metadata.generation);
+        let is_current =
+            status.conditions.iter().any(|condition| condition.observed_generation >= network.metadata.generation);
         if status.ca_bundle.is_none() && network.spec.tls.is_none() {
             let proxies = session.all::<Proxy>().await.context("the network has no CA yet")?;
-            let mut listeners = proxies.iter().filter(|proxy| proxy.network() == Some(name)).flat_map(|proxy| &proxy.spec.listeners);
+            let mut listeners =
+                proxies.iter().filter(|proxy| proxy.network() == Some(name)).flat_map(|proxy| &proxy.spec.listeners);
             let cure = "set its spec.tls, or give a Proxy's listener `tls: {}`";
             ensure!(listeners.any(|listener| listener.uses_network_ca()), "network {name} has no CA: {cure}");
         }

@@ -145,7 +145,8 @@ async fn add(session: &Session, addition: Addition) -> anyhow::Result<()> {
     if let Some(holder) = others.iter().find(|other| other.key() == Some(key) && other.name_any() != *name) {
         bail!("the key {key} is in use by VPCDevice {}: give each device a key of its own", holder.name_any());
     }
-    let is_own = |range: &&IpNet| network.ranges().is_some_and(|own| own.reserved().iter().any(|it| it.contains(*range)));
+    let is_own =
+        |range: &&IpNet| network.ranges().is_some_and(|own| own.reserved().iter().any(|it| it.contains(*range)));
     if let Some(range) = addition.exclude_route.iter().find(is_own) {
         bail!("--exclude-route {range} lies in the network's own range, and only subnets can be left out");
     }

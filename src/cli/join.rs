@@ -31,8 +31,9 @@ use vpc_k8s::{
 };
 use vpc_platform::files;
 use vpc_runtime::tasks::{termination, unless};
-use vpc_types::{domain::DomainPattern, 
+use vpc_types::{
     address::{is_default, parse_route},
+    domain::DomainPattern,
     join_link::JoinLink,
     labels::{self, Labels},
     names::{HostPort, parse_dns_label},
@@ -150,7 +151,14 @@ impl Enrolment {
         made.with_context(|| format!("cannot make the folder {}; choose another --name or place", folder.display()))?;
         let created = session.cluster.all().create(&TunnelNode::new(&name, spec)).await;
         match created.inspect_err(|_| drop(fs::remove_dir(&folder))) {
-            Ok(node) => Ok(Self { node, folder, network: terms.network, relays, routes: terms.route, domains: terms.route_domain }),
+            Ok(node) => Ok(Self {
+                node,
+                folder,
+                network: terms.network,
+                relays,
+                routes: terms.route,
+                domains: terms.route_domain,
+            }),
             Err(ApiError::Stale) => {
                 bail!("TunnelNode {name} exists already: choose another --name, or run `kubectl vpc revoke {name}`")
             }
@@ -231,7 +239,12 @@ impl EnrolmentOptions {
         );
         Ok(TunnelNodeSpec {
             network_ref: Some(NameRef::to(&self.network)),
-            grant: Grant { labels, allowed_routes, allowed_domains: self.route_domain.iter().map(ToString::to_string).collect(), ..Grant::default() },
+            grant: Grant {
+                labels,
+                allowed_routes,
+                allowed_domains: self.route_domain.iter().map(ToString::to_string).collect(),
+                ..Grant::default()
+            },
             user: None,
             max_agents: Some(max_agents),
             expires_at: self.expires_in.map(|lifetime| expiry_after(lifetime, now)).transpose()?,
@@ -299,6 +312,7 @@ mod tests {
     fn an_exit_node_gets_no_right_to_other_routes() {
         let route = ["0.0.0.0/0", "10.1.0.0/16"].map(|route| route.parse().unwrap()).to_vec();
         let terms = EnrolmentOptions {
+            route_domain: Vec::new(),
             network: "red".into(),
             name: None,
             label: vec![],

@@ -15,10 +15,11 @@ use vpc_api::{
     user::is_same_name,
 };
 use vpc_policy::{PolicySet, Profile};
-use vpc_types::{domain::DomainPattern, 
+use vpc_types::{
     address::base_address,
     closed_port::ClosedPort,
     credential::{DEVICE, SERVICE_ACCOUNT, TUNNEL_NODE},
+    domain::DomainPattern,
     labels::{self, Labels},
     names::NODE_SUBDOMAIN,
 };

@@ -3,8 +3,8 @@
 
 mod arrival;
 mod misses;
-mod proxy;
 mod probe;
+mod proxy;
 mod source;
 mod target;
 
@@ -19,7 +19,8 @@ use serde::Serialize;
 use vpc_command_line::output::{Line, Mark, Report, list};
 use vpc_policy::PolicySet;
 use vpc_protocol::access::TCP;
-use vpc_types::{domain::digests_of, 
+use vpc_types::{
+    domain::digests_of,
     names::parse_dns_label,
     probe::{CONNECTED, ProbeResult},
 };
@@ -166,7 +167,9 @@ impl<'a> Verdict<'a> {
         if network.is_closed() {
             reached.retain(|member| {
                 let taker = profile(member);
-                let grantors = policy_set.grantors(&opener, &taker, |rule| is_for_name(rule, digests) && rule.allows(routed, protocol, port));
+                let grantors = policy_set.grantors(&opener, &taker, |rule| {
+                    is_for_name(rule, digests) && rule.allows(routed, protocol, port)
+                });
                 let grantors: Vec<_> = grantors.map(str::to_owned).collect();
                 let is_reached = !grantors.is_empty() || std::ptr::eq(*member, from);
                 self.policies.extend(grantors);
@@ -183,7 +186,8 @@ impl<'a> Verdict<'a> {
         }
         let total = arrival.members.len();
         if reached.is_empty() {
-            self.near_misses = near_misses(snapshot, &Attempt { from, to: &arrival.members, routed, digests, protocol, port });
+            self.near_misses =
+                near_misses(snapshot, &Attempt { from, to: &arrival.members, routed, digests, protocol, port });
         } else {
             self.notes.extend(
                 (reached.len() < total)
@@ -201,7 +205,9 @@ impl<'a> Verdict<'a> {
         let file_problem = snapshot.device_of(from).zip(routed).and_then(|(device, to)| missing_in_file(device, to));
         match file_problem.filter(|_| self.allowed) {
             Some(problem) => (self.allowed, self.cause) = (false, problem),
-            None if matches!(target, Target::Routed(_)) => self.notes.push("--probe does not test a routed name".to_owned()),
+            None if matches!(target, Target::Routed(_)) => {
+                self.notes.push("--probe does not test a routed name".to_owned())
+            }
             None => self.test = Some((from, arrival.addresses(from, target, to))),
         }
         Ok(())

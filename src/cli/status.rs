@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use serde::Serialize;
 use vpc_api::{device::VPCDevice, proxy::Proxy, relay::Relay, service::VPCService, tunnel_node::TunnelNode};
 use vpc_command_line::output::{self, Line, Mark, Report, count, list};
-use vpc_types::{domain::DomainPattern, credential::TUNNEL_NODE, labels::Labels, names::parse_dns_label};
+use vpc_types::{credential::TUNNEL_NODE, domain::DomainPattern, labels::Labels, names::parse_dns_label};
 
 use super::{
     device::listing::DeviceEntry,
@@ -291,7 +291,16 @@ fn network_line(Entry { name, health, details }: &Entry<NetworkDetails>) -> Line
     let members = details.members.iter().map(|Entry { name, health, details }| {
         let (routes, relays) = (titled("routes", &details.routes), titled("via", &details.relays));
         let (node, user) = (titled("node", details.node.as_slice()), titled("user", details.user.as_slice()));
-        health.line(&[name, &list(&details.addresses), &node, &user, &pairs(&details.labels), &routes, &titled("names", &details.domains), &relays])
+        health.line(&[
+            name,
+            &list(&details.addresses),
+            &node,
+            &user,
+            &pairs(&details.labels),
+            &routes,
+            &titled("names", &details.domains),
+            &relays,
+        ])
     });
     let sections = [
         Line::section("services", services),

@@ -20,7 +20,9 @@ pub fn parse_duration(text: &str) -> anyhow::Result<Duration> {
     let with_days = |span: Span| span.to_duration(SpanRelativeTo::days_are_24_hours()).ok();
     let parsed = if text == "0" { Some(SignedDuration::ZERO) } else { text.parse().ok().and_then(with_days) };
     let parsed = parsed.and_then(|parsed| Duration::try_from(parsed).ok());
-    parsed.filter(|parsed| *parsed <= LONGEST).context("expected a duration such as 40s, 1m30s or 3d, of at most ten years")
+    parsed
+        .filter(|parsed| *parsed <= LONGEST)
+        .context("expected a duration such as 40s, 1m30s or 3d, of at most ten years")
 }
 
 pub fn parse_interval(text: &str) -> anyhow::Result<Duration> {
@@ -121,7 +123,10 @@ mod tests {
     fn durations_are_written_as_in_go() {
         assert_eq!(parse_duration("1m30s").unwrap(), Duration::from_secs(90));
         assert_eq!(parse_duration("250ms").unwrap(), Duration::from_millis(250));
-        assert_eq!(["0", "1.5h", "3us", "1d1s"].map(|text| parse_duration(text).unwrap().as_secs()), [0, 5400, 0, 86_401]);
+        assert_eq!(
+            ["0", "1.5h", "3us", "1d1s"].map(|text| parse_duration(text).unwrap().as_secs()),
+            [0, 5400, 0, 86_401]
+        );
         for text in ["", "40", "1 month", "-1s", "soon", "999999h", "1e400s", "99999999999999999999999h"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }

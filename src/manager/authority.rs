@@ -9,7 +9,7 @@ use std::{
 };
 
 use anyhow::Context as _;
-use axum::{extract::Path, Router, http::StatusCode, routing::get};
+use axum::{Router, extract::Path, http::StatusCode, routing::get};
 use k8s_openapi::api::core::v1::Secret;
 use time::OffsetDateTime;
 use tokio::{
@@ -279,7 +279,8 @@ pub fn jwks_routes(secrets: Arc<Cache<Secret>>) -> Router {
     let of_proxies = secrets.clone();
     let serve_proxy = async move |Path(name): Path<String>| {
         let jwks = of_proxies.get(&Owner::Proxy.secret_name(&name)).and_then(|secret| secrets::text(&secret, JWKS));
-        jwks.map(|jwks| ([("content-type", "application/json")], jwks)).ok_or((StatusCode::NOT_FOUND, "there is no such managed Proxy\n"))
+        jwks.map(|jwks| ([("content-type", "application/json")], jwks))
+            .ok_or((StatusCode::NOT_FOUND, "there is no such managed Proxy\n"))
     };
     let serve = async move || {
         let missing = (StatusCode::SERVICE_UNAVAILABLE, "there is no signing key yet\n");

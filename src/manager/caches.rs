@@ -5,10 +5,10 @@ use std::sync::Arc;
 use futures::future::OptionFuture;
 use k8s_openapi::api::{
     apps::v1::{DaemonSet, Deployment},
-    policy::v1::PodDisruptionBudget,
     coordination::v1::Lease,
     core::v1::{LimitRange, Secret, ServiceAccount},
     discovery::v1::EndpointSlice,
+    policy::v1::PodDisruptionBudget,
 };
 use kube::ResourceExt;
 use vpc_api::{
@@ -140,7 +140,10 @@ impl Caches {
                     .map(|name| cluster.within(namespace).watch().named(name).start(cluster, tasks)),
             )
             .await,
-            workloads: OptionFuture::from(options.proxy_template.as_ref().map(|_| Workloads::start(cluster, namespace, tasks))).await,
+            workloads: OptionFuture::from(
+                options.proxy_template.as_ref().map(|_| Workloads::start(cluster, namespace, tasks)),
+            )
+            .await,
             cilium: None,
         };
         if caches.bridge.is_some() || caches.daemon_set.is_some() {

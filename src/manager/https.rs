@@ -43,7 +43,9 @@ impl Managed {
     /// Of two Proxies that want one host, the older gets it.
     pub fn of(network: &VPCNetwork, caches: &Caches, options: &Options) -> Self {
         let stored = caches.proxies.by(&Key::Network(network.name_any()));
-        let is_wanted = |proxy: &&Proxy| options.proxy_template.is_some() && proxy.wants_pods() && proxy.metadata.deletion_timestamp.is_none();
+        let is_wanted = |proxy: &&Proxy| {
+            options.proxy_template.is_some() && proxy.wants_pods() && proxy.metadata.deletion_timestamp.is_none()
+        };
         let mut wanting = Vec::from_iter(stored.iter().filter_map(|proxy| proxy.readable()).filter(is_wanted));
         wanting.sort_by_key(|proxy| (proxy.creation_timestamp(), proxy.name_any()));
         let (mut all, names) = (Self::default(), Names::of(network, options));
@@ -65,31 +67,56 @@ impl Managed {
                 backends: BTreeSet::from_iter(listener.backends().cloned()).into_iter().collect(),
             };
             let account = format!("{}/{}", options.namespace, Owner::Proxy.secret_name(&name));
-            all.proxies.push(ManagedProxy { name, account, hosts, ports: proxy.spec.listeners.iter().map(port).collect() });
+            all.proxies.push(ManagedProxy {
+                name,
+                account,
+                hosts,
+                ports: proxy.spec.listeners.iter().map(port).collect(),
+            });
         }
         all
     }
 
     fn refusal(&self, proxy: &Proxy, caches: &Caches) -> Option<Unusable> {
         let (name, service) = (proxy.name_any(), proxy::service_name(&proxy.name_any()));
-        let backends: usize = proxy.spec.listeners.iter().map(|listener| BTreeSet::from_iter(listener.backends()).len()).sum();
+        let backends: usize =
+            proxy.spec.listeners.iter().map(|listener| BTreeSet::from_iter(listener.backends()).len()).sum();
         if name.len() > MAX_NAME_BYTES || parse_dns_label(&name).is_err() {
             Some(("InvalidName", format!("a managed Proxy's name has at most {MAX_NAME_BYTES} characters, and no dot")))
         } else if caches.services.get(&service).is_some_and(|other| other.labels().get(labels::PROXY) != Some(&name)) {
             Some(("NameTaken", format!("it needs the name of VPCService {service}: rename one of them")))
         } else if backends > MAX_BACKENDS || self.proxies.len() >= MAX_PROXIES {
-            Some(("TooMany", format!("a network has at most {MAX_PROXIES} managed Proxies, each with {MAX_BACKENDS} backends")))
+            Some((
+                "TooMany",
+                format!("a network has at most {MAX_PROXIES} managed Proxies, each with {MAX_BACKENDS} backends"),
+            ))
         } else {
             None
         }
     }
 
-    fn conflict(&self, host: &str, proxy: &str, network: &VPCNetwork, names: &Names, caches: &Caches, own: usize) -> Option<String> {
-        let relative = host.strip_suffix(&names.zone).map(|rest| rest.trim_end_matches('.')).filter(|_| is_within(host, &names.zone));
-        let is_reserved = |relative: &str| ["", "*"].contains(&relative) || MEMBER_SUBDOMAINS.iter().any(|own| is_within(relative, own));
-        let is_service = |hostname: &str| caches.services.count(&Key::Hostname { network: network.name_any(), hostname: hostname.to_owned() }) > 0;
+    fn conflict(
+        &self,
+        host: &str,
+        proxy: &str,
+        network: &VPCNetwork,
+        names: &Names,
+        caches: &Caches,
+        own: usize,
+    ) -> Option<String> {
+        let relative = host
+            .strip_suffix(&names.zone)
+            .map(|rest| rest.trim_end_matches('.'))
+            .filter(|_| is_within(host, &names.zone));
+        let is_reserved = |relative: &str| {
+            ["", "*"].contains(&relative) || MEMBER_SUBDOMAINS.iter().any(|own| is_within(relative, own))
+        };
+        let is_service = |hostname: &str| {
+            caches.services.count(&Key::Hostname { network: network.name_any(), hostname: hostname.to_owned() }) > 0
+        };
         let mut records = network.spec.dns.iter().flat_map(|dns| &dns.records);
-        let record = records.find(|record| record.name.parse::<DomainPattern>().is_ok_and(|name| name.as_str() == host));
+        let record =
+            records.find(|record| record.name.parse::<DomainPattern>().is_ok_and(|name| name.as_str() == host));
         let service = proxy::service_name(proxy);
         if let Some(other) = self.proxies.iter().find(|other| other.hosts.iter().any(|own| own == host)) {
             Some(format!("leads to Proxy {} already", other.name))
@@ -115,12 +142,14 @@ pub struct Names {
 impl Names {
     pub fn of(network: &VPCNetwork, options: &Options) -> Self {
         let zone = format!("{}.{}", network.name_any(), options.dns_zone);
-        let listed = network.spec.tls.iter().flat_map(|tls| &tls.domains).filter_map(|text| text.parse::<DomainPattern>().ok());
+        let listed =
+            network.spec.tls.iter().flat_map(|tls| &tls.domains).filter_map(|text| text.parse::<DomainPattern>().ok());
         Self { domains: listed.map(String::from).chain([zone.clone()]).collect(), zone }
     }
 
     pub fn covers(&self, host: &str) -> bool {
-        host.parse::<DomainPattern>().is_ok_and(|parsed| parsed.as_str() == host) && self.domains.iter().any(|domain| is_within(host, domain))
+        host.parse::<DomainPattern>().is_ok_and(|parsed| parsed.as_str() == host)
+            && self.domains.iter().any(|domain| is_within(host, domain))
     }
 
     /// Returns the name that a managed Proxy has in any case.

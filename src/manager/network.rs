@@ -55,16 +55,26 @@ impl Reconciler for NetworkReconciler {
             }),
             self.map(&caches.proxies, queue, |_, change, queue| {
                 if change.alters(|proxy| Some((proxy.spec.clone(), proxy.metadata.deletion_timestamp.is_some()))) {
-                    change.sides().filter_map(|proxy| proxy.readable()?.network()).for_each(|network| queue.push(network));
+                    change
+                        .sides()
+                        .filter_map(|proxy| proxy.readable()?.network())
+                        .for_each(|network| queue.push(network));
                 }
             }),
             self.map(&caches.services, queue, |this, change, queue| {
                 // A service's name may be one that a Proxy wants.
                 if change.alters(|service| Some((service.hostname().to_owned(), service.labels().clone()))) {
-                    let (proxies, services) = (&this.context.caches.proxies, change.sides().filter_map(Readable::readable));
-                    let keys = services.map(|service| Key::Network(service.network().to_owned())).chain([Key::Service(change.name().to_owned())]);
+                    let (proxies, services) =
+                        (&this.context.caches.proxies, change.sides().filter_map(Readable::readable));
+                    let keys = services
+                        .map(|service| Key::Network(service.network().to_owned()))
+                        .chain([Key::Service(change.name().to_owned())]);
                     for proxy in keys.flat_map(|key| proxies.by(&key)) {
-                        proxy.readable().filter(|proxy| proxy.wants_pods()).and_then(|proxy| proxy.network()).inspect(|network| queue.push(network));
+                        proxy
+                            .readable()
+                            .filter(|proxy| proxy.wants_pods())
+                            .and_then(|proxy| proxy.network())
+                            .inspect(|network| queue.push(network));
                     }
                 }
                 if change.alters(|service| {
@@ -124,7 +134,8 @@ impl Reconciler for NetworkReconciler {
             events.readiness(&stored, network.conditions(), &status.conditions).await;
         }
         refusal?;
-        Ok(authority?.map_or(Next::AwaitChange, |_| Next::After((options.ca_lifetime / 32).min(Duration::from_secs(3600)))))
+        Ok(authority?
+            .map_or(Next::AwaitChange, |_| Next::After((options.ca_lifetime / 32).min(Duration::from_secs(3600)))))
     }
 }
 

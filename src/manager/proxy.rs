@@ -27,7 +27,10 @@ use vpc_k8s::{
 };
 
 pub use self::manifests::PodTemplate;
-use self::{bootstrap::{BOOTSTRAP, SCRIPT, XDS_TRUST}, plan::{Facts, Pods}};
+use self::{
+    bootstrap::{BOOTSTRAP, SCRIPT, XDS_TRUST},
+    plan::{Facts, Pods},
+};
 use super::{
     Context,
     credential::{self, Credential, token_in},
@@ -77,7 +80,8 @@ impl Reconciler for ProxyReconciler {
         ];
         if let Some(workloads) = &caches.workloads {
             subscriptions.push(self.follow_own(&workloads.deployments, queue));
-            subscriptions.extend([self.follow_own(&workloads.accounts, queue), self.follow_own(&workloads.budgets, queue)]);
+            subscriptions
+                .extend([self.follow_own(&workloads.accounts, queue), self.follow_own(&workloads.budgets, queue)]);
         }
         subscriptions
     }
@@ -109,7 +113,9 @@ impl Reconciler for ProxyReconciler {
         let readable = network.as_deref().and_then(Readable::readable);
         let mut managed = readable.map(|network| Managed::of(network, caches, options)).unwrap_or_default();
         let pods = match (readable.zip(managed.proxies.iter().find(|it| it.name == name)), &token) {
-            (Some((network, wanted)), Some(token)) => Pods::Managed(pods::ensure(&self.context, proxy, token, network, wanted).await?),
+            (Some((network, wanted)), Some(token)) => {
+                Pods::Managed(pods::ensure(&self.context, proxy, token, network, wanted).await?)
+            }
             (Some(_), None) => Pods::Managed(None),
             // A network that cannot be read says nothing about the pods.
             (None, _) if network.is_some() && readable.is_none() => Pods::Unmanaged,
@@ -136,7 +142,8 @@ impl Reconciler for ProxyReconciler {
             events.readiness(&stored, proxy.conditions(), &status.conditions).await;
         }
         refusal?;
-        let is_polled = proxy.spec.listeners.iter().any(|listener| listener.tls.is_some() && !listener.uses_network_ca());
+        let is_polled =
+            proxy.spec.listeners.iter().any(|listener| listener.tls.is_some() && !listener.uses_network_ca());
         let has_failed = status.conditions.iter().any(|condition| condition.reason == "NotDeployed");
         Ok(if is_polled || has_failed { Next::After(POLL_INTERVAL) } else { Next::AwaitChange })
     }
@@ -149,26 +156,32 @@ impl ProxyReconciler {
 
     /// Follows the objects that the manager has made for Proxies.
     fn follow_own<K: Kind>(self: &Arc<Self>, cache: &Cache<K>, queue: &Queue<Proxy>) -> Subscription {
-        self.map(cache, queue, |_, change, queue| change.sides().filter_map(objects::proxy_of).for_each(|name| queue.push(name)))
+        self.map(cache, queue, |_, change, queue| {
+            change.sides().filter_map(objects::proxy_of).for_each(|name| queue.push(name))
+        })
     }
 
     fn first_uncertified(&self, proxy: &Proxy, network: &VPCNetwork) -> Option<Unusable> {
         let names = Names::of(network, &self.context.options);
-        let issued = proxy.spec.listeners.iter().filter(|it| it.tls.as_ref().is_some_and(|tls| tls.secret_ref.is_none()));
+        let issued =
+            proxy.spec.listeners.iter().filter(|it| it.tls.as_ref().is_some_and(|tls| tls.secret_ref.is_none()));
         issued.into_iter().find_map(|listener| {
             let hosts = https::certified_hosts(proxy, listener, network);
             let outside = hosts.iter().find(|host| listener.uses_network_ca() && !names.covers(host));
             let cure = format!("add its domain to spec.tls.domains of network {}", network.name_any());
             match outside {
                 Some(host) => Some(("OutsideDomains", format!("the network's CA may not issue for {host}: {cure}"))),
-                None => hosts.is_empty().then(|| ("NoHost", format!("port {} has no host to get a certificate for", listener.port))),
+                None => hosts
+                    .is_empty()
+                    .then(|| ("NoHost", format!("port {} has no host to get a certificate for", listener.port))),
             }
         })
     }
 
     async fn first_pending(&self, proxy: &Proxy, network: &VPCNetwork) -> Result<Option<Unusable>> {
         let caches = &self.context.caches;
-        let lacks_ca = proxy.spec.listeners.iter().any(|it| it.uses_network_ca()) && https::authorities(caches, network).is_none();
+        let lacks_ca =
+            proxy.spec.listeners.iter().any(|it| it.uses_network_ca()) && https::authorities(caches, network).is_none();
         let no_ca = || ("NoCA", "the network has no usable CA yet: if that lasts, see the manager's log".to_owned());
         Ok(cert_manager::ensure(&self.certificates, caches, proxy, network).await?.or(lacks_ca.then(no_ca)))
     }
@@ -189,7 +202,10 @@ impl ProxyReconciler {
         ];
         if proxy.wants_pods() {
             let kept = current.as_deref().and_then(|current| secrets::json(current, IDENTITY_KEY));
-            files.extend(identity_files(kept, &credential.secret_name).map_err(|error| ApiError::Refused(format!("{error:#}")))?);
+            files.extend(
+                identity_files(kept, &credential.secret_name)
+                    .map_err(|error| ApiError::Refused(format!("{error:#}")))?,
+            );
         }
         let files = Vec::from_iter(files.iter().map(|(name, contents)| (*name, contents.as_str())));
         credential.store(stored, current, &token, &files).await?;

@@ -14,15 +14,17 @@ use ipnet::IpNet;
 use kube::ResourceExt;
 use vpc_api::{
     policy::{Ports, Target, VPCPolicy, VPCPolicySpec},
-    selector::Selector,
     proxy::ManagedProxy,
+    selector::Selector,
     service::{ResolvedPort, VPCService},
 };
 use vpc_protocol::access::{MAX_RULES, PortRange, Rule, protocol_number};
-use vpc_types::{domain::DomainPattern, synthetic, 
+use vpc_types::{
     address::{is_default, overlaps, parse_route},
+    domain::DomainPattern,
     labels::{AGENT_NAME, Labels, is_gateway, proxy_of},
     scope::{PRIVATE, is_private},
+    synthetic,
 };
 
 /// The compiled policies of one network.
@@ -131,7 +133,9 @@ impl PolicySet {
             profile.opens.push(is_its_pod || policy.from.iter().any(matches));
             for (whom, _) in &policy.to {
                 let PeerMatch::RoutersOfNames(allowed) = whom else { continue };
-                profile.domains.extend(domains.iter().filter_map(|routed| Some((place, allowed.intersection(routed)?.clone()))));
+                profile
+                    .domains
+                    .extend(domains.iter().filter_map(|routed| Some((place, allowed.intersection(routed)?.clone()))));
             }
             profile
                 .takes
@@ -263,7 +267,10 @@ pub fn without(range: IpNet, holes: &[IpNet]) -> Vec<IpNet> {
 pub fn check(policy: &VPCPolicySpec) -> anyhow::Result<()> {
     policy.from.iter().try_for_each(|source| source.selector.check())?;
     for Target { selector, service, cidr, domain, ports } in &policy.to {
-        let given = [selector.is_some(), service.is_some(), cidr.is_some(), domain.is_some()].into_iter().filter(|given| *given).count();
+        let given = [selector.is_some(), service.is_some(), cidr.is_some(), domain.is_some()]
+            .into_iter()
+            .filter(|given| *given)
+            .count();
         ensure!(given == 1, "each entry of spec.to needs exactly one of selector, service, cidr and domain");
         selector.iter().try_for_each(Selector::check)?;
         cidr.as_deref().map(parse_route).transpose()?;

@@ -109,8 +109,10 @@ mod tests {
             let spec = json!({"networkRef": {"name": "n"}, "from": [{"selector": {}}], "to": [to]});
             let policy = VPCPolicy::new("p", from_value(spec).unwrap());
             let set = PolicySet::with_proxies([&policy], |name| (name == "wiki").then_some(&wiki), &proxies);
-            let [member, pod, server] = [&Labels::new(), &pod, &from_pairs([("app", "wiki")])].map(|it| set.profile(it, &[]));
-            let open = if expected { (only_port(443).to_vec(), vec![backend_id("wiki", 80)]) } else { Default::default() };
+            let [member, pod, server] =
+                [&Labels::new(), &pod, &from_pairs([("app", "wiki")])].map(|it| set.profile(it, &[]));
+            let open =
+                if expected { (only_port(443).to_vec(), vec![backend_id("wiki", 80)]) } else { Default::default() };
             assert_eq!((member.rules_at(&pod), set.backends_for(&member, "door")), open, "{to}");
             assert_eq!((pod.rules_at(&server), pod.rules_at(&member)), (only_port(8080).to_vec(), vec![]), "{to}");
         }

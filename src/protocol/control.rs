@@ -9,9 +9,10 @@ use std::{
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use vpc_auth::token::Token;
-use vpc_types::{domain::DomainPattern, 
+use vpc_types::{
     address::{Index, Ranges},
     closed_port::ClosedPort,
+    domain::DomainPattern,
     key::PublicKey,
     labels::Labels,
     probe::ProbeResult,

@@ -5,8 +5,8 @@ pub mod binder;
 pub mod control;
 pub mod datagram;
 pub mod devices;
-pub mod envoy;
 pub mod envelope;
+pub mod envoy;
 pub mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;

@@ -6,8 +6,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use vpc_types::{domain::DomainPattern, 
+use vpc_types::{
     address::Index,
+    domain::DomainPattern,
     key::{PublicKey, seed_of},
     labels::Labels,
 };
@@ -70,6 +71,7 @@ impl MemberAttributes {
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "camelCase", rename_all_fields = "camelCase")]
+#[expect(clippy::large_enum_variant, reason = "nearly every announcement is of the large kind")]
 pub enum Announcement {
     /// The first message on a link. The receiving relay uses it to bind its UDP address, as an agent does.
     Welcome {

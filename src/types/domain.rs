@@ -109,7 +109,10 @@ mod tests {
             assert_eq!(digests_of(name).contains(&pattern(text).digest()), expected, "{text} {name}");
         }
         let [wide, narrow, other] = ["*.a.test", "*.b.a.test", "a.test"].map(pattern);
-        assert_eq!([wide.intersection(&narrow), narrow.intersection(&wide), wide.intersection(&other)], [Some(&narrow), Some(&narrow), None]);
+        assert_eq!(
+            [wide.intersection(&narrow), narrow.intersection(&wide), wide.intersection(&other)],
+            [Some(&narrow), Some(&narrow), None]
+        );
         for text in ["", "*", "*.", "a.*.test", "*a.test", "a..test", "a b", "10.0.0.1", "https://a.test"] {
             assert!(text.parse::<DomainPattern>().is_err(), "{text}");
         }

@@ -95,10 +95,14 @@ mod tests {
 
     #[test]
     fn every_address_of_the_last_block_is_routable_and_leads_back_to_its_name() {
-        for (family, name) in Family::BOTH.into_iter().flat_map(|family| (0..MAX_NAMES).map(move |name| (family, name))) {
+        for (family, name) in Family::BOTH.into_iter().flat_map(|family| (0..MAX_NAMES).map(move |name| (family, name)))
+        {
             for address in Block(u16::MAX).addresses(family, name) {
                 assert!(ranges("198.19.0.0/16").is_routable(address) && contains(address) && !is_resolver(address));
-                assert_eq!((name_at(address), Block(u16::MAX).contains(address), Block(0).contains(address)), (Some(name), true, false));
+                assert_eq!(
+                    (name_at(address), Block(u16::MAX).contains(address), Block(0).contains(address)),
+                    (Some(name), true, false)
+                );
             }
         }
     }

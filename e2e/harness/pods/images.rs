@@ -32,6 +32,14 @@ pub fn build() -> [PathBuf; 2] {
     [build_app(), build_product()]
 }
 
+/// An image with Envoy and bash, in place of Envoy's own.
+pub const ENVOY_IMAGE: &str = "envoy:e2e";
+
+pub fn build_envoy() -> PathBuf {
+    let bash = run(Command::new("sh").args(["-c", "command -v bash"]));
+    build_with_busybox(ENVOY_IMAGE, &[tool("envoy"), bash.trim().into()], json!({}))
+}
+
 pub fn load(archives: &[PathBuf], nodes: &[Node]) {
     let load_into = |node: &Node| {
         let socket = node.file(CONTAINERD_SOCKET);
@@ -43,7 +51,7 @@ pub fn load(archives: &[PathBuf], nodes: &[Node]) {
         // Until the node has a /run of its own, it sees the sandbox's, which is empty.
         wait::until("containerd", || UnixStream::connect(&socket).is_ok());
         archives.iter().for_each(|archive| drop(run(images().arg("import").arg(archive))));
-        run(images().args(["tag", &format!("docker.io/library/{APP_IMAGE}")]).args(EXAMPLE_IMAGES));
+        run(images().args(["tag", "--force", &format!("docker.io/library/{APP_IMAGE}")]).args(EXAMPLE_IMAGES));
     };
     thread::scope(|scope| nodes.iter().for_each(|node| drop(scope.spawn(|| load_into(node)))));
     archives.iter().for_each(|archive| fs::remove_file(archive).unwrap());
@@ -57,9 +65,15 @@ fn build_product() -> PathBuf {
 }
 
 fn build_app() -> PathBuf {
-    let (archive, root) = (scratch().join("app.tar"), scratch().join("app"));
     let curl = run(Command::new("sh").args(["-c", "command -v curl"]));
-    run(script("image/programs.sh").arg(&root).arg(tool("busybox")).arg(curl.trim()));
+    // As process 1, BusyBox ignores SIGTERM, and deleting its pod would take the whole grace period.
+    build_with_busybox(APP_IMAGE, &[curl.trim().into()], json!({"Cmd": ["sleep", "365d"], "StopSignal": "SIGKILL"}))
+}
+
+fn build_with_busybox(image: &str, programs: &[PathBuf], mut config: serde_json::Value) -> PathBuf {
+    let root = scratch().join(image.replace(':', "-"));
+    let archive = root.with_extension("tar");
+    run(script("image/programs.sh").arg(&root).arg(tool("busybox")).args(programs));
     for (folder, mode) in [("bin", 0o755), ("tmp", 0o1777)] {
         fs::create_dir(root.join(folder)).unwrap();
         fs::set_permissions(root.join(folder), Permissions::from_mode(mode)).unwrap();
@@ -67,9 +81,8 @@ fn build_app() -> PathBuf {
     for applet in run(Command::new(tool("busybox")).arg("--list")).lines() {
         symlink("/usr/local/bin/busybox", root.join("bin").join(applet)).unwrap();
     }
-    // As process 1, BusyBox ignores SIGTERM, and deleting its pod would take the whole grace period.
-    let config = json!({"Env": ["PATH=/usr/local/bin:/bin"], "Cmd": ["sleep", "365d"], "StopSignal": "SIGKILL"});
-    run(script("image/archive.sh").args([&archive, &root]).args([APP_IMAGE, &config.to_string()]));
+    config["Env"] = json!(["PATH=/usr/local/bin:/bin"]);
+    run(script("image/archive.sh").args([&archive, &root]).args([image, &config.to_string()]));
     archive
 }
 

@@ -135,7 +135,9 @@ fn it_reaches_subnets_and_an_exit_node_and_an_outdated_file_is_named(stage: &Sta
 
     let local = cluster.add_device("nas --network red --exclude-route 10.9.0.0/25");
     assert!(setting(&local, "AllowedIPs").ends_with(", 10.9.0.128/25, fd09::/64"), "{local}");
-    cluster.plugin("device add own --network red --exclude-route 198.19.0.0/16").expect(2, &["the network's own range"]);
+    cluster
+        .plugin("device add own --network red --exclude-route 198.19.0.0/16")
+        .expect(2, &["the network's own range"]);
     cluster.add_device("lost --network red --exit-node typo");
     cluster.plugin("can-reach lost 203.0.113.100:80").expect(1, &["there is no exit node typo"]);
     cluster.kubectl(&["delete", "vpcdev", "nas", "lost"]);

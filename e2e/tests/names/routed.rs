@@ -31,11 +31,18 @@ pub fn a_router_carries_its_names_wherever_they_lead_and_nothing_else() {
     net.exit.set_resolv_conf(&format!("nameserver {server}\n"));
     [&net.server, &lan.server].into_iter().for_each(|host| traffic::serve_pages_on(host, 8080));
     let red = world.network("red", json!({}));
-    let edge = world.node("edge", "red", json!({"allowedDomains": ["*.example.com"], "allowedRoutes": ["10.1.0.0/24"]}));
+    let edge =
+        world.node("edge", "red", json!({"allowedDomains": ["*.example.com"], "allowedRoutes": ["10.1.0.0/24"]}));
     let mut router = edge.start_agent(&net.exit, &[DOMAINS]).ready();
     let _gateway = device_gateway(&world, &public);
-    world.create(DEVICE, "probe", json!({"spec": {"networkRef": {"name": "red"}, "publicKey": "xTIBA5rboUvnH4htodjb6e697QjLERt1NAB4mZqp8Dg="}}));
-    wait::until("the pool in devices' files", || world.get(DEVICE, "probe")["status"].to_string().contains("248.0.0.0/5"));
+    world.create(
+        DEVICE,
+        "probe",
+        json!({"spec": {"networkRef": {"name": "red"}, "publicKey": "xTIBA5rboUvnH4htodjb6e697QjLERt1NAB4mZqp8Dg="}}),
+    );
+    wait::until("the pool in devices' files", || {
+        world.get(DEVICE, "probe")["status"].to_string().contains("248.0.0.0/5")
+    });
 
     // These hosts have no route to either server, so an answer shows that the very first connection has taken the router.
     let clients = Client::MODES.map(|mode| Client::start(&world, &red, mode, &public));
@@ -55,7 +62,7 @@ pub fn a_router_carries_its_names_wherever_they_lead_and_nothing_else() {
     assert!(net.laptop.agent_status().0.contains("*.rds.example.com"));
     world.cluster.plugin("can-reach laptop db.example.com:80").expect(0, &["is routed by exit.edge.node"]);
 
-    let conversation = Conversation::start(&net.laptop, &net.server, synthetic[1]);
+    let conversation = Conversation::through(&net.laptop, synthetic[1], &net.server, PUBLIC[1]);
     company.set(&net.server, server, &[("db.example.com", inside)]);
     let kept = synthetic[1].to_string();
     wait::until_eq(Some("lan-1".to_owned()), || clients[0].page_of(&kept));
@@ -82,14 +89,20 @@ pub fn a_routed_name_needs_a_grant_and_a_policy_and_leads_only_where_the_grant_a
         ("overlay.rds.example.com", [198, 19, 0, 9].into(), "is never routed"),
     ];
     let public = ["db.example.com", "a.rds.example.com"].map(|name| (name, PUBLIC[1]));
-    let _company = CoreDns::start(&net.server, server, &[&refused.map(|(name, address, _)| (name, address))[..], &public].concat());
+    let _company = CoreDns::start(
+        &net.server,
+        server,
+        &[&refused.map(|(name, address, _)| (name, address))[..], &public].concat(),
+    );
     net.exit.set_resolv_conf(&format!("nameserver {server}\n"));
     lan::tell_source(&net.server, 22);
     let red = world.network("red", json!({"defaultAction": "Deny"}));
     let edge = world.node("edge", "red", json!({"allowedDomains": ["db.example.com"]}));
     let router = edge.start_agent(&net.exit, &[DOMAINS]);
     router.process.wait_for_log("the domain *.rds.example.com is not allowed");
-    let grant = |routes| world.patch(NODE, "edge", json!({"spec": {"allowedDomains": ["*.example.com"], "allowedRoutes": routes}}));
+    let grant = |routes| {
+        world.patch(NODE, "edge", json!({"spec": {"allowedDomains": ["*.example.com"], "allowedRoutes": routes}}))
+    };
     grant(json!([]));
     let (router, _laptop) = (router.ready(), red.join(laptop, &["--accept-routes"]).ready());
     assert!(!laptop.agent_status().0.contains("example.com"));
@@ -99,7 +112,8 @@ pub fn a_routed_name_needs_a_grant_and_a_policy_and_leads_only_where_the_grant_a
         world.apply_with_retry(POLICY, "names", Some(&spec));
     };
     let address_of = |name| wait::until_some(name, || resolve(laptop, name).ok()?.first().copied());
-    let (is_open, via_router) = (|address, port| lan::source_seen(laptop, (address, port), GLANCE).is_ok(), Ok(net.exit.address.into()));
+    let (is_open, via_router) =
+        (|address, port| lan::source_seen(laptop, (address, port), GLANCE).is_ok(), Ok(net.exit.address.into()));
     allow(json!([{"domain": "db.example.com", "ports": [{"port": 80}]}, {"domain": "*.rds.example.com"}]));
     let [db, other] = public.map(|(name, _)| address_of(name));
     wait::until_eq(via_router, || net.seen_at(db));

@@ -20,7 +20,8 @@ pub fn a_zones_names_go_only_to_its_servers_and_records_win_in_every_mode() {
     let [public, router, wiki] = ["public", "router", "wiki"].map(Host::new);
     let lan = Lan::new(1, &[&router]);
     let (inside, outside) = (lan.addresses(100)[1], IpAddr::from(public.address));
-    let company = CoreDns::start(&lan.server, inside, &[("db.staging.acme.internal", inside), ("db.other.test", inside)]);
+    let company =
+        CoreDns::start(&lan.server, inside, &[("db.staging.acme.internal", inside), ("db.other.test", inside)]);
     let names = ["www.example.com", "dev.example.com", "db.other.test", "db.staging.acme.internal", "late.example.com"];
     let internet = CoreDns::start(&public, outside, &names.map(|name| (name, outside)));
     [&public, &wiki, &lan.server].into_iter().for_each(|host| traffic::serve_pages_on(host, 8080));
@@ -36,12 +37,20 @@ pub fn a_zones_names_go_only_to_its_servers_and_records_win_in_every_mode() {
     router.set_resolv_conf(&format!("nameserver {outside}\n"));
     let (mut routing, _wiki) = (red.join(&router, &["--route", &lan.ranges()]), red.join(&wiki, &["--label=app=wiki"]));
     let _gateway = device_gateway(&world, &public);
-    world.create(DEVICE, "probe", json!({"spec": {"networkRef": {"name": "red"}, "publicKey": "xTIBA5rboUvnH4htodjb6e697QjLERt1NAB4mZqp8Dg="}}));
-    wait::until("the subnet in devices' files", || world.get(DEVICE, "probe")["status"].to_string().contains("10.1.0.0/24"));
+    world.create(
+        DEVICE,
+        "probe",
+        json!({"spec": {"networkRef": {"name": "red"}, "publicKey": "xTIBA5rboUvnH4htodjb6e697QjLERt1NAB4mZqp8Dg="}}),
+    );
+    wait::until("the subnet in devices' files", || {
+        world.get(DEVICE, "probe")["status"].to_string().contains("10.1.0.0/24")
+    });
     let clients = Client::MODES.map(|mode| Client::start(&world, &red, mode, &public));
     let all_find = |name: &str, server: Option<&str>| {
         for client in &clients {
-            wait::until_eq((client.mode, name, server.map(str::to_owned)), || (client.mode, name, client.page_of(name)));
+            wait::until_eq((client.mode, name, server.map(str::to_owned)), || {
+                (client.mode, name, client.page_of(name))
+            });
         }
     };
     all_find("wiki.red.vpc.internal", Some("wiki"));
@@ -71,7 +80,10 @@ pub fn a_zones_names_go_only_to_its_servers_and_records_win_in_every_mode() {
         all_find("second.acme.internal", None);
         all_find("late.example.com", Some("public"));
     });
-    assert_eq!(["acme.internal", "wiki.", ".dev.example.com"].map(|text| internet.queries_with(text)).concat(), [""; 0]);
+    assert_eq!(
+        ["acme.internal", "wiki.", ".dev.example.com"].map(|text| internet.queries_with(text)).concat(),
+        [""; 0]
+    );
 }
 
 pub fn in_a_closed_network_a_zone_fails_at_once_and_a_record_is_hidden_with_its_service() {
@@ -109,7 +121,9 @@ pub fn in_a_closed_network_a_zone_fails_at_once_and_a_record_is_hidden_with_its_
 
     allow(json!([{"cidr": "10.1.0.100/32", "ports": [{"port": 53, "protocol": "UDP"}]}]));
     world.assert_within(CHANGE_LIMIT, "a change of policy", || {
-        wait::until_eq([Some(inside), None], || ["db.acme.internal", "wiki.example.com"].map(|name| laptop.look_up(name)));
+        wait::until_eq([Some(inside), None], || {
+            ["db.acme.internal", "wiki.example.com"].map(|name| laptop.look_up(name))
+        });
     });
     assert_eq!(["acme", "wiki"].map(|text| internet.queries_with(text)).concat(), [""; 0]);
 }

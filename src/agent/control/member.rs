@@ -1,22 +1,23 @@
 //! The member's view of its network, which outlives any connection. It does no I/O except logging.
 
 use std::{
-    time::Instant,
     collections::{BTreeSet, HashMap, HashSet},
     net::{IpAddr, SocketAddr},
+    time::Instant,
 };
 
 use anyhow::ensure;
 use ipnet::IpNet;
-use vpc_types::synthetic;
-use vpc_protocol::{control::{MAX_RECORDS, Record}, 
+use vpc_protocol::{
     control::{Families, ToAgent, ToRelay},
+    control::{MAX_RECORDS, Record},
     peers::MAX_CANDIDATES,
     services::Router,
 };
 use vpc_runtime::{admin::Readiness, logging::LogOnce};
 use vpc_service_proxy::Name;
 use vpc_types::address::{Index, Ranges};
+use vpc_types::synthetic;
 
 use super::{
     detours::Detours,
@@ -25,8 +26,8 @@ use super::{
     lookups::Lookups,
 };
 use crate::{
-    domains::NameTable,
     dns::{Answer, Resolver},
+    domains::NameTable,
     packets::{self, Command, LinkId, Published, Request},
     routes::{ExitChoice, Routers},
     services::{self, Services, feed::Feed},

@@ -46,7 +46,11 @@ impl Resolver {
     }
 
     /// Works like `look_up`, and gives each address with the seconds for which its answer holds.
-    pub(super) async fn look_up_with_lifetimes(&self, name: &str, servers: Vec<Upstream>) -> Option<Vec<(IpAddr, u32)>> {
+    pub(super) async fn look_up_with_lifetimes(
+        &self,
+        name: &str,
+        servers: Vec<Upstream>,
+    ) -> Option<Vec<(IpAddr, u32)>> {
         let ask = async |kind| {
             for transport in [Transport::Udp, Transport::Tcp] {
                 let request = Request::new(name, kind, transport)?;

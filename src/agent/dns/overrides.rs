@@ -50,7 +50,8 @@ impl Overrides {
                 let (pattern, Route { routers, .. }) = self.routes.get_key_value(&pattern)?;
                 Some(Override::Route { pattern, routers })
             };
-            let found = self.records.get(&pattern).map(Override::Record).or_else(route).or_else(|| self.zone_at(domain));
+            let found =
+                self.records.get(&pattern).map(Override::Record).or_else(route).or_else(|| self.zone_at(domain));
             found.map(|found| (domain.len(), found))
         })
     }
@@ -69,7 +70,8 @@ impl Overrides {
             route.routers.clear();
             route.lost_at.get_or_insert(now);
         }
-        self.routes.extend(offered.into_iter().map(|(pattern, routers)| (pattern.into(), Route { routers, lost_at: None })));
+        self.routes
+            .extend(offered.into_iter().map(|(pattern, routers)| (pattern.into(), Route { routers, lost_at: None })));
         self.expire(now);
     }
 
@@ -95,7 +97,8 @@ impl Overrides {
             if domains.len() <= limit || deepest == 0 {
                 return domains;
             }
-            let shorten = |domain| parents(domain).next().filter(|_| parents(domain).count() == deepest).unwrap_or(domain);
+            let shorten =
+                |domain| parents(domain).next().filter(|_| parents(domain).count() == deepest).unwrap_or(domain);
             domains = domains.into_iter().map(shorten).collect();
         }
     }
@@ -108,7 +111,8 @@ mod tests {
     use super::*;
 
     fn overrides(records: &[&str], zones: &[&str], routes: &[&str], now: Instant) -> Overrides {
-        let record = |name: &&str| (name.to_string(), Record { name: name.parse().unwrap(), service: None, addresses: vec![] });
+        let record =
+            |name: &&str| (name.to_string(), Record { name: name.parse().unwrap(), service: None, addresses: vec![] });
         let zones = zones.iter().map(|domain| (domain.to_string(), Vec::new())).collect();
         let mut all = Overrides { records: records.iter().map(record).collect(), zones, routes: BTreeMap::new() };
         all.set_routes(routes.iter().map(|pattern| (pattern.parse().unwrap(), vec![index(2)])).collect(), now);
@@ -126,7 +130,8 @@ mod tests {
 
     #[test]
     fn the_longest_match_wins_and_then_a_record_and_then_a_route() {
-        let all = overrides(&["*.b.a", "x.c.b.a"], &["a", "b.a", "c.b.a"], &["*.b.a", "*.c.b.a", "y.b.a"], Instant::now());
+        let all =
+            overrides(&["*.b.a", "x.c.b.a"], &["a", "b.a", "c.b.a"], &["*.b.a", "*.c.b.a", "y.b.a"], Instant::now());
         for (name, expected) in [
             ("a", "zone a"),
             ("xb.a", "zone a"),

@@ -69,7 +69,8 @@ impl Resolver {
         let found = self.look_up_with_lifetimes(name, self.servers_for(servers)).await;
         let found = found.ok_or("its DNS servers fail or do not answer")?;
         let lifetime = Duration::from_secs(found.iter().map(|(_, seconds)| *seconds).min().unwrap_or_default().into());
-        let outcome = router.table().set(name, found.into_iter().map(|(address, _)| address).collect(), lifetime, Instant::now());
+        let outcome =
+            router.table().set(name, found.into_iter().map(|(address, _)| address).collect(), lifetime, Instant::now());
         router.note_changes();
         outcome
     }

@@ -1,6 +1,9 @@
 //! Holds what the agent knows of its network's names. It does no I/O. Names here are lower-case and have no final dot.
 
-use std::{net::{IpAddr, SocketAddr}, sync::Arc};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use ipnet::IpNet;
 use vpc_command_line::output::list;
@@ -9,8 +12,8 @@ use vpc_protocol::control::{DnsZone, Families, Record, Settings};
 use vpc_service_proxy::Locality;
 use vpc_types::{
     address::Ranges,
-    names::{MEMBER_SUBDOMAINS, is_dns_name},
     domain::parents,
+    names::{MEMBER_SUBDOMAINS, is_dns_name},
     scope::{EXIT_RESOLVERS, covers},
     synthetic::Block,
     transport::Family,
@@ -128,7 +131,8 @@ impl Zone {
         self.ndots = settings.ndots.into();
         let zone = |zone: &DnsZone| Some((name(&zone.domain)?, zone.servers.iter().filter_map(server).collect()));
         self.overrides.zones = settings.zones.iter().filter_map(zone).collect();
-        self.overrides.records = settings.records.iter().map(|record| (record.name.to_string(), record.clone())).collect();
+        self.overrides.records =
+            settings.records.iter().map(|record| (record.name.to_string(), record.clone())).collect();
     }
 
     pub fn find(&self, name: &str) -> Found {
@@ -233,7 +237,10 @@ impl Zone {
             found => found.is_some() || self.is_override_with_suffix(name),
         };
         !self.domain.is_empty()
-            && (is_in_domain() && self.find(name) != Found::Outside || is_reverse() || is_for_servers() || is_overridden())
+            && (is_in_domain() && self.find(name) != Found::Outside
+                || is_reverse()
+                || is_for_servers()
+                || is_overridden())
     }
 
     /// Returns whether the name is another network's. Only a zone under `.internal` counts, since any other may also
@@ -247,7 +254,7 @@ impl Zone {
     pub fn routing_domains(&self, host_search: &[String]) -> Vec<String> {
         let foreign = host_search.iter().filter(|suffix| is_dns_name(suffix) && **suffix != self.domain);
         let overridden = self.overrides.covering_domains(MAX_OVERRIDE_DOMAINS / (1 + foreign.clone().count()));
-        let own = [self.domain.as_str()].into_iter().chain(overridden.into_iter().filter(|it| *it != self.domain));
+        let own = [self.domain.as_str()].into_iter().chain(overridden.iter().copied().filter(|it| *it != self.domain));
         let with_suffixes = |domain| foreign.clone().map(move |suffix| format!("{domain}.{suffix}"));
         let appended = own.clone().flat_map(with_suffixes).filter(|name| is_dns_name(name));
         let ranges = self.ranges.into_iter().flat_map(|ranges| [IpNet::V4(ranges.ipv4), ranges.prefix.net().into()]);
@@ -278,13 +285,15 @@ impl Zone {
         let addresses = match (found, self.ranges) {
             (Override::Zone { servers, .. }, _) => servers.to_vec(),
             (Override::Route { routers, .. }, Some(ranges)) => {
-                let resolvers = |family| routers.iter().map(move |it| (Block::of(ranges, *it).resolver(family), 53).into());
+                let resolvers =
+                    |family| routers.iter().map(move |it| (Block::of(ranges, *it).resolver(family), 53).into());
                 Family::BOTH.into_iter().flat_map(resolvers).collect()
             }
             _ => Vec::new(),
         };
         let is_routed_here = |server: IpAddr| self.routes.options.own.iter().any(|own| covers(*own, server));
-        let is_allowed = |server: &Upstream| matches!(server.path, Path::Tunnel { .. }) || is_routed_here(server.address.ip());
+        let is_allowed =
+            |server: &Upstream| matches!(server.path, Path::Tunnel { .. }) || is_routed_here(server.address.ip());
         addresses.into_iter().filter_map(|address| self.path_to(address)).filter(is_allowed).collect()
     }
 
@@ -294,11 +303,17 @@ impl Zone {
         let (names, cause) = match (found, self.servers_of(found).is_empty()) {
             (Override::Record(_), _) => return None,
             (Override::Route { pattern, routers: [] }, _) => (pattern, "no router carries them now".to_owned()),
-            (Override::Route { pattern, .. }, _) => (pattern, "their routers give no answer: see their logs".to_owned()),
+            (Override::Route { pattern, .. }, _) => {
+                (pattern, "their routers give no answer: see their logs".to_owned())
+            }
             (Override::Zone { domain, servers }, has_no_route) => {
                 let (problem, cure) = match has_no_route {
-                    false => ("fail, or are closed to this member", "in a closed network, a policy must allow their port"),
-                    true if !self.routes.options.subnets => ("are not reached through the network", "pass --accept-routes"),
+                    false => {
+                        ("fail, or are closed to this member", "in a closed network, a policy must allow their port")
+                    }
+                    true if !self.routes.options.subnets => {
+                        ("are not reached through the network", "pass --accept-routes")
+                    }
                     true => (
                         "are not reached through the network",
                         "they need a router, a range that this host does not use, and in a closed network a policy",
@@ -312,7 +327,9 @@ impl Zone {
 
     /// Returns the servers that a router asks for one of its names.
     pub fn servers_for_routed(&self, name: &str) -> Servers {
-        self.overrides.zone_of(name).map_or_else(|| self.servers_for_clients(), |zone| Servers::Only(self.servers_of(zone)))
+        self.overrides
+            .zone_of(name)
+            .map_or_else(|| self.servers_for_clients(), |zone| Servers::Only(self.servers_of(zone)))
     }
 
     /// Returns whether the name is for the cluster's DNS. The kubelet adds the node's search domains to the cluster's.

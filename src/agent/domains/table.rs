@@ -50,7 +50,10 @@ impl NameTable {
     pub fn new(stored: StoredNames, now: Instant) -> Self {
         let (entries, numbers, member, reach) = Default::default();
         let mut table = Self { entries, numbers, member, reach, version: 0 };
-        stored.iter().filter(|(_, number)| **number < MAX_NAMES).for_each(|(name, number)| table.insert(name, *number, now));
+        stored
+            .iter()
+            .filter(|(_, number)| **number < MAX_NAMES)
+            .for_each(|(name, number)| table.insert(name, *number, now));
         table
     }
 
@@ -88,7 +91,13 @@ impl NameTable {
     }
 
     /// Records a lookup's result. A name that does not exist takes no room.
-    pub fn set(&mut self, name: &str, mut addresses: Vec<IpAddr>, lifetime: Duration, now: Instant) -> Result<(), String> {
+    pub fn set(
+        &mut self,
+        name: &str,
+        mut addresses: Vec<IpAddr>,
+        lifetime: Duration,
+        now: Instant,
+    ) -> Result<(), String> {
         let number = match self.numbers.get(name) {
             Some(number) => *number,
             None if addresses.is_empty() => return Ok(()),
@@ -98,7 +107,8 @@ impl NameTable {
         };
         let entry = self.entries.get_mut(&number).expect("it has just been found or added");
         // Servers rotate their answers, which must not rewrite the kernel's table each time.
-        addresses.sort_by_key(|address| entry.addresses.iter().position(|known| known == address).unwrap_or(usize::MAX));
+        addresses
+            .sort_by_key(|address| entry.addresses.iter().position(|known| known == address).unwrap_or(usize::MAX));
         self.version += u64::from(entry.addresses != addresses);
         (entry.addresses, entry.fresh_until) = (addresses, now + lifetime.clamp(SHORTEST_LIFETIME, LONGEST_LIFETIME));
         Ok(())
@@ -108,7 +118,8 @@ impl NameTable {
     pub fn answer(&mut self, name: &str, now: Instant) -> Result<Option<Vec<IpAddr>>, String> {
         let (Some(&number), Some((ranges, index))) = (self.numbers.get(name), self.member) else { return Ok(None) };
         self.entries.entry(number).and_modify(|entry| entry.last_used = now);
-        let of_family = |family| Block::of(ranges, index).addresses(family, number).take(self.targets(number, family).len());
+        let of_family =
+            |family| Block::of(ranges, index).addresses(family, number).take(self.targets(number, family).len());
         let addresses = Vec::from_iter(Family::BOTH.into_iter().flat_map(of_family));
         let refusal = |address: &IpAddr| Some(format!("{address} {}", self.reach.refusal(ranges, *address)?));
         match self.entries[&number].addresses.iter().find_map(refusal) {
@@ -120,13 +131,16 @@ impl NameTable {
     /// Returns each synthetic address with the real one. All of a name's are translated, since it may have had more.
     pub fn translations(&self, family: Family) -> Vec<(IpAddr, IpAddr)> {
         let Some(block) = self.block() else { return Vec::new() };
-        let of_name = |number: &u16| block.addresses(family, *number).zip(self.targets(*number, family).into_iter().cycle());
+        let of_name =
+            |number: &u16| block.addresses(family, *number).zip(self.targets(*number, family).into_iter().cycle());
         self.entries.keys().flat_map(of_name).collect()
     }
 
     /// Records a connection to a synthetic address, and returns the digests of the patterns that cover its name.
     pub fn use_address(&mut self, address: IpAddr, now: Instant) -> &[u64] {
-        let Some(entry) = synthetic::name_at(address).and_then(|number| self.entries.get_mut(&number)) else { return &[] };
+        let Some(entry) = synthetic::name_at(address).and_then(|number| self.entries.get_mut(&number)) else {
+            return &[];
+        };
         entry.last_used = now;
         &entry.digests
     }
@@ -149,7 +163,8 @@ impl NameTable {
     }
 
     fn targets(&self, number: u16, family: Family) -> Vec<IpAddr> {
-        let is_allowed = |address: &IpAddr| self.member.is_some_and(|(ranges, _)| self.reach.refusal(ranges, *address).is_none());
+        let is_allowed =
+            |address: &IpAddr| self.member.is_some_and(|(ranges, _)| self.reach.refusal(ranges, *address).is_none());
         let addresses = self.entries[&number].addresses.iter().copied().filter(|address| family.has(*address));
         addresses.filter(is_allowed).take(ADDRESSES_PER_NAME.into()).collect()
     }
@@ -158,14 +173,16 @@ impl NameTable {
     fn free_number(&self, name: &str, now: Instant) -> Option<u16> {
         let start = (seed_of(name.as_bytes()) % u64::from(MAX_NAMES)) as u16;
         let idlest = || self.entries.iter().min_by_key(|(_, entry)| entry.last_used);
-        let replaceable = || idlest().filter(|(_, entry)| now - entry.last_used >= REPLACEABLE_AFTER).map(|(number, _)| *number);
+        let replaceable =
+            || idlest().filter(|(_, entry)| now - entry.last_used >= REPLACEABLE_AFTER).map(|(number, _)| *number);
         (start..MAX_NAMES).chain(0..start).find(|number| !self.entries.contains_key(number)).or_else(replaceable)
     }
 
     fn insert(&mut self, name: &str, number: u16, now: Instant) {
         let (name, digests) = (name.to_owned(), digests_of(name));
         self.numbers.insert(name.clone(), number);
-        let entry = Entry { name, digests, addresses: Vec::new(), fresh_until: now, last_attempt: None, last_used: now };
+        let entry =
+            Entry { name, digests, addresses: Vec::new(), fresh_until: now, last_attempt: None, last_used: now };
         self.entries.insert(number, entry).map(|replaced| self.numbers.remove(&replaced.name));
     }
 }
@@ -201,7 +218,10 @@ mod tests {
         names.set("a.test", [vec![[10, 0, 0, 1].into()], public(&[9])].concat(), Duration::ZERO, now).unwrap();
         assert_eq!(names.translations(Family::V4), Vec::from_iter(synthetic.iter().map(|it| (*it, public(&[9])[0]))));
         names.set("a.test", vec![[10, 0, 0, 1].into()], Duration::ZERO, now).unwrap();
-        assert!(names.answer("a.test", now).unwrap_err().contains("allowedRoutes") && names.translations(Family::V4).is_empty());
+        assert!(
+            names.answer("a.test", now).unwrap_err().contains("allowedRoutes")
+                && names.translations(Family::V4).is_empty()
+        );
     }
 
     #[test]
@@ -212,7 +232,8 @@ mod tests {
         assert!(names.set("new.test", public(&[1]), IN_USE, now).is_err());
         let (later, kept) = (now + REPLACEABLE_AFTER, names.answer("0.test", now).unwrap().unwrap());
         assert_eq!(names.use_address(kept[0], later), digests_of("0.test"));
-        (1..MAX_NAMES).for_each(|number| names.set(&format!("new-{number}.test"), public(&[1]), IN_USE, later).unwrap());
+        (1..MAX_NAMES)
+            .for_each(|number| names.set(&format!("new-{number}.test"), public(&[1]), IN_USE, later).unwrap());
         assert_eq!((names.answer("0.test", later), names.stored().len()), (Ok(Some(kept)), MAX_NAMES.into()));
     }
 }

@@ -123,7 +123,11 @@ impl HostDns {
     }
 
     fn redirects(&self) -> Redirects {
-        Redirects { servers: self.listeners.redirected(), for_domains: self.listeners.for_domains(), intercepted: self.interception.redirects() }
+        Redirects {
+            servers: self.listeners.redirected(),
+            for_domains: self.listeners.for_domains(),
+            intercepted: self.interception.redirects(),
+        }
     }
 
     /// Points the host's resolver at us, and returns how. Returns `None` while a change of /etc/resolv.conf is pending.

@@ -20,9 +20,9 @@ use vpc_types::{
 };
 
 use super::{Attachment, firewall};
+use crate::domains::{NameTable, Reach};
 use crate::routes::map::RouteMap;
 use vpc_types::scope::PRIVATE;
-use crate::domains::{NameTable, Reach};
 
 /// This priority runs after connection tracking, and before any address is translated.
 const BEFORE_DNAT: i32 = -150;
@@ -206,7 +206,8 @@ impl Filter<'_> {
     pub fn route_names(&self, names: &NameTable, server: Option<SocketAddr>, table: &mut Definition) {
         let Some(block) = names.block() else { return };
         let (range, translations) = (block.range(self.family), names.translations(self.family).into_iter());
-        let element = |(from, to)| Element { set: NAMES, key: vec![Value::Address(from)], data: Some(Data::Address(to)) };
+        let element =
+            |(from, to)| Element { set: NAMES, key: vec![Value::Address(from)], data: Some(Data::Address(to)) };
         table.sets.push((NAMES, Shape::Addresses));
         table.elements.extend(translations.map(element));
         let rule = |steps: &[Step]| [&[from(self.device), Step::OriginallyTo(range)], steps].concat();
@@ -215,7 +216,10 @@ impl Filter<'_> {
         });
         let translate = queries.chain([rule(&[Step::DnatAddressByMap(NAMES.to_owned())])]);
         // An open connection keeps its translation, so these rules end those that a narrower grant forbids.
-        let mut forward = vec![rule(&[Step::To(range), Step::Is(Protocol::Tcp), Step::Reset]), rule(&[Step::To(range), Step::Reject])];
+        let mut forward = vec![
+            rule(&[Step::To(range), Step::Is(Protocol::Tcp), Step::Reset]),
+            rule(&[Step::To(range), Step::Reject]),
+        ];
         let Reach { allowed_routes, on_link, .. } = names.reach();
         for (ranges, verdict) in [(&allowed_routes[..], ACCEPT), (&PRIVATE, Step::Reject), (on_link, Step::Reject)] {
             let of_family = ranges.iter().filter(|range| self.family.has(range.addr()));

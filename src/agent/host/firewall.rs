@@ -17,7 +17,7 @@ use vpc_platform::linux::{
     },
     interfaces,
 };
-use vpc_types::{synthetic, address::is_default, scope::exit_resolver, transport::Family};
+use vpc_types::{address::is_default, scope::exit_resolver, synthetic, transport::Family};
 
 use self::drop_detector::DropDetector;
 use super::NO_FILTER;
@@ -66,7 +66,8 @@ impl Firewall {
             let forward = [format!("-i {device}"), format!("-o {device}{back}")].into_iter().filter(|_| is_router);
             let of_exit = routes.iter().any(|route| is_default(**route)).then(|| exit_resolver(family).to_string());
             let resolvers = of_exit.into_iter().chain(has_names.then(|| synthetic::pool(family).to_string()));
-            let input = resolvers.map(|resolver| format!("-i {device} -m conntrack --ctstate DNAT --ctorigdst {resolver}"));
+            let input =
+                resolvers.map(|resolver| format!("-i {device} -m conntrack --ctstate DNAT --ctorigdst {resolver}"));
             let name = format!("{device}-counters");
             let tables = || (ManagedTable::new(family, &name, Lifetime::Process), Table::new(family, &name));
             let (matches, counting) = ([forward.collect(), Vec::from_iter(input)], is_router.then(tables));

@@ -1,9 +1,9 @@
 //! Maintains the agent's kernel state: the device, the packet filter, the routing table, forwarding and tracked flows.
 
 use std::{
-    sync::Arc,
     collections::BTreeSet,
     net::{IpAddr, SocketAddr, UdpSocket},
+    sync::Arc,
     time::Instant,
 };
 
@@ -46,9 +46,9 @@ use super::{
     table::{self, is_in_use},
 };
 use crate::{
-    domains::{DomainRouter, Reach},
     Config,
     dns::Resolver,
+    domains::{DomainRouter, Reach},
     routes::{self, map::RouteMap},
 };
 
@@ -144,11 +144,7 @@ impl Kernel {
             node: node
                 .is_some()
                 .then(|| ManagedTable::new(family, &node_device::table_of(&link.name), Lifetime::Persistent)),
-            forwarding: options
-                .own
-                .iter()
-                .any(|route| family.has(route.addr()))
-                .then(|| Tables::forwarding(family)),
+            forwarding: options.own.iter().any(|route| family.has(route.addr())).then(|| Tables::forwarding(family)),
         };
         let mut kernel = Self {
             families: interfaces::families().into_iter().map(tables).collect(),
@@ -224,7 +220,8 @@ impl Kernel {
     /// Returns whether the state whose changes the kernel does not announce is still as we left it.
     pub fn is_current(&mut self) -> bool {
         self.domain_router().is_none_or(|router| router.is_applied())
-            && self.inputs == self.read_inputs() && self.families.iter_mut().all(Tables::is_intact)
+            && self.inputs == self.read_inputs()
+            && self.families.iter_mut().all(Tables::is_intact)
     }
 
     /// Deletes stale flows if our filter has been rewritten. A masquerading router does so after any change of the
@@ -279,12 +276,20 @@ impl Kernel {
         let define = |family: Family| {
             let server = self.redirects.for_domains.iter().copied().find(|server| family.has(server.ip()));
             let mut definition = Definition::default();
-            Filter { family, device, attachment: None, topology: &self.topology }.route_names(&names, server, &mut definition);
+            Filter { family, device, attachment: None, topology: &self.topology }.route_names(
+                &names,
+                server,
+                &mut definition,
+            );
             definition
         };
-        let (definitions, version) = (Vec::from_iter(self.families.iter().map(|it| define(it.family))), names.version());
+        let (definitions, version) =
+            (Vec::from_iter(self.families.iter().map(|it| define(it.family))), names.version());
         drop(names);
-        self.families.iter_mut().zip(definitions).try_for_each(|(tables, wanted)| tables.names.ensure(wanted).map(drop))?;
+        self.families
+            .iter_mut()
+            .zip(definitions)
+            .try_for_each(|(tables, wanted)| tables.names.ensure(wanted).map(drop))?;
         router.applied.send_replace(version);
         Ok(())
     }
@@ -405,6 +410,9 @@ impl Tables {
     fn is_intact(&mut self) -> bool {
         let is_forwarding = self.forwarding.as_mut().is_none_or(|(switch, table)| switch.is_on() && table.is_intact());
         is_forwarding
-            && [&mut self.live, &mut self.routes, &mut self.names].into_iter().chain(&mut self.node).all(ManagedTable::is_intact)
+            && [&mut self.live, &mut self.routes, &mut self.names]
+                .into_iter()
+                .chain(&mut self.node)
+                .all(ManagedTable::is_intact)
     }
 }

@@ -5,8 +5,8 @@
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
-use ipnet::IpNet;
 use futures::future::OptionFuture;
+use ipnet::IpNet;
 use tokio::{
     sync::{Mutex, mpsc, oneshot, watch},
     time::{Instant, sleep, sleep_until},
@@ -21,8 +21,8 @@ use super::{
     firewall::Firewall,
     kernel::Kernel,
 };
-use crate::{Config, dns::Resolver};
 use crate::domains::DomainRouter;
+use crate::{Config, dns::Resolver};
 
 /// The reconciler polls at this interval for changes that the kernel does not announce: nftables, sysctls and
 /// /etc/resolv.conf.

@@ -19,10 +19,11 @@ use vpc_command_line::output::millis;
 use vpc_platform::local_socket::{Listener, Stream};
 use vpc_protocol::{control::MemberState, datagram::MTU, path_monitor::Health};
 use vpc_runtime::{admin::Readiness, tasks::Tasks};
-use vpc_types::{synthetic, 
+use vpc_types::{
     address::{Index, Ranges},
     closed_port::ClosedPort,
     names::{MEMBER_SUBDOMAIN, NODE_SUBDOMAIN, name_of_users_member, parse_dns_name},
+    synthetic,
 };
 
 use super::{
@@ -156,7 +157,9 @@ impl Server {
         problems.extend(self.overlap.borrow().clone());
         problems.extend(zone.route_problems.iter().cloned());
         let (lost, domains): (Vec<_>, Vec<_>) = zone.overrides.routes().partition(|(_, routers)| routers.is_empty());
-        problems.extend(lost.iter().map(|(pattern, _)| format!("{pattern} does not resolve, since it has lost its router")));
+        problems.extend(
+            lost.iter().map(|(pattern, _)| format!("{pattern} does not resolve, since it has lost its router")),
+        );
         let domains = domains.into_iter().map(|(pattern, _)| pattern.to_owned()).collect();
         let advertised_domains = zone.routes.options.domains.iter().map(ToString::to_string).collect();
         routes.retain(|route| !synthetic::contains(route.range));

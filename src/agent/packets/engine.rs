@@ -21,10 +21,11 @@ use vpc_protocol::{
     ip,
     peers::{self, Message},
 };
-use vpc_types::{synthetic::Block, 
+use vpc_types::{
     address::{Index, Ranges},
     key::PublicKey,
     occupancy::Occupancy,
+    synthetic::Block,
 };
 
 use super::{

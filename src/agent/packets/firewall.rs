@@ -27,8 +27,8 @@ use vpc_types::{
     address::{Index, Ranges, is_default},
     key::PublicKey,
     occupancy::Occupancy,
-    synthetic,
     scope::{EXIT_RESOLVERS, is_private, is_public},
+    synthetic,
 };
 
 use super::{
@@ -111,7 +111,9 @@ impl LocalPolicy {
         let is_in_subnet = || self.routes.iter().any(|route| !is_default(*route) && route.contains(&local));
         ranges.contains(local)
             || match direction {
-                Direction::In => is_in_subnet() || self.exits_to(local) || self.domain_router.iter().any(|it| it.owns(local)),
+                Direction::In => {
+                    is_in_subnet() || self.exits_to(local) || self.domain_router.iter().any(|it| it.owns(local))
+                }
                 Direction::Out => is_in_subnet() && self.subnets_may_call,
             }
     }
@@ -132,7 +134,8 @@ impl LocalPolicy {
         let allows = |rule: &Rule| match rule.to {
             // Only the router knows which name an address stands for.
             _ if rule.domain.is_some() => {
-                direction == Direction::Out && (is_query_for_names(tuple) || rule.allows(routed, protocol, destination.port()))
+                direction == Direction::Out
+                    && (is_query_for_names(tuple) || rule.allows(routed, protocol, destination.port()))
             }
             // A peer that may use an exit node for anything also needs the exit node's DNS.
             Some(range) if is_query => !is_private(range),
@@ -149,7 +152,8 @@ fn may_open_name(router: &DomainRouter, ranges: Ranges, access: Option<&Access>,
     let (Tuple { source, destination, protocol }, mut table) = (tuple, router.table());
     let digests = table.use_address(destination.ip(), Instant::now());
     let allows = |rule: &Rule| {
-        let is_for_it = |digest| digests.contains(&digest) && rule.allows(Some(destination.ip()), protocol, destination.port());
+        let is_for_it =
+            |digest| digests.contains(&digest) && rule.allows(Some(destination.ip()), protocol, destination.port());
         rule.domain.is_some_and(|digest| is_query_for_names(tuple) || is_for_it(digest))
     };
     ranges.contains(source.ip()) && access.is_none_or(|access| access.inbound.iter().any(allows))

@@ -93,7 +93,7 @@ fn inner_packets() -> Vec<Vec<u8>> {
 /// Checks that only TCP port 80 is reachable when only it is allowed, and that no refusal triggers another.
 fn firewall(input: &[u8]) -> bool {
     let (mut firewall, now, mut has_passed) = (Firewall::new(local_policy()), Instant::now(), false);
-    let inbound = vec![Rule { to: None, ports: Some(PortRange { protocol: TCP, first: 80, last: 80 }) }];
+    let inbound = vec![Rule { domain: None, to: None, ports: Some(PortRange { protocol: TCP, first: 80, last: 80 }) }];
     let access = Some(Access { inbound, outbound: Vec::new() });
     firewall.admit_peer(ranges(), index(3), PublicKey([3; 32]), String::new(), access, |_| {});
     for packet in parts(input) {

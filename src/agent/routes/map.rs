@@ -9,9 +9,10 @@ use std::{
 
 use ipnet::IpNet;
 use vpc_platform::routes::{Origin, Route};
-use vpc_types::{synthetic, 
+use vpc_types::{
     address::is_default,
     scope::{EXIT_RESOLVERS, PRIVATE, is_private},
+    synthetic,
     transport::Family,
 };
 
@@ -69,7 +70,10 @@ impl RouteMap {
 
     /// Returns the subnets that are refused because they have no router.
     pub fn lost(&self) -> impl Iterator<Item = IpNet> {
-        self.subnets.iter().copied().filter(|subnet| !synthetic::contains(*subnet) && self.decide(*subnet) == Decision::Refuse)
+        self.subnets
+            .iter()
+            .copied()
+            .filter(|subnet| !synthetic::contains(*subnet) && self.decide(*subnet) == Decision::Refuse)
     }
 
     pub fn set_offered(&mut self, offered: BTreeSet<IpNet>) {

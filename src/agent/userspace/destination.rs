@@ -177,7 +177,8 @@ async fn resolve(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Failure
     let mut expansions = if is_searched { resolver.zone().search_candidates(name) } else { Vec::new() };
     if is_searched && !name.contains('.') {
         // The host's resolver would try these, and so show its servers a name that only the network may resolve.
-        let of_host = vpc_platform::dns::resolver::search_domains().into_iter().map(|suffix| format!("{name}.{suffix}"));
+        let of_host =
+            vpc_platform::dns::resolver::search_domains().into_iter().map(|suffix| format!("{name}.{suffix}"));
         expansions.extend(of_host.filter(|expanded| resolver.zone().override_of(expanded).is_some()));
     }
     for expanded in expansions {

@@ -26,9 +26,11 @@ use super::{
 pub async fn carry(syn: PendingSyn, callers: &Arc<Callers>, dialer: &Dialer) -> Result<(), Cause> {
     let [client, server] = syn.ends();
     let mut envoy = Stream::host(in_time(TcpStream::connect(listener_address(server.port()))).await?);
-    let (connection, caller) = callers.admit(client, server.port(), &dialer.resolver).await.ok_or(Cause::Unreachable)?;
+    let (connection, caller) =
+        callers.admit(client, server.port(), &dialer.resolver).await.ok_or(Cause::Unreachable)?;
     in_time(envoy.write_all(&proxy_header(client, server, &caller))).await?;
-    let member = Stream::overlay(in_time(syn.accept()).await?).holding(dialer.connection_metrics.opened(Direction::Inbound));
+    let member =
+        Stream::overlay(in_time(syn.accept()).await?).holding(dialer.connection_metrics.opened(Direction::Inbound));
     unless(connection.until_forbidden(), splice(member, envoy)).await;
     Ok(())
 }
@@ -41,7 +43,9 @@ fn proxy_header(client: SocketAddr, server: SocketAddr, caller: &Caller) -> Vec<
         IpAddr::V6(address) => address.octets().to_vec(),
     };
     let sized = |kind: u8, value: &[u8]| [&[kind][..], &(value.len() as u16).to_be_bytes(), value].concat();
-    let mut body = [octets(client), octets(server), client.port().to_be_bytes().into(), server.port().to_be_bytes().into()].concat();
+    let mut body =
+        [octets(client), octets(server), client.port().to_be_bytes().into(), server.port().to_be_bytes().into()]
+            .concat();
     body.extend(sized(MEMBER_FIELD, caller.name.as_bytes()));
     body.extend(caller.user.iter().flat_map(|user| sized(USER_FIELD, user.as_bytes())));
     [SIGNATURE, &sized(if client.is_ipv4() { 0x11 } else { 0x21 }, &body)].concat()

@@ -21,11 +21,11 @@ use vpc_command_line::flags::ListenAddr;
 use vpc_protocol::envoy::{AUTHORIZATION, UPSTREAM};
 
 use super::{
-    envoy,
     clients::{Clients, Kind},
     datagrams,
     destination::Destination,
     dialer::Dialer,
+    envoy,
     flags::{Config, Forward, ForwardFlag, Protocol},
     http,
     metrics::Failure,
@@ -77,8 +77,10 @@ impl Listeners {
                 Clients::own_user(kind, protocol, address, cure)
             }
         };
-        let for_envoy = |at| anyhow::Ok(ListenAddr::At(at).tcp().with_context(|| format!("cannot listen on {at}"))?.into_std()?);
-        let envoy = config.envoy_identity_key.as_ref().map(|_| anyhow::Ok([for_envoy(UPSTREAM)?, for_envoy(AUTHORIZATION)?]));
+        let for_envoy =
+            |at| anyhow::Ok(ListenAddr::At(at).tcp().with_context(|| format!("cannot listen on {at}"))?.into_std()?);
+        let envoy =
+            config.envoy_identity_key.as_ref().map(|_| anyhow::Ok([for_envoy(UPSTREAM)?, for_envoy(AUTHORIZATION)?]));
         let mut listeners = Self { proxy: None, envoy: envoy.transpose()?, tcp: Vec::new(), udp: Vec::new() };
         if let Some(local) = config.proxy {
             let socket = local.tcp().with_context(|| advice(local, "--socks-addr"))?.into_std()?;

@@ -15,7 +15,10 @@ use super::{
     dialer::Dialer,
     metrics::{Cause, Direction, Failure},
 };
-use crate::dns::{Exchange, Resolver, Transport, read_framed, write_framed, zone::{Found, Servers}};
+use crate::dns::{
+    Exchange, Resolver, Transport, read_framed, write_framed,
+    zone::{Found, Servers},
+};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
 

@@ -23,7 +23,8 @@ impl Authorities {
         self.rotate_named(&format!("VPCNetwork {network}"), now, lifetime)?;
         for pair in self.0.iter_mut().filter(|pair| inspect(&pair.certificate, permitted).as_ref() != Some(domains)) {
             let alike = |own: &X509Certificate| {
-                let (name, start) = (own.subject().iter_common_name().next()?, own.validity().not_before.to_datetime() + BACKDATE);
+                let (name, start) =
+                    (own.subject().iter_common_name().next()?, own.validity().not_before.to_datetime() + BACKDATE);
                 Some(authority_params(name.as_str().ok()?, start, own.validity().not_after.to_datetime() - start))
             };
             let mut params = inspect(&pair.certificate, alike).flatten().context("a certificate has no common name")?;
@@ -43,7 +44,8 @@ impl Authorities {
 
     /// Returns whether every authority may issue for the host.
     pub fn permits(&self, host: &str) -> bool {
-        let permits = |own: &X509Certificate| permitted(own).iter().any(|domain| vpc_types::domain::is_within(host, domain));
+        let permits =
+            |own: &X509Certificate| permitted(own).iter().any(|domain| vpc_types::domain::is_within(host, domain));
         self.0.iter().all(|pair| inspect(&pair.certificate, permits) == Some(true))
     }
 }
@@ -51,5 +53,7 @@ impl Authorities {
 fn permitted(certificate: &X509Certificate) -> BTreeSet<String> {
     let constraints = certificate.name_constraints().ok().flatten();
     let subtrees = constraints.iter().flat_map(|constraints| constraints.value.permitted_subtrees.iter().flatten());
-    subtrees.filter_map(|subtree| if let GeneralName::DNSName(name) = subtree.base { Some(name.to_owned()) } else { None }).collect()
+    subtrees
+        .filter_map(|subtree| if let GeneralName::DNSName(name) = subtree.base { Some(name.to_owned()) } else { None })
+        .collect()
 }

@@ -148,10 +148,12 @@ fn at_service<'a>(snapshot: &'a Snapshot, service: &'a VPCService, to: &Destinat
 
 fn at_name<'a>(snapshot: &'a Snapshot, from: &MemberSummary, name: &str, port: u16) -> Arrival<'a> {
     let routes_it = |member: &&MemberSummary| member.domains.iter().any(|domain| domain.covers(name));
-    let members = Vec::from_iter(snapshot.members.iter().filter(|member| member.network == from.network).filter(routes_it));
+    let members =
+        Vec::from_iter(snapshot.members.iter().filter(|member| member.network == from.network).filter(routes_it));
     let whom = if from.issuer(DEVICE).is_some() { "" } else { ", for an agent with --accept-routes" };
     let routers = list(members.iter().map(|router| &router.name));
-    let note = Some(format!("{name} is routed by {routers}{whom}, if it resolves to an address that their grant allows"));
+    let note =
+        Some(format!("{name} is routed by {routers}{whom}, if it resolves to an address that their grant allows"));
     Arrival { members, routed: Some(synthetic::POOLS[0].network()), port, target_port: None, note }
 }
 

@@ -24,11 +24,19 @@ pub fn closed_routes(
     let proxy = snapshot.proxies.iter().flatten().find(|proxy| proxy.name_any() == name)?;
     let routes = &proxy.spec.listeners.iter().find(|listener| listener.port == to.port)?.routes;
     let host = to.host.trim_end_matches('.').to_ascii_lowercase();
-    let is_for_host = |route: &&Route| route.host.as_ref().is_none_or(|own| own.parse::<DomainPattern>().is_ok_and(|own| own.covers(&host)));
+    let is_for_host = |route: &&Route| {
+        route.host.as_ref().is_none_or(|own| own.parse::<DomainPattern>().is_ok_and(|own| own.covers(&host)))
+    };
     let allowed = policy_set.backends_for(from, name);
-    let (open, closed): (Vec<_>, Vec<_>) =
-        routes.iter().filter(is_for_host).partition(|route| allowed.contains(&backend_id(&route.service.name, route.service.port)));
-    let closed = BTreeSet::from_iter(closed.iter().map(|route| format!("{}:{}", route.service.name, route.service.port)));
-    let refusal = format!("Proxy {name} refuses its requests for the service {}, which no VPCPolicy lets it reach", list(&closed));
+    let (open, closed): (Vec<_>, Vec<_>) = routes
+        .iter()
+        .filter(is_for_host)
+        .partition(|route| allowed.contains(&backend_id(&route.service.name, route.service.port)));
+    let closed =
+        BTreeSet::from_iter(closed.iter().map(|route| format!("{}:{}", route.service.name, route.service.port)));
+    let refusal = format!(
+        "Proxy {name} refuses its requests for the service {}, which no VPCPolicy lets it reach",
+        list(&closed)
+    );
     (!closed.is_empty()).then_some((refusal, open.is_empty()))
 }

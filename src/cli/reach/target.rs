@@ -5,9 +5,9 @@ use std::{fmt, net::IpAddr, str::FromStr};
 use anyhow::{Context, bail};
 use kube::ResourceExt;
 use vpc_api::{network::DnsRecord, service::VPCService};
-use vpc_types::domain::DomainPattern;
 use vpc_command_line::output::list;
 use vpc_protocol::access::{ICMP, protocol_name, protocol_number};
+use vpc_types::domain::DomainPattern;
 
 use crate::{member::MemberSummary, snapshot::Snapshot};
 
@@ -98,9 +98,11 @@ impl<'a> Target<'a> {
         let matches = routed.chain(records).filter(|(pattern, _): &(DomainPattern, _)| pattern.covers(&name));
         match matches.max_by_key(|(pattern, _)| pattern.base().len())?.1 {
             None => Some(Self::Routed(name)),
-            Some(DnsRecord { service: Some(service), .. }) => {
-                snapshot.services.iter().find(|it| it.network() == network && it.name_any() == *service).map(Self::Service)
-            }
+            Some(DnsRecord { service: Some(service), .. }) => snapshot
+                .services
+                .iter()
+                .find(|it| it.network() == network && it.name_any() == *service)
+                .map(Self::Service),
             Some(DnsRecord { addresses, .. }) => Self::find(snapshot, addresses.first()?, network).ok(),
         }
     }

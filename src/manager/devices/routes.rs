@@ -3,10 +3,12 @@
 use ipnet::IpNet;
 use vpc_api::tunnel::Tunnel;
 use vpc_policy::{PolicySet, Profile};
-use vpc_types::{domain::DomainPattern, synthetic, 
+use vpc_types::{
     address::{Ranges, is_default},
+    domain::DomainPattern,
     labels::Labels,
     scope::is_too_wide,
+    synthetic,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,9 +32,12 @@ impl Router {
 /// Returns each route that a member may use, with its router. `viewer` is `None` in an open network.
 pub fn usable<'a>(routers: &'a [Router], viewer: Option<(&PolicySet, Profile)>) -> Vec<(&'a Router, IpNet)> {
     let of_router = |router: &'a Router| {
-        let profiles = viewer.as_ref().map(|(set, own)| (own, set.profile_with_domains(&router.labels, &router.routes, &router.domains)));
+        let profiles = viewer
+            .as_ref()
+            .map(|(set, own)| (own, set.profile_with_domains(&router.labels, &router.routes, &router.domains)));
         // The whole pools are listed, so that another router for names needs no new file.
-        let has_names = profiles.as_ref().map_or(!router.domains.is_empty(), |(own, other)| !own.domains_at(other).is_empty());
+        let has_names =
+            profiles.as_ref().map_or(!router.domains.is_empty(), |(own, other)| !own.domains_at(other).is_empty());
         let pools = synthetic::POOLS.into_iter().filter(move |_| has_names);
         let may_use = move |route: &&IpNet| profiles.as_ref().is_none_or(|(own, other)| own.may_use(other, **route));
         router.routes.iter().filter(may_use).copied().chain(pools).map(move |route| (router, route))
@@ -42,7 +47,9 @@ pub fn usable<'a>(routers: &'a [Router], viewer: Option<(&PolicySet, Profile)>) 
 
 /// Returns the network's ranges, and then the subnets. Those leave out the `holes`.
 pub fn allowed_ips(ranges: Ranges, routes: impl Iterator<Item = IpNet>, holes: &[IpNet]) -> Vec<IpNet> {
-    let subnets = IpNet::aggregate(&routes.filter(|route| !is_default(*route) && (!is_too_wide(*route) || synthetic::contains(*route))).collect());
+    let subnets = IpNet::aggregate(
+        &routes.filter(|route| !is_default(*route) && (!is_too_wide(*route) || synthetic::contains(*route))).collect(),
+    );
     let subnets = subnets.into_iter().flat_map(|subnet| vpc_policy::without(subnet, holes));
     [ranges.ipv4.into(), ranges.prefix.net().into()].into_iter().chain(subnets).collect()
 }

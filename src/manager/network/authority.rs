@@ -18,11 +18,18 @@ pub fn secret_of<'a>(context: &'a Context, network: &'a str) -> Credential<'a, V
 }
 
 /// Returns the CA's certificates, if the network has or needs a CA. Once made it stays, since people have installed it.
-pub async fn ensure(context: &Context, stored: &Stored<VPCNetwork>, network: &VPCNetwork) -> anyhow::Result<Option<String>> {
+pub async fn ensure(
+    context: &Context,
+    stored: &Stored<VPCNetwork>,
+    network: &VPCNetwork,
+) -> anyhow::Result<Option<String>> {
     let (Context { caches, options, .. }, name) = (context, network.name_any());
     let (secret, proxies) = (secret_of(context, &name), caches.proxies.by(&Key::Network(name.clone())));
     let mut listeners = proxies.iter().filter_map(|proxy| proxy.readable()).flat_map(|proxy| &proxy.spec.listeners);
-    if network.spec.tls.is_none() && secret.cached(stored).is_none() && !listeners.any(|listener| listener.uses_network_ca()) {
+    if network.spec.tls.is_none()
+        && secret.cached(stored).is_none()
+        && !listeners.any(|listener| listener.uses_network_ca())
+    {
         secret.revoke_if_orphaned().await?;
         return Ok(None);
     }

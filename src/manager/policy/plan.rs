@@ -10,8 +10,9 @@ use vpc_api::{
     tunnel::Tunnel,
     tunnel_node::TunnelNode,
 };
-use vpc_types::{domain::DomainPattern, 
+use vpc_types::{
     address::parse_route,
+    domain::DomainPattern,
     labels::{self, Labels},
 };
 
@@ -89,7 +90,11 @@ fn unmatched(policy: &VPCPolicy, facts: &Facts) -> Option<Problem> {
             routes().filter_map(|route| route.parse().ok()).any(|route| vpc_policy::applies_to(cidr, route))
         }),
         _ => target.domain.iter().filter_map(|domain| domain.parse::<DomainPattern>().ok()).any(|allowed| {
-            facts.tunnels.iter().flat_map(|tunnel| tunnel.domains()).any(|routed| allowed.intersection(&routed).is_some())
+            facts
+                .tunnels
+                .iter()
+                .flat_map(|tunnel| tunnel.domains())
+                .any(|routed| allowed.intersection(&routed).is_some())
         }),
     };
     let from = policy.spec.from.iter().enumerate().filter(|(_, source)| !selects(&source.selector));

@@ -16,18 +16,35 @@ use crate::{caches::Caches, https, tls_secrets::Unusable};
 pub const PENDING: &str = "CertificatePending";
 
 #[derive(CustomResource, Clone, Debug, Serialize, Deserialize)]
-#[kube(group = "cert-manager.io", version = "v1", kind = "Certificate", namespaced, status = "Value", schema = "disabled")]
+#[kube(
+    group = "cert-manager.io",
+    version = "v1",
+    kind = "Certificate",
+    namespaced,
+    status = "Value",
+    schema = "disabled"
+)]
 pub struct CertificateSpec {
     #[serde(flatten)]
     fields: serde_json::Map<String, Value>,
 }
 
 /// Makes and removes the Proxy's Certificates, and returns why one of its listeners has none yet.
-pub async fn ensure(api: &Objects<Certificate>, caches: &Caches, proxy: &Proxy, network: &VPCNetwork) -> Result<Option<Unusable>> {
-    let issued = |listener: &Listener| Some(manifest(proxy, listener, listener.tls.as_ref()?.issuer_ref.as_ref()?, network));
+pub async fn ensure(
+    api: &Objects<Certificate>,
+    caches: &Caches,
+    proxy: &Proxy,
+    network: &VPCNetwork,
+) -> Result<Option<Unusable>> {
+    let issued =
+        |listener: &Listener| Some(manifest(proxy, listener, listener.tls.as_ref()?.issuer_ref.as_ref()?, network));
     let wanted = Vec::from_iter(proxy.spec.listeners.iter().filter_map(issued));
-    let was_pending = proxy.status.iter().flat_map(|status| &status.conditions).any(|condition| condition.reason == PENDING);
-    if wanted.is_empty() && !was_pending && !caches.secrets.iter().any(|secret| objects::proxy_of(&secret) == proxy.metadata.name.as_ref()) {
+    let was_pending =
+        proxy.status.iter().flat_map(|status| &status.conditions).any(|condition| condition.reason == PENDING);
+    if wanted.is_empty()
+        && !was_pending
+        && !caches.secrets.iter().any(|secret| objects::proxy_of(&secret) == proxy.metadata.name.as_ref())
+    {
         return Ok(None);
     }
     match converge(api, caches, proxy, &wanted).await {
@@ -40,10 +57,17 @@ pub async fn ensure(api: &Objects<Certificate>, caches: &Caches, proxy: &Proxy, 
     }
 }
 
-async fn converge(api: &Objects<Certificate>, caches: &Caches, proxy: &Proxy, wanted: &[Value]) -> Result<Option<Unusable>> {
+async fn converge(
+    api: &Objects<Certificate>,
+    caches: &Caches,
+    proxy: &Proxy,
+    wanted: &[Value],
+) -> Result<Option<Unusable>> {
     let owner = proxy.name_any();
     let live = api.list_those(&ListParams::default().labels(&format!("{}={owner}", labels::PROXY))).await?;
-    for stale in live.iter().filter(|live| wanted.iter().all(|manifest| manifest["metadata"]["name"] != live.name_any())) {
+    for stale in
+        live.iter().filter(|live| wanted.iter().all(|manifest| manifest["metadata"]["name"] != live.name_any()))
+    {
         api.delete(stale.meta(), Only::ThisObject).await?;
         objects::remove(&caches.secrets, &stale.name_any(), &owner).await?;
     }
@@ -54,7 +78,8 @@ async fn converge(api: &Objects<Certificate>, caches: &Caches, proxy: &Proxy, wa
         let change = objects::change(live, manifest.clone());
         let status = live.filter(|_| change.is_none()).and_then(|live| live.readable()?.status.as_ref());
         let conditions = status.and_then(|status| status["conditions"].as_array());
-        let ready = conditions.into_iter().flatten().find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
+        let ready =
+            conditions.into_iter().flatten().find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
         if ready["status"] != "True" || caches.secrets.get(name).is_none() {
             let why = ready["message"].as_str().unwrap_or("cert-manager has not answered");
             pending.get_or_insert((PENDING, format!("Certificate {name} is not issued yet: {why:.500}")));

@@ -35,7 +35,10 @@ impl FromStr for PodTemplate {
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let template: Self = serde_json::from_str(text).context("expected JSON with envoy and agent")?;
-        ensure!(template.envoy["image"].is_string() && template.agent["image"].is_string(), "envoy and agent need an image");
+        ensure!(
+            template.envoy["image"].is_string() && template.agent["image"].is_string(),
+            "envoy and agent need an image"
+        );
         Ok(template)
     }
 }
@@ -72,7 +75,8 @@ impl Manifests<'_> {
     }
 
     pub fn budget(&self) -> Value {
-        let spec = json!({"selector": self.selector(), "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"});
+        let spec =
+            json!({"selector": self.selector(), "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"});
         json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": self.metadata(), "spec": spec})
     }
 
@@ -111,7 +115,8 @@ impl Manifests<'_> {
         let credential = json!([{"serviceAccountToken": token}, {"secret": {"name": TRUST}}, {"secret": of_secret(&[IDENTITY_KEY])}]);
         // Zones go by anti-affinity, since the scheduler skips every spread constraint on a node that lacks the label of one.
         let peers = |key| json!({"topologyKey": key, "labelSelector": self.selector(), "matchLabelKeys": ["pod-template-hash"]});
-        let apart = [("kubernetes.io/hostname", 100), (labels::ZONE, 50)].map(|(key, weight)| json!({"weight": weight, "podAffinityTerm": peers(key)}));
+        let apart = [("kubernetes.io/hostname", 100), (labels::ZONE, 50)]
+            .map(|(key, weight)| json!({"weight": weight, "podAffinityTerm": peers(key)}));
         let mut pod = json!({
             "metadata": {
                 "labels": {labels::PROXY: self.proxy.name_any(), labels::NETWORK: self.proxy.network()},
@@ -184,7 +189,8 @@ impl Manifests<'_> {
 
 fn restricted(mut container: Value, patch: &Value) -> Value {
     container["terminationMessagePolicy"] = json!("FallbackToLogsOnError");
-    container["securityContext"] = json!({"readOnlyRootFilesystem": true, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
+    container["securityContext"] =
+        json!({"readOnlyRootFilesystem": true, "allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
     json_patch::merge(&mut container, patch);
     container
 }

@@ -27,7 +27,10 @@ pub async fn ensure<K: Kind>(cache: &Cache<K>, manifest: Value) -> Result<()> {
     let name = manifest["metadata"]["name"].as_str().unwrap_or_default();
     let live = cache.get(name);
     if live.as_deref().is_some_and(|live| proxy_of(live).is_none()) {
-        return Err(ApiError::Refused(format!("{} {name} exists already: delete it, or set the provider to unmanaged", K::kind(&()))));
+        return Err(ApiError::Refused(format!(
+            "{} {name} exists already: delete it, or set the provider to unmanaged",
+            K::kind(&())
+        )));
     }
     match change(live.as_deref(), manifest) {
         Some(manifest) => cache.apply(&manifest).await.map(drop),
@@ -47,7 +50,8 @@ fn has(live: &Value, wanted: &Value) -> bool {
     match wanted {
         Value::Object(fields) => fields.iter().all(|(key, value)| has(&live[key], value)),
         Value::Array(items) => {
-            live.as_array().map_or(0, Vec::len) == items.len() && items.iter().enumerate().all(|(place, item)| has(&live[place], item))
+            live.as_array().map_or(0, Vec::len) == items.len()
+                && items.iter().enumerate().all(|(place, item)| has(&live[place], item))
         }
         _ => live == wanted || live.is_null() && wanted == "",
     }

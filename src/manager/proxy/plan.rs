@@ -1,7 +1,9 @@
 //! Computes a Proxy's status. It does no I/O.
 
 use vpc_api::{
-    condition::{self, CONFIG_ACCEPTED, HOSTS_ACCEPTED, Condition, Conditioned, NOT_ON_NETWORK, ON_NETWORK, READY, RESOLVED_REFS},
+    condition::{
+        self, CONFIG_ACCEPTED, Condition, Conditioned, HOSTS_ACCEPTED, NOT_ON_NETWORK, ON_NETWORK, READY, RESOLVED_REFS,
+    },
     network::Credentials,
     proxy::{EXTERNAL_IP, INTERNAL_IP, Proxy, ProxyStatus, Replica},
 };
@@ -35,17 +37,24 @@ pub fn status(proxy: &Proxy, facts: Facts, now: &str) -> ProxyStatus {
     };
     let hosts = Condition::unless(facts.refused_host, HOSTS_ACCEPTED, ("Accepted", "no host is refused"));
     let is_managed = matches!(facts.pods, Pods::Managed(_));
-    let on_network =
-        proxy.network().filter(|_| facts.network_exists && !is_managed).and_then(|name| on_network(name, &facts.replicas));
+    let on_network = proxy
+        .network()
+        .filter(|_| facts.network_exists && !is_managed)
+        .and_then(|name| on_network(name, &facts.replicas));
     let all_off =
         on_network.as_ref().filter(|_| facts.replicas.iter().all(|replica| replica.on_network == Some(false)));
     let ready = match [&resolved, &hosts, &accepted].into_iter().chain(all_off).find(|condition| !condition.holds()) {
         _ if facts.credentials.is_none() => Condition::credential_unavailable(),
         Some(failed) => Condition::new(READY, false, &failed.reason, &failed.message),
-        None if let Pods::Managed(obstacle) = facts.pods => Condition::unless(obstacle, READY, ("Serving", "members can connect")),
-        None if facts.replicas.is_empty() && proxy.wants_pods() => {
-            Condition::new(READY, false, "NoReplicas", "no Envoy is connected, and the manager starts none: set the chart's proxy.enabled")
+        None if let Pods::Managed(obstacle) = facts.pods => {
+            Condition::unless(obstacle, READY, ("Serving", "members can connect"))
         }
+        None if facts.replicas.is_empty() && proxy.wants_pods() => Condition::new(
+            READY,
+            false,
+            "NoReplicas",
+            "no Envoy is connected, and the manager starts none: set the chart's proxy.enabled",
+        ),
         None if facts.replicas.is_empty() => Condition::new(READY, false, "NoReplicas", "no Envoy is connected"),
         None => Condition::new(READY, true, "ReplicasConnected", "at least one Envoy is connected"),
     };

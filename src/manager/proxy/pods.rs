@@ -18,9 +18,17 @@ use super::{bootstrap, manifests::Manifests, objects};
 use crate::{Context, NAME, caches::Workloads, tls_secrets::Unusable};
 
 /// Makes the objects, and returns why no member can connect, if none can.
-pub async fn ensure(context: &Context, proxy: &Proxy, token: &Token, network: &VPCNetwork, wanted: &ManagedProxy) -> Result<Option<Unusable>> {
+pub async fn ensure(
+    context: &Context,
+    proxy: &Proxy,
+    token: &Token,
+    network: &VPCNetwork,
+    wanted: &ManagedProxy,
+) -> Result<Option<Unusable>> {
     let Context { caches, options, .. } = context;
-    let Some((workloads, template)) = caches.workloads.as_ref().zip(options.proxy_template.as_ref()) else { return Ok(None) };
+    let Some((workloads, template)) = caches.workloads.as_ref().zip(options.proxy_template.as_ref()) else {
+        return Ok(None);
+    };
     let start = format!("{} {} {:?}", token.id(), bootstrap::script(&proxy.spec.shutdown), options.xds_addresses());
     let manifests = Manifests {
         proxy,
@@ -32,7 +40,11 @@ pub async fn ensure(context: &Context, proxy: &Proxy, token: &Token, network: &V
     let service = proxy::service_name(&wanted.name);
     let written = async {
         // A service cannot move to another network.
-        if caches.services.get(&service).is_some_and(|it| it.readable().is_some_and(|it| it.network() != network.name_any())) {
+        if caches
+            .services
+            .get(&service)
+            .is_some_and(|it| it.readable().is_some_and(|it| it.network() != network.name_any()))
+        {
             objects::remove(&caches.services, &service, &wanted.name).await?;
         }
         objects::ensure(&caches.services, manifests.service()).await?;
@@ -42,7 +54,9 @@ pub async fn ensure(context: &Context, proxy: &Proxy, token: &Token, network: &V
     };
     match written.await {
         Err(ApiError::Refused(why)) => Ok(Some(("NotDeployed", why))),
-        Ok(()) if !network.proxies().contains(wanted) => Ok(Some(("Pending", "the network's status does not have it yet".to_owned()))),
+        Ok(()) if !network.proxies().contains(wanted) => {
+            Ok(Some(("Pending", "the network's status does not have it yet".to_owned())))
+        }
         written => written.map(|()| obstacle(context, workloads, &wanted.name)),
     }
 }
@@ -50,14 +64,26 @@ pub async fn ensure(context: &Context, proxy: &Proxy, token: &Token, network: &V
 fn obstacle(Context { caches, options, .. }: &Context, workloads: &Workloads, proxy: &str) -> Option<Unusable> {
     let (service, name) = (caches.services.get(&proxy::service_name(proxy)), Owner::Proxy.secret_name(proxy));
     let service = service.as_deref().and_then(Readable::readable);
-    let ready = service.and_then(|service| condition::find(service.conditions(), READY).filter(|ready| ready.observed_generation >= service.meta().generation));
+    let ready = service.and_then(|service| {
+        condition::find(service.conditions(), READY)
+            .filter(|ready| ready.observed_generation >= service.meta().generation)
+    });
     let status = workloads.deployments.get(&name).and_then(|deployment| deployment.readable()?.status.clone());
-    let failure = status.iter().flat_map(|status| status.conditions.iter().flatten()).find(|it| it.type_ == "ReplicaFailure");
+    let failure =
+        status.iter().flat_map(|status| status.conditions.iter().flatten()).find(|it| it.type_ == "ReplicaFailure");
     match (ready, failure.and_then(|failure| failure.message.as_ref())) {
         (Some(ready), _) if ready.holds() => None,
         (_, Some(why)) => Some(("NotDeployed", format!("Deployment {name} cannot start a pod: {why:.500}"))),
-        (Some(ready), _) if ready.reason != "NoEndpoints" => Some(("NotDeployed", format!("its VPCService is not ready: {}", ready.message))),
-        _ => Some(("NoReplicas", format!("no pod is ready: see `kubectl -n {} describe pods -l vpc.apoxy.dev/proxy={proxy}`", options.namespace))),
+        (Some(ready), _) if ready.reason != "NoEndpoints" => {
+            Some(("NotDeployed", format!("its VPCService is not ready: {}", ready.message)))
+        }
+        _ => Some((
+            "NoReplicas",
+            format!(
+                "no pod is ready: see `kubectl -n {} describe pods -l vpc.apoxy.dev/proxy={proxy}`",
+                options.namespace
+            ),
+        )),
     }
 }
 

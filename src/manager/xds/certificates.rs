@@ -34,7 +34,7 @@ pub struct Offer {
 impl Certificates {
     /// Returns the current certificates, which keeps those of ours that need no renewal. It fails while a Secret's state is
     /// unknown.
-    pub async fn renewed(&self, server: &Server, proxy: &Proxy) -> Result<Self> {
+    pub(super) async fn renewed(&self, server: &Server, proxy: &Proxy) -> Result<Self> {
         let (mut new, caches, name) = (Self::default(), &server.caches, proxy.network().unwrap_or_default());
         let network = caches.networks.get(name);
         let network = network.as_deref().and_then(Readable::readable);
@@ -48,7 +48,8 @@ impl Certificates {
                     let name = https::issued_name(proxy, listener);
                     let pair = caches.secrets.get(&name).map(|secret| secrets::pair(&secret, TLS_CERT, TLS_KEY));
                     // cert-manager may be just about to make the Secret again.
-                    let pair = pair.filter(|pair| tls::server_config(pair).is_ok()).or_else(|| self.pairs.get(&name).cloned());
+                    let pair =
+                        pair.filter(|pair| tls::server_config(pair).is_ok()).or_else(|| self.pairs.get(&name).cloned());
                     new.add(listener, None, name, pair);
                 }
                 (Some(_), Some(network)) => {
@@ -58,7 +59,9 @@ impl Certificates {
                         let current = new.pairs.get(&resource).or(self.pairs.get(&resource)).cloned();
                         let pair = match (&authorities, server.certificate_lifetime.try_into()) {
                             (Some(authorities), Ok(lifetime)) => (authorities.permits(&host))
-                                .then(|| authorities.certify(&host, 0, current, OffsetDateTime::now_utc(), lifetime).ok())
+                                .then(|| {
+                                    authorities.certify(&host, 0, current, OffsetDateTime::now_utc(), lifetime).ok()
+                                })
                                 .flatten(),
                             // A CA that is being replaced or restored must not close the listener.
                             _ => current,

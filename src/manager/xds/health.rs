@@ -63,8 +63,19 @@ impl HealthSession {
             _ => return Err(Status::invalid_argument("the first message must be a HealthCheckRequest")),
         };
         session::authenticate(&server.caches, &node.cluster, &token)?;
+        let is_managed = session::has_mark(&node, super::MANAGED);
         let (replica, opened) = (session::describe(&node, remote)?, tokio::time::Instant::now());
-        Ok(Self { server, proxy: node.cluster, token, replica, reports, is_managed: session::has_mark(&node, super::MANAGED), network: None, failures: 0, opened })
+        Ok(Self {
+            server,
+            proxy: node.cluster,
+            token,
+            replica,
+            reports,
+            is_managed,
+            network: None,
+            failures: 0,
+            opened,
+        })
     }
 
     /// Processes reports until there is a new health check to send. Returns `None` when the Envoy has disconnected.

@@ -31,7 +31,10 @@ use envoy_types::{
 use prost::Name;
 use vpc_api::proxy::{AccessLogs, Backend, Listener, Route};
 
-use super::{certificates::Offer, subscriptions::{Kind, Resource, Response, cluster_name, port_name}};
+use super::{
+    certificates::Offer,
+    subscriptions::{Kind, Resource, Response, cluster_name, port_name},
+};
 
 /// Only failed connection attempts are retried, so no request can arrive twice.
 const CONNECT_ATTEMPTS: u32 = 4;
@@ -64,7 +67,9 @@ pub fn response(Response { kind, version, nonce, resources }: Response, is_manag
 fn resource(resource: Resource, is_managed: bool) -> Any {
     match resource {
         Resource::Sidecar => pack_any(managed::sidecar_cluster()),
-        Resource::Cluster { backend, http2 } if is_managed => pack_any(managed::through_sidecar(cluster(&backend, http2))),
+        Resource::Cluster { backend, http2 } if is_managed => {
+            pack_any(managed::through_sidecar(cluster(&backend, http2)))
+        }
         Resource::Cluster { backend, http2 } => pack_any(cluster(&backend, http2)),
         Resource::Endpoints { backend, members, target_port } => {
             let endpoint = |addresses: &Vec<_>| match is_managed {
@@ -95,9 +100,14 @@ fn resource(resource: Resource, is_managed: bool) -> Any {
         }
         Resource::Listener { listener: wanted, offers, access_logs } if is_managed => {
             let access_logs = managed::access_logs(access_logs, &wanted);
-            pack_any(managed::behind_sidecar(listener(&wanted, &offers, Some(&access_logs), vec![managed::authorization()]), wanted.port))
+            pack_any(managed::behind_sidecar(
+                listener(&wanted, &offers, Some(&access_logs), vec![managed::authorization()]),
+                wanted.port,
+            ))
         }
-        Resource::Listener { listener: wanted, offers, access_logs } => pack_any(listener(&wanted, &offers, access_logs.as_ref(), Vec::new())),
+        Resource::Listener { listener: wanted, offers, access_logs } => {
+            pack_any(listener(&wanted, &offers, access_logs.as_ref(), Vec::new()))
+        }
         Resource::Routes { port, routes } => {
             let hosts: BTreeSet<_> = routes.iter().map(|route| route.host.as_deref()).collect();
             let virtual_hosts = hosts.into_iter().map(|host| virtual_host(host, &routes, is_managed)).collect();
@@ -187,10 +197,18 @@ fn member(addresses: &[std::net::IpAddr], port: u16) -> endpoint::LbEndpoint {
 }
 
 fn lb_endpoint(endpoint: endpoint::Endpoint) -> endpoint::LbEndpoint {
-    endpoint::LbEndpoint { host_identifier: Some(endpoint::lb_endpoint::HostIdentifier::Endpoint(endpoint)), ..Default::default() }
+    endpoint::LbEndpoint {
+        host_identifier: Some(endpoint::lb_endpoint::HostIdentifier::Endpoint(endpoint)),
+        ..Default::default()
+    }
 }
 
-fn listener(wanted: &Listener, offers: &[Offer], access_logs: Option<&AccessLogs>, first_filters: Vec<http::HttpFilter>) -> listener::Listener {
+fn listener(
+    wanted: &Listener,
+    offers: &[Offer],
+    access_logs: Option<&AccessLogs>,
+    first_filters: Vec<http::HttpFilter>,
+) -> listener::Listener {
     let (name, access_log) = (port_name(wanted.port), access_logs.map(access_log).into_iter().collect());
     let (filter, config) = match &wanted.service {
         Some(backend) => {
@@ -206,7 +224,10 @@ fn listener(wanted: &Listener, offers: &[Offer], access_logs: Option<&AccessLogs
                 }),
             )
         }
-        None => ("envoy.filters.network.http_connection_manager", pack_any(connection_manager(&name, access_log, first_filters))),
+        None => (
+            "envoy.filters.network.http_connection_manager",
+            pack_any(connection_manager(&name, access_log, first_filters)),
+        ),
     };
     let filters = vec![listener::Filter {
         name: filter.to_owned(),
@@ -215,7 +236,9 @@ fn listener(wanted: &Listener, offers: &[Offer], access_logs: Option<&AccessLogs
     // Each host has a chain of its own, since Envoy drains the connections of a chain that changes.
     let plain = listener::FilterChain { filters, ..Default::default() };
     let with_tls = |Offer { server_name, resource }: &Offer| listener::FilterChain {
-        filter_chain_match: server_name.clone().map(|name| listener::FilterChainMatch { server_names: vec![name], ..Default::default() }),
+        filter_chain_match: server_name
+            .clone()
+            .map(|name| listener::FilterChainMatch { server_names: vec![name], ..Default::default() }),
         transport_socket: Some(transport_socket(resource, wanted.service.is_none())),
         ..plain.clone()
     };
@@ -246,7 +269,11 @@ fn socket(name: &str, config: Any) -> core::TransportSocket {
     core::TransportSocket { name: format!("envoy.transport_sockets.{name}"), config_type }
 }
 
-fn connection_manager(name: &str, access_log: Vec<accesslog::AccessLog>, mut http_filters: Vec<http::HttpFilter>) -> http::HttpConnectionManager {
+fn connection_manager(
+    name: &str,
+    access_log: Vec<accesslog::AccessLog>,
+    mut http_filters: Vec<http::HttpFilter>,
+) -> http::HttpConnectionManager {
     use http::http_connection_manager::{RouteSpecifier, UpgradeConfig};
     http_filters.push(http_filter("envoy.filters.http.router", pack_any(Router::default())));
     let yes = Some(protobuf::BoolValue { value: true });
@@ -306,7 +333,12 @@ fn http_route(wanted: &Route, is_managed: bool) -> route::Route {
     let matcher = route::RouteMatch { path_specifier, ..Default::default() };
     // The sidecar learns a request's backend from the name of its route.
     let name = if is_managed { format!("{}:{}", wanted.service.name, wanted.service.port) } else { String::new() };
-    route::Route { name, r#match: Some(matcher), action: Some(route::route::Action::Route(action)), ..Default::default() }
+    route::Route {
+        name,
+        r#match: Some(matcher),
+        action: Some(route::route::Action::Route(action)),
+        ..Default::default()
+    }
 }
 
 fn transport_socket(certificate: &str, is_http: bool) -> core::TransportSocket {

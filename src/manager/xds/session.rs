@@ -29,7 +29,9 @@ use vpc_k8s::{
 };
 
 use super::{
-    MANAGED, REPORTS_HEALTH, Server, UNNAMED, certificates::Certificates, render,
+    MANAGED, REPORTS_HEALTH, Server, UNNAMED,
+    certificates::Certificates,
+    render,
     replicas::Registration,
     subscriptions::{Config, Kind, Members, Subscriptions},
 };
@@ -143,7 +145,7 @@ impl Session {
                     self.server.woken.inc();
                     sleep(COALESCE).await;
                 }
-                () = sleep(POLL_INTERVAL) => {}
+                () = sleep(POLL_INTERVAL.min(self.server.certificate_lifetime / 8)) => {}
                 () = sleep_until(self.first_report_due), if Instant::now() < self.first_report_due => {}
             }
         }
@@ -181,9 +183,15 @@ impl Session {
         let Ok(certificates) = self.certificates.renewed(&self.server, proxy).await else { return Ok(()) };
         self.certificates = certificates;
         let (certificates, is_managed) = (&self.certificates, self.is_managed);
-        let config =
-            Config { proxy, certificates, is_managed, members_of: &|service| members_of(caches, network, service, has_ipv4) };
-        for mut response in self.subscriptions.responses(&config).into_iter().map(|response| render::response(response, is_managed)) {
+        let config = Config {
+            proxy,
+            certificates,
+            is_managed,
+            members_of: &|service| members_of(caches, network, service, has_ipv4),
+        };
+        for mut response in
+            self.subscriptions.responses(&config).into_iter().map(|response| render::response(response, is_managed))
+        {
             response.version_info += if has_ipv4 { "" } else { WITHOUT_IPV4 };
             self.outbox.push_back(response);
         }

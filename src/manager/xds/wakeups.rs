@@ -33,8 +33,11 @@ impl Wakeups {
         let (of_network, proxies) = (self.clone(), caches.proxies.clone());
         [
             caches.networks.subscribe(move |change| {
-                if change.alters(|network| network.status.as_ref().map(|it| (it.ca_bundle.clone(), it.proxies.clone()))) {
-                    proxies.iter_by(&Key::Network(change.name().to_owned())).for_each(|proxy| of_network.wake(&proxy.name_any()));
+                if change.alters(|network| network.status.as_ref().map(|it| (it.ca_bundle.clone(), it.proxies.clone())))
+                {
+                    proxies
+                        .iter_by(&Key::Network(change.name().to_owned()))
+                        .for_each(|proxy| of_network.wake(&proxy.name_any()));
                 }
             }),
             caches.proxies.subscribe(move |change| this.wake(change.name())),

@@ -14,12 +14,13 @@ use vpc_api::{
 };
 use vpc_k8s::objects::{Readable, Stored};
 use vpc_protocol::{
-    control::{DnsZone, Record, Instance, Join, MAX_ROUTES, PEER_REMOVAL, POLICY, Reason, Refusal, Settings},
+    control::{DnsZone, Instance, Join, MAX_ROUTES, PEER_REMOVAL, POLICY, Reason, Record, Refusal, Settings},
     link::NetworkTag,
 };
-use vpc_types::{domain::DomainPattern, 
+use vpc_types::{
     address::{Ranges, is_default},
     credential::NETWORK_TOKEN,
+    domain::DomainPattern,
     key::PublicKey,
     labels::{self, Labels},
     names::{
@@ -243,7 +244,11 @@ pub fn config(
 }
 
 fn record(DnsRecord { name, service, addresses }: DnsRecord) -> Option<Record> {
-    Some(Record { name: name.parse().ok()?, service, addresses: addresses.iter().filter_map(|it| it.parse().ok()).collect() })
+    Some(Record {
+        name: name.parse().ok()?,
+        service,
+        addresses: addresses.iter().filter_map(|it| it.parse().ok()).collect(),
+    })
 }
 
 /// Checks that the join has the network's current token, and returns the token's ID.

@@ -50,7 +50,9 @@ impl MemberInfo {
         known.take_if(|(under, _)| under.as_ptr() != Arc::as_ptr(policy_set));
         let MemberAttributes { labels, routes, domains, .. } = &self.attributes;
         known
-            .get_or_insert_with(|| (Arc::downgrade(policy_set), Arc::new(policy_set.profile_with_domains(labels, routes, domains))))
+            .get_or_insert_with(|| {
+                (Arc::downgrade(policy_set), Arc::new(policy_set.profile_with_domains(labels, routes, domains)))
+            })
             .1
             .clone()
     }

@@ -2,9 +2,10 @@
 //!
 //! In a closed network, a member sees only what policies connect it to. It does not even learn the names of the rest.
 
-use std::{net::IpAddr, 
+use std::{
     collections::HashMap,
     hash::{BuildHasher, RandomState},
+    net::IpAddr,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
@@ -14,11 +15,11 @@ use vpc_k8s::{index::Key, objects::Readable, slices};
 use vpc_policy::{PolicySet, Profile};
 use vpc_protocol::{
     access::{Access, MAX_RULES, RULES_PER_MESSAGE, Rule, protocol_number},
-    envoy::Caller,
     control::{RECORDS_PER_MESSAGE, ToAgent},
+    envoy::Caller,
     services::{Router, Service, Slice},
 };
-use vpc_types::{labels, address::Index, names::MEMBER_SUBDOMAIN};
+use vpc_types::{address::Index, labels, names::MEMBER_SUBDOMAIN};
 
 use super::{
     directory::Location,
@@ -218,9 +219,11 @@ impl<'a> View<'a> {
     /// Describes the member at an address, if this one is a Proxy's pod that may know it.
     fn caller_at(&self, address: IpAddr, roster: &Roster) -> Option<Caller> {
         let admission = &self.member.admission;
-        let (proxy, domain) = (labels::proxy_of(&admission.labels)?, &roster.config(&admission.network).ok()?.settings.domain);
+        let (proxy, domain) =
+            (labels::proxy_of(&admission.labels)?, &roster.config(&admission.network).ok()?.settings.domain);
         let location = roster.directory().current((admission.network_tag, admission.ranges.owner_of(address)?))?;
-        let backends = self.viewer(roster).map(|viewer| viewer.policy_set.backends_for(&viewer.profile(location), proxy));
+        let backends =
+            self.viewer(roster).map(|viewer| viewer.policy_set.backends_for(&viewer.profile(location), proxy));
         let name = roster.name_at(self.member, address).map_or(address.to_string(), |name| format!("{name}.{domain}"));
         let user = location.member_info.attributes.user.as_deref().map(str::to_owned);
         backends.as_ref().is_none_or(|backends| !backends.is_empty()).then_some(Caller { name, user, backends })

@@ -288,7 +288,12 @@ fn describe(member: &MemberConnection, relay: &str, user_of_node: Option<String>
     let (ready, terminating) = ((!ready).then_some(false), terminating.then_some(true));
     let Diagnosis { cluster_node, closed_ports } = member.diagnosis.lock().clone();
     let status = TunnelStatus {
-        advertised_domains: admission.domains.iter().filter(|_| !addresses.is_empty()).map(ToString::to_string).collect(),
+        advertised_domains: admission
+            .domains
+            .iter()
+            .filter(|_| !addresses.is_empty())
+            .map(ToString::to_string)
+            .collect(),
         addresses,
         advertised_routes,
         ready,

@@ -44,6 +44,16 @@ spec:
             default: {}
             description: Where the machine may join, and as what.
             properties:
+              allowedDomains:
+                description: >-
+                  The names that its members may route with --route-domain. *.example.com allows
+                  every name below that.
+                items:
+                  maxLength: 253
+                  pattern: ^(\*\.)?([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\.|$))+$
+                  type: string
+                maxItems: 64
+                type: array
               allowedLabels:
                 additionalProperties:
                   items:

@@ -145,6 +145,11 @@ spec:
                 items:
                   type: string
                 type: array
+              advertisedDomains:
+                description: The names that it routes.
+                items:
+                  type: string
+                type: array
               advertisedRoutes:
                 description: The ranges that the member routes for the network.
                 items:

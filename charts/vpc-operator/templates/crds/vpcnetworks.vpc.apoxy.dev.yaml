@@ -65,6 +65,50 @@ spec:
                     minimum: 0.0
                     nullable: true
                     type: integer
+                  records:
+                    description: >-
+                      Names that members resolve by themselves. Among these and the zones, the
+                      longest match wins.
+                    items:
+                      description: A name for a service, or for addresses.
+                      properties:
+                        addresses:
+                          description: The IPv4 and IPv6 addresses to answer with.
+                          items:
+                            maxLength: 45
+                            type: string
+                          maxItems: 8
+                          minItems: 1
+                          type: array
+                          x-kubernetes-validations:
+                          - message: each must be an IP address, such as 10.1.0.9
+                            rule: self.all(a, isIP(a))
+                        name:
+                          description: >-
+                            The name, such as wiki.example.com, or *.dev.example.com for every name below
+                            that.
+                          maxLength: 253
+                          pattern: ^(\*\.)?([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\.|$))+$
+                          type: string
+                        service:
+                          description: >-
+                            The name of a VPCService in this network. The record does not exist for a
+                            member from which policy hides it.
+                          maxLength: 253
+                          minLength: 1
+                          nullable: true
+                          type: string
+                      required:
+                      - name
+                      type: object
+                      x-kubernetes-validations:
+                      - message: give exactly one of service and addresses
+                        rule: has(self.service) != has(self.addresses)
+                    maxItems: 256
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
                   searchDomains:
                     description: Domains to try, in order, for a name with fewer dots than ndots.
                     items:
@@ -91,6 +135,42 @@ spec:
                         each server must be an IP address with an optional port, such as 10.0.0.2 or
                         [fd00::2]:5353
                       rule: "self.all(s, isIP(s) || s.matches('^([0-9.]+|[[][0-9a-fA-F:]+[]]):[1-9][0-9]{0,4}$') && isIP(s.startsWith('[') ? s.substring(1, s.indexOf(']')) : s.substring(0, s.indexOf(':'))) && int(s.substring(s.lastIndexOf(':') + 1)) <= 65535)"
+                  zones:
+                    description: "Split DNS: domains whose names go to servers of their own, through the network, and nowhere else."
+                    items:
+                      description: A domain that has its own DNS servers.
+                      properties:
+                        domain:
+                          description: The domain, such as acme.internal. It covers that name and all below it.
+                          maxLength: 253
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be a DNS name with no wildcard, such as acme.internal
+                            rule: self.matches('^([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\\.|$))+$')
+                        servers:
+                          description: >-
+                            Its servers, as IP or IP:port, in order. Each must be a member, a virtual IP,
+                            or behind a router.
+                          items:
+                            maxLength: 64
+                            type: string
+                          maxItems: 8
+                          minItems: 1
+                          type: array
+                          x-kubernetes-validations:
+                          - message: >-
+                              each server must be an IP address with an optional port, such as 10.0.0.2 or
+                              [fd00::2]:5353
+                            rule: "self.all(s, isIP(s) || s.matches('^([0-9.]+|[[][0-9a-fA-F:]+[]]):[1-9][0-9]{0,4}$') && isIP(s.startsWith('[') ? s.substring(1, s.indexOf(']')) : s.substring(0, s.indexOf(':'))) && int(s.substring(s.lastIndexOf(':') + 1)) <= 65535)"
+                      required:
+                      - domain
+                      - servers
+                      type: object
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - domain
+                    x-kubernetes-list-type: map
                 type: object
               egressGateway:
                 description: Egress through a member.
@@ -220,6 +300,16 @@ spec:
                       items:
                         description: Gives a grant to the tokens that match. It has one of group, user and claims.
                         properties:
+                          allowedDomains:
+                            description: >-
+                              The names that its members may route with --route-domain. *.example.com allows
+                              every name below that.
+                            items:
+                              maxLength: 253
+                              pattern: ^(\*\.)?([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\.|$))+$
+                              type: string
+                            maxItems: 64
+                            type: array
                           allowedLabels:
                             additionalProperties:
                               items:
@@ -350,10 +440,20 @@ spec:
                 default:
                   enabled: true
                 description: >-
-                  Joining with the network's shared token. Without labels, allowedLabels and
-                  allowedRoutes, its members may declare any label and route in an open network, and
-                  none in a closed one.
+                  Joining with the network's shared token. Without labels, allowedLabels,
+                  allowedRoutes and allowedDomains, its members may declare any label and route in an open
+                  network, and none in a closed one.
                 properties:
+                  allowedDomains:
+                    description: >-
+                      The names that its members may route with --route-domain. *.example.com allows
+                      every name below that.
+                    items:
+                      maxLength: 253
+                      pattern: ^(\*\.)?([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\.|$))+$
+                      type: string
+                    maxItems: 64
+                    type: array
                   allowedLabels:
                     additionalProperties:
                       items:
@@ -406,6 +506,16 @@ spec:
                     Lets the pods of a ServiceAccount join. An entry with its name comes before one
                     for its whole namespace.
                   properties:
+                    allowedDomains:
+                      description: >-
+                        The names that its members may route with --route-domain. *.example.com allows
+                        every name below that.
+                      items:
+                        maxLength: 253
+                        pattern: ^(\*\.)?([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\.|$))+$
+                        type: string
+                      maxItems: 64
+                      type: array
                     allowedLabels:
                       additionalProperties:
                         items:
@@ -464,11 +574,36 @@ spec:
                   type: object
                 maxItems: 256
                 type: array
+              tls:
+                description: The CA that issues certificates to the network's Proxies.
+                nullable: true
+                properties:
+                  domains:
+                    description: >-
+                      The domains, besides the network's own, for whose names the CA may issue.
+                      Clients need its new certificate for one that is added.
+                    items:
+                      maxLength: 253
+                      type: string
+                    maxItems: 32
+                    type: array
+                    x-kubernetes-validations:
+                    - message: each must be a DNS name with no wildcard, such as example.com
+                      rule: >-
+                        self.all(d,
+                        d.matches('^([A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?(\\.|$))+$'))
+                type: object
             type: object
           status:
             description: What the manager has provisioned.
             nullable: true
             properties:
+              caBundle:
+                description: >-
+                  The certificates of the network's CA, in PEM, once spec.tls or a Proxy has
+                  asked for one.
+                nullable: true
+                type: string
               conditions:
                 description: Ready, IPv4Available and, with identity providers, ProvidersReady.
                 items:
@@ -585,6 +720,64 @@ spec:
                 description: The network's IPv6 /72. Written once; a value that is already here is adopted.
                 nullable: true
                 type: string
+              proxies:
+                description: The Proxies that the manager runs in this network.
+                items:
+                  description: A Proxy that the manager runs, as relays need to know it.
+                  properties:
+                    account:
+                      description: The ServiceAccount whose pods join as this Proxy, as namespace/name.
+                      type: string
+                    hosts:
+                      description: The names that lead to it.
+                      items:
+                        type: string
+                      type: array
+                    name:
+                      description: The Proxy's name.
+                      type: string
+                    ports:
+                      description: Where each of its ports leads.
+                      items:
+                        description: One listener of a Proxy that the manager runs.
+                        properties:
+                          backends:
+                            description: The services behind it.
+                            items:
+                              description: One port of a VPCService that a Proxy sends traffic to.
+                              properties:
+                                name:
+                                  description: A VPCService of the network.
+                                  maxLength: 253
+                                  minLength: 1
+                                  type: string
+                                port:
+                                  description: >-
+                                    The service's port, which is the one that its members listen on unless the
+                                    service maps it to another.
+                                  format: int32
+                                  maximum: 65535.0
+                                  minimum: 1.0
+                                  type: integer
+                              required:
+                              - name
+                              - port
+                              type: object
+                            type: array
+                          port:
+                            description: The TCP port.
+                            format: int32
+                            type: integer
+                        required:
+                        - backends
+                        - port
+                        type: object
+                      type: array
+                  required:
+                  - account
+                  - name
+                  type: object
+                type: array
               requiredCapabilities:
                 description: What relays and agents must be able to do in order to serve or join the network.
                 items:

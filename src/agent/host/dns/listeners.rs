@@ -79,8 +79,9 @@ impl Listeners {
     }
 
     pub async fn stop(&mut self) {
-        for server in
-            [&mut self.server, &mut self.redirected, &mut self.for_domains, &mut self.for_agents].into_iter().filter_map(Option::take)
+        for server in [&mut self.server, &mut self.redirected, &mut self.for_domains, &mut self.for_agents]
+            .into_iter()
+            .filter_map(Option::take)
         {
             server.stop().await;
         }

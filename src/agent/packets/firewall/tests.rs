@@ -23,7 +23,7 @@ struct Bench {
 }
 
 fn on_port(protocol: u8, port: u16) -> Rule {
-    Rule { to: None, ports: Some(PortRange { protocol, first: port, last: port }) }
+    Rule { domain: None, to: None, ports: Some(PortRange { protocol, first: port, last: port }) }
 }
 
 impl Bench {
@@ -121,7 +121,7 @@ fn only_allowed_openings_and_their_replies_and_errors_pass() {
             vec![
                 on_port(UDP, 53),
                 on_port(TCP, 443),
-                Rule { to: None, ports: Some(PortRange { protocol: ICMP, first: 0, last: u16::MAX }) },
+                Rule { domain: None, to: None, ports: Some(PortRange { protocol: ICMP, first: 0, last: u16::MAX }) },
             ],
         )));
         let error_about = |packet: Vec<u8>| refusal::of(&packet, inner::parse(&packet).unwrap()).unwrap();
@@ -272,7 +272,7 @@ fn hosts_behind_a_router_only_answer_unless_it_does_not_masquerade() {
 
 #[test]
 fn a_default_route_leads_to_no_lan_and_any_rule_for_it_allows_dns() {
-    let https = Rule { to: "0.0.0.0/0".parse().ok(), ..on_port(TCP, 443) };
+    let https = Rule { domain: None, to: "0.0.0.0/0".parse().ok(), ..on_port(TCP, 443) };
     for inbound in [None, Some(vec![https])] {
         let (is_open, mut passes) = (inbound.is_none(), router(inbound, false));
         let hosts = ["192.0.2.1:443", "192.0.0.53:53", "198.51.100.1:443", "10.2.0.1:443", "10.1.0.1:443"];

@@ -35,12 +35,16 @@ fn answer(headers: &HeaderMap, callers: &Callers) -> Option<Response<Body>> {
     let (caller, is_allowed) = connection.authorize(vpc_protocol::envoy::backend_id(service, port.parse().ok()?))?;
     let host = text(header::HOST.as_str())?.parse::<Authority>().ok()?.host().to_ascii_lowercase();
     let mut response = match is_allowed.then(|| connection.token(&caller, &host, chrono::Utc::now().timestamp())) {
-        None => refusal(StatusCode::FORBIDDEN, &format!("no VPCPolicy lets {} reach the service behind this route", caller.name)),
+        None => refusal(
+            StatusCode::FORBIDDEN,
+            &format!("no VPCPolicy lets {} reach the service behind this route", caller.name),
+        ),
         Some(Err(error)) => refusal(StatusCode::SERVICE_UNAVAILABLE, &format!("{error:#}")),
         Some(Ok(token)) => Response::builder().header(IDENTITY_HEADER, token.reveal()).body(Body::empty()).ok()?,
     };
     for (name, value) in [(MEMBER_HEADER, Some(caller.name)), (USER_HEADER, caller.user)] {
-        let value = value.and_then(|value| HeaderValue::from_bytes(value.replace(char::is_control, " ").as_bytes()).ok());
+        let value =
+            value.and_then(|value| HeaderValue::from_bytes(value.replace(char::is_control, " ").as_bytes()).ok());
         response.headers_mut().extend(value.map(|value| (header::HeaderName::from_static(name), value)));
     }
     Some(response)

@@ -52,7 +52,12 @@ impl Callers {
     }
 
     /// Returns `None` unless a relay says who the client is.
-    pub async fn admit(self: &Arc<Self>, client: SocketAddr, port: u16, resolver: &Resolver) -> Option<(Arc<Connection>, Caller)> {
+    pub async fn admit(
+        self: &Arc<Self>,
+        client: SocketAddr,
+        port: u16,
+        resolver: &Resolver,
+    ) -> Option<(Arc<Connection>, Caller)> {
         let start = || {
             let known = watch::Sender::new(None);
             tokio::spawn(self.clone().follow(client.ip(), known.clone(), resolver.clone()));

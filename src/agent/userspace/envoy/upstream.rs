@@ -42,7 +42,8 @@ async fn connect(request: Request<Incoming>, dialer: &Dialer) -> Option<()> {
     let mut others = if is_check { Vec::new() } else { services(&dialer.resolver.zone()).unwrap_or_default() };
     fastrand::shuffle(&mut others);
     let raced = dialer.race(candidates(member, others, to.port_u16()?, dialer)).await;
-    let (mut server, _) = raced.inspect_err(|failure| dialer.connection_metrics.failed(failure.direction, failure.cause)).ok()?;
+    let (mut server, _) =
+        raced.inspect_err(|failure| dialer.connection_metrics.failed(failure.direction, failure.cause)).ok()?;
     if is_check {
         server.shutdown().await.ok();
     } else {
@@ -63,7 +64,11 @@ fn candidates(member: IpAddr, others: Vec<IpAddr>, port: u16, dialer: &Dialer) -
     for index in [member].into_iter().chain(others).filter_map(|address| own.ranges.owner_of(address)) {
         indexes.extend((indexes.len() < MAX_MEMBERS_TRIED && !indexes.contains(&index)).then_some(index));
     }
-    let addresses = |index| own.ranges.ipv4_of(index).map(IpAddr::from).into_iter().chain([own.ranges.ipv6_of(index).into()]);
-    let reachable = indexes.into_iter().flat_map(addresses).filter(|address| own.next_hop_to(*address) == Some(NextHop::Overlay));
-    reachable.map(|address| Candidate { address: (address, port).into(), next_hop: NextHop::Overlay, vip: None }).collect()
+    let addresses =
+        |index| own.ranges.ipv4_of(index).map(IpAddr::from).into_iter().chain([own.ranges.ipv6_of(index).into()]);
+    let reachable =
+        indexes.into_iter().flat_map(addresses).filter(|address| own.next_hop_to(*address) == Some(NextHop::Overlay));
+    reachable
+        .map(|address| Candidate { address: (address, port).into(), next_hop: NextHop::Overlay, vip: None })
+        .collect()
 }

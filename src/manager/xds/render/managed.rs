@@ -13,7 +13,10 @@ use envoy_types::{
                 },
                 transport_sockets::{http_11_proxy::v3::Http11ProxyUpstreamTransport, raw_buffer::v3::RawBuffer},
             },
-            r#type::{matcher::v3 as matcher, v3::{HttpStatus, StatusCode}},
+            r#type::{
+                matcher::v3 as matcher,
+                v3::{HttpStatus, StatusCode},
+            },
         },
         google::protobuf,
     },
@@ -21,8 +24,8 @@ use envoy_types::{
 };
 use vpc_api::proxy::{AccessLogs, Listener};
 use vpc_protocol::envoy::{
-    AUTHORIZATION, BACKEND_HEADER, CONNECTION_HEADER, IDENTITY_HEADER, MEMBER_FIELD, MEMBER_HEADER, UPSTREAM, USER_FIELD,
-    USER_HEADER, listener_address, upstream_name,
+    AUTHORIZATION, BACKEND_HEADER, CONNECTION_HEADER, IDENTITY_HEADER, MEMBER_FIELD, MEMBER_HEADER, UPSTREAM,
+    USER_FIELD, USER_HEADER, listener_address, upstream_name,
 };
 
 use super::{http_filter, lb_endpoint, listener_filter, milliseconds, socket, socket_address};
@@ -33,7 +36,8 @@ const PROXY_FILTER: &str = "envoy.filters.listener.proxy_protocol";
 
 pub fn sidecar_cluster() -> cluster::Cluster {
     let endpoint = endpoint::Endpoint { address: Some(address(AUTHORIZATION)), ..Default::default() };
-    let endpoints = vec![endpoint::LocalityLbEndpoints { lb_endpoints: vec![lb_endpoint(endpoint)], ..Default::default() }];
+    let endpoints =
+        vec![endpoint::LocalityLbEndpoints { lb_endpoints: vec![lb_endpoint(endpoint)], ..Default::default() }];
     // A burst waits in Envoy, where the sidecar's backlog would lose it.
     let thresholds = cluster::circuit_breakers::Thresholds {
         max_connections: Some(protobuf::UInt32Value { value: 128 }),
@@ -43,7 +47,11 @@ pub fn sidecar_cluster() -> cluster::Cluster {
     };
     cluster::Cluster {
         name: SIDECAR.to_owned(),
-        load_assignment: Some(endpoint::ClusterLoadAssignment { cluster_name: SIDECAR.to_owned(), endpoints, ..Default::default() }),
+        load_assignment: Some(endpoint::ClusterLoadAssignment {
+            cluster_name: SIDECAR.to_owned(),
+            endpoints,
+            ..Default::default()
+        }),
         circuit_breakers: Some(cluster::CircuitBreakers { thresholds: vec![thresholds], ..Default::default() }),
         ..Default::default()
     }
@@ -62,15 +70,28 @@ pub fn through_sidecar(mut cluster: cluster::Cluster) -> cluster::Cluster {
     let transport = Http11ProxyUpstreamTransport { transport_socket: raw(), default_proxy_address: None };
     cluster::Cluster {
         transport_socket: Some(socket("http_11_proxy", pack_any(transport))),
-        transport_socket_matches: vec![cluster::cluster::TransportSocketMatch { name: "check".to_owned(), r#match: for_checks, transport_socket: raw() }],
+        transport_socket_matches: vec![cluster::cluster::TransportSocketMatch {
+            name: "check".to_owned(),
+            r#match: for_checks,
+            transport_socket: raw(),
+        }],
         ..cluster
     }
 }
 
 pub fn member(member: IpAddr, service: &str, port: u16) -> endpoint::LbEndpoint {
     let hostname = upstream_name(member, service);
-    let check = endpoint::endpoint::HealthCheckConfig { address: Some(address(UPSTREAM)), hostname: format!("{hostname}:{port}"), ..Default::default() };
-    let endpoint = endpoint::Endpoint { address: Some(address((member, port).into())), health_check_config: Some(check), hostname, ..Default::default() };
+    let check = endpoint::endpoint::HealthCheckConfig {
+        address: Some(address(UPSTREAM)),
+        hostname: format!("{hostname}:{port}"),
+        ..Default::default()
+    };
+    let endpoint = endpoint::Endpoint {
+        address: Some(address((member, port).into())),
+        health_check_config: Some(check),
+        hostname,
+        ..Default::default()
+    };
     let proxy = ("envoy.http11_proxy_transport_socket.proxy_address".to_owned(), pack_any(address(UPSTREAM)));
     let metadata = Some(core::Metadata { typed_filter_metadata: [proxy].into(), ..Default::default() });
     endpoint::LbEndpoint { metadata, ..lb_endpoint(endpoint) }
@@ -90,15 +111,23 @@ pub fn behind_sidecar(mut listener: listener::Listener, port: u16) -> listener::
 
 /// Returns the filter that asks the sidecar about each request. Its token replaces any that the client has sent.
 pub fn authorization() -> HttpFilter {
-    let header = |(key, value): (&str, &str)| core::HeaderValue { key: key.to_owned(), value: value.to_owned(), ..Default::default() };
-    let facts = [(CONNECTION_HEADER, "%DOWNSTREAM_REMOTE_ADDRESS% %DOWNSTREAM_LOCAL_PORT%"), (BACKEND_HEADER, "%ROUTE_NAME%")];
+    let header = |(key, value): (&str, &str)| core::HeaderValue {
+        key: key.to_owned(),
+        value: value.to_owned(),
+        ..Default::default()
+    };
+    let facts =
+        [(CONNECTION_HEADER, "%DOWNSTREAM_REMOTE_ADDRESS% %DOWNSTREAM_LOCAL_PORT%"), (BACKEND_HEADER, "%ROUTE_NAME%")];
     let service = authz::HttpService {
         server_uri: Some(core::HttpUri {
             uri: format!("http://{AUTHORIZATION}"),
             timeout: milliseconds(10_000),
             http_upstream_type: Some(core::http_uri::HttpUpstreamType::Cluster(SIDECAR.to_owned())),
         }),
-        authorization_request: Some(authz::AuthorizationRequest { headers_to_add: facts.map(header).into(), ..Default::default() }),
+        authorization_request: Some(authz::AuthorizationRequest {
+            headers_to_add: facts.map(header).into(),
+            ..Default::default()
+        }),
         authorization_response: Some(authz::AuthorizationResponse {
             allowed_upstream_headers: names(&[IDENTITY_HEADER]),
             allowed_client_headers: names(&["content-type"]),
@@ -117,9 +146,21 @@ pub fn authorization() -> HttpFilter {
 
 /// Adds the caller to the fields that the spec asks for, or else to the usual ones.
 pub fn access_logs(wanted: Option<AccessLogs>, listener: &Listener) -> AccessLogs {
-    let common = [("time", "%START_TIME%"), ("port", "%DOWNSTREAM_LOCAL_PORT%"), ("bytes", "%BYTES_SENT%"), ("milliseconds", "%DURATION%"), ("flags", "%RESPONSE_FLAGS%")];
-    let of_requests = [("method", "%REQ(:METHOD)%"), ("host", "%REQ(:AUTHORITY)%"), ("path", "%REQ(:PATH)%"), ("code", "%RESPONSE_CODE%")];
-    let (filter, own) = if listener.service.is_some() { (PROXY_FILTER, &[][..]) } else { (AUTHORIZATION_FILTER, &of_requests[..]) };
+    let common = [
+        ("time", "%START_TIME%"),
+        ("port", "%DOWNSTREAM_LOCAL_PORT%"),
+        ("bytes", "%BYTES_SENT%"),
+        ("milliseconds", "%DURATION%"),
+        ("flags", "%RESPONSE_FLAGS%"),
+    ];
+    let of_requests = [
+        ("method", "%REQ(:METHOD)%"),
+        ("host", "%REQ(:AUTHORITY)%"),
+        ("path", "%REQ(:PATH)%"),
+        ("code", "%RESPONSE_CODE%"),
+    ];
+    let (filter, own) =
+        if listener.service.is_some() { (PROXY_FILTER, &[][..]) } else { (AUTHORIZATION_FILTER, &of_requests[..]) };
     let usual = || common.iter().chain(own).map(|(field, format)| (field.to_string(), format.to_string())).collect();
     let mut json = wanted.map(|logs| logs.json).filter(|json| !json.is_empty()).unwrap_or_else(usual);
     for (field, key) in [("member", MEMBER_HEADER), ("user", USER_HEADER)] {
