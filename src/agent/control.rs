@@ -143,7 +143,7 @@ impl Control {
         if monotonic >= self.next_chores {
             let has_detour = self.links.iter().any(|link| link.is_detour);
             self.next_chores = monotonic + if has_detour { DETOUR_CHORE_INTERVAL } else { CHORE_INTERVAL };
-            self.member.run_periodic_work();
+            self.member.run_periodic_work(monotonic);
         }
         self.check_after_sleep(now);
         self.give_up_overdue(now);

@@ -194,13 +194,19 @@ impl ControlLoop {
         }
         let stored = underlay.known().map_or(Ok(()), |known| state.set_relay_addresses(&known));
         self.warn_unless_stored("relays' addresses", stored);
-        let router = self.environment.resolver.zone().domain_router.clone();
-        let names = router.map(|router| router.table().stored());
-        self.warn_unless_stored(
-            "the routed names",
-            names.map_or(Ok(()), |names| self.environment.state.set_routed_names(&names)),
-        );
+        let stored = self.store_routed_names();
+        self.warn_unless_stored("the routed names", stored);
         Event::LocalAddresses(interfaces::addresses())
+    }
+
+    fn store_routed_names(&self) -> anyhow::Result<()> {
+        let (state, zone) = (&self.environment.state, self.environment.resolver.zone());
+        let accepted = zone.overrides.routes().filter_map(|(pattern, _)| pattern.parse().ok());
+        let (accepted, router) =
+            (zone.routes.options.subnets.then(|| Vec::from_iter(accepted)), zone.domain_router.clone());
+        drop(zone);
+        accepted.map_or(Ok(()), |names| state.set_accepted_names(&names))?;
+        router.map(|router| router.table().stored()).map_or(Ok(()), |names| state.set_routed_names(&names))
     }
 
     fn warn_unless_stored(&mut self, what: &str, stored: anyhow::Result<()>) {

@@ -74,8 +74,8 @@ pub enum Audience {
     Redirected,
     /// The members that use this one as their exit node.
     ExitClients,
-    /// The members for which this one routes names.
-    DomainClients,
+    /// The members for which this one routes names. The server fills in which one has asked.
+    DomainClients(Option<IpAddr>),
     /// Programs that found our stub resolver in /etc/resolv.conf. Other networks' names go to those networks' agents.
     Stub,
     /// Programs whose queries for `server` were intercepted. They are treated as for `Stub`, but names that no network
@@ -189,7 +189,7 @@ impl Resolver {
                 Audience::Device if self.is_gateways_own(&name) => Some(request.failure(ResponseCode::NXDomain)),
                 Audience::Device => Some(self.resolve(request, &name).await),
                 Audience::ExitClients => Some(self.resolve_for_client(request, &name).await),
-                Audience::DomainClients => Some(self.resolve_routed(request, &name).await),
+                Audience::DomainClients(client) => Some(self.resolve_routed(request, &name, client?).await),
                 Audience::Agents => {
                     self.resolve_claimed(request, &name).await.or(Some(request.failure(ResponseCode::Refused)))
                 }

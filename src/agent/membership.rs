@@ -195,6 +195,9 @@ fn prepare_zone(zone: &mut Zone, config: &Config, state: &State, here: Locality)
     (zone.here, zone.routes) = (here, RouteMap::new(config.routing.clone()));
     let router = || Arc::new(DomainRouter::new(config.routing.domains.clone(), state.routed_names(), Instant::now()));
     zone.domain_router = (!config.routing.domains.is_empty()).then(router);
+    // Until their routers are known again, these names must not resolve to their real addresses.
+    let accepted = state.accepted_names().into_iter().filter(|_| config.routing.subnets);
+    zone.overrides.set_routes(accepted.map(|pattern| (pattern, Vec::new())).collect());
     if config.is_sole_dns_server() || zone.routes.options.cluster.is_some() {
         zone.host_domains = resolver::search_domains();
     }

@@ -80,7 +80,11 @@ impl Routers {
             };
             Family::BOTH.map(offer)
         });
-        let all = self.offers().chain(blocks);
+        // A longer prefix would take a router's names from it.
+        let is_free = |offer: &Offer| {
+            !synthetic::contains(offer.range) || !blocks.clone().any(|it| it.range.contains(&offer.range))
+        };
+        let all = self.offers().filter(is_free).chain(blocks.clone());
         all.filter(|offer| options.subnets && !is_too_wide(offer.range) && is_foreign(offer.range)).collect()
     }
 

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use vpc_auth::{proof::PrivateKey, trust::Trust};
 use vpc_platform::{files, text_file};
 use vpc_protocol::control::Settings;
-use vpc_types::address::Ranges;
+use vpc_types::{address::Ranges, domain::DomainPattern};
 
 use super::control::Learned;
 use crate::domains::StoredNames;
@@ -23,6 +23,7 @@ const TRUST_FILE: &str = "trust.json";
 const NETWORK_FILE: &str = "network.json";
 const ADDRESSES_FILE: &str = "addresses.json";
 const NAMES_FILE: &str = "routed-names.json";
+const PATTERNS_FILE: &str = "accepted-names.json";
 const RELAYS_FILE: &str = "relays.json";
 
 /// The last resolved addresses of relays and proxies, by `host:port`.
@@ -98,6 +99,15 @@ impl State {
 
     pub fn set_routed_names(&self, names: &StoredNames) -> anyhow::Result<()> {
         self.update(NAMES_FILE, names)
+    }
+
+    /// Returns the names that other members routed for this one.
+    pub fn accepted_names(&self) -> Vec<DomainPattern> {
+        self.read(PATTERNS_FILE).unwrap_or_default()
+    }
+
+    pub fn set_accepted_names(&self, names: &[DomainPattern]) -> anyhow::Result<()> {
+        if self.accepted_names() == names { Ok(()) } else { self.update(PATTERNS_FILE, &names.to_vec()) }
     }
 
     fn read<T: DeserializeOwned>(&self, name: &str) -> Option<T> {

@@ -59,7 +59,7 @@ pub const PROVIDER_UNUSABLE: &str = "ProviderUnusable";
 pub const RELAY_UNREACHABLE: &str = "RelayUnreachable";
 
 /// The condition types that the operator owns. `merge` keeps conditions of any other type.
-const OWNED: [&str; 17] = [
+const OWNED: [&str; 18] = [
     READY,
     PROVIDERS_READY,
     PUBLISHED,
@@ -67,6 +67,7 @@ const OWNED: [&str; 17] = [
     MATCHED,
     LABELS_TRUSTED,
     RESOLVED_REFS,
+    HOSTS_ACCEPTED,
     CONFIG_ACCEPTED,
     CONNECTED,
     RECONCILED,
@@ -183,6 +184,7 @@ pub fn find<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condition
 /// Only the manager needs this: "our" conditions are those of the types that this module defines.
 pub fn merge(current: &[Condition], wanted: Vec<Condition>, generation: Option<i64>, now: &str) -> Vec<Condition> {
     let ours = wanted.into_iter().map(|condition| {
+        debug_assert!(OWNED.contains(&condition.kind.as_str()), "{} would be listed twice", condition.kind);
         let unchanged = find(current, &condition.kind).filter(|old| old.status == condition.status);
         let since = unchanged.and_then(|old| old.last_transition_time.clone()).unwrap_or_else(|| now.to_owned());
         Condition { observed_generation: generation, last_transition_time: Some(since), ..condition }

@@ -418,7 +418,7 @@ mod tests {
     #[test]
     fn an_unknown_or_ambiguous_name_is_an_error_and_no_verdict() {
         for (from, to, expected) in [
-            ("nobody", "web:80", "no connected member"),
+            ("nobody", "web:80", "no device or connected member"),
             ("198.19.0.2", "web:80", "several"),
             ("client", "x:80", "no service"),
         ] {

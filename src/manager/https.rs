@@ -22,10 +22,14 @@ use vpc_types::{
 
 use super::{Options, caches::Caches, tls_secrets::Unusable};
 
+pub const ISSUED_PREFIX: &str = "vpc-issued-";
+
 /// The name must leave room for what is added to it in the names of its VPCService and its pods.
 const MAX_NAME_BYTES: usize = 36;
 /// These keep a network's status, and the messages about a Proxy, within their limits.
 const MAX_BACKENDS: usize = 256;
+/// This is the limit of a VPCService.
+const MAX_LISTENERS: usize = 32;
 const MAX_HOSTS: usize = 1024;
 const MAX_PROXIES: usize = 32;
 
@@ -85,6 +89,8 @@ impl Managed {
             Some(("InvalidName", format!("a managed Proxy's name has at most {MAX_NAME_BYTES} characters, and no dot")))
         } else if caches.services.get(&service).is_some_and(|other| other.labels().get(labels::PROXY) != Some(&name)) {
             Some(("NameTaken", format!("it needs the name of VPCService {service}: rename one of them")))
+        } else if proxy.spec.listeners.len() > MAX_LISTENERS {
+            Some(("TooMany", format!("a managed Proxy has at most {MAX_LISTENERS} listeners")))
         } else if backends > MAX_BACKENDS || self.proxies.len() >= MAX_PROXIES {
             Some((
                 "TooMany",
@@ -181,5 +187,5 @@ pub fn authorities(caches: &Caches, network: &VPCNetwork) -> Option<Authorities>
 
 /// Returns the name of the Certificate that cert-manager issues for a listener, and of its Secret.
 pub fn issued_name(proxy: &Proxy, listener: &Listener) -> String {
-    format!("{}issued-{}-{}", secrets::PREFIX, proxy.name_any(), listener.port)
+    format!("{ISSUED_PREFIX}{}-{}", proxy.name_any(), listener.port)
 }

@@ -89,10 +89,12 @@ impl Reconciler for ProxyReconciler {
     async fn reconcile(&self, name: &str) -> anyhow::Result<Next> {
         let Context { caches, events, options, .. } = &*self.context;
         let credential = Credential::of(&self.context, Owner::Proxy, &caches.proxies, name);
+        // These go before the finalizer does, so that a new Proxy of this name gets none of them.
+        if caches.proxies.get(name).is_none_or(|proxy| proxy.meta().deletion_timestamp.is_some()) {
+            pods::remove(&self.context, name).await?;
+            cert_manager::remove(&self.certificates, caches, name).await?;
+        }
         let Some(stored) = credential.live_owner(FINALIZER, REPLICA_HOLDER).await? else {
-            if caches.proxies.get(name).is_none_or(|proxy| proxy.meta().deletion_timestamp.is_some()) {
-                pods::remove(&self.context, name).await?;
-            }
             return Ok(Next::AwaitChange);
         };
         let Some(proxy) = events.readable(&stored).await else { return Ok(Next::AwaitChange) };

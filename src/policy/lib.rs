@@ -7,7 +7,10 @@ mod proxies;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use anyhow::{Context, ensure};
 use ipnet::IpNet;
@@ -38,7 +41,7 @@ struct Compiled {
     from: Vec<Selector>,
     /// The Proxy whose pods are its source.
     from_proxy: Option<String>,
-    /// The Proxies that it leads through, each with the ID of a backend that it covers.
+    /// The backends that it covers, each as its Proxy and its ID. The policy of a Proxy's pods has all of them.
     backends: Vec<(String, u64)>,
     to: Vec<(PeerMatch, Arc<[Rule]>)>,
     services: Vec<String>,
@@ -103,11 +106,15 @@ impl PolicySet {
         Self { policies: written.chain(managed.iter().map(|proxy| proxies::of_pods(proxy, &service))).collect() }
     }
 
-    /// Returns the IDs of the Proxy's backends that a member may reach through it.
-    pub fn backends_for(&self, from: &Profile, proxy: &str) -> Vec<u64> {
-        let own = self.policies.iter().zip(&from.opens).filter(|(_, opens)| **opens);
-        let backends = own.flat_map(|(policy, _)| &policy.backends).filter(|(name, _)| name == proxy);
-        backends.map(|(_, id)| *id).collect::<BTreeSet<_>>().into_iter().collect()
+    /// Returns the ID of each of the Proxy's backends, and whether a member may reach it.
+    pub fn backends_for(&self, from: &Profile, proxy: &str) -> Vec<(u64, bool)> {
+        let mut all = BTreeMap::new();
+        for (policy, opens) in self.policies.iter().zip(&from.opens) {
+            for (_, id) in policy.backends.iter().filter(|(name, _)| name == proxy) {
+                *all.entry(*id).or_default() |= *opens && policy.from_proxy.is_none();
+            }
+        }
+        all.into_iter().collect()
     }
 
     /// Matches a member against every policy. A gateway is never a source, and is a destination only for services with

@@ -28,7 +28,8 @@ pub fn of_pods<'a>(proxy: &ManagedProxy, service: impl Fn(&str) -> Option<&'a VP
         from_proxy: Some(proxy.name.clone()),
         to: backends().filter_map(to).collect(),
         services: backends().map(|backend| backend.name.clone()).collect(),
-        ..Compiled::default()
+        backends: backends().map(|backend| (proxy.name.clone(), backend_id(&backend.name, backend.port))).collect(),
+        from: Vec::new(),
     }
 }
 
@@ -111,9 +112,13 @@ mod tests {
             let set = PolicySet::with_proxies([&policy], |name| (name == "wiki").then_some(&wiki), &proxies);
             let [member, pod, server] =
                 [&Labels::new(), &pod, &from_pairs([("app", "wiki")])].map(|it| set.profile(it, &[]));
-            let open =
-                if expected { (only_port(443).to_vec(), vec![backend_id("wiki", 80)]) } else { Default::default() };
-            assert_eq!((member.rules_at(&pod), set.backends_for(&member, "door")), open, "{to}");
+            assert_eq!(member.rules_at(&pod), if expected { only_port(443).to_vec() } else { Vec::new() }, "{to}");
+            let verdicts = set.backends_for(&member, "door");
+            assert!(
+                verdicts.contains(&(backend_id("wiki", 80), expected))
+                    && verdicts.contains(&(backend_id("db", 1), false)),
+                "{to}"
+            );
             assert_eq!((pod.rules_at(&server), pod.rules_at(&member)), (only_port(8080).to_vec(), vec![]), "{to}");
         }
     }

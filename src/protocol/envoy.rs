@@ -28,14 +28,16 @@ pub struct Caller {
     pub name: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    /// In a closed network, the IDs of the Proxy's backends that it may reach.
+    /// In a closed network, the ID of each of the Proxy's backends, and whether the member may reach it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub backends: Option<Vec<u64>>,
+    pub backends: Option<Vec<(u64, bool)>>,
 }
 
 impl Caller {
-    pub fn may_reach(&self, backend: u64) -> bool {
-        self.backends.as_ref().is_none_or(|allowed| allowed.contains(&backend))
+    /// Returns `None` for a backend that the Proxy does not have, as far as the relay knew.
+    pub fn may_reach(&self, backend: u64) -> Option<bool> {
+        let Some(backends) = &self.backends else { return Some(true) };
+        backends.iter().find(|(id, _)| *id == backend).map(|(_, is_allowed)| *is_allowed)
     }
 }
 

@@ -53,7 +53,8 @@ pub fn a_router_carries_its_names_wherever_they_lead_and_nothing_else() {
     assert_eq!(["db.", "rds"].map(|text| home.queries_with(text)).concat(), [""; 0]);
 
     net.laptop.set_resolv_conf(&format!("nameserver {}\n", public.address));
-    let _laptop = red.join(&net.laptop, &["--accept-routes"]).ready();
+    let _laptop = red.join(&net.laptop, &["--accept-routes"]);
+    wait::until("the laptop", || net.laptop.agent_status().1);
     let ask = |kind| outcome(&dns_query(&net.laptop, "198.19.0.1:53", Over::Udp, "db.example.com", kind)).unwrap()[0];
     let synthetic = [RecordType::AAAA, RecordType::A].map(ask);
     assert_eq!(synthetic.map(|address| net.seen_at(address)), internet::addresses(&net.exit).map(Ok));
@@ -104,7 +105,8 @@ pub fn a_routed_name_needs_a_grant_and_a_policy_and_leads_only_where_the_grant_a
         world.patch(NODE, "edge", json!({"spec": {"allowedDomains": ["*.example.com"], "allowedRoutes": routes}}))
     };
     grant(json!([]));
-    let (router, _laptop) = (router.ready(), red.join(laptop, &["--accept-routes"]).ready());
+    let (router, _laptop) = (router.ready(), red.join(laptop, &["--accept-routes"]));
+    wait::until("the laptop", || laptop.agent_status().1);
     assert!(!laptop.agent_status().0.contains("example.com"));
 
     let allow = |to| {
@@ -118,7 +120,7 @@ pub fn a_routed_name_needs_a_grant_and_a_policy_and_leads_only_where_the_grant_a
     let [db, other] = public.map(|(name, _)| address_of(name));
     wait::until_eq(via_router, || net.seen_at(db));
     assert_eq!([is_open(db, 22), is_open(other, 22)], [false, true]);
-    world.wait_for_condition(POLICY, "names", "Matched", "True/Matched");
+    world.wait_for_condition(POLICY, "names", "Matched", "True/MembersMatch");
     world.cluster.plugin("can-reach laptop db.example.com:80").expect(0, &["names"]);
     world.cluster.plugin("can-reach laptop db.example.com:22").expect(1, &[]);
 
@@ -139,4 +141,7 @@ pub fn a_routed_name_needs_a_grant_and_a_policy_and_leads_only_where_the_grant_a
     world.assert_within(CHANGE_LIMIT, "a change of policy", || {
         wait::until_eq([true, false], || [db, other].map(|address| is_open(address, 22)));
     });
+    let resolver = format!("{}:53", ipnet::IpNet::new(db, 21).unwrap().hosts().next().unwrap());
+    let answers = public.map(|(name, _)| outcome(&dns_query(laptop, &resolver, Over::Udp, name, RecordType::A)));
+    assert_eq!(answers, [Ok(vec![db]), Err("Refused".into())], "the router answers a client only for its own names");
 }

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde_json::json;
 
-use super::{CHANGE_LIMIT, Client, device_gateway};
+use super::{CHANGE_LIMIT, Client, Mode, device_gateway};
 use crate::harness::{
     api::{DEVICE, NETWORK, POLICY},
     coredns::CoreDns,
@@ -62,6 +62,10 @@ pub fn a_zones_names_go_only_to_its_servers_and_records_win_in_every_mode() {
     all_find("www.example.com", Some("public"));
     all_find("db.other.test", Some("public"));
     all_find("dev.example.com", Some("public"));
+    let searching = clients.iter().find(|client| client.mode == Mode::Userspace).unwrap();
+    searching.host.set_resolv_conf(&format!("nameserver {outside}\nsearch acme.internal\n"));
+    let pages = ["db.staging", "wiki", "nobody"].map(|name| searching.page_of(name));
+    assert_eq!(pages, [Some("lan-1".to_owned()), Some("wiki".to_owned()), None]);
     assert_eq!(resolve(&router, "db.staging.acme.internal"), Ok(vec![inside]), "the router asks on its own link");
     assert_eq!(["example.com", "other.test", "wiki"].map(|text| company.queries_with(text)).concat(), [""; 0]);
 

@@ -162,7 +162,8 @@ impl Stage<'_> {
             let forged = [
                 "-HX-VPC-Identity: a",
                 "-HX-VPC-Identity: b",
-                "-HX-VPC-Connection: c",
+                "-HX_VPC_IDENTITY: c",
+                "-HX-VPC-Connection: d",
                 "-HConnection: x-vpc-identity",
                 "--http1.1",
             ];

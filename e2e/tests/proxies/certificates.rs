@@ -121,8 +121,15 @@ fn cert_manager_is_asked(site: &Site) {
     world.wait_for_condition(PROXY, "door", "Ready", "True/ReplicasConnected");
     let ca = sandbox::write("issued.crt", pair.cert.pem());
     wait::until_eq(Ok("hello from web-1".to_owned()), || site.fetch("https://shop.test:9443/", &["--cacert", &ca]));
+    let is_gone = || !world.exists(CERTIFICATE, name) && !world.exists(SECRET, name);
     site.set_listeners(json!([]));
-    wait::until("their removal", || !world.exists(CERTIFICATE, name) && !world.exists(SECRET, name));
+    wait::until("their removal with the listener", is_gone);
+
+    site.set_listeners(json!([listener(9443, json!({"issuerRef": issuer}), &["shop.test"])]));
+    world.create(SECRET, name, json!({"metadata": spec["secretTemplate"], "stringData": data}));
+    wait::until("the Certificate", || world.exists(CERTIFICATE, name));
+    world.delete(PROXY, "door");
+    wait::until("their removal with the Proxy", is_gone);
 }
 
 pub fn an_envoy_follows_a_new_ca_of_the_xds_server_without_a_restart() {

@@ -261,7 +261,7 @@ impl Member {
         for range in offered.iter().filter(|range| !zone.families.has(range.addr()) && !synthetic::contains(**range)) {
             log_once.raise(&format!("the route {range} is not used: this member has no address of its family"));
         }
-        zone.overrides.set_routes(routers.domains(options, settings.identity.key.public().seed()), Instant::now());
+        zone.overrides.set_routes(routers.domains(options, settings.identity.key.public().seed()));
         let before = zone.routes.offered().clone();
         actions.push_back(Action::Packets(Command::Routers(offers)));
         if offered != before {
@@ -310,8 +310,8 @@ impl Member {
         addresses.last().copied().filter(|_| self.settings.services.set_silent(&addresses, is_silent))
     }
 
-    pub fn run_periodic_work(&mut self) {
-        self.settings.resolver.zone().overrides.expire(Instant::now());
+    pub fn run_periodic_work(&mut self, now: Instant) {
+        self.settings.resolver.zone().overrides.expire(now);
         self.lookups.drop_abandoned_questions();
         self.lookups.recheck_detoured(&mut self.actions);
         let ranges = self.settings.resolver.zone().ranges;

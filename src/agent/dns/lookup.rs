@@ -42,15 +42,19 @@ impl Resolver {
 
     /// Returns `None` if no server answers, and an empty list if the name has no address.
     async fn look_up(&self, name: &str, servers: Vec<Upstream>) -> Option<Vec<IpAddr>> {
-        Some(self.look_up_with_lifetimes(name, servers).await?.into_iter().map(|(address, _)| address).collect())
+        let found = match self.look_up_with_lifetimes(name, servers).await {
+            [Some(ipv4), Some(ipv6)] => [ipv4, ipv6].concat(),
+            [ipv4, ipv6] => ipv4.or(ipv6).filter(|addresses| !addresses.is_empty())?,
+        };
+        Some(found.into_iter().map(|(address, _)| address).collect())
     }
 
-    /// Works like `look_up`, and gives each address with the seconds for which its answer holds.
+    /// Returns the answers for IPv4 and IPv6, in which each address has the seconds for which it holds.
     pub(super) async fn look_up_with_lifetimes(
         &self,
         name: &str,
         servers: Vec<Upstream>,
-    ) -> Option<Vec<(IpAddr, u32)>> {
+    ) -> [Option<Vec<(IpAddr, u32)>>; 2] {
         let ask = async |kind| {
             for transport in [Transport::Udp, Transport::Tcp] {
                 let request = Request::new(name, kind, transport)?;
@@ -63,9 +67,6 @@ impl Resolver {
             }
             None
         };
-        match join(ask(RecordType::A), ask(RecordType::AAAA)).await {
-            (Some(ipv4), Some(ipv6)) => Some([ipv4, ipv6].concat()),
-            (ipv4, ipv6) => ipv4.or(ipv6).filter(|addresses| !addresses.is_empty()),
-        }
+        join(ask(RecordType::A), ask(RecordType::AAAA)).await.into()
     }
 }

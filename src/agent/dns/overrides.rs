@@ -39,9 +39,13 @@ pub enum Override<'a> {
 }
 
 impl Overrides {
+    pub fn is_empty(&self) -> bool {
+        self.records.is_empty() && self.zones.is_empty() && self.routes.is_empty()
+    }
+
     /// Returns the longest match, with the length of the name or domain that it is for.
     pub fn find(&self, name: &str) -> Option<(usize, Override<'_>)> {
-        if self.records.is_empty() && self.zones.is_empty() && self.routes.is_empty() {
+        if self.is_empty() {
             return None;
         }
         let wildcards = parents(name).map(|parent| (parent, format!("*.{parent}")));
@@ -65,20 +69,19 @@ impl Overrides {
         self.zones.get_key_value(domain).map(|(domain, servers)| Override::Zone { domain, servers })
     }
 
-    pub fn set_routes(&mut self, offered: BTreeMap<DomainPattern, Vec<Index>>, now: Instant) {
-        for route in self.routes.values_mut() {
-            route.routers.clear();
-            route.lost_at.get_or_insert(now);
-        }
+    /// A pattern that is not offered any more, or has no router, counts as lost.
+    pub fn set_routes(&mut self, offered: BTreeMap<DomainPattern, Vec<Index>>) {
+        self.routes.values_mut().for_each(|route| route.routers.clear());
         self.routes
             .extend(offered.into_iter().map(|(pattern, routers)| (pattern.into(), Route { routers, lost_at: None })));
-        self.expire(now);
+        let mut room = MAX_LOST_NAMES;
+        self.routes
+            .retain(|_, route| !route.routers.is_empty() || room.checked_sub(1).map(|left| room = left).is_some());
     }
 
     pub fn expire(&mut self, now: Instant) {
-        let mut room = MAX_LOST_NAMES;
-        let mut stays = |since| now - since < LOST_NAMES_STAY && room.checked_sub(1).map(|left| room = left).is_some();
-        self.routes.retain(|_, route| route.lost_at.is_none_or(&mut stays));
+        self.routes
+            .retain(|_, route| !route.routers.is_empty() || now - *route.lost_at.get_or_insert(now) < LOST_NAMES_STAY);
     }
 
     /// Returns each routed pattern with its routers, of which a lost one has none.
@@ -110,12 +113,12 @@ mod tests {
 
     use super::*;
 
-    fn overrides(records: &[&str], zones: &[&str], routes: &[&str], now: Instant) -> Overrides {
+    fn overrides(records: &[&str], zones: &[&str], routes: &[&str]) -> Overrides {
         let record =
             |name: &&str| (name.to_string(), Record { name: name.parse().unwrap(), service: None, addresses: vec![] });
         let zones = zones.iter().map(|domain| (domain.to_string(), Vec::new())).collect();
         let mut all = Overrides { records: records.iter().map(record).collect(), zones, routes: BTreeMap::new() };
-        all.set_routes(routes.iter().map(|pattern| (pattern.parse().unwrap(), vec![index(2)])).collect(), now);
+        all.set_routes(routes.iter().map(|pattern| (pattern.parse().unwrap(), vec![index(2)])).collect());
         all
     }
 
@@ -130,8 +133,7 @@ mod tests {
 
     #[test]
     fn the_longest_match_wins_and_then_a_record_and_then_a_route() {
-        let all =
-            overrides(&["*.b.a", "x.c.b.a"], &["a", "b.a", "c.b.a"], &["*.b.a", "*.c.b.a", "y.b.a"], Instant::now());
+        let all = overrides(&["*.b.a", "x.c.b.a"], &["a", "b.a", "c.b.a"], &["*.b.a", "*.c.b.a", "y.b.a"]);
         for (name, expected) in [
             ("a", "zone a"),
             ("xb.a", "zone a"),
@@ -150,10 +152,11 @@ mod tests {
     #[test]
     fn a_name_without_a_router_fails_for_a_while_and_many_names_are_covered_by_their_parents() {
         let start = Instant::now();
-        let mut all = overrides(&["a.x.test", "b.x.test", "*.c.b.x.test"], &["corp"], &["db.test"], start);
+        let mut all = overrides(&["a.x.test", "b.x.test", "*.c.b.x.test"], &["corp"], &["db.test"]);
         assert_eq!(Vec::from_iter(all.covering_domains(9)), ["a.x.test", "b.x.test", "corp", "db.test"]);
         assert_eq!(Vec::from_iter(all.covering_domains(3)), ["corp", "db.test", "x.test"]);
-        all.set_routes(BTreeMap::new(), start);
+        all.set_routes(BTreeMap::new());
+        all.expire(start);
         assert_eq!(winner(&all, "db.test"), "route db.test 0");
         all.expire(start + LOST_NAMES_STAY);
         assert_eq!(winner(&all, "db.test"), "");

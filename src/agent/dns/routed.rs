@@ -1,9 +1,11 @@
 //! Resolves the names that this member routes, and answers its clients with the addresses that stand for them.
 
 use std::{
+    net::IpAddr,
     sync::Arc,
     time::{Duration, Instant},
 };
+use vpc_types::transport::Family;
 
 use futures::{StreamExt, stream};
 use hickory_proto::{
@@ -18,9 +20,9 @@ const REFRESH_INTERVAL: Duration = Duration::from_millis(250);
 const PARALLEL_REFRESHES: usize = 16;
 
 impl Resolver {
-    pub(super) async fn resolve_routed(&self, request: &Request, name: &str) -> Message {
+    pub(super) async fn resolve_routed(&self, request: &Request, name: &str, client: IpAddr) -> Message {
         let router = self.zone().domain_router.clone();
-        let Some(router) = router.filter(|router| router.routes(name)) else {
+        let Some(router) = router.filter(|router| router.routes(name, client)) else {
             return request.failure(ResponseCode::Refused);
         };
         match request.message.queries.first().map(|query| query.query_type) {
@@ -66,11 +68,22 @@ impl Resolver {
 
     async fn refresh(&self, router: &DomainRouter, name: &str) -> Result<(), String> {
         let servers = self.zone().servers_for_routed(name);
-        let found = self.look_up_with_lifetimes(name, self.servers_for(servers)).await;
-        let found = found.ok_or("its DNS servers fail or do not answer")?;
-        let lifetime = Duration::from_secs(found.iter().map(|(_, seconds)| *seconds).min().unwrap_or_default().into());
-        let outcome =
-            router.table().set(name, found.into_iter().map(|(address, _)| address).collect(), lifetime, Instant::now());
+        let answers = self.look_up_with_lifetimes(name, self.servers_for(servers)).await;
+        let is_whole = answers.iter().all(Option::is_some);
+        if !is_whole && answers.iter().flatten().all(Vec::is_empty) {
+            return Err("its DNS servers fail or do not answer".to_owned());
+        }
+        let seconds = answers.iter().flatten().flatten().map(|(_, seconds)| *seconds).min().filter(|_| is_whole);
+        let (mut table, mut addresses) = (router.table(), Vec::new());
+        // A family whose query has failed keeps its addresses.
+        for (family, answer) in [Family::V4, Family::V6].into_iter().zip(answers) {
+            let known = || table.addresses_of(name).iter().copied().filter(|address| family.has(*address)).collect();
+            addresses.extend::<Vec<_>>(
+                answer.map_or_else(known, |found| found.into_iter().map(|(address, _)| address).collect()),
+            );
+        }
+        let outcome = table.set(name, addresses, Duration::from_secs(seconds.unwrap_or(0).into()), Instant::now());
+        drop(table);
         router.note_changes();
         outcome
     }

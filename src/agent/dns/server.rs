@@ -122,6 +122,13 @@ fn reply_limit(client: IpAddr, query_bytes: usize) -> usize {
 }
 
 impl Service {
+    fn audience_with(&self, client: IpAddr) -> Audience {
+        match self.audience {
+            Audience::DomainClients(_) => Audience::DomainClients(Some(client.to_canonical())),
+            other => other,
+        }
+    }
+
     async fn serve_udp(self, socket: Arc<UdpSocket>) {
         let (mut queries, mut buffer) = (JoinSet::new(), vec![0; 4096]);
         loop {
@@ -135,7 +142,10 @@ impl Service {
                 let (service, socket, query) = (self.clone(), Arc::downgrade(&socket), buffer[..length].to_vec());
                 queries.spawn(async move {
                     let limit = service.limit_for(client.ip(), query.len());
-                    let reply = service.resolver.answer(&query, Transport::Udp, service.audience, limit).await?;
+                    let reply = service
+                        .resolver
+                        .answer(&query, Transport::Udp, service.audience_with(client.ip()), limit)
+                        .await?;
                     socket.upgrade()?.send_to(&reply, client).await.ok()
                 });
             }
@@ -170,7 +180,10 @@ impl Service {
             {
                 return timeout(TRANSFER_TIMEOUT, pass_transfer(stream, &query, server)).await.ok()?.ok();
             }
-            let reply = self.resolver.answer(&query, Transport::Tcp, self.audience, usize::MAX).await?;
+            let reply = self
+                .resolver
+                .answer(&query, Transport::Tcp, self.audience_with(stream.peer_addr().ok()?.ip()), usize::MAX)
+                .await?;
             timeout(TCP_TIMEOUT, write_framed(&mut stream, &reply)).await.ok()?.ok()?;
         }
     }

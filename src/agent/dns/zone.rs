@@ -44,6 +44,8 @@ pub struct Zone {
     pub domain_router: Option<Arc<DomainRouter>>,
     /// The search domains of a host that keeps its own servers.
     pub host_search: Vec<String>,
+    /// The domains that systemd-resolved routes to us, if it is in use.
+    pub resolved_domains: Vec<String>,
     pub ranges: Option<Ranges>,
     /// The families that this host routes to the network. An address of another family would lead somewhere else.
     pub families: Families,
@@ -102,6 +104,7 @@ impl Default for Zone {
             overrides: Overrides::default(),
             domain_router: None,
             host_search: Vec::new(),
+            resolved_domains: Vec::new(),
             families,
             services: None,
             connected: false,
@@ -191,12 +194,18 @@ impl Zone {
         }
     }
 
-    /// Works like `has_suffix_appended` for overrides. In a cluster, a stem of two labels is a Service's name.
+    /// Works like `has_suffix_appended` for overrides. In a cluster, a zone of one label may be a namespace too.
     fn is_override_with_suffix(&self, name: &str) -> bool {
         let suffixes = self.search.iter().chain(&self.host_domains).chain(&self.host_search);
-        let fewest_dots = 1 + usize::from(is_in_cluster(name, &self.host_domains));
-        let mut stems = suffixes.filter_map(|suffix| below(name, suffix));
-        stems.any(|stem| parents(stem).count() >= fewest_dots && self.override_of(stem).is_some())
+        let is_in_cluster = is_in_cluster(name, &self.host_domains);
+        suffixes.filter_map(|suffix| below(name, suffix)).any(|stem| {
+            match (parents(stem).count(), self.override_of(stem)) {
+                (0, _) | (_, None) => false,
+                (1, _) => !is_in_cluster,
+                (2, Some(Override::Zone { domain, .. })) => !is_in_cluster || domain.contains('.'),
+                _ => true,
+            }
+        })
     }
 
     /// Returns whether this is one of the zone's names with a search domain appended, as a client tries after it gets
@@ -260,7 +269,12 @@ impl Zone {
         let ranges = self.ranges.into_iter().flat_map(|ranges| [IpNet::V4(ranges.ipv4), ranges.prefix.net().into()]);
         let reverse = ranges.filter(|range| self.families.has(range.addr())).flat_map(reverse::zones_of);
         let everything = self.routes.has_exit().then(|| ".".to_owned());
-        own.map(str::to_owned).chain(appended).chain(reverse).chain(everything).collect()
+        // A link's own domain would otherwise be the longer match.
+        let within = foreign
+            .clone()
+            .filter(|suffix| self.override_of(suffix).is_some() && !overridden.contains(suffix.as_str()))
+            .cloned();
+        own.clone().map(str::to_owned).chain(within).chain(appended).chain(reverse).chain(everything).collect()
     }
 
     /// Selects the upstream servers for a name. The choice ignores whether we are connected, or else an outage would
@@ -269,7 +283,10 @@ impl Zone {
         if let Some(found) = self.override_of(name) {
             return Servers::Only(self.servers_of(found));
         }
-        if self.is_clusters(name) || self.servers.is_empty() && !self.routes.has_exit() {
+        // systemd-resolved sends us all of a domain that covers an override, and the rest of it is still the host's.
+        let is_hosts =
+            || self.resolved_domains.iter().any(|domain| below(name, domain).is_some()) && !self.is_searched(name);
+        if self.is_clusters(name) || (self.servers.is_empty() || is_hosts()) && !self.routes.has_exit() {
             return Servers::OfHost;
         }
         // The exit node queries those of the network's servers that we cannot reach through the tunnel.

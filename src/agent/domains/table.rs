@@ -44,6 +44,8 @@ struct Entry {
     fresh_until: Instant,
     last_attempt: Option<Instant>,
     last_used: Instant,
+    /// The firewall reads no clock, so it only marks a use.
+    has_new_connection: bool,
 }
 
 impl NameTable {
@@ -88,6 +90,10 @@ impl NameTable {
 
     pub fn is_fresh(&self, name: &str, now: Instant) -> bool {
         self.numbers.get(name).is_some_and(|number| now < self.entries[number].fresh_until)
+    }
+
+    pub fn addresses_of(&self, name: &str) -> &[IpAddr] {
+        self.numbers.get(name).map_or(&[], |number| &self.entries[number].addresses)
     }
 
     /// Records a lookup's result. A name that does not exist takes no room.
@@ -137,16 +143,19 @@ impl NameTable {
     }
 
     /// Records a connection to a synthetic address, and returns the digests of the patterns that cover its name.
-    pub fn use_address(&mut self, address: IpAddr, now: Instant) -> &[u64] {
+    pub fn use_address(&mut self, address: IpAddr) -> &[u64] {
         let Some(entry) = synthetic::name_at(address).and_then(|number| self.entries.get_mut(&number)) else {
             return &[];
         };
-        entry.last_used = now;
+        entry.has_new_connection = true;
         &entry.digests
     }
 
     /// Forgets the names that have long been unused, and returns those that should be looked up now.
     pub fn take_due(&mut self, now: Instant) -> Vec<String> {
+        for entry in self.entries.values_mut().filter(|entry| entry.has_new_connection) {
+            (entry.last_used, entry.has_new_connection) = (now, false);
+        }
         for (_, entry) in self.entries.extract_if(.., |_, entry| now - entry.last_used >= FORGOTTEN_AFTER) {
             self.numbers.remove(&entry.name);
             self.version += 1;
@@ -181,8 +190,15 @@ impl NameTable {
     fn insert(&mut self, name: &str, number: u16, now: Instant) {
         let (name, digests) = (name.to_owned(), digests_of(name));
         self.numbers.insert(name.clone(), number);
-        let entry =
-            Entry { name, digests, addresses: Vec::new(), fresh_until: now, last_attempt: None, last_used: now };
+        let entry = Entry {
+            name,
+            digests,
+            addresses: Vec::new(),
+            fresh_until: now,
+            last_attempt: None,
+            last_used: now,
+            has_new_connection: false,
+        };
         self.entries.insert(number, entry).map(|replaced| self.numbers.remove(&replaced.name));
     }
 }
@@ -231,7 +247,8 @@ mod tests {
         (0..MAX_NAMES).for_each(|number| names.set(&format!("{number}.test"), public(&[1]), IN_USE, now).unwrap());
         assert!(names.set("new.test", public(&[1]), IN_USE, now).is_err());
         let (later, kept) = (now + REPLACEABLE_AFTER, names.answer("0.test", now).unwrap().unwrap());
-        assert_eq!(names.use_address(kept[0], later), digests_of("0.test"));
+        assert_eq!(names.use_address(kept[0]), digests_of("0.test"));
+        names.take_due(later);
         (1..MAX_NAMES)
             .for_each(|number| names.set(&format!("new-{number}.test"), public(&[1]), IN_USE, later).unwrap());
         assert_eq!((names.answer("0.test", later), names.stored().len()), (Ok(Some(kept)), MAX_NAMES.into()));

@@ -141,7 +141,9 @@ impl HostDns {
                 zone.routes.has_exit(),
             )
         };
+        let routed = settings.routed.clone();
         let is_resolved = self.resolved.ensure(settings).await && resolver::asks_resolved();
+        self.resolver.zone().resolved_domains = if is_resolved { routed } else { Vec::new() };
         let listed = resolver::nameservers();
         let is_by_hand = listed.iter().any(|listed| self.resolver.listens_at(listed));
         let mut others: Vec<_> =

@@ -149,8 +149,12 @@ impl LocalPolicy {
 
 /// Decides on a connection to one of this member's synthetic addresses. Only a rule for its name allows it.
 fn may_open_name(router: &DomainRouter, ranges: Ranges, access: Option<&Access>, tuple: Tuple) -> bool {
+    if is_query_for_names(tuple) {
+        let patterns = access.map(|access| access.inbound.iter().filter_map(|rule| rule.domain).collect());
+        router.set_client(tuple.source.ip(), patterns);
+    }
     let (Tuple { source, destination, protocol }, mut table) = (tuple, router.table());
-    let digests = table.use_address(destination.ip(), Instant::now());
+    let digests = table.use_address(destination.ip());
     let allows = |rule: &Rule| {
         let is_for_it =
             |digest| digests.contains(&digest) && rule.allows(Some(destination.ip()), protocol, destination.port());

@@ -175,11 +175,9 @@ fn choose(addresses: Vec<IpAddr>, port: u16, own_addresses: Option<OwnAddresses>
 async fn resolve(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Failure> {
     let is_searched = !name.ends_with('.') && name != "localhost";
     let mut expansions = if is_searched { resolver.zone().search_candidates(name) } else { Vec::new() };
-    if is_searched && !name.contains('.') {
-        // The host's resolver would try these, and so show its servers a name that only the network may resolve.
-        let of_host =
-            vpc_platform::dns::resolver::search_domains().into_iter().map(|suffix| format!("{name}.{suffix}"));
-        expansions.extend(of_host.filter(|expanded| resolver.zone().override_of(expanded).is_some()));
+    let mut overridden = if is_searched { names::overridden_expansions(name, resolver) } else { Vec::new() };
+    if !name.contains('.') {
+        expansions.append(&mut overridden);
     }
     for expanded in expansions {
         match resolve_exactly(&format!("{expanded}."), resolver).await {
@@ -189,7 +187,13 @@ async fn resolve(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Failure
             found => return found,
         }
     }
-    resolve_exactly(name, resolver).await
+    let mut found = resolve_exactly(name, resolver).await;
+    for expanded in overridden {
+        if found.as_ref().is_err_and(|failure| failure.cause == Cause::Unresolved) {
+            found = resolve_exactly(&format!("{expanded}."), resolver).await;
+        }
+    }
+    found
 }
 
 async fn resolve_exactly(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Failure> {

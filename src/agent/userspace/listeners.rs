@@ -38,6 +38,7 @@ const REFUSAL_TIMEOUT: Duration = Duration::from_secs(2);
 pub const AFTER_ERROR: Duration = Duration::from_millis(100);
 /// Each listener serves at most this many clients at once. Further clients wait in its backlog.
 const MAX_CLIENTS: usize = 2048;
+const MAX_ENVOY_CONNECTIONS: usize = 16_384;
 
 /// The listening sockets, bound but not yet registered with a runtime.
 pub struct Listeners {
@@ -134,15 +135,26 @@ impl Listeners {
                 TcpListener::from_std(socket)?,
                 Arc::new(Proxy { dialer: dialer.clone(), clients }),
                 proxy,
+                MAX_CLIENTS,
             ));
         }
         if let Some([upstream, authorization]) = self.envoy {
-            tokio::spawn(accept(TcpListener::from_std(upstream)?, dialer.clone(), envoy::serve_upstream));
-            tokio::spawn(accept(TcpListener::from_std(authorization)?, dialer.clone(), envoy::serve_authorization));
+            tokio::spawn(accept(
+                TcpListener::from_std(upstream)?,
+                dialer.clone(),
+                envoy::serve_upstream,
+                MAX_ENVOY_CONNECTIONS,
+            ));
+            tokio::spawn(accept(
+                TcpListener::from_std(authorization)?,
+                dialer.clone(),
+                envoy::serve_authorization,
+                MAX_CLIENTS,
+            ));
         }
         for (Listener { socket, address, clients }, to) in self.tcp {
             dialer.in_transit.add_listener(Protocol::Tcp, address);
-            tokio::spawn(accept(TcpListener::from_std(socket)?, target(to, clients), forward));
+            tokio::spawn(accept(TcpListener::from_std(socket)?, target(to, clients), forward, MAX_CLIENTS));
         }
         for (Listener { socket, address, clients }, to) in self.udp {
             dialer.in_transit.add_listener(Protocol::Udp, address);
@@ -164,11 +176,15 @@ fn warn_if_open(flag: &str, address: SocketAddr) {
     }
 }
 
-async fn accept<S, F>(listener: TcpListener, shared: Arc<S>, serve: fn(TcpStream, OwnedSemaphorePermit, Arc<S>) -> F)
-where
+async fn accept<S, F>(
+    listener: TcpListener,
+    shared: Arc<S>,
+    serve: fn(TcpStream, OwnedSemaphorePermit, Arc<S>) -> F,
+    limit: usize,
+) where
     F: Future<Output = Option<()>> + Send + 'static,
 {
-    let permits = Arc::new(Semaphore::new(MAX_CLIENTS));
+    let permits = Arc::new(Semaphore::new(limit));
     while let Ok(permit) = permits.clone().acquire_owned().await {
         match listener.accept().await {
             Ok((client, _)) => _ = tokio::spawn(serve(client, permit, shared.clone())),

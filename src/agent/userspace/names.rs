@@ -31,7 +31,8 @@ pub async fn resolve(name: &str, resolver: &Resolver) -> Result<Vec<IpAddr>, Fai
     };
     // Searched names bypass the C library. Its error does not tell a failure from "no such name", and only the latter
     // lets a search continue.
-    if servers == Servers::OfHost && !is_searched {
+    if servers == Servers::OfHost && !is_searched && (name != bare || overridden_expansions(name, resolver).is_empty())
+    {
         return ask_host(name).await;
     }
     let listed = hosts_file::addresses_of(bare);
@@ -80,4 +81,16 @@ pub fn exchange_through(dialer: Weak<Dialer>) -> Exchange {
             flow.receive().await
         })
     })
+}
+
+/// Returns the names that the host's search domains make of this one, and that only the network may resolve. The C library
+/// would show them to the host's servers.
+pub fn overridden_expansions(name: &str, resolver: &Resolver) -> Vec<String> {
+    let suffixes = if resolver.zone().overrides.is_empty() || name == "localhost" {
+        Vec::new()
+    } else {
+        resolver::search_domains()
+    };
+    let expansions = suffixes.into_iter().map(|suffix| format!("{name}.{suffix}"));
+    expansions.filter(|expanded| resolver.zone().override_of(expanded).is_some()).collect()
 }

@@ -31,7 +31,7 @@ pub fn closed_routes(
     let (open, closed): (Vec<_>, Vec<_>) = routes
         .iter()
         .filter(is_for_host)
-        .partition(|route| allowed.contains(&backend_id(&route.service.name, route.service.port)));
+        .partition(|route| allowed.contains(&(backend_id(&route.service.name, route.service.port), true)));
     let closed =
         BTreeSet::from_iter(closed.iter().map(|route| format!("{}:{}", route.service.name, route.service.port)));
     let refusal = format!(

@@ -1,5 +1,6 @@
 //! Asks cert-manager for the certificates of listeners that have an `issuerRef`. They are polled, since the kind may not exist.
 
+use k8s_openapi::api::core::v1::Secret;
 use kube::{CustomResource, Resource, ResourceExt, api::ListParams};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -7,7 +8,7 @@ use vpc_api::{
     network::VPCNetwork,
     proxy::{IssuerRef, Listener, Proxy},
 };
-use vpc_k8s::objects::{ApiError, Objects, Only, Readable, Result};
+use vpc_k8s::objects::{ApiError, Objects, Only, Readable, Result, named};
 use vpc_types::labels;
 
 use super::{manifests, objects};
@@ -55,6 +56,21 @@ pub async fn ensure(
         Err(ApiError::Refused(why)) => Ok(Some((PENDING, why))),
         outcome => outcome,
     }
+}
+
+/// Deletes the Secrets that have been issued for a Proxy, which cert-manager would leave behind, and first their Certificates.
+pub async fn remove(api: &Objects<Certificate>, caches: &Caches, proxy: &str) -> Result<()> {
+    let is_issued =
+        |secret: &std::sync::Arc<_>| objects::proxy_of::<Secret>(secret).is_some_and(|owner| owner == proxy);
+    for secret in
+        caches.secrets.iter().filter(is_issued).filter(|secret| secret.name_any().starts_with(https::ISSUED_PREFIX))
+    {
+        if let Err(error @ ApiError::Unreachable(_)) = api.delete(&named(&secret.name_any()), Only::ThisObject).await {
+            return Err(error);
+        }
+        caches.secrets.delete(secret.meta(), Only::ThisObject).await?;
+    }
+    Ok(())
 }
 
 async fn converge(

@@ -22,6 +22,8 @@ pub struct Certificates {
     pub pairs: BTreeMap<String, Pair>,
     /// A listener with TLS is left out unless its port has some.
     pub by_port: BTreeMap<u16, Vec<Offer>>,
+    /// Whether the network's CA is needed, and has been unusable since the stream began.
+    pub lacks_ca: bool,
 }
 
 /// A certificate, and the name for which a listener presents it. Without a name, it is for any.
@@ -54,6 +56,7 @@ impl Certificates {
                 }
                 (Some(_), Some(network)) => {
                     let authorities = https::authorities(caches, network);
+                    new.lacks_ca |= authorities.is_none() && (self.lacks_ca || self.pairs.is_empty());
                     for host in https::certified_hosts(proxy, listener, network) {
                         let resource = format!("host:{host}");
                         let current = new.pairs.get(&resource).or(self.pairs.get(&resource)).cloned();
@@ -66,7 +69,8 @@ impl Certificates {
                             // A CA that is being replaced or restored must not close the listener.
                             _ => current,
                         };
-                        new.add(listener, Some(host), resource, pair);
+                        // A TCP listener has one name, and its clients often send none.
+                        new.add(listener, listener.service.is_none().then_some(host), resource, pair);
                     }
                 }
                 _ => {}

@@ -68,9 +68,9 @@ fn resource(resource: Resource, is_managed: bool) -> Any {
     match resource {
         Resource::Sidecar => pack_any(managed::sidecar_cluster()),
         Resource::Cluster { backend, http2 } if is_managed => {
-            pack_any(managed::through_sidecar(cluster(&backend, http2)))
+            pack_any(managed::through_sidecar(cluster(&backend, http2, milliseconds(30_000))))
         }
-        Resource::Cluster { backend, http2 } => pack_any(cluster(&backend, http2)),
+        Resource::Cluster { backend, http2 } => pack_any(cluster(&backend, http2, None)),
         Resource::Endpoints { backend, members, target_port } => {
             let endpoint = |addresses: &Vec<_>| match is_managed {
                 true => managed::member(addresses[0], &backend.name, target_port),
@@ -114,6 +114,7 @@ fn resource(resource: Resource, is_managed: bool) -> Any {
             pack_any(route::RouteConfiguration {
                 name: port_name(port),
                 virtual_hosts,
+                request_headers_to_remove: if is_managed { managed::misleading_headers() } else { Vec::new() },
                 ignore_port_in_host_matching: true,
                 ..Default::default()
             })
@@ -121,12 +122,19 @@ fn resource(resource: Resource, is_managed: bool) -> Any {
     }
 }
 
-fn cluster(backend: &Backend, http2: bool) -> cluster::Cluster {
+fn cluster(backend: &Backend, http2: bool, idle_timeout: Option<protobuf::Duration>) -> cluster::Cluster {
+    use upstream::explicit_http_config::ProtocolConfig::{
+        Http2ProtocolOptions, HttpProtocolOptions as Http1ProtocolOptions,
+    };
     let protocol_config =
-        Some(upstream::explicit_http_config::ProtocolConfig::Http2ProtocolOptions(Default::default()));
+        Some(if http2 { Http2ProtocolOptions(Default::default()) } else { Http1ProtocolOptions(Default::default()) });
     let explicit =
         upstream::UpstreamProtocolOptions::ExplicitHttpConfig(upstream::ExplicitHttpConfig { protocol_config });
-    let options = HttpProtocolOptions { upstream_protocol_options: Some(explicit), ..Default::default() };
+    let options = HttpProtocolOptions {
+        common_http_protocol_options: Some(core::HttpProtocolOptions { idle_timeout, ..Default::default() }),
+        upstream_protocol_options: Some(explicit),
+        ..Default::default()
+    };
     // Envoy's default would cap a whole service at 1,024 connections or requests.
     let limit = Some(protobuf::UInt32Value { value: 1 << 20 });
     let thresholds = cluster::circuit_breakers::Thresholds {
@@ -151,7 +159,7 @@ fn cluster(backend: &Backend, http2: bool) -> cluster::Cluster {
             cluster::cluster::DiscoveryType::Eds.into(),
         )),
         eds_cluster_config: Some(cluster::cluster::EdsClusterConfig { eds_config: over_ads(), ..Default::default() }),
-        typed_extension_protocol_options: http2
+        typed_extension_protocol_options: (http2 || idle_timeout.is_some())
             .then(|| (HttpProtocolOptions::full_name(), pack_any(options)))
             .into_iter()
             .collect(),

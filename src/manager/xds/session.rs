@@ -183,10 +183,12 @@ impl Session {
         let Ok(certificates) = self.certificates.renewed(&self.server, proxy).await else { return Ok(()) };
         self.certificates = certificates;
         let (certificates, is_managed) = (&self.certificates, self.is_managed);
+        let holds_listeners = certificates.lacks_ca || is_managed && !relays_know_tcp_listeners(caches, proxy);
         let config = Config {
             proxy,
             certificates,
             is_managed,
+            holds_listeners,
             members_of: &|service| members_of(caches, network, service, has_ipv4),
         };
         for mut response in
@@ -197,6 +199,19 @@ impl Session {
         }
         Ok(())
     }
+}
+
+/// A TCP listener's only guard is the firewall's rule for its port, which follows the network's status and not the spec.
+fn relays_know_tcp_listeners(caches: &Caches, proxy: &Proxy) -> bool {
+    let network = proxy.network().and_then(|name| caches.networks.get(name));
+    let all = network.as_deref().and_then(Readable::readable).map_or(&[][..], |network| network.proxies());
+    let own = all.iter().find(|known| Some(&known.name) == proxy.metadata.name.as_ref());
+    let is_known = |listener: &vpc_api::proxy::Listener| {
+        own.iter()
+            .flat_map(|own| &own.ports)
+            .any(|it| it.port == listener.port && it.backends == listener.service.as_slice())
+    };
+    proxy.spec.listeners.iter().filter(|listener| listener.service.is_some()).all(is_known)
 }
 
 pub fn has_mark(node: &Node, key: &str) -> bool {

@@ -44,6 +44,8 @@ pub struct Config<'a> {
     pub proxy: &'a Proxy,
     pub certificates: &'a Certificates,
     pub is_managed: bool,
+    /// Whether the Envoy must keep the listeners that it has, or go on waiting for its first.
+    pub holds_listeners: bool,
     pub members_of: &'a dyn Fn(&str) -> Members,
 }
 
@@ -159,6 +161,9 @@ impl Subscriptions {
         {
             return None;
         }
+        if kind == Kind::Listener && config.holds_listeners {
+            return None;
+        }
         let resources = self.resources(kind, config);
         let (subscription, version) = (self.by_kind.get_mut(&kind)?, version(&resources));
         let is_whole_list = matches!(kind, Kind::Cluster | Kind::Listener);
@@ -236,6 +241,7 @@ mod tests {
             proxy: &proxy,
             certificates: &Certificates::default(),
             is_managed: false,
+            holds_listeners: false,
             members_of: &|_| Members::default(),
         });
         for response in &responses {

@@ -226,7 +226,11 @@ impl<'a> View<'a> {
             self.viewer(roster).map(|viewer| viewer.policy_set.backends_for(&viewer.profile(location), proxy));
         let name = roster.name_at(self.member, address).map_or(address.to_string(), |name| format!("{name}.{domain}"));
         let user = location.member_info.attributes.user.as_deref().map(str::to_owned);
-        backends.as_ref().is_none_or(|backends| !backends.is_empty()).then_some(Caller { name, user, backends })
+        backends.as_ref().is_none_or(|backends| backends.iter().any(|(_, is_allowed)| *is_allowed)).then_some(Caller {
+            name,
+            user,
+            backends,
+        })
     }
 
     /// Returns the messages that describe a peer. Unless `is_asked`, there are none except for a change to a followed

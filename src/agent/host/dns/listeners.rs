@@ -69,7 +69,7 @@ impl Listeners {
         let audience = options.is_exit_node().then_some(Audience::ExitClients);
         let audience = audience.or(options.exit_node.map(|_| Audience::Redirected));
         self.redirected = audience.map(|audience| on_port(0, audience)).transpose().context("cannot serve DNS")?;
-        let for_domains = (!options.domains.is_empty()).then(|| on_port(0, Audience::DomainClients));
+        let for_domains = (!options.domains.is_empty()).then(|| on_port(0, Audience::DomainClients(None)));
         self.for_domains = for_domains.transpose().context("cannot serve DNS")?;
         // Without NET_BIND_SERVICE this fails, and other networks' agents cannot resolve this network's names.
         self.for_agents = on_port(AGENTS_PORT, Audience::Agents).ok();

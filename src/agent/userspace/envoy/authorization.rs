@@ -22,17 +22,18 @@ pub async fn serve(envoy: TcpStream, permit: OwnedSemaphorePermit, dialer: Arc<D
     let InboundPorts::Envoy(callers) = &dialer.inbound_ports else { return None };
     let service = service_fn(|request: Request<Incoming>| async move {
         let unknown = || refusal(StatusCode::FORBIDDEN, "the Proxy does not know who has sent this request");
-        Ok::<_, Infallible>(answer(request.headers(), callers).unwrap_or_else(unknown))
+        Ok::<_, Infallible>(answer(request.headers(), callers).await.unwrap_or_else(unknown))
     });
     http1::Builder::new().serve_connection(TokioIo::new(Stream::host(envoy).holding(permit)), service).await.ok()
 }
 
-fn answer(headers: &HeaderMap, callers: &Callers) -> Option<Response<Body>> {
+async fn answer(headers: &HeaderMap, callers: &Callers) -> Option<Response<Body>> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let ((client, port), backend) = (text(CONNECTION_HEADER)?.split_once(' ')?, text(BACKEND_HEADER)?);
     let connection = callers.connection((client.parse().ok()?, port.parse().ok()?))?;
     let (service, port) = backend.split_once(':')?;
-    let (caller, is_allowed) = connection.authorize(vpc_protocol::envoy::backend_id(service, port.parse().ok()?))?;
+    let (caller, is_allowed) =
+        connection.authorize(vpc_protocol::envoy::backend_id(service, port.parse().ok()?)).await?;
     let host = text(header::HOST.as_str())?.parse::<Authority>().ok()?.host().to_ascii_lowercase();
     let mut response = match is_allowed.then(|| connection.token(&caller, &host, chrono::Utc::now().timestamp())) {
         None => refusal(

@@ -102,17 +102,22 @@ impl Callers {
 
 impl Connection {
     /// Returns the caller, and whether it may send a request to the backend.
-    pub fn authorize(&self, backend: u64) -> Option<(Caller, bool)> {
+    pub async fn authorize(&self, backend: u64) -> Option<(Caller, bool)> {
+        // Envoy may have a new route before the relay's next answer tells of it.
+        let is_listed =
+            |known: &Option<Caller>| known.as_ref().is_some_and(|caller| caller.may_reach(backend).is_some());
+        drop(timeout(FIRST_ANSWER_TIMEOUT, self.caller.clone().wait_for(is_listed)).await);
         // The borrow keeps a change from coming between the check and the record.
         let known = self.caller.borrow();
-        let is_allowed = known.as_ref()?.may_reach(backend);
+        let is_allowed = known.as_ref()?.may_reach(backend) == Some(true);
         self.backends.lock().extend(is_allowed.then_some(backend));
         Some((known.clone()?, is_allowed))
     }
 
     /// Resolves when the caller has lost a backend that it may still have a stream or a WebSocket to.
     pub async fn until_forbidden(&self) {
-        let has_lost = |caller: &Caller| !self.backends.lock().iter().all(|backend| caller.may_reach(*backend));
+        let has_lost =
+            |caller: &Caller| self.backends.lock().iter().any(|backend| caller.may_reach(*backend) == Some(false));
         self.caller.clone().wait_for(|known| known.as_ref().is_some_and(has_lost)).await.ok();
     }
 

@@ -45,7 +45,7 @@ impl Places {
         let limit = |count| Limit(Arc::new(Semaphore::new(count)));
         Self {
             inbound_connections: limit(inbound_ports.capacity(MAX_CONNECTIONS)),
-            outbound_connections: limit(MAX_CONNECTIONS),
+            outbound_connections: limit(inbound_ports.capacity(MAX_CONNECTIONS)),
             inbound_flows: limit(inbound_ports.capacity(MAX_FLOWS)),
             outbound_flows: limit(MAX_FLOWS),
             large_buffers: limit(MAX_LARGE_BUFFERS),

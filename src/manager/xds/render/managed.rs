@@ -67,6 +67,10 @@ pub fn through_sidecar(mut cluster: cluster::Cluster) -> cluster::Cluster {
         check.health_checker = Some(core::health_check::HealthChecker::HttpHealthCheck(http));
         check.transport_socket_match_criteria.clone_from(&for_checks);
     }
+    // The sidecar's connections are for all services together, so one service must not take or keep them all.
+    for thresholds in cluster.circuit_breakers.iter_mut().flat_map(|breakers| &mut breakers.thresholds) {
+        thresholds.max_connections = Some(protobuf::UInt32Value { value: 4096 });
+    }
     let transport = Http11ProxyUpstreamTransport { transport_socket: raw(), default_proxy_address: None };
     cluster::Cluster {
         transport_socket: Some(socket("http_11_proxy", pack_any(transport))),
@@ -142,6 +146,11 @@ pub fn authorization() -> HttpFilter {
         ..Default::default()
     };
     http_filter(AUTHORIZATION_FILTER, pack_any(config))
+}
+
+/// Returns the headers that an app could take for the sidecar's. CGI and its like read an underscore as a hyphen.
+pub fn misleading_headers() -> Vec<String> {
+    [MEMBER_HEADER, USER_HEADER, "x_vpc_identity", "x-vpc_identity", "x_vpc-identity"].map(str::to_owned).into()
 }
 
 /// Adds the caller to the fields that the spec asks for, or else to the usual ones.
