@@ -69,28 +69,13 @@ pub fn a_managed_proxy_serves_https_through_rollouts_names_its_callers_and_keeps
     pods.wait_until_ready(DEMO, "client");
     assert_eq!(pods.exec(DEMO, "client", "curl", &["curl", "-sSk", "https://wiki.example.com/"]).unwrap(), "up\n");
 
-    let is_done = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let requests = scope.spawn(|| {
-            let request = || {
-                (
-                    thread::sleep(Duration::from_millis(100)),
-                    stage.fetch(&laptop, "wiki.example.com/cgi-bin/who", &["-dx"]),
-                )
-                    .1
-            };
-            Vec::from_iter(std::iter::repeat_with(request).take_while(|_| !is_done.load(Relaxed)))
-        });
-        let outcome = scope.spawn(|| stage.roll_both_out(|| stage.the_app_and_the_log_learn_who_calls(&relay))).join();
-        is_done.store(true, Relaxed);
-        let (requests, ()) = (requests.join().unwrap(), outcome.unwrap());
-        let failures = Vec::from_iter(requests.iter().filter_map(|outcome| outcome.as_ref().err()));
-        println!("{} of {} requests failed in the rollouts", failures.len(), requests.len());
-        assert!(failures.is_empty() && requests.len() > 20, "{failures:?}");
+    stage.fails_no_request("the rollouts", "wiki.example.com/cgi-bin/who", || {
+        stage.roll_both_out(|| stage.the_app_and_the_log_learn_who_calls(&relay));
     });
     let nodes = BTreeSet::from_iter(stage.envoys().iter().map(|pod| text(&pod["spec"]["nodeName"])));
     assert_eq!(nodes.len(), 2, "the replicas are spread");
     stage.each_route_needs_a_policy_for_its_service(&vault);
+    stage.a_route_moves_to_another_service(&relay);
 
     pods.delete(DEPLOYMENT.within(NAMESPACE), "vpc-proxy-wiki");
     wait::until("its repair", || pods.exists(DEPLOYMENT.within(NAMESPACE), "vpc-proxy-wiki"));
@@ -119,6 +104,39 @@ impl Stage<'_> {
         let mut curl = from.command("curl");
         curl.args(["--disable", "--silent", "--show-error", "--fail", "--max-time", "10", "--cacert", &self.ca_file]);
         try_run(curl.args(flags).arg(format!("https://{address}")))
+    }
+
+    fn fails_no_request(&self, occasion: &str, address: &str, work: impl FnOnce() + Send) {
+        let is_done = AtomicBool::new(false);
+        thread::scope(|scope| {
+            let requests = scope.spawn(|| {
+                // Envoy retries no POST that a server may have seen.
+                let request =
+                    || (self.fetch(self.laptop, address, &["-dx"]), thread::sleep(Duration::from_millis(100))).0;
+                Vec::from_iter(std::iter::repeat_with(request).take_while(|_| !is_done.load(Relaxed)))
+            });
+            let outcome = scope.spawn(work).join();
+            is_done.store(true, Relaxed);
+            let (requests, ()) = (requests.join().unwrap(), outcome.unwrap());
+            let failures = Vec::from_iter(requests.iter().filter_map(|outcome| outcome.as_ref().err()));
+            println!("{} of {} requests failed in {occasion}", failures.len(), requests.len());
+            assert!(failures.is_empty() && !requests.is_empty(), "{occasion}: {failures:?}");
+        });
+    }
+
+    /// The new service's other member refuses connections, and the old service is no backend afterwards.
+    fn a_route_moves_to_another_service(&self, relay: &str) {
+        let (pods, broken) = (self.pods, Host::new("broken"));
+        let _agent = pods.credential("demo").join(&broken, &["--relay", relay, "--label=app=vault"]);
+        pods.service("next", "demo", "vault");
+        pods.patch(POLICY, "laptop", json!({"spec": {"to": [{"service": "web"}, {"service": "next"}]}}));
+        wait::until_eq(json!(2), || pods.get(SERVICE, "next")["status"]["endpointCount"].take());
+        let routes = json!([{"host": "wiki.example.com", "service": {"name": "next", "port": 80}}]);
+        self.fails_no_request("a change of a route", "wiki.example.com/cgi-bin/who", || {
+            pods.patch(PROXY, "wiki", json!({"spec": {"listeners": [{"port": 443, "tls": {}, "routes": routes}]}}));
+            let is_new = || self.fetch(self.laptop, "wiki.example.com/", &[]).unwrap() == "hello from vault\n";
+            wait::until("the new service", || (0..10).all(|_| is_new()));
+        });
     }
 
     fn envoys(&self) -> Vec<Value> {

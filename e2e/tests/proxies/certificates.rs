@@ -37,17 +37,7 @@ pub fn the_networks_ca_issues_and_renews_within_its_domains_and_cert_manager_is_
     let hosts =
         ["wiki.example.com", "*.dev.example.com", "shop.red.vpc.internal", "wiki.example.org", "a.blue.vpc.internal"];
     let mut lasting = Command::new("curl");
-    lasting.args([
-        "--disable",
-        "--silent",
-        "--fail",
-        "--rate",
-        "4/s",
-        "--write-out",
-        "%{stderr}%{num_connects}",
-        "--stderr",
-        "-",
-    ]);
+    lasting.args(["--disable", "--silent", "--fail", "--rate", "4/s", "--write-out", "%{num_connects}"]);
     lasting.args([
         "--connect-to",
         &format!("::{}:", site.edge.address),

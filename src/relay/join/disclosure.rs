@@ -96,8 +96,9 @@ fn is(current: Option<&String>, id: &str) -> bool {
 
 fn lists(network: &VPCNetwork, pod: &Pod) -> bool {
     let gateway = network.status.as_ref().and_then(|status| status.gateway_account.as_ref());
+    let mut own = gateway.into_iter().chain(network.proxies().iter().map(|proxy| &proxy.account));
     Account::find(&network.spec.service_accounts, &pod.namespace, &pod.account).is_some()
-        || gateway == Some(&format!("{}/{}", pod.namespace, pod.account))
+        || own.any(|account| *account == format!("{}/{}", pod.namespace, pod.account))
 }
 
 fn check_node(node: &TunnelNodeConfig, network: &str, now: i64) -> Result<(), Refusal> {
