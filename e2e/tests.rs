@@ -3,6 +3,7 @@
 mod accounts;
 mod agent;
 mod api_access;
+mod audit;
 mod bridge;
 mod chart;
 mod clones;
@@ -76,6 +77,9 @@ pub const ALL: &[crate::Scenario] = by_name! {
     }
     api_access {
         proxies_certificates_and_retries_work_as_for_kubectl_and_a_dead_connection_is_noticed
+    }
+    audit {
+        the_trail_has_who_was_verified_and_marks_what_was_only_said
     }
     bridge {
         a_service_ref_says_why_it_fails_and_its_gate_waits_for_every_gateway

@@ -10,4 +10,5 @@ pub mod identity;
 pub mod listener;
 pub mod logins;
 pub mod pods;
+mod trail;
 pub mod tunnel_nodes;

@@ -3,6 +3,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod audit;
 mod devices;
 mod drain;
 mod forward;
@@ -54,6 +55,7 @@ use self::{
 /// The state that all connections share.
 struct Shared {
     options: Options,
+    audit: Arc<audit::Audit>,
     roster: Arc<Mutex<Roster>>,
     feed: Feed,
     addresses: Addresses,
@@ -94,7 +96,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     readiness.wait("shutdown", "draining");
     unless(tasks::termination()?, server.drain()).await;
     tasks.stop().await;
+    let audit = server.shared.audit.clone();
     server.withdraw().await;
+    audit.flush();
     Ok(())
 }
 
@@ -119,6 +123,9 @@ async fn start(
     let cluster = Cluster::connect(metrics, readiness).await?;
     let server = Server::start(options, &cluster, forwarder, metrics, readiness, tasks).await;
     let shared = &server.shared;
+    // The thread is not joined, since it may wait for a reader for ever.
+    let audit = shared.audit.clone();
+    std::thread::Builder::new().name("audit".to_owned()).spawn(move || audit.write_to(std::io::stdout()))?;
     tracing::info!("relay {} listens on {}, over TCP and UDP", shared.options.name, shared.options.listen);
     let peering = Peering::start(shared, &cluster, metrics, tasks);
     tasks.spawn("the listener", listener::serve(tcp, shared.clone(), peering));

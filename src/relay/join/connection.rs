@@ -21,9 +21,12 @@ use super::{
     admission::{self, Admission, Bearer, Issuer, Pod},
     disclosure,
     logins::{self, Login, Offered},
+    trail::Presence,
 };
 use crate::{
-    Shared, drain,
+    Shared,
+    audit::{Event, Identity, Subject, Unverified},
+    drain,
     members::{mailbox::Topic, member::MemberConnection, session::Session, view::View},
 };
 
@@ -41,9 +44,14 @@ pub async fn serve(
     deadline: Instant,
     pending: &Pending,
 ) {
-    let joined = pending.guard(Box::pin(join(&shared, &network, &mut sender, &mut receiver, deadline, pending))).await;
+    let mut subject = Box::new(Subject::new(&network, remote));
+    let joined = pending
+        .guard(Box::pin(join(&shared, &network, &mut subject, (&mut sender, &mut receiver), deadline, pending)))
+        .await;
     let error = match joined.unwrap_or_else(|evicted| Err(evicted.into())) {
         Ok((member, token)) => {
+            drop(subject);
+            let presence = Presence::begin(&shared.audit, &member, remote);
             let (name, tunnel) = (&member.admission.name, &member.tunnel);
             shared.joins.with_label_values(&["Admitted"]).inc();
             let user = member.admission.login().map(|login| login.user.name.as_str());
@@ -74,6 +82,7 @@ pub async fn serve(
                 Err(error) = listen(&shared, &member, &renewed, &mut receiver) => error,
                 Err(error) = speak(&shared, &member, &mut sender) => error,
             };
+            presence.end(&error);
             shared.roster.lock().leave(&member);
             shared.keeper.refresh(tunnel);
             tracing::info!(network, name, tunnel, "left: {error}");
@@ -83,6 +92,9 @@ pub async fn serve(
             // The metric records the real cause, although a caller without a credential is told less.
             let cause = error.root_cause().downcast_ref::<Refusal>().cloned().or_else(|| refusal_in(&error));
             let failure = if error.is::<Evicted>() { "Overloaded" } else { "HandshakeFailed" };
+            if let Some(Refusal { reason, message }) = &cause {
+                shared.audit.record(Event::Refusal, &subject, Some(*reason), Some(message));
+            }
             let result = cause.map_or(failure.to_owned(), |refusal| format!("{:?}", refusal.reason));
             shared.joins.with_label_values(&[&result]).inc();
             // Anyone can trigger this line, so it is not logged by default. The agent gets the reason in its refusal.
@@ -101,12 +113,12 @@ fn refusal_in(error: &anyhow::Error) -> Option<Refusal> {
     error.downcast_ref::<Refusal>().cloned().or_else(malformed)
 }
 
-/// Runs the join handshake. Returns the new member and its token.
+/// Runs the join handshake, and adds to `subject` what it learns. Returns the new member and its token.
 async fn join(
     shared: &Shared,
     network: &str,
-    sender: &mut Sender,
-    receiver: &mut Receiver,
+    subject: &mut Subject,
+    (sender, receiver): (&mut Sender, &mut Receiver),
     deadline: Instant,
     pending: &Pending,
 ) -> anyhow::Result<(Arc<MemberConnection>, Option<Token>)> {
@@ -129,6 +141,7 @@ async fn join(
         }
     };
     let mut join = timeout_at(deadline, exchange).await??;
+    subject.unverified = Some(Unverified::of(&join));
     // A device belongs to the gateway that it has come to last, so there the newest process has priority.
     let held_since = Utc::now().timestamp_millis() * if join.credential.kind == DEVICE { -1 } else { 1 };
     join.instance.iter_mut().for_each(|instance| _ = instance.held_since.get_or_insert(held_since));
@@ -140,18 +153,22 @@ async fn join(
     let keys = Transcript { network, relay, ca, challenge: key, agent: join.public_key }.as_relay(&challenge);
     let keys = keys.ok().filter(|keys| keys.accepts(&join.proof));
     let keys = keys.ok_or_else(|| Reason::BadProof.because("the agent did not prove that it holds its key"))?;
+    subject.identity.key = Some(join.public_key);
     let login = logins::identify(shared, network, &join.credential, join.public_key);
+    login.iter().flatten().for_each(|login| subject.identity.set_login(login));
     let pod_token =
         join.credential.token.clone().filter(|_| join.credential.kind == SERVICE_ACCOUNT && login.is_none());
     if pod_token.is_some() {
         pending.advance(Stage::Review);
     }
     let pod = OptionFuture::from(pod_token.as_ref().map(|token| shared.pods.identify(token))).await.transpose()?;
+    pod.as_ref().inspect(|pod| subject.identity.set_pod(pod));
     let (credential, agent) = (join.credential.clone(), Some(join.public_key));
-    let (mut admission, max_agents) = authenticate(shared, network, join, pod.clone(), login).map_err(|cause| {
-        let told = disclosure::refusal_of_stranger(shared, network, &credential, agent, pod.as_ref());
-        told.into_iter().fold(anyhow::Error::from(cause), anyhow::Error::context)
-    })?;
+    let (mut admission, max_agents) = authenticate(shared, network, join, pod.clone(), login, &mut subject.identity)
+        .map_err(|cause| {
+            let told = disclosure::refusal_of_stranger(shared, network, &credential, agent, pod.as_ref());
+            told.into_iter().fold(anyhow::Error::from(cause), anyhow::Error::context)
+        })?;
     pending.finish()?;
     if let Some(login) = admission.login() {
         admission.issuer = Issuer::Provider(Box::new(Box::pin(logins::spend(shared, &admission, login)).await?));
@@ -188,6 +205,7 @@ fn authenticate(
     join: Join,
     pod: Option<Pod>,
     login: Option<Result<Login, Refusal>>,
+    identity: &mut Identity,
 ) -> Result<(Admission, Option<usize>), Refusal> {
     let login = login.transpose()?.map(Box::new);
     let enrolled = shared.addresses.credentials_of(network, join.public_key);
@@ -196,6 +214,7 @@ fn authenticate(
     let node = (join.credential.kind == TUNNEL_NODE && login.is_none())
         .then(|| roster.tunnel_nodes.identify(token, &enrolled, now))
         .transpose()?;
+    node.inspect(|node| identity.set_tunnel_node(&node.name));
     let device = (join.credential.kind == DEVICE && login.is_none())
         .then(|| roster.devices.identify(network, token.map_or("", Token::reveal), Some(join.public_key)))
         .transpose()?;
@@ -208,6 +227,7 @@ fn authenticate(
         .or(device.map(Bearer::Device))
         .unwrap_or(Bearer::Unchecked);
     let admission = admission::admit(network, config, bearer, join)?;
+    identity.set_admission(&admission);
     roster.review(&admission, now)?;
     Ok((admission, node.and_then(|node| node.max_agents)))
 }

@@ -1,0 +1,213 @@
+//! The audit trail: one JSON line on standard output for each join, leave, refusal and revocation.
+
+mod queue;
+
+use std::{
+    io::Write,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use chrono::{SecondsFormat, Utc};
+use parking_lot::{Condvar, Mutex};
+use prometheus::IntCounter;
+use serde::Serialize;
+use vpc_protocol::control::{Join, Reason};
+use vpc_runtime::metrics::Metrics;
+use vpc_types::{
+    key::PublicKey,
+    labels::{Labels, MAX_DECLARED},
+};
+
+use self::queue::{Priority, Queue};
+
+/// A longer text is cut, since a stranger chooses some of them.
+const MAX_TEXT_CHARS: usize = 320;
+/// The writer looks this often whether a gap has ended.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Audit {
+    relay: String,
+    queue: Mutex<Queue>,
+    changed: Condvar,
+    dropped: IntCounter,
+}
+
+/// What the relay knows of one connection. It grows as the join goes on.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Subject {
+    pub network: String,
+    pub source: SocketAddr,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tunnel: Option<String>,
+    pub identity: Identity,
+    pub addresses: Vec<IpAddr>,
+    pub labels: Labels,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unverified: Option<Unverified>,
+}
+
+/// What the relay has verified.
+#[derive(Default, Serialize)]
+pub struct Identity {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<PublicKey>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credential: Option<Credential>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Credential {
+    pub kind: &'static str,
+    pub name: String,
+}
+
+/// What the client has said of itself.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Unverified {
+    name: String,
+    credential_kind: String,
+    labels: Labels,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Event {
+    Join,
+    Leave,
+    Refusal,
+    Revocation,
+    Gap,
+}
+
+#[derive(Serialize)]
+struct Line<'a, T> {
+    time: String,
+    event: Event,
+    relay: &'a str,
+    #[serde(flatten)]
+    rest: T,
+}
+
+#[derive(Serialize)]
+struct Details<'a> {
+    #[serde(flatten)]
+    subject: &'a Subject,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<String>,
+}
+
+impl Subject {
+    pub fn new(network: &str, source: SocketAddr) -> Self {
+        let (tunnel, identity, addresses, labels, unverified) = Default::default();
+        Self { network: network.to_owned(), source, tunnel, identity, addresses, labels, unverified }
+    }
+}
+
+impl Unverified {
+    pub fn new(name: &str, credential_kind: &str, labels: &Labels) -> Self {
+        let labels = labels.iter().take(MAX_DECLARED).map(|(key, value)| (cut(key), cut(value))).collect();
+        Self { name: cut(name), credential_kind: cut(credential_kind), labels }
+    }
+
+    pub fn of(join: &Join) -> Self {
+        Self::new(&join.name, &join.credential.kind, &join.labels)
+    }
+}
+
+impl Audit {
+    pub fn new(relay: &str, metrics: &Metrics) -> Arc<Self> {
+        let dropped = metrics.counter("relay_audit_events_dropped_total", "Events that the audit trail lacks.");
+        Arc::new(Self { relay: relay.to_owned(), queue: Mutex::default(), changed: Condvar::new(), dropped })
+    }
+
+    /// Queues an event, and never waits.
+    pub fn record(&self, event: Event, subject: &Subject, reason: Option<Reason>, message: Option<&str>) {
+        let priority = match (event, &subject.identity.credential) {
+            (Event::Refusal, None) => Priority::StrangersRefusal,
+            (Event::Refusal, Some(_)) => Priority::Refusal,
+            _ => Priority::Membership,
+        };
+        let line = || self.line(event, Details { subject, reason, message: message.map(cut) });
+        if self.queue.lock().push(priority, line, Instant::now()) {
+            self.changed.notify_all();
+        } else {
+            self.dropped.inc();
+        }
+    }
+
+    /// Writes the events as they come. It blocks while nobody reads them, and so needs a thread of its own.
+    pub fn write_to(&self, mut output: impl Write) -> ! {
+        let mut queue = self.queue.lock();
+        loop {
+            let (lines, dropped) = queue.take(Instant::now());
+            let gap = (dropped > 0).then(|| self.line(Event::Gap, serde_json::json!({"dropped": dropped})));
+            if lines.is_empty() && gap.is_none() {
+                queue.is_writing = false;
+                self.changed.notify_all();
+                self.changed.wait_for(&mut queue, IDLE_INTERVAL);
+                continue;
+            }
+            queue.is_writing = true;
+            parking_lot::MutexGuard::unlocked(&mut queue, || {
+                // Each line is one write, so that the log on standard error cannot come in the middle of it.
+                let failed = lines.iter().chain(&gap).filter(|line| output.write_all(line.as_bytes()).is_err());
+                self.dropped.inc_by(failed.count() as u64);
+            });
+        }
+    }
+
+    /// Waits a short while for the queued events to be written.
+    pub fn flush(&self) {
+        self.changed.wait_while_for(
+            &mut self.queue.lock(),
+            |queue| queue.is_writing || !queue.is_empty(),
+            FLUSH_TIMEOUT,
+        );
+    }
+
+    fn line(&self, event: Event, rest: impl Serialize) -> String {
+        let time = Utc::now().to_rfc3339_opts(SecondsFormat::Millis, true);
+        serde_json::to_string(&Line { time, event, relay: &self.relay, rest }).expect("all of its keys are text") + "\n"
+    }
+}
+
+fn cut(text: &str) -> String {
+    text.chars().take(MAX_TEXT_CHARS).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn a_reader_that_stalls_holds_nobody_up_and_then_learns_how_much_it_has_missed() {
+        const EVENTS: u64 = 20_000;
+        let (audit, (reader, writer)) = (Audit::new("relay-1", &Metrics::default()), std::io::pipe().unwrap());
+        let (writing, subject) = (audit.clone(), Subject::new(&"n".repeat(1000), ([192, 0, 2, 1], 1).into()));
+        std::thread::spawn(move || writing.write_to(writer));
+        (0..EVENTS).for_each(|_| audit.record(Event::Join, &subject, None, None));
+        let (dropped, mut lines) = (audit.dropped.get(), BufReader::new(reader).lines());
+        let (mut joins, mut missed) = (0, 0);
+        while joins + missed < EVENTS {
+            let line: Value = serde_json::from_str(&lines.next().unwrap().unwrap()).unwrap();
+            joins += u64::from(line["event"] == "join");
+            missed += line["dropped"].as_u64().unwrap_or(0);
+        }
+        assert!(dropped > 0 && missed == dropped, "{missed} of {dropped}");
+    }
+}
