@@ -290,10 +290,12 @@ impl Report for Invitation {
         let source = if folder.starts_with(['/', '.']) { folder.clone() } else { format!("./{folder}") };
         let command: Vec<_> = self.command.iter().map(|word| for_shell(word)).collect();
         let deadline = self.token_expires_at.as_ref().map(|time| format!(", for the first time before {}", time.0));
+        let is_router = self.command.iter().any(|word| word.starts_with("--route"));
+        let without_root = if is_router { "" } else { "; with --userspace it needs no sudo" };
         let steps = [
             "Copy its credential, which is a secret, to the machine:".to_owned(),
             format!("  scp -rp {} MACHINE:", for_shell(&source)),
-            format!("Run this there{}; with --userspace it needs no sudo:", deadline.unwrap_or_default()),
+            format!("Run this there{}{without_root}:", deadline.unwrap_or_default()),
             format!("  sudo {}", command.join(" ")),
             format!("To end its access: kubectl vpc revoke {tunnel_node}"),
         ];

@@ -176,13 +176,13 @@ impl<'a> Verdict<'a> {
                 is_reached
             });
         }
-        let pod = arrival.members.first().filter(|_| network.is_closed());
-        match pod.and_then(|pod| proxy::closed_routes(snapshot, &policy_set, &opener, pod, to)) {
-            Some((refusal, true)) => {
-                (self.cause, self.policies) = (Problem::new("NoPolicy", refusal), BTreeSet::new());
+        let viewer = network.is_closed().then_some((&policy_set, &opener));
+        match arrival.members.first().and_then(|pod| proxy::problems(snapshot, viewer, pod, to)).unwrap_or_default() {
+            (mut problems, true) => {
+                (self.cause, self.policies) = (problems.remove(0), BTreeSet::new());
                 return Ok(());
             }
-            partly => self.notes.extend(partly.map(|(refusal, _)| refusal)),
+            (problems, false) => self.notes.extend(problems.into_iter().map(|problem| problem.message)),
         }
         let total = arrival.members.len();
         if reached.is_empty() {

@@ -95,6 +95,9 @@ struct MemberDetails {
 struct ProxyDetails {
     ports: Vec<u16>,
     addresses: Vec<String>,
+    /// The names by which members reach it, if the manager runs it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    names: Vec<String>,
     replicas: usize,
 }
 
@@ -235,7 +238,13 @@ fn member(member: &MemberSummary) -> Entry<MemberDetails> {
 
 fn proxies(snapshot: &Snapshot, network: Option<&str>) -> Vec<Entry<ProxyDetails>> {
     let entry = |proxy: &Proxy| {
+        let managed =
+            snapshot.networks.iter().flat_map(|network| network.proxies()).find(|it| it.name == proxy.name_any());
         let details = ProxyDetails {
+            names: managed
+                .iter()
+                .flat_map(|it| it.hosts.iter().cloned().chain([vpc_api::proxy::service_name(&it.name)]))
+                .collect(),
             ports: proxy.spec.listeners.iter().map(|listener| listener.port).collect(),
             addresses: proxy.status.iter().flat_map(|status| status.addresses.clone()).collect(),
             replicas: proxy.replicas().len(),
@@ -315,7 +324,8 @@ fn network_line(Entry { name, health, details }: &Entry<NetworkDetails>) -> Line
 }
 
 fn proxy_line(Entry { name, health, details }: &Entry<ProxyDetails>) -> Line {
-    health.line(&[name, &list(&details.addresses), &titled("ports", &details.ports), &count(details.replicas, "Envoy")])
+    let at = list(if details.names.is_empty() { &details.addresses } else { &details.names });
+    health.line(&[name, &at, &titled("ports", &details.ports), &count(details.replicas, "Envoy")])
 }
 
 fn tunnel_node_line(Entry { name, health, details }: &Entry<TunnelNodeDetails>) -> Line {

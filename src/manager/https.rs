@@ -131,7 +131,7 @@ impl Managed {
         } else if relative.is_some_and(is_reserved) {
             Some("is kept for the network's members and services: choose another".to_owned())
         } else if relative.is_some_and(is_service) {
-            Some("is the name of a VPCService: give that another spec.hostname".to_owned())
+            Some("is the name of a VPCService: give the route another host".to_owned())
         } else {
             let count = own + self.proxies.iter().map(|other| other.hosts.len()).sum::<usize>();
             (count >= MAX_HOSTS).then(|| format!("is past the limit of {MAX_HOSTS} hosts in a network"))

@@ -62,6 +62,20 @@ impl Reconciler for NetworkReconciler {
                 }
             }),
             self.map(&caches.services, queue, |this, change, queue| {
+                if change.alters(|service| Some(service.is_terminating())) {
+                    let has_records = |name: &&str| {
+                        this.context
+                            .caches
+                            .networks
+                            .get(name)
+                            .is_some_and(|it| it.readable().is_some_and(|it| !it.records().is_empty()))
+                    };
+                    change
+                        .sides()
+                        .filter_map(|service| Some(service.readable()?.network()))
+                        .filter(has_records)
+                        .for_each(|network| queue.push(network));
+                }
                 // A service's name may be one that a Proxy wants.
                 if change.alters(|service| Some((service.hostname().to_owned(), service.labels().clone()))) {
                     let (proxies, services) =
@@ -117,6 +131,7 @@ impl Reconciler for NetworkReconciler {
         let authority = authority::ensure(&self.context, &stored, network).await;
         let facts = Facts {
             ca_bundle: authority.as_ref().map_or_else(|_| network.status.as_ref()?.ca_bundle.clone(), Clone::clone),
+            services: caches.services.names_by(&Key::Network(name.to_owned())),
             proxies: Managed::of(network, caches, options).proxies,
             providers: self.monitor.findings(network),
             prefix,

@@ -103,7 +103,9 @@ pub fn in_a_closed_network_a_zone_fails_at_once_and_a_record_is_hidden_with_its_
     });
     let token = json!({"allowedLabels": {"app": ["wiki", "laptop"]}, "allowedRoutes": ["10.1.0.0/24"]});
     let red = world.network("red", json!({"defaultAction": "Deny", "dns": dns, "networkToken": token}));
+    world.wait_for_condition(NETWORK, "red", "ResolvedRefs", "False/ServiceNotFound");
     world.service("wiki", "red", "wiki");
+    world.wait_for_condition(NETWORK, "red", "ResolvedRefs", "True/Resolved");
     laptop.set_resolv_conf(&format!("nameserver {outside}\n"));
     let _others = [red.join(&router, &["--route=10.1.0.0/24"]), red.join(&wiki, &["--label=app=wiki"])];
     let agent = red.join(&laptop, &["--accept-routes", "--label=app=laptop"]).ready();
@@ -122,6 +124,12 @@ pub fn in_a_closed_network_a_zone_fails_at_once_and_a_record_is_hidden_with_its_
     wait::until_eq(Some(world.addresses_of("wiki")[1]), || laptop.look_up("wiki.example.com"));
     agent.process.wait_for_log("10.1.0.0/24 is reached through the network");
     fails_at_once("fail, or are closed to this member");
+
+    world.cluster.plugin("can-reach laptop wiki.example.com:80").expect(0, &["service wiki"]);
+    world
+        .cluster
+        .plugin("can-reach laptop db.acme.internal:80")
+        .expect(2, &["the zone acme.internal … give its address"]);
 
     allow(json!([{"cidr": "10.1.0.100/32", "ports": [{"port": 53, "protocol": "UDP"}]}]));
     world.assert_within(CHANGE_LIMIT, "a change of policy", || {

@@ -258,7 +258,7 @@ impl Stage<'_> {
         pods.cluster.plugin("can-reach laptop wiki.example.com:443").expect(0, &["laptop"]);
         pods.cluster
             .plugin("can-reach laptop vault.wiki.example.com:443")
-            .expect(1, &["refuses its requests for the service vault:80"]);
+            .expect(1, &["the service vault:80, which no VPCPolicy"]);
         for pod in self.envoys() {
             let listener = format!("{}:8443", text(&pod["status"]["podIP"]));
             assert!(TcpStream::connect(listener).is_err(), "the cluster's pods must not get around the sidecar");

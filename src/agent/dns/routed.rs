@@ -68,7 +68,14 @@ impl Resolver {
 
     async fn refresh(&self, router: &DomainRouter, name: &str) -> Result<(), String> {
         let servers = self.zone().servers_for_routed(name);
-        let answers = self.look_up_with_lifetimes(name, self.servers_for(servers)).await;
+        let servers = self.servers_for(servers);
+        if servers.is_empty() {
+            return Err(
+                "no DNS server for it is reached: for a zone's, pass --accept-routes, or --route for their range"
+                    .to_owned(),
+            );
+        }
+        let answers = self.look_up_with_lifetimes(name, servers).await;
         let is_whole = answers.iter().all(Option::is_some);
         if !is_whole && answers.iter().flatten().all(Vec::is_empty) {
             return Err("its DNS servers fail or do not answer".to_owned());

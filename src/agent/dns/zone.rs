@@ -319,7 +319,9 @@ impl Zone {
         let found = self.override_of(name)?;
         let (names, cause) = match (found, self.servers_of(found).is_empty()) {
             (Override::Record(_), _) => return None,
-            (Override::Route { pattern, routers: [] }, _) => (pattern, "no router carries them now".to_owned()),
+            (Override::Route { pattern, routers: [] }, _) => {
+                (pattern, "no router carries them now, or no policy allows them".to_owned())
+            }
             (Override::Route { pattern, .. }, _) => {
                 (pattern, "their routers give no answer: see their logs".to_owned())
             }

@@ -21,7 +21,8 @@ const TOPIC: Topic = Topic("resources");
 /// These reasons are only warnings, because they may be temporary or intended (as for a workload scaled to zero).
 const WARNINGS: [&str; 5] = ["Pending", "NoEndpoints", "NoReplicas", "NotChecked", "Exhausted"];
 /// Conditions with these reasons end their message with the fix.
-const WITH_CURE: [&str; 5] = ["NetfilterBypassed", NOT_LISTENING, PARTLY_LISTENING, NO_GATEWAY, NOT_ON_NETWORK];
+const WITH_CURE: [&str; 7] =
+    ["NetfilterBypassed", "OutsideDomains", "NameTaken", NOT_LISTENING, PARTLY_LISTENING, NO_GATEWAY, NOT_ON_NETWORK];
 
 pub fn check(snapshot: &Snapshot) -> Vec<Check> {
     if matches!(snapshot.liveness, Liveness::Unled { .. }) {

@@ -1,42 +1,54 @@
 //! Judges the routes of a managed Proxy, whose port is open to whoever may use any one of them. It does no I/O.
 
-use std::collections::BTreeSet;
-
 use kube::ResourceExt;
-use vpc_api::proxy::Route;
-use vpc_command_line::output::list;
+use vpc_api::proxy::{Backend, Route};
 use vpc_policy::{PolicySet, Profile};
 use vpc_protocol::envoy::backend_id;
 use vpc_types::{domain::DomainPattern, labels};
 
 use super::target::Destination;
-use crate::{member::MemberSummary, snapshot::Snapshot};
+use crate::{
+    member::MemberSummary,
+    problem::{Health, Problem},
+    snapshot::Snapshot,
+};
 
-/// If `pod` is a Proxy's and refuses some routes for this host, says so, and whether that is all of them.
-pub fn closed_routes(
+/// If `pod` is a Proxy's, returns the problem of each route for this host that has one, and whether no route works. `viewer`
+/// is `None` in an open network.
+pub fn problems(
     snapshot: &Snapshot,
-    policy_set: &PolicySet,
-    from: &Profile,
+    viewer: Option<(&PolicySet, &Profile)>,
     pod: &MemberSummary,
     to: &Destination,
-) -> Option<(String, bool)> {
+) -> Option<(Vec<Problem>, bool)> {
     let name = labels::proxy_of(pod.labels())?;
     let proxy = snapshot.proxies.iter().flatten().find(|proxy| proxy.name_any() == name)?;
-    let routes = &proxy.spec.listeners.iter().find(|listener| listener.port == to.port)?.routes;
+    let listener = proxy.spec.listeners.iter().find(|listener| listener.port == to.port)?;
     let host = to.host.trim_end_matches('.').to_ascii_lowercase();
     let is_for_host = |route: &&Route| {
         route.host.as_ref().is_none_or(|own| own.parse::<DomainPattern>().is_ok_and(|own| own.covers(&host)))
     };
-    let allowed = policy_set.backends_for(from, name);
-    let (open, closed): (Vec<_>, Vec<_>) = routes
-        .iter()
-        .filter(is_for_host)
-        .partition(|route| allowed.contains(&(backend_id(&route.service.name, route.service.port), true)));
-    let closed =
-        BTreeSet::from_iter(closed.iter().map(|route| format!("{}:{}", route.service.name, route.service.port)));
-    let refusal = format!(
-        "Proxy {name} refuses its requests for the service {}, which no VPCPolicy lets it reach",
-        list(&closed)
+    let backends = Vec::from_iter(
+        listener.service.iter().chain(listener.routes.iter().filter(is_for_host).map(|route| &route.service)),
     );
-    (!closed.is_empty()).then_some((refusal, open.is_empty()))
+    if backends.is_empty() {
+        return Some((vec![Problem::new("NoRoute", format!("Proxy {name} has no route for the host {host}"))], true));
+    }
+    let allowed = viewer.map(|(policy_set, from)| policy_set.backends_for(from, name));
+    let problem = |Backend { name: service, port }: &Backend| {
+        let is_allowed = allowed.as_ref().is_none_or(|allowed| allowed.contains(&(backend_id(service, *port), true)));
+        let (reason, what) =
+            match snapshot.services_of(&pod.network).find(|it| it.name_any() == *service).map(Health::of) {
+                None => ("ServiceNotFound", "does not exist".to_owned()),
+                Some(_) if !is_allowed => ("NoPolicy", "no VPCPolicy lets this member reach".to_owned()),
+                Some(health) if !health.ready => {
+                    ("NoEndpoints", format!("is not ready: see `kubectl vpc why {service}`"))
+                }
+                Some(_) => return None,
+            };
+        Some(Problem::new(reason, format!("Proxy {name} leads to the service {service}:{port}, which {what}")))
+    };
+    let problems = Vec::from_iter(backends.iter().copied().filter_map(problem));
+    let is_all = problems.len() == backends.len();
+    Some((problems, is_all))
 }

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use vpc_api::{network::DnsRecord, service::VPCService};
 use vpc_command_line::output::list;
 use vpc_protocol::access::{ICMP, protocol_name, protocol_number};
-use vpc_types::domain::DomainPattern;
+use vpc_types::domain::{DomainPattern, is_within};
 
 use crate::{member::MemberSummary, snapshot::Snapshot};
 
@@ -85,25 +85,39 @@ impl<'a> Target<'a> {
                 return Ok(Self::Member(member));
             }
         }
-        (address.map(Self::Address).or_else(|| Self::of_other_name(snapshot, word, network)))
-            .with_context(|| format!("no service or connected member is named {word}, and no record or router has it: see `kubectl vpc status`"))
+        address.map_or_else(|| Self::of_other_name(snapshot, word, network), |address| Ok(Self::Address(address)))
     }
 
     /// Finds the longest match among the network's records and the names that its members route.
-    fn of_other_name(snapshot: &'a Snapshot, word: &str, network: &str) -> Option<Self> {
-        let name = word.trim_end_matches('.').to_ascii_lowercase();
-        let records = snapshot.network(network).ok()?.records();
+    fn of_other_name(snapshot: &'a Snapshot, word: &str, network: &str) -> anyhow::Result<Self> {
+        let (name, own) = (word.trim_end_matches('.').to_ascii_lowercase(), snapshot.network(network)?);
+        let records = own.records();
         let records = records.iter().filter_map(|record| Some((record.name.parse().ok()?, Some(record))));
         let routed = snapshot.members_of(network).flat_map(|member| &member.domains).map(|it| (it.clone(), None));
         let matches = routed.chain(records).filter(|(pattern, _): &(DomainPattern, _)| pattern.covers(&name));
-        match matches.max_by_key(|(pattern, _)| pattern.base().len())?.1 {
-            None => Some(Self::Routed(name)),
-            Some(DnsRecord { service: Some(service), .. }) => snapshot
-                .services
-                .iter()
-                .find(|it| it.network() == network && it.name_any() == *service)
-                .map(Self::Service),
-            Some(DnsRecord { addresses, .. }) => Self::find(snapshot, addresses.first()?, network).ok(),
+        let mut zones =
+            own.spec.dns.iter().flat_map(|dns| &dns.zones).filter_map(|zone| zone.domain.parse::<DomainPattern>().ok());
+        match matches.max_by_key(|(pattern, _)| (!pattern.is_wildcard(), pattern.base().len())) {
+            Some((_, None)) => Ok(Self::Routed(name)),
+            Some((_, Some(DnsRecord { service: Some(service), .. }))) => {
+                let found = snapshot.services.iter().find(|it| it.network() == network && it.name_any() == *service);
+                found
+                    .map(Self::Service)
+                    .with_context(|| format!("the record {name} is for VPCService {service}, which does not exist"))
+            }
+            Some((_, Some(DnsRecord { addresses, .. }))) => {
+                let address = addresses
+                    .first()
+                    .and_then(|text| text.parse::<IpAddr>().ok())
+                    .context("the record has no address")?;
+                Self::find(snapshot, &address.to_string(), network)
+            }
+            None => match zones.find(|zone| is_within(&name, zone.as_str())) {
+                Some(zone) => bail!("only the servers of the zone {zone} know {name}: give its address"),
+                None => bail!(
+                    "no service or connected member is named {word}, and no record or router has it: see `kubectl vpc status`"
+                ),
+            },
         }
     }
 

@@ -2,7 +2,7 @@
 
 use kube::ResourceExt;
 use vpc_api::{
-    condition::{self, Condition, IPV4_AVAILABLE, READY},
+    condition::{self, Condition, IPV4_AVAILABLE, READY, RESOLVED_REFS},
     network::{Credentials, VPCNetwork, VPCNetworkStatus},
     proxy::ManagedProxy,
 };
@@ -19,6 +19,8 @@ pub struct Facts {
     pub credentials: Option<Credentials>,
     pub proxies: Vec<ManagedProxy>,
     pub ca_bundle: Option<String>,
+    /// The names of the network's VPCServices.
+    pub services: Vec<std::sync::Arc<str>>,
 }
 
 /// The reason why a network has no /72 prefix of its own.
@@ -32,6 +34,7 @@ pub fn status(network: &VPCNetwork, facts: Facts, zone: &str, now: &str) -> VPCN
     let current = network.status.clone().unwrap_or_default();
     let name = network.name_any();
     let mut conditions = vec![ready(network, &facts), ipv4_available(facts.ipv4_exhausted)];
+    conditions.extend(records_resolve(network, &facts));
     conditions.extend(facts.providers.condition);
     // Capabilities that a later release requires are kept, so that an upgrade in progress cannot open a closed network.
     let mut required = current.required_capabilities;
@@ -63,6 +66,18 @@ fn ready(network: &VPCNetwork, facts: &Facts) -> Condition {
         _ => return Condition::new(READY, true, "Provisioned", "members can join"),
     };
     Condition::new(READY, false, reason, message)
+}
+
+/// Returns `None` unless a record names a service.
+fn records_resolve(network: &VPCNetwork, facts: &Facts) -> Option<Condition> {
+    let records = network.spec.dns.iter().flat_map(|dns| &dns.records);
+    let mut named = records.filter_map(|record| Some((&record.name, record.service.as_deref()?))).peekable();
+    named.peek()?;
+    let missing = named.find(|(_, service)| facts.services.iter().all(|own| **own != **service));
+    let problem = missing.map(|(name, service)| {
+        ("ServiceNotFound", format!("the record {name} is for VPCService {service}, which the network lacks"))
+    });
+    Some(Condition::unless(problem, RESOLVED_REFS, ("Resolved", "each record's service exists")))
 }
 
 fn ipv4_available(exhausted: bool) -> Condition {

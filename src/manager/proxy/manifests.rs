@@ -143,7 +143,15 @@ impl Manifests<'_> {
     fn envoy(&self) -> Value {
         // Without a manager it must not turn ready with no listener, and replace a pod that works.
         let patient = json!({"initial_fetch_timeout": "0s"});
-        let overlay = json!({"node": {"metadata": {MANAGED: true}}, "dynamic_resources": {"cds_config": patient, "lds_config": patient}});
+        let mut overlay = json!({"node": {"metadata": {MANAGED: true}}, "dynamic_resources": {"cds_config": patient, "lds_config": patient}});
+        // Envoy warns without a limit. The sidecar's is lower.
+        overlay["overload_manager"] = json!({"resource_monitors": [{
+            "name": "envoy.resource_monitors.global_downstream_max_connections",
+            "typed_config": {
+                "@type": "type.googleapis.com/envoy.extensions.resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig",
+                "max_active_downstream_connections": 32_768,
+            },
+        }]});
         let own = ["--config-yaml".to_owned(), overlay.to_string()];
         json!({
             "name": "envoy",
