@@ -82,6 +82,8 @@ pub async fn prepare(
     }
     if let TokenFile::Login(_) = config.credential_files.token {
         readiness.wait(control::TOPIC, "a login");
+        // A login is bound to the member's key, so that must exist first.
+        state.key()?;
         let is_same = earlier.is_some_and(|it| (&it.network, &it.provider) == (&link.network, &link.provider));
         login::ensure(&dir, link, &relays, *flow, is_same)
             .await
