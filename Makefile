@@ -39,6 +39,7 @@ lint: ## Format, clippy, and the checks of scripts, chart, alert rules and workf
 	$(BIN)/promtool test rules charts/vpc-operator/tests/alerts.test.yaml
 	$(BIN)/actionlint -shellcheck $(BIN)/shellcheck
 	hack/identity-provider.sh --lint
+	hack/console-lint.sh
 
 cross-check: ## Type-check and lint the programs for macOS and Windows
 	hack/cross-check.sh

@@ -4,6 +4,7 @@ mod control_plane;
 mod crowd;
 mod devices;
 mod failover;
+mod flow_logs;
 mod load;
 mod members;
 mod packets;
@@ -19,6 +20,7 @@ use crate::{Scenario, harness::sandbox};
 pub const ALL: &[Scenario] = &[
     ("bench::packets", packets::run),
     ("bench::pairs", pairs::run),
+    ("bench::flow_logs", flow_logs::run),
     ("bench::devices", devices::run),
     ("bench::reactions", reactions::run),
     ("bench::crowd", crowd::run),

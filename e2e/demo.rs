@@ -1,5 +1,7 @@
 //! Implements `make demo` and `make dev`.
 
+mod console;
+mod forward;
 mod login;
 pub mod loopback;
 
@@ -30,7 +32,9 @@ pub fn launch(scenario: &str) -> ExitCode {
         return supervise(sandbox::command(scenario), drop);
     }
     login::forward_from_machine();
-    let code = supervise(sandbox::command(scenario), write_dev_scripts);
+    let mut command = sandbox::command(scenario);
+    command.env(console::OUTER_PORT, console::forward_from_machine().to_string());
+    let code = supervise(command, write_dev_scripts);
     fs::remove_dir_all(entrances()).ok();
     code
 }
@@ -80,6 +84,11 @@ pub fn dev() {
     let newcomer = login.iter().map(|(_, newcomer)| newcomer);
     for host in scene.backends.iter().map(|(host, _)| host).chain([&scene.laptop]).chain(newcomer) {
         sandbox::write(&format!("{}.pid", host.name), host.process_id().to_string());
+    }
+    let console = console::set_up(&scene.world);
+    match &console {
+        Ok((_, url)) => step(&format!("The console is at {url}")),
+        Err(obstacle) => step(&format!("There is no console: {obstacle}")),
     }
     step("It keeps running until Ctrl-C. In another terminal, from this folder:");
     println!("  .dev/kubectl get vpc                  the resources");

@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod api_proxy;
+pub mod audit_log;
 pub mod bridge;
 pub mod browser;
 pub mod cluster;

@@ -7,6 +7,7 @@ mod audit;
 mod bridge;
 mod chart;
 mod clones;
+mod console;
 mod crash;
 mod devices;
 mod diagnosis;
@@ -19,6 +20,7 @@ mod exposure;
 mod failover;
 mod faults;
 mod fleet;
+mod flows;
 mod grants;
 mod hosts;
 mod inspect;
@@ -94,6 +96,10 @@ pub const ALL: &[crate::Scenario] = by_name! {
     clones {
         the_first_keeps_its_address_while_it_lives_and_a_restart_is_not_refused
     }
+    console {
+        it_shows_a_live_network_offers_a_policy_keeps_names_as_text_and_outlasts_the_api
+        it_stays_readable_at_a_thousand_members_and_keeps_strangers_out
+    }
     crash {
         a_lost_node_is_out_of_everything_within_ten_seconds_and_a_relay_that_is_only_cut_off_stays
     }
@@ -157,6 +163,11 @@ pub const ALL: &[crate::Scenario] = by_name! {
         members_of_different_relays_reach_and_name_each_other_and_move_without_the_api
         a_member_hears_of_a_peer_that_leaves_another_relay_and_cannot_pass_for_a_relay
         a_name_stays_with_its_holder_through_restarts_of_relays_and_passes_on_when_it_has_left
+    }
+    flows {
+        they_name_both_ends_the_policy_and_the_real_destination_and_the_plugin_finds_them
+        they_are_off_by_default_wait_through_a_relays_loss_and_cannot_be_forged
+        a_reader_that_stalls_holds_no_traffic_up_and_a_gap_counts_what_is_lost
     }
     grants {
         a_policy_for_the_default_route_opens_and_reveals_only_public_addresses_through_exit_nodes
@@ -289,6 +300,7 @@ pub const ALL: &[crate::Scenario] = by_name! {
         a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_of_its_gateways_node
         a_managed_proxy_serves_https_through_rollouts_names_its_callers_and_keeps_to_policy
         the_getting_started_page_works_as_written
+        the_log_alone_says_which_person_pod_and_device_connected_to_the_database
         no_request_fails_in_a_drain_an_upgrade_or_a_rollout_nor_from_three_seconds_after_a_nodes_loss
         machines_outlive_the_move_of_both_relays_and_a_draining_one_waits_for_a_slow_successor
     }

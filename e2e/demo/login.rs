@@ -3,20 +3,14 @@
 //! Its address is the same on the machine, in the sandbox and on the host `newcomer`: each has a forwarder on loopback.
 
 use std::{
-    io::{self, Read, Write},
     net::{Ipv4Addr, TcpListener, TcpStream},
-    os::{
-        fd::AsRawFd,
-        unix::net::{UnixListener, UnixStream},
-    },
+    os::unix::net::{UnixListener, UnixStream},
     path::PathBuf,
-    thread,
 };
 
-use nix::sys::socket::{Shutdown, shutdown};
 use serde_json::json;
 
-use super::entrances;
+use super::{entrances, forward::forward};
 use crate::harness::{
     api::NETWORK,
     host::{GATEWAY, Host},
@@ -27,7 +21,6 @@ use crate::harness::{
 
 const PORT: u16 = 18443;
 
-/// Files cross the sandbox's border, where loopback does not.
 fn socket_file() -> PathBuf {
     entrances().join("provider.sock")
 }
@@ -55,25 +48,4 @@ pub fn set_up(world: &World) -> Result<(IdentityProvider, Host), String> {
     world.patch(NETWORK, "demo", json!({"spec": {"identityProviders": [provider.entry(json!({}))]}}));
     world.wait_for_condition(NETWORK, "demo", "ProvidersReady", "True/KeysFetched");
     Ok((provider, newcomer))
-}
-
-fn forward<A, B>(accept: impl Fn() -> io::Result<A> + Send + 'static, connect: fn() -> io::Result<B>)
-where
-    A: AsRawFd + Send + Sync + 'static,
-    B: AsRawFd + Send + Sync + 'static,
-    for<'a> &'a A: Read + Write,
-    for<'a> &'a B: Read + Write,
-{
-    let carry = |client: A, server: B| {
-        thread::scope(|scope| {
-            scope.spawn(|| (io::copy(&mut &client, &mut &server).ok(), shutdown(server.as_raw_fd(), Shutdown::Write)));
-            io::copy(&mut &server, &mut &client).ok();
-            shutdown(client.as_raw_fd(), Shutdown::Both).ok();
-        });
-    };
-    thread::spawn(move || {
-        while let Ok(client) = accept() {
-            thread::spawn(move || connect().map(|server| carry(client, server)));
-        }
-    });
 }

@@ -1,19 +1,21 @@
-//! A person at the identity provider's pages: in a real Chromium that the agent starts, or more cheaply with curl.
+//! A person at a page: in a real Chromium that the product starts or, at the identity provider's, more cheaply with curl.
 
 use std::{
-    fs::{self, Permissions},
+    fs::{self, File, Permissions},
     net::TcpStream,
     os::unix::fs::PermissionsExt,
+    process::Command,
 };
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use nix::unistd::geteuid;
 use serde_json::{Value, json};
 use tokio_tungstenite::tungstenite::{self, Message, WebSocket};
 
 use super::{
     api::{items, text},
-    host::Host,
-    process::run,
+    host::{self, Host},
+    process::{run, try_run},
     sandbox::{self, scratch, tool},
     wait,
 };
@@ -37,18 +39,28 @@ pub fn chromium_launcher() -> String {
     path
 }
 
-pub struct Chromium(WebSocket<TcpStream>);
+pub struct Chromium {
+    socket: WebSocket<TcpStream>,
+    /// The DevTools events that have come so far.
+    pub events: Vec<Value>,
+}
 
 impl Chromium {
     pub fn attach(host: &Host) -> Self {
+        Self::attach_in(&host.network())
+    }
+
+    /// Attaches to a Chromium that runs in this network namespace.
+    pub fn attach_in(network: &File) -> Self {
         let page = wait::until_some("Chromium's page", || {
-            let targets: Value =
-                serde_json::from_str(&host.fetch(&format!("http://{DEVTOOLS}/json/list")).ok()?).ok()?;
+            let list =
+                || try_run(Command::new("curl").args(["--disable", "-sf", &format!("http://{DEVTOOLS}/json/list")]));
+            let targets: Value = serde_json::from_str(&host::enter(network, list).ok()?).ok()?;
             items(&targets).iter().find(|target| target["type"] == "page").cloned()
         });
-        let stream = host.enter(|| TcpStream::connect(DEVTOOLS).unwrap());
+        let stream = host::enter(network, || TcpStream::connect(DEVTOOLS).unwrap());
         stream.set_read_timeout(Some(wait::TIMEOUT)).unwrap();
-        Self(tungstenite::client(text(&page["webSocketDebuggerUrl"]), stream).unwrap().0)
+        Self { socket: tungstenite::client(text(&page["webSocketDebuggerUrl"]), stream).unwrap().0, events: Vec::new() }
     }
 
     /// Types the name and a password, and presses each page's button. Returns the text of the page that has none.
@@ -68,11 +80,78 @@ impl Chromium {
     }
 
     /// Returns an empty string while the page is being replaced.
-    fn evaluate(&mut self, expression: &str) -> String {
-        let request = json!({"id": 1, "method": "Runtime.evaluate", "params": {"expression": expression}});
-        self.0.send(Message::text(request.to_string())).unwrap();
-        let answer: Value = serde_json::from_str(self.0.read().unwrap().to_text().unwrap()).unwrap();
-        text(&answer["result"]["result"]["value"])
+    pub fn evaluate(&mut self, expression: &str) -> String {
+        text(&self.call("Runtime.evaluate", json!({"expression": expression}))["result"]["value"])
+    }
+
+    pub fn call(&mut self, method: &str, params: Value) -> Value {
+        self.socket.send(Message::text(json!({"id": 1, "method": method, "params": params}).to_string())).unwrap();
+        loop {
+            let mut message: Value = serde_json::from_str(self.socket.read().unwrap().to_text().unwrap()).unwrap();
+            if message["id"] == 1 {
+                return message["result"].take();
+            }
+            self.events.push(message);
+        }
+    }
+
+    /// Returns the text of each element that the selector finds, with its white space collapsed.
+    pub fn texts(&mut self, selector: &str) -> Vec<String> {
+        let all = format!(
+            "[...document.querySelectorAll({})].map(it => it.innerText.replace(/\\s+/g, ' ').trim())",
+            json!(selector)
+        );
+        serde_json::from_str(&self.evaluate(&format!("JSON.stringify({all})"))).unwrap_or_default()
+    }
+
+    /// Waits for an element with this text. The text may have parts, separated by ` … `.
+    #[track_caller]
+    pub fn wait_for(&mut self, selector: &str, wanted: &str) {
+        wait::until_eq(Ok(()), || {
+            let texts = self.texts(selector);
+            let is_found = texts.iter().any(|text| wanted.split(" … ").all(|part| text.contains(part)));
+            if is_found { Ok(()) } else { Err(format!("no {selector} has {wanted:?} in {:?}", self.texts("body"))) }
+        });
+    }
+
+    /// Gives the focus to the first such element that has this text, and presses Enter.
+    #[track_caller]
+    pub fn activate(&mut self, selector: &str, wanted: &str) {
+        let find = format!(
+            "[...document.querySelectorAll({})].find(it => it.innerText.includes({}))",
+            json!(selector),
+            json!(wanted)
+        );
+        let focus = format!("(it => (it?.focus(), String(it === document.activeElement)))({find})");
+        wait::until(&format!("{selector} with {wanted:?} to take the focus"), || self.evaluate(&focus) == "true");
+        self.press("Enter");
+    }
+
+    pub fn press(&mut self, key: &str) {
+        let (code, text) = match key {
+            "Enter" => (13, "\r"),
+            "Tab" => (9, ""),
+            "Escape" => (27, ""),
+            character => (0, character),
+        };
+        for kind in ["keyDown", "keyUp"] {
+            self.call(
+                "Input.dispatchKeyEvent",
+                json!({"type": kind, "key": key, "text": text, "windowsVirtualKeyCode": code}),
+            );
+        }
+    }
+
+    pub fn type_text(&mut self, text: &str) {
+        self.call("Input.insertText", json!({"text": text}));
+    }
+
+    /// Saves a picture of the window where it outlasts the sandbox, in `target/tmp/screenshots`.
+    pub fn save_screenshot(&mut self, name: &str) {
+        let (folder, picture) =
+            (scratch().with_file_name("screenshots"), self.call("Page.captureScreenshot", json!({})));
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join(format!("{name}.png")), BASE64_STANDARD.decode(text(&picture["data"])).unwrap()).unwrap();
     }
 }
 

@@ -131,6 +131,10 @@ impl Cluster {
         wait::until("the CRDs", || self.api.list(CRD, "").iter().all(established));
     }
 
+    pub fn stop_api_server(&mut self) {
+        self.api_server.kill();
+    }
+
     pub fn restart_api_server(&mut self) {
         self.api_server.kill();
         self.api_server = start_api_server(&self.layout);

@@ -17,7 +17,7 @@ use super::{sandbox, wait};
 
 pub struct Process {
     child: Child,
-    log: PathBuf,
+    pub log: PathBuf,
 }
 
 impl Process {

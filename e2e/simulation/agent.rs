@@ -79,6 +79,7 @@ impl Agent {
             direct_port: installation.allows_direct_paths.then_some(PORT),
             is_node: false,
             keeps_standby: true,
+            flow_reports: packets.local_policy.flow_reports.clone(),
             services: Feed::new(resolver.clone(), None, None),
             resolver: resolver.clone(),
             readiness: Readiness::waiting_for("start"),

@@ -1,5 +1,6 @@
 //! Tests the chart on a cluster with real pods.
 
+mod audit;
 mod bridging;
 mod devices;
 mod getting_started;
@@ -14,6 +15,7 @@ use std::{collections::BTreeSet, fs, path::Path, process::Command};
 use serde_json::{Value, json};
 
 pub use self::{
+    audit::the_log_alone_says_which_person_pod_and_device_connected_to_the_database,
     bridging::a_deployment_joins_a_network_and_a_member_the_cluster_with_no_sidecar,
     devices::a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_of_its_gateways_node,
     getting_started::the_getting_started_page_works_as_written,

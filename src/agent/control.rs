@@ -14,6 +14,7 @@ mod liveness;
 mod lookups;
 mod member;
 mod meters;
+mod reporter;
 
 use std::{
     collections::BTreeMap,
@@ -172,11 +173,12 @@ impl Control {
 
         let instance = self.key_ownership.review(!self.links.is_empty(), wall);
         let wanted = self.wanted_connections();
-        let Member { settings, actions, .. } = &mut self.member;
+        let Member { settings, actions, reporter, .. } = &mut self.member;
+        let next_report = reporter.poll(self.in_use, monotonic, actions);
         let handshake = || Handshake::new(settings.identity.clone(), instance, self.joined.clone());
         let next_dial = self.dialer.steer(&self.links, wanted, handshake, monotonic, actions);
         let lingering = self.links.iter().filter_map(|link| Some(link.spare_since? + LINGER));
-        lingering.chain(next_dial).fold(self.next_chores, Instant::min)
+        lingering.chain(next_dial).chain(next_report).fold(self.next_chores, Instant::min)
     }
 
     pub fn next_action(&mut self) -> Option<Action> {

@@ -1,6 +1,6 @@
 //! Drains a member before it leaves, so that no request fails and no data that programs have written is lost.
 
-use std::{net::IpAddr, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use prometheus::IntCounter;
 use tokio::{
@@ -12,10 +12,12 @@ use vpc_protocol::control::MemberState;
 
 use super::{
     dns::Resolver,
-    packets::{Commands, EngineStatus, InFlight, StatusQuery},
+    flow_reports::FlowReports,
+    packets::{Command, Commands, EngineStatus, InFlight, StatusQuery},
 };
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const LAST_REPORTS_TIMEOUT: Duration = Duration::from_secs(4);
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 /// No packet must arrive for this long. Other members learn of the drain when we do, but may be slower to act on it.
 const QUIET: Duration = Duration::from_millis(500);
@@ -36,6 +38,7 @@ pub struct Drain {
     pub unfinished: CountUnfinished,
     pub packets: Commands,
     pub received_packets: IntCounter,
+    pub flow_reports: Arc<FlowReports>,
     pub limit: Duration,
     /// A router's clients must have time to learn that it is leaving, even though no service lists it.
     pub is_router: bool,
@@ -44,7 +47,7 @@ pub struct Drain {
 }
 
 impl Drain {
-    pub async fn run(self) {
+    pub async fn run(&self) {
         let limit = self.limit;
         self.state.send_modify(|state| state.terminating = true);
         let started = Instant::now();
@@ -76,6 +79,22 @@ impl Drain {
                 tracing::info!("waiting for a peer to take the last packets");
             }
             sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// Gives every flow its last report, and waits a short while for a relay to write them.
+    pub async fn end_flow_log(&self) {
+        let written = async {
+            self.packets.send(Command::EndFlowLog).await;
+            // The answer proves that each packet thread has carried the command out.
+            let query = StatusQuery { peer: None, sends_pings: false, since: std::time::Instant::now() };
+            self.packets.engine_status(query).await;
+            while !self.flow_reports.is_settled() {
+                sleep(POLL_INTERVAL).await;
+            }
+        };
+        if self.flow_reports.is_enabled() && timeout(LAST_REPORTS_TIMEOUT, written).await.is_err() {
+            tracing::warn!("no relay has taken the last reports, so the flow log lacks them");
         }
     }
 

@@ -15,6 +15,7 @@ mod domains;
 mod drain;
 mod embedded;
 mod environment;
+mod flow_reports;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod health;

@@ -102,6 +102,7 @@ impl Membership {
             unfinished: host.unfinished(),
             packets: packets.commands.clone(),
             received_packets: packets.received.clone(),
+            flow_reports: packets.flow_reports.clone(),
             limit: config.drain_timeout,
             is_router: config.routing.is_router(),
             is_proxy: config.is_userspace() && matches!(purpose, Purpose::Host),
@@ -124,6 +125,7 @@ impl Membership {
             direct_port: config.allows_direct_paths.then_some(packets.port),
             is_node,
             keeps_standby: true,
+            flow_reports: packets.flow_reports.clone(),
             resolver: resolver.clone(),
             services: Feed::new(resolver.clone(), balancer.clone(), node_proxy),
             readiness: readiness.clone(),
@@ -166,6 +168,7 @@ impl Membership {
         let leave = async {
             leave.wait_for(Option::is_some).await.ok();
             unless(async { drop(leave.wait_for(|how| *how == Some(Leave::AtOnce)).await) }, self.drain.run()).await;
+            self.drain.end_flow_log().await;
         };
         let failure = unless(leave, self.tasks.failure()).await;
         self.tasks.stop().await;

@@ -8,6 +8,7 @@ mod dispatch;
 mod drop_reason;
 mod engine;
 mod firewall;
+mod flow_log;
 mod flow_rate;
 mod flows;
 #[cfg(any(test, fuzzing))]
@@ -64,6 +65,8 @@ pub use self::{
 };
 use self::{shards::Shards, worker::Worker};
 
+use crate::flow_reports::FlowReports;
+
 const MAX_QUEUED_COMMANDS: usize = 1024;
 /// A frame of up to 64 KiB waits until the queue is this short, which slows the WebSocket down.
 const MAX_QUEUED_FRAMES: usize = 16;
@@ -75,6 +78,7 @@ pub struct Packets {
     pub udp: watch::Receiver<Vec<(LinkId, Udp)>>,
     pub received: IntCounter,
     pub port: u16,
+    pub flow_reports: Arc<FlowReports>,
 }
 
 #[derive(Clone)]
@@ -102,6 +106,7 @@ impl Commands {
                 }
                 Command::Routers(offers) => Command::Routers(offers.clone()),
                 Command::DenyAll => Command::DenyAll,
+                Command::EndFlowLog => Command::EndFlowLog,
                 Command::OnLink(ranges) => Command::OnLink(ranges.clone()),
                 _ => continue,
             };
@@ -192,6 +197,7 @@ pub fn start<I: Inputs + ?Sized + 'static, D: Device>(
         requests,
         udp: udp.subscribe(),
         received: settings.counters.received_packets,
+        flow_reports: settings.local_policy.flow_reports,
         port,
     })
 }

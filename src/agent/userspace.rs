@@ -108,6 +108,7 @@ impl UserspaceMode {
             inbound_ports,
             in_transit: in_transit.clone(),
             suspects: Default::default(),
+            flow_reports: settings.local_policy.flow_reports.clone(),
         });
         resolver.send_through_stack(names::exchange_through(Arc::downgrade(&dialer)));
         listeners.announce();

@@ -76,6 +76,9 @@ pub struct VPCNetworkSpec {
     /// Egress through a member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub egress_gateway: Option<EgressGateway>,
+    /// A record of connections, on the relays' standard output.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flow_logs: Option<FlowLogs>,
 }
 
 impl Default for VPCNetworkSpec {
@@ -89,6 +92,7 @@ impl Default for VPCNetworkSpec {
             tls: None,
             default_action: None,
             egress_gateway: None,
+            flow_logs: None,
         }
     }
 }
@@ -167,6 +171,14 @@ pub struct EgressGateway {
     pub enabled: bool,
 }
 
+/// Whether connections are logged.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct FlowLogs {
+    /// Whether relays write a flow event for each connection that members accept or refuse.
+    #[serde(default)]
+    pub enabled: bool,
+}
+
 /// What the manager has provisioned.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, KubeSchema)]
 pub struct VPCNetworkStatus {
@@ -223,6 +235,11 @@ impl std::fmt::Debug for Credentials {
 }
 
 impl VPCNetwork {
+    /// Returns whether connections are logged.
+    pub fn has_flow_logs(&self) -> bool {
+        self.spec.flow_logs.as_ref().is_some_and(|flow_logs| flow_logs.enabled)
+    }
+
     /// Returns whether the network denies by default. An unknown action from a later release counts as `Deny`.
     pub fn is_closed(&self) -> bool {
         self.spec.default_action.as_deref().is_some_and(|action| action != "Allow")

@@ -1,32 +1,18 @@
 //! Asks the relays for devices' last handshakes and byte counts, which change too often to be kept in the API.
 
-use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, time::Duration};
 
 use anyhow::{Context, ensure};
-use axum::{
-    body::Body,
-    http::{Request, header},
-};
 use bytesize::ByteSize;
-use futures::{FutureExt, future};
-use k8s_openapi::{
-    api::core::v1::{Pod, Secret},
-    apimachinery::pkg::apis::meta::v1::Time,
-    jiff::Timestamp,
-};
-use kube::ResourceExt;
-use rustls::ClientConfig;
+use futures::future;
+use k8s_openapi::{apimachinery::pkg::apis::meta::v1::Time, jiff::Timestamp};
 use serde::Serialize;
-use tokio::time::timeout;
 use vpc_api::relay::Relay;
-use vpc_auth::{certificates::RELAY_NAME, tls};
-use vpc_k8s::{
-    Cluster,
-    secrets::{self, CA_CERT, OBSERVER, TOKEN},
-};
-use vpc_protocol::devices::{ACTIVITY_PAGE, ACTIVITY_PATH, Activity, OBSERVER_HEADER};
-use vpc_transport::{connect, https};
-use vpc_types::names::{HostPort, is_dns_label};
+use vpc_k8s::Cluster;
+use vpc_protocol::devices::{ACTIVITY_PAGE, ACTIVITY_PATH, Activity};
+use vpc_types::names::is_dns_label;
+
+use crate::observer::Observer;
 
 /// This is short, since the rest of a report waits for it.
 const PAGE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -50,18 +36,11 @@ pub struct Traffic {
     received_bytes: u64,
 }
 
-struct Observer<'a> {
-    cluster: &'a Cluster,
-    namespace: &'a str,
-    token: String,
-    trust: Arc<ClientConfig>,
-}
-
 pub async fn read(cluster: &Cluster, namespace: &str, relays: &[Relay]) -> Activities {
     let reports = async {
         let observer = Observer::new(cluster, namespace).await?;
         let ready = relays.iter().filter(|relay| relay.is_ready()).take(MAX_RELAYS);
-        let reports = future::join_all(ready.map(|relay| observer.report_of(relay))).await;
+        let reports = future::join_all(ready.map(|relay| report_of(&observer, relay))).await;
         let either = |one: anyhow::Result<Vec<_>>, other| match (one, other) {
             (Ok(one), Ok(other)) => Ok([one, other].concat()),
             (one, other) => one.or(other),
@@ -89,55 +68,19 @@ fn latest(mut reports: Vec<Activity>) -> BTreeMap<String, Traffic> {
     reports.into_iter().filter_map(entry).collect()
 }
 
-impl<'a> Observer<'a> {
-    async fn new(cluster: &'a Cluster, namespace: &'a str) -> anyhow::Result<Self> {
-        let secret = cluster.within::<Secret>(namespace).get(OBSERVER).await;
-        let secret = secret.with_context(|| format!("they take the Secret {OBSERVER}"))?;
-        let entries = secret.and_then(|secret| secrets::text(&secret, TOKEN).zip(secrets::text(&secret, CA_CERT)));
-        let (token, bundle) = entries.with_context(|| format!("there is no Secret {OBSERVER} in {namespace}"))?;
-        Ok(Self { cluster, namespace, token, trust: tls::client_config(&bundle)? })
-    }
-
-    async fn report_of(&self, relay: &Relay) -> anyhow::Result<Vec<Activity>> {
-        let mut report = Vec::<Activity>::new();
-        for _ in 0..MAX_PAGES {
-            let after = report.last().map_or("", |last| &last.name);
-            let path = format!("{ACTIVITY_PATH}?after={after}");
-            let page = timeout(PAGE_TIMEOUT, self.get(relay, &path)).await.ok().context("no answer").flatten();
-            let page = page.with_context(|| {
-                format!("relay {} answers neither at its address nor through pods/proxy", relay.name_any())
-            })?;
-            let page: Vec<Activity> = serde_json::from_slice(&page)?;
-            ensure!(page.iter().all(|entry| is_dns_label(&entry.name)), "a relay has listed a malformed name");
-            let is_last = page.len() < ACTIVITY_PAGE;
-            report.extend(page);
-            if is_last {
-                break;
-            }
+async fn report_of(observer: &Observer, relay: &Relay) -> anyhow::Result<Vec<Activity>> {
+    let mut report = Vec::<Activity>::new();
+    for _ in 0..MAX_PAGES {
+        let after = report.last().map_or("", |last| &last.name);
+        let page: Vec<Activity> = observer.ask(relay, &format!("{ACTIVITY_PATH}?after={after}"), PAGE_TIMEOUT).await?;
+        ensure!(page.iter().all(|entry| is_dns_label(&entry.name)), "a relay has listed a malformed name");
+        let is_last = page.len() < ACTIVITY_PAGE;
+        report.extend(page);
+        if is_last {
+            break;
         }
-        Ok(report)
     }
-
-    /// Tries both ways at once: this machine may not reach the relay, and a relay on a VM has no pod.
-    async fn get(&self, relay: &Relay, path: &str) -> anyhow::Result<Vec<u8>> {
-        let direct = async {
-            let addresses = connect::resolve(&relay.spec.addresses).await;
-            ensure!(!addresses.is_empty(), "it has no address outside the cluster");
-            let request = Request::get(path).header(header::HOST, RELAY_NAME).header(OBSERVER_HEADER, &self.token);
-            let (stream, request) = (connect::tcp(addresses, None).await?, request.body(Body::empty())?);
-            let explain = |error: &_| anyhow::anyhow!("{error}");
-            let response = https::exchange(stream, (self.trust.clone(), RELAY_NAME), request, explain).await?.response;
-            ensure!(response.status().is_success(), "it answers {}", response.status());
-            Ok(response.into_body().to_vec())
-        };
-        let proxied = async {
-            let internal = relay.spec.internal_addresses.iter().find_map(|address| address.parse::<HostPort>().ok());
-            let port = internal.context("it does not run in a pod")?.parts().1;
-            let pods = self.cluster.within::<Pod>(self.namespace);
-            Ok(pods.get_from(&relay.name_any(), port, path, (OBSERVER_HEADER, &self.token)).await?.into_bytes())
-        };
-        future::select_ok([direct.boxed_local(), proxied.boxed_local()]).await.map(|(page, _)| page)
-    }
+    Ok(report)
 }
 
 impl fmt::Display for Traffic {

@@ -6,7 +6,7 @@ mod permissions;
 mod placement;
 mod pods;
 mod relays;
-mod resources;
+pub mod resources;
 
 use serde::Serialize;
 use vpc_command_line::output::{Line, Mark, Report, count};
@@ -19,7 +19,7 @@ use super::{
 };
 
 #[derive(Serialize)]
-struct Diagnosis {
+pub struct Diagnosis {
     namespace: String,
     healthy: bool,
     checks: Vec<Check>,
@@ -48,12 +48,17 @@ enum Outcome {
 struct Topic(&'static str);
 
 pub async fn run(session: &Session) -> anyhow::Result<bool> {
+    let diagnosis = diagnose(session).await;
+    session.print(&diagnosis).map(|()| diagnosis.healthy)
+}
+
+pub async fn diagnose(session: &Session) -> Diagnosis {
     let (cluster, namespace) = (&session.cluster, session.namespace().await);
     let mut checks = match install::check(cluster).await {
         Ok(checks) => checks,
         Err(error) => {
             let check = Topic("API").failed(error.to_string(), "see that `kubectl version` reaches the same cluster");
-            return session.print(&Diagnosis { namespace, healthy: false, checks: vec![check] }).map(|()| false);
+            return Diagnosis { namespace, healthy: false, checks: vec![check] };
         }
     };
     let of_objects = async {
@@ -79,7 +84,7 @@ pub async fn run(session: &Session) -> anyhow::Result<bool> {
     let (permissions, of_objects) = tokio::join!(permissions::check(cluster, &namespace), of_objects);
     checks.extend(permissions.into_iter().chain(of_objects));
     let healthy = checks.iter().all(|check| check.outcome != Outcome::Failed);
-    session.print(&Diagnosis { namespace, healthy, checks }).map(|()| healthy)
+    Diagnosis { namespace, healthy, checks }
 }
 
 fn of_leader(leader: Result<Leader, ApiError>, namespace: &str) -> Check {

@@ -6,11 +6,13 @@ mod complete;
 mod connect;
 mod device;
 mod doctor;
+mod flows;
 mod graph;
 mod invite;
 mod join;
 mod liveness;
 mod member;
+mod observer;
 mod problem;
 mod reach;
 mod revoke;
@@ -18,6 +20,7 @@ mod session;
 mod snapshot;
 mod status;
 mod terms;
+mod ui;
 mod users;
 mod why;
 
@@ -71,6 +74,10 @@ enum Command {
     CanReach(reach::Options),
     /// Check CRDs, permissions, the leader, pods and their placement, relays, services, Proxies and expiry; exits with 1 if a check fails
     Doctor,
+    /// Show recent connections and denials, merged from all relays; the network needs spec.flowLogs.enabled
+    Flows(flows::Options),
+    /// Open a live, read-only console in the browser, served on loopback with your kubeconfig's rights
+    Ui(ui::Options),
     /// Print the topology as Mermaid or DOT
     Graph(graph::Options),
     /// Replace a network's token, which disconnects the members that joined with it
@@ -108,6 +115,8 @@ pub fn main() -> ExitCode {
             Command::Why { service } => why::run(&session.await?, &service).await,
             Command::CanReach(options) => reach::run(&session.await?, &options).await,
             Command::Doctor => doctor::run(&session.await?).await,
+            Command::Flows(options) => flows::run(&session.await?, &options).await,
+            Command::Ui(options) => ui::run(&session.await?, &options).await,
             Command::Graph(options) => graph::run(&session.await?, &options).await,
             Command::Rotate { network } => revoke::rotate(&session.await?, &network).await,
             Command::Revoke(options) => revoke::run(&session.await?, &options).await,

@@ -17,6 +17,7 @@ use anyhow::ensure;
 use kube::ResourceExt;
 use serde::Serialize;
 use vpc_command_line::output::{Line, Mark, Report, list};
+use vpc_k8s::Cluster;
 use vpc_policy::PolicySet;
 use vpc_protocol::access::TCP;
 use vpc_types::{
@@ -27,7 +28,7 @@ use vpc_types::{
 
 use self::{
     arrival::{Arrival, missing_in_file},
-    misses::{Attempt, NearMiss, is_for_name, near_misses},
+    misses::{Attempt, NearMiss, near_misses},
     source::Source,
     target::{Destination, Target},
 };
@@ -57,7 +58,7 @@ pub struct Options {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Verdict<'a> {
+pub struct Verdict<'a> {
     allowed: bool,
     network: String,
     from: String,
@@ -84,15 +85,25 @@ struct Verdict<'a> {
 pub async fn run(session: &Session, Options { from, to, network, probe }: &Options) -> anyhow::Result<bool> {
     ensure!(!probe || to.protocol == TCP, "--probe needs a TCP port, since only TCP answers without being sent data");
     let snapshot = Snapshot::read_checked(session).await?;
-    let source = Source::find(&session.cluster, &snapshot, from, network.as_deref()).await?;
-    let mut verdict = verdict(&snapshot, &source, to)?;
-    if let Liveness::Unled { cause, cure, .. } = &snapshot.liveness {
-        verdict.notes.push(format!("this may be out of date, since {cause}: {cure}"));
-    }
+    let mut verdict = answer(&session.cluster, &snapshot, from, to, network.as_deref()).await?;
     if let Some((member, targets)) = verdict.test.take().filter(|_| *probe) {
         verdict.take_probes(probe::run(&session.cluster, &snapshot, member, &targets).await?);
     }
     session.print(&verdict).map(|()| verdict.allowed)
+}
+
+pub async fn answer<'a>(
+    cluster: &Cluster,
+    snapshot: &'a Snapshot,
+    from: &str,
+    to: &Destination,
+    network: Option<&str>,
+) -> anyhow::Result<Verdict<'a>> {
+    let mut verdict = verdict(snapshot, &Source::find(cluster, snapshot, from, network).await?, to)?;
+    if let Liveness::Unled { cause, cure, .. } = &snapshot.liveness {
+        verdict.notes.push(format!("this may be out of date, since {cause}: {cure}"));
+    }
+    Ok(verdict)
 }
 
 fn verdict<'a>(snapshot: &'a Snapshot, source: &Source<'a>, to: &Destination) -> anyhow::Result<Verdict<'a>> {
@@ -167,9 +178,8 @@ impl<'a> Verdict<'a> {
         if network.is_closed() {
             reached.retain(|member| {
                 let taker = profile(member);
-                let grantors = policy_set.grantors(&opener, &taker, |rule| {
-                    is_for_name(rule, digests) && rule.allows(routed, protocol, port)
-                });
+                let grantors = policy_set
+                    .grantors(&opener, &taker, |rule| rule.is_for_name(digests) && rule.allows(routed, protocol, port));
                 let grantors: Vec<_> = grantors.map(str::to_owned).collect();
                 let is_reached = !grantors.is_empty() || std::ptr::eq(*member, from);
                 self.policies.extend(grantors);

@@ -181,7 +181,7 @@ impl Snapshot {
     }
 
     /// Calls `show` now and after each change, until `show` or a watch fails.
-    pub async fn follow(session: &Session, mut show: impl FnMut(&Self) -> anyhow::Result<()>) -> anyhow::Error {
+    pub async fn follow(session: &Session, mut show: impl FnMut(Self) -> anyhow::Result<()>) -> anyhow::Error {
         let (cluster, namespace) = (&session.cluster, session.namespace().await);
         let mut watches =
             Watches { cluster, tasks: Tasks::default(), changed: Arc::default(), subscriptions: Vec::new() };
@@ -222,13 +222,14 @@ impl Snapshot {
             };
             let snapshot = Self::from(lists).with(liveness.borrow_and_update().clone());
             let snapshot = snapshot.with_activities(cluster, &namespace).await;
-            if let Err(error) = show(&snapshot) {
+            let has_devices = snapshot.has_devices();
+            if let Err(error) = show(snapshot) {
                 return error;
             }
             tokio::select! {
                 () = watches.changed.notified() => sleep(SETTLE).await,
                 Ok(()) = liveness.changed() => {}
-                () = sleep(ACTIVITY_INTERVAL), if snapshot.has_devices() => {}
+                () = sleep(ACTIVITY_INTERVAL), if has_devices => {}
                 error = watches.tasks.failure() => return error,
             }
         }

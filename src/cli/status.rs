@@ -32,7 +32,7 @@ pub struct Options {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Status {
+pub struct Status {
     /// Whether a manager keeps the conditions below current.
     manager: Health,
     networks: Vec<Entry<NetworkDetails>>,
@@ -129,8 +129,8 @@ pub async fn run(session: &Session, options: &Options) -> anyhow::Result<bool> {
         Some(_) => ("", ""),
     };
     let mut shown = String::new();
-    let show = |snapshot: &Snapshot| {
-        let text = output::render(&status(snapshot, only), session.format)?;
+    let show = |snapshot: Snapshot| {
+        let text = output::render(&status(&snapshot, only), session.format)?;
         if std::mem::replace(&mut shown, text) == shown {
             Ok(())
         } else {
@@ -141,7 +141,7 @@ pub async fn run(session: &Session, options: &Options) -> anyhow::Result<bool> {
 }
 
 /// Builds the report. It includes a network that does not exist if another object refers to it.
-fn status(snapshot: &Snapshot, only: Option<&str>) -> Status {
+pub fn status(snapshot: &Snapshot, only: Option<&str>) -> Status {
     let named = (snapshot.networks.iter().filter_map(|network| network.metadata.name.as_deref()))
         .chain(snapshot.services.iter().map(VPCService::network))
         .chain(snapshot.policies.iter().map(|policy| policy.network()))

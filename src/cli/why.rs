@@ -24,7 +24,7 @@ const MAX_SHOWN: usize = 20;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Why {
+pub struct Why {
     service: String,
     network: String,
     #[serde(flatten)]
@@ -62,7 +62,7 @@ pub async fn run(session: &Session, name: &str) -> anyhow::Result<bool> {
     session.print(&why).map(|()| why.health.ready)
 }
 
-fn why(snapshot: &Snapshot, service: &VPCService) -> Why {
+pub fn why(snapshot: &Snapshot, service: &VPCService) -> Why {
     let terms = service.spec.selector.as_ref().map(terms).unwrap_or_default();
     let mut why = Why {
         service: service.name_any(),

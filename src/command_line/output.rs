@@ -111,9 +111,13 @@ pub fn print(report: &impl Report, format: Option<Format>) -> anyhow::Result<()>
 pub fn render(report: &impl Report, format: Option<Format>) -> anyhow::Result<String> {
     Ok(match format {
         Some(Format::Json) => serde_json::to_string_pretty(report)? + "\n",
-        Some(Format::Yaml) => format!("---\n{}", serde_saphyr::to_string(report)?),
+        Some(Format::Yaml) => format!("---\n{}", yaml(report)?),
         None => tree(&report.lines(), is_terminal() && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())),
     })
+}
+
+pub fn yaml(value: &impl Serialize) -> anyhow::Result<String> {
+    Ok(serde_saphyr::to_string(value)?)
 }
 
 pub fn write(text: &str) -> anyhow::Result<()> {

@@ -24,6 +24,9 @@ pub fn from_slices(all: &[&EndpointSlice]) -> Pools {
         let Some(port) = slice.ports.iter().flatten().find_map(|port| u16::try_from(port.port?).ok()) else { continue };
         for endpoint in &slice.endpoints {
             let backend = slices::address_of(endpoint).map(|address| SocketAddr::new(address, port));
+            let pod = endpoint.target_ref.as_ref().filter(|target| target.kind.as_deref() == Some("Pod"));
+            let pod = pod.and_then(|pod| Some(format!("{}/{}", pod.namespace.as_ref()?, pod.name.as_ref()?)));
+            pool.pods.extend(backend.map(|backend| backend.ip()).zip(pod));
             match slices::conditions_of(endpoint) {
                 (true, false) => pool.ready.extend(backend),
                 (true, true) => pool.draining.extend(backend),

@@ -117,6 +117,14 @@ impl PolicySet {
         all.into_iter().collect()
     }
 
+    /// Returns the names of the policies that let a member reach one of a Proxy's backends.
+    pub fn grantors_of_backend(&self, from: &Profile, proxy: &str, id: u64) -> Vec<&str> {
+        let grants = |(policy, opens): &(&Compiled, &bool)| {
+            **opens && policy.backends.iter().any(|backend| (backend.0.as_str(), backend.1) == (proxy, id))
+        };
+        self.policies.iter().zip(&from.opens).filter(grants).map(|(policy, _)| policy.name.as_str()).collect()
+    }
+
     /// Matches a member against every policy. A gateway is never a source, and is a destination only for services with
     /// a `serviceRef`.
     pub fn profile(&self, labels: &Labels, routes: &[IpNet]) -> Profile {

@@ -46,6 +46,11 @@ pub struct Access {
 }
 
 impl Rule {
+    /// Returns whether the rule is for the routed name that has these digests or, without any, for no name.
+    pub fn is_for_name(&self, digests: &[u64]) -> bool {
+        self.domain.map_or(digests.is_empty(), |digest| digests.contains(&digest))
+    }
+
     /// Returns whether the rule allows a connection. `routed` is its destination, or `None` if that is the member's own
     /// address.
     pub fn allows(&self, routed: Option<IpAddr>, protocol: u8, port: u16) -> bool {

@@ -107,10 +107,15 @@ pub enum ToRelay {
     /// Asks for a peer's details, and subscribes to later changes to them.
     Lookup {
         index: Index,
+        /// Whether the peer has sent first, so that a refusal is of its attempt.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        calls: bool,
     },
     Forget {
         index: Index,
     },
+    /// Reports connections, while the network has flow logs.
+    Flows(crate::flows::Batch),
     /// Asks the relay to resolve a name below the network's domain, or to find the name of an address.
     Resolve {
         id: u32,
@@ -147,6 +152,9 @@ pub struct Join {
     /// Whether the agent wants updates about routers.
     #[serde(default)]
     pub uses_routers: bool,
+    /// Whether the agent reports connections, if the network has flow logs.
+    #[serde(default)]
+    pub reports_flows: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instance: Option<Instance>,
 }
@@ -322,6 +330,10 @@ pub enum ToAgent {
         id: String,
         to: Vec<SocketAddr>,
     },
+    /// The relay has written this batch of `Flows`, or has counted it as a gap.
+    FlowsWritten {
+        number: u32,
+    },
     /// Answers `Resolve`. An empty `addresses` means that the name does not exist.
     Resolved {
         id: u32,
@@ -378,6 +390,8 @@ pub struct Settings {
     /// A relay sends these as `Records`, since they may not fit in one message.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub records: Vec<Record>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub flow_logs: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -60,6 +60,11 @@ pub struct MemberAttributes {
     /// The person or job that has logged in as the member.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub user: Option<Box<str>>,
+    /// The flow log names the member by these.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub credential: Option<crate::audit::Credential>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pod: Option<Box<str>>,
     pub ready: bool,
 }
 

@@ -1,6 +1,7 @@
-//! The audit trail: one JSON line on standard output for each join, leave, refusal and revocation.
+//! The audit log: one JSON line on standard output for each join, leave, refusal, revocation and flow.
 
 mod queue;
+mod recent;
 
 use std::{
     io::Write,
@@ -13,14 +14,18 @@ use chrono::{SecondsFormat, Utc};
 use parking_lot::{Condvar, Mutex};
 use prometheus::IntCounter;
 use serde::Serialize;
-use vpc_protocol::control::{Join, Reason};
-use vpc_runtime::metrics::Metrics;
-use vpc_types::{
-    key::PublicKey,
-    labels::{Labels, MAX_DECLARED},
+use vpc_protocol::{
+    audit::{Flow, Gap, Identity, Verdict},
+    control::{Join, Reason},
 };
+use vpc_runtime::metrics::Metrics;
+use vpc_types::labels::{Labels, MAX_DECLARED};
 
-use self::queue::{Priority, Queue};
+pub use self::recent::Topic;
+use self::{
+    queue::{Priority, Queue, Taken},
+    recent::Recent,
+};
 
 /// A longer text is cut, since a stranger chooses some of them.
 const MAX_TEXT_CHARS: usize = 320;
@@ -32,6 +37,7 @@ pub struct Audit {
     relay: String,
     queue: Mutex<Queue>,
     changed: Condvar,
+    recent: Mutex<Recent>,
     dropped: IntCounter,
 }
 
@@ -50,25 +56,6 @@ pub struct Subject {
     pub unverified: Option<Unverified>,
 }
 
-/// What the relay has verified.
-#[derive(Default, Serialize)]
-pub struct Identity {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub key: Option<PublicKey>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub credential: Option<Credential>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub user: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pod: Option<String>,
-}
-
-#[derive(Serialize)]
-pub struct Credential {
-    pub kind: &'static str,
-    pub name: String,
-}
-
 /// What the client has said of itself.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -85,6 +72,7 @@ pub enum Event {
     Leave,
     Refusal,
     Revocation,
+    Flow,
     Gap,
 }
 
@@ -128,7 +116,9 @@ impl Unverified {
 impl Audit {
     pub fn new(relay: &str, metrics: &Metrics) -> Arc<Self> {
         let dropped = metrics.counter("relay_audit_events_dropped_total", "Events that the audit trail lacks.");
-        Arc::new(Self { relay: relay.to_owned(), queue: Mutex::default(), changed: Condvar::new(), dropped })
+        // Counting from the time keeps an observer's place valid across a restart.
+        let recent = Mutex::new(Recent::after(Utc::now().timestamp_micros() as u64));
+        Arc::new(Self { relay: relay.to_owned(), queue: Mutex::default(), changed: Condvar::new(), recent, dropped })
     }
 
     /// Queues an event, and never waits.
@@ -146,12 +136,53 @@ impl Audit {
         }
     }
 
+    pub fn flow_line(&self, flow: &Flow) -> (Topic, Arc<str>) {
+        (if flow.verdict == Verdict::Allowed { Topic::Allowed } else { Topic::Other }, self.line(Event::Flow, flow))
+    }
+
+    pub fn gap_line(&self, gap: &Gap) -> (Topic, Arc<str>) {
+        self.dropped.inc_by(gap.dropped.unwrap_or(0));
+        (Topic::Other, self.line(Event::Gap, gap))
+    }
+
+    /// Queues lines about flows, and never waits. `when_done` runs once they are written, or counted as dropped.
+    pub fn record_flows(&self, lines: Vec<(Topic, Arc<str>)>, when_done: impl FnOnce() + Send + 'static) {
+        let (mut queue, mut recent, now) = (self.queue.lock(), self.recent.lock(), Instant::now());
+        let mut is_queued = false;
+        for (topic, line) in lines {
+            let has_room = queue.push(Priority::Flow, || line.clone(), now);
+            self.dropped.inc_by((!has_room).into());
+            is_queued |= has_room;
+            recent.push(topic, line);
+        }
+        if is_queued {
+            queue.when_written(Box::new(when_done));
+            self.changed.notify_all();
+        } else {
+            when_done();
+        }
+    }
+
+    /// Counts flow events that were not even built.
+    pub fn drop_flows(&self, count: u64) {
+        self.queue.lock().note_dropped(count);
+        self.dropped.inc_by(count);
+    }
+
+    /// Returns the JSON of the `Page` of recent flows that follows `after`.
+    pub fn recent_flows(&self, after: u64) -> String {
+        self.recent.lock().page(after)
+    }
+
     /// Writes the events as they come. It blocks while nobody reads them, and so needs a thread of its own.
     pub fn write_to(&self, mut output: impl Write) -> ! {
         let mut queue = self.queue.lock();
         loop {
-            let (lines, dropped) = queue.take(Instant::now());
-            let gap = (dropped > 0).then(|| self.line(Event::Gap, serde_json::json!({"dropped": dropped})));
+            let Taken { lines, dropped, when_written } = queue.take(Instant::now());
+            let gap = (dropped > 0).then(|| {
+                let message = "events have come faster than the relay may record them, or than its output is read";
+                self.line(Event::Gap, Gap { dropped: Some(dropped), message: message.to_owned(), ..Gap::default() })
+            });
             if lines.is_empty() && gap.is_none() {
                 queue.is_writing = false;
                 self.changed.notify_all();
@@ -163,6 +194,7 @@ impl Audit {
                 // Each line is one write, so that the log on standard error cannot come in the middle of it.
                 let failed = lines.iter().chain(&gap).filter(|line| output.write_all(line.as_bytes()).is_err());
                 self.dropped.inc_by(failed.count() as u64);
+                when_written.into_iter().for_each(|notify| notify());
             });
         }
     }
@@ -176,9 +208,10 @@ impl Audit {
         );
     }
 
-    fn line(&self, event: Event, rest: impl Serialize) -> String {
+    fn line(&self, event: Event, rest: impl Serialize) -> Arc<str> {
         let time = Utc::now().to_rfc3339_opts(SecondsFormat::Millis, true);
-        serde_json::to_string(&Line { time, event, relay: &self.relay, rest }).expect("all of its keys are text") + "\n"
+        let line = serde_json::to_string(&Line { time, event, relay: &self.relay, rest });
+        (line.expect("all of its keys are text") + "\n").into()
     }
 }
 

@@ -1,5 +1,4 @@
 //! Serves device gateways, and tells observers what those have seen of their devices.
 
-pub mod activity;
 pub mod gateways;
 pub mod link;

@@ -6,6 +6,7 @@
 mod audit;
 mod devices;
 mod drain;
+mod flows;
 mod forward;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -13,6 +14,7 @@ mod join;
 mod members;
 mod mesh;
 mod objects;
+mod observers;
 mod options;
 mod peer_proxy;
 mod rush;
@@ -68,6 +70,7 @@ struct Shared {
     own_addresses: watch::Receiver<OwnAddresses>,
     draining: watch::Receiver<bool>,
     joins: prometheus::IntCounterVec,
+    flow_meters: flows::Meters,
     rush: Arc<rush::Rush>,
 }
 

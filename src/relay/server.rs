@@ -72,6 +72,7 @@ impl Server {
             pods: Pods::new(cluster, options.token_review_interval, metrics),
             addresses: Addresses::new(claims, options.max_claims_per_credential),
             recorder: Default::default(),
+            flow_meters: crate::flows::Meters::new(metrics),
             audit: crate::audit::Audit::new(&options.name, metrics),
             keeper: keeper.clone(),
             registration: registration.clone(),

@@ -154,6 +154,7 @@ impl Member {
             direct_port: None,
             is_node: false,
             keeps_standby: true,
+            flow_reports: Default::default(),
             services: Feed::new(resolver.clone(), None, None),
             resolver: resolver.clone(),
             readiness: Readiness::waiting_for("start"),

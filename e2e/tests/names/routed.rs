@@ -78,7 +78,7 @@ pub fn a_router_carries_its_names_wherever_they_lead_and_nothing_else() {
 }
 
 pub fn a_routed_name_needs_a_grant_and_a_policy_and_leads_only_where_the_grant_allows() {
-    let (world, _manager, _relay) = World::running();
+    let (world, _manager, relay) = World::running();
     let net = Internet::new();
     let (server, laptop) = (IpAddr::from(net.server.address), &net.laptop);
     let refused = [
@@ -97,7 +97,7 @@ pub fn a_routed_name_needs_a_grant_and_a_policy_and_leads_only_where_the_grant_a
     );
     net.exit.set_resolv_conf(&format!("nameserver {server}\n"));
     lan::tell_source(&net.server, 22);
-    let red = world.network("red", json!({"defaultAction": "Deny"}));
+    let red = world.network("red", json!({"defaultAction": "Deny", "flowLogs": {"enabled": true}}));
     let edge = world.node("edge", "red", json!({"allowedDomains": ["db.example.com"]}));
     let router = edge.start_agent(&net.exit, &[DOMAINS]);
     router.process.wait_for_log("the domain *.rds.example.com is not allowed");
@@ -120,6 +120,10 @@ pub fn a_routed_name_needs_a_grant_and_a_policy_and_leads_only_where_the_grant_a
     let [db, other] = public.map(|(name, _)| address_of(name));
     wait::until_eq(via_router, || net.seen_at(db));
     assert_eq!([is_open(db, 22), is_open(other, 22)], [false, true]);
+    let to = |port| json!({"host": "db.example.com", "address": PUBLIC[1], "port": port});
+    let via = json!([{"identity": {"credential": {"name": "edge"}}}]);
+    relay.event(json!({"to": to(80), "via": via, "policies": ["names"]}));
+    relay.event(json!({"to": to(22), "via": via, "verdict": "denied", "reporter": {"role": "receiver"}}));
     world.wait_for_condition(POLICY, "names", "Matched", "True/MembersMatch");
     world.cluster.plugin("can-reach laptop db.example.com:80").expect(0, &["names"]);
     world.cluster.plugin("can-reach laptop db.example.com:22").expect(1, &[]);

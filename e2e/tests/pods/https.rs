@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 use super::{CHART, DEMO, create_pod, helm, member, outside};
 use crate::harness::{
     api::{Kind, NAMESPACE, NAMESPACES, NETWORK, POLICY, PROXY, RELAY, SERVICE, text},
+    audit_log::wait_for_event,
     host::{GATEWAY, Host},
     identity_provider::IdentityProvider,
     lan,
@@ -224,7 +225,11 @@ impl Stage<'_> {
         };
         allow(&["web", "vault"]);
         let token = json!({"allowedLabels": {"app": ["laptop", "vault"]}});
-        pods.patch(NETWORK, "demo", json!({"spec": {"defaultAction": "Deny", "networkToken": token}}));
+        pods.patch(
+            NETWORK,
+            "demo",
+            json!({"spec": {"defaultAction": "Deny", "networkToken": token, "flowLogs": {"enabled": true}}}),
+        );
         wait::until_eq(None, || vault.look_up("wiki.example.com"));
         wait::until_eq(Ok("hello from vault\n".to_owned()), || self.fetch(laptop, "vault.wiki.example.com/", &[]));
         let proxy = laptop.look_up("wiki.example.com").unwrap();
@@ -255,6 +260,16 @@ impl Stage<'_> {
         assert!(disguised.unwrap_err().contains("403") && is_open(&mut lasting[0]));
         assert_eq!(self.fetch(laptop, "wiki.example.com/", &[]).unwrap(), "up\n");
         self.wait_for_log(json!({"member": LAPTOP, "code": 403}));
+        let (from, via) = (json!({"labels": {"app": "laptop"}}), json!([{"labels": {"vpc.apoxy.dev/proxy": "wiki"}}]));
+        for (service, port, verdict, policies) in
+            [("web", 8080, "allowed", json!(["laptop"])), ("vault", 80, "denied", json!([]))]
+        {
+            let flow = json!({"from": from, "via": via, "services": [service], "to": {"port": port}, "verdict": verdict, "policies": policies});
+            wait_for_event(|| pods.logs(NAMESPACE, "vpc-relay-0", "relay").unwrap(), flow);
+        }
+        let tcp_listener =
+            json!({"from": from, "via": via, "services": ["vault"], "to": {"port": 7}, "verdict": "allowed"});
+        wait_for_event(|| pods.logs(NAMESPACE, "vpc-relay-0", "relay").unwrap(), tcp_listener);
         pods.cluster.plugin("can-reach laptop wiki.example.com:443").expect(0, &["laptop"]);
         pods.cluster
             .plugin("can-reach laptop vault.wiki.example.com:443")

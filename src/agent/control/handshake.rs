@@ -104,6 +104,7 @@ impl Handshake {
             routes: routing.own.iter().map(ToString::to_string).collect(),
             domains: routing.domains.iter().map(ToString::to_string).collect(),
             uses_routers: routing.uses_routers(),
+            reports_flows: true,
             zone,
             node_name,
             capabilities: [PEER_REMOVAL, POLICY].map(str::to_owned).into(),

@@ -45,15 +45,15 @@ impl Lookups {
         for (&index, detour) in &mut self.peers {
             if has_switched || detour.is_some_and(|id| !self.detours.contains_key(&id)) {
                 actions.extend(detour.take().map(|id| Action::Send(id, ToRelay::Forget { index })));
-                actions.extend(in_use.map(|id| Action::Send(id, ToRelay::Lookup { index })));
+                actions.extend(in_use.map(|id| Action::Send(id, ToRelay::Lookup { index, calls: false })));
             }
         }
     }
 
-    pub fn follow(&mut self, index: Index, actions: &mut Actions) {
+    pub fn follow(&mut self, index: Index, calls: bool, actions: &mut Actions) {
         let detour = self.peers.insert(index, None).flatten();
         actions.extend(detour.map(|id| Action::Send(id, ToRelay::Forget { index })));
-        actions.extend(self.in_use.map(|id| Action::Send(id, ToRelay::Lookup { index })));
+        actions.extend(self.in_use.map(|id| Action::Send(id, ToRelay::Lookup { index, calls })));
     }
 
     pub fn forget(&mut self, index: Index, actions: &mut Actions) {
@@ -110,7 +110,7 @@ impl Lookups {
     /// may know of a revocation that the other relay has missed.
     pub fn recheck_detoured(&self, actions: &mut Actions) {
         for (&index, _) in self.peers.iter().filter(|(_, detour)| detour.is_some()) {
-            actions.extend(self.in_use.map(|id| Action::Send(id, ToRelay::Lookup { index })));
+            actions.extend(self.in_use.map(|id| Action::Send(id, ToRelay::Lookup { index, calls: false })));
         }
     }
 
@@ -122,7 +122,7 @@ impl Lookups {
         }
         if let Some(next) = self.detour_after(from).filter(|_| !is_denied && source.is_some()) {
             self.peers.insert(index, Some(next));
-            actions.push_back(Action::Send(next, ToRelay::Lookup { index }));
+            actions.push_back(Action::Send(next, ToRelay::Lookup { index, calls: false }));
             return false;
         }
         let other = self.peers.remove(&index).flatten().filter(|id| *id != from);

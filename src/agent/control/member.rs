@@ -3,6 +3,7 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     net::{IpAddr, SocketAddr},
+    sync::Arc,
     time::Instant,
 };
 
@@ -24,10 +25,12 @@ use super::{
     events::{Action, Actions},
     handshake::Identity,
     lookups::Lookups,
+    reporter::Reporter,
 };
 use crate::{
     dns::{Answer, Resolver},
     domains::NameTable,
+    flow_reports::FlowReports,
     packets::{self, Command, LinkId, Published, Request},
     routes::{ExitChoice, Routers},
     services::{self, Services, feed::Feed},
@@ -47,11 +50,14 @@ pub struct Settings {
     pub resolver: Resolver,
     pub services: Feed,
     pub readiness: Readiness,
+    /// The packet threads must have the same.
+    pub flow_reports: Arc<FlowReports>,
 }
 
 pub struct Member {
     pub settings: Settings,
     pub lookups: Lookups,
+    pub reporter: Reporter,
     pub actions: Actions,
     routers: Routers,
     detours: Detours,
@@ -74,6 +80,7 @@ impl Member {
     pub fn new(settings: Settings) -> Self {
         let (lookups, actions, routers, exit, published, log_once) = Default::default();
         Self {
+            reporter: Reporter::new(settings.flow_reports.clone()),
             settings,
             lookups,
             actions,
@@ -153,6 +160,7 @@ impl Member {
             ToAgent::Resolved { id, addresses, name, caller } => {
                 self.lookups.take_answer(from, id, Answer { addresses, name, caller }, &mut self.actions);
             }
+            ToAgent::FlowsWritten { number } => self.reporter.acknowledge(number),
             message if !is_in_use => self.on_detour_update(from, message)?,
             ToAgent::Notice { message } => tracing::warn!("{}", message.escape_debug()),
             ToAgent::Records { records } => {
@@ -160,6 +168,7 @@ impl Member {
                 self.next_records.extend(records);
             }
             ToAgent::Network(mut settings) => {
+                self.reporter.set_enabled(settings.flow_logs);
                 settings.records = std::mem::take(&mut self.next_records);
                 self.settings.resolver.zone().configure(&settings);
                 self.actions.push_back(Action::ApplyDns(settings));
@@ -288,7 +297,10 @@ impl Member {
 
     pub fn on_request(&mut self, request: Request) {
         match request {
-            Request::Lookup(index) => self.lookups.follow(index, &mut self.actions),
+            Request::Lookup(index) => self.lookups.follow(index, false, &mut self.actions),
+            Request::LookupCaller(index) => self.lookups.follow(index, true, &mut self.actions),
+            // The poll that follows each event sends them.
+            Request::ReportFlows => {}
             Request::Forget(index) => self.lookups.forget(index, &mut self.actions),
             Request::Silent(index) => {
                 if let Some(address) = self.set_silent(index, true) {

@@ -142,6 +142,14 @@ impl NameTable {
         self.entries.keys().flat_map(of_name).collect()
     }
 
+    /// Returns the name that a synthetic address stands for, and the real address that it is translated to.
+    pub fn meaning_of(&self, address: IpAddr) -> Option<(String, Option<IpAddr>)> {
+        let (number, family) = (synthetic::name_at(address)?, Family::of(address));
+        let name = self.entries.get(&number)?.name.clone();
+        let mut pairs = self.block()?.addresses(family, number).zip(self.targets(number, family).into_iter().cycle());
+        Some((name, pairs.find(|(synthetic, _)| *synthetic == address).map(|(_, real)| real)))
+    }
+
     /// Records a connection to a synthetic address, and returns the digests of the patterns that cover its name.
     pub fn use_address(&mut self, address: IpAddr) -> &[u64] {
         let Some(entry) = synthetic::name_at(address).and_then(|number| self.entries.get_mut(&number)) else {

@@ -32,6 +32,7 @@ use super::{
 };
 use crate::{
     dns::Resolver,
+    flow_reports::FlowReports,
     packets::{self, Buffers, Command, Commands, Datapath, DropReason, LinkId, LocalPolicy, Request, Thread, Udp},
     probe::Prober,
     userspace::own_addresses::OwnAddresses,
@@ -39,6 +40,7 @@ use crate::{
 
 /// While the member first joins, this many of its machine's latest packets wait.
 const MAX_HELD_PACKETS: usize = 32;
+const MAX_FLOW_REPORTS: usize = 3072;
 const MAX_QUEUED_REQUESTS: usize = 4096;
 
 pub struct MemberSpec {
@@ -122,9 +124,15 @@ impl HostedMember {
         let signal = Arc::new(Signal { phase: AtomicU8::new(0), waker });
         let client = SideStack::new(hosting, signal.clone().into());
         resolver.send_through_stack(client.exchange());
+        let flow_reports = Arc::new(FlowReports::with_capacity(MAX_FLOW_REPORTS));
         let settings = packets::Settings {
             key: spec.key.clone(),
-            local_policy: LocalPolicy { name: spec.name.clone(), max_flows: Some(MAX_FLOWS), ..LocalPolicy::default() },
+            local_policy: LocalPolicy {
+                name: spec.name.clone(),
+                max_flows: Some(MAX_FLOWS),
+                flow_reports: flow_reports.clone(),
+                ..LocalPolicy::default()
+            },
             counters: hosting.counters.lock().clone(),
             routers: Default::default(),
         };
@@ -135,6 +143,7 @@ impl HostedMember {
             (mpsc::channel(MAX_QUEUED_REQUESTS), <(watch::Sender<_>, watch::Sender<_>)>::default());
         let wiring = Wiring {
             hosting: hosting.clone(),
+            flow_reports,
             prober: Prober::new(resolver.clone(), Some(client.connect())),
             resolver: resolver.clone(),
             commands,

@@ -55,6 +55,8 @@ pub enum Command {
     PeerDenied(Index),
     /// This member is no longer admitted to its network.
     DenyAll,
+    /// The agent is leaving, so every flow gets its last report.
+    EndFlowLog,
     /// Pings a peer that was silent or gone.
     Recheck(Index),
     Routers(Vec<Offer>),

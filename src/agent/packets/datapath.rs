@@ -154,6 +154,7 @@ impl Datapath {
                 self.output.detours.clear();
                 self.engine.deny_all(&mut self.output);
             }
+            Command::EndFlowLog => self.engine.end_flow_log(now, &mut self.output),
             Command::Recheck(index) => self.engine.recheck(index, now, &mut self.output),
             Command::Routers(offers) => self.engine.set_routers(&offers),
             Command::Published { open, withdrawn } => self.engine.publish(open, &withdrawn, &mut self.output),

@@ -274,7 +274,10 @@ impl Engine {
                 // Anybody can send to our port, so a direct datagram starts no lookup.
                 Some(_) => Err(DropReason::UnknownPeer),
                 None if is_whole => self.open(header.source, None, Class::Small, body, now, output),
-                None => self.lookups.start(header.source, now, output).and(Err(DropReason::NoSession)),
+                None => self
+                    .lookups
+                    .start_as(Request::LookupCaller, header.source, now, output)
+                    .and(Err(DropReason::NoSession)),
             };
         };
         if is_whole {
@@ -314,7 +317,7 @@ impl Engine {
         let (ranges, own) = self.address.filter(|_| !self.awaits_services).ok_or(DropReason::NoRelay)?;
         let message = Tunn::parse_incoming_packet(datagram).map_err(|_| DropReason::Malformed)?;
         let Some(peer) = self.peers.get_mut(&sender) else {
-            let lookup = self.lookups.start(sender, now, output)?;
+            let lookup = self.lookups.start_as(Request::LookupCaller, sender, now, output)?;
             let Packet::HandshakeInit(_) = message else { return Err(DropReason::NoSession) };
             lookup.initiation = Some(datagram.to_vec());
             return Ok(0);
@@ -331,7 +334,10 @@ impl Engine {
         }
         let length = match opened? {
             None => return Ok(0),
-            Some(Received::Joined(length)) => return Ok(length),
+            Some(Received::Joined(length)) => {
+                self.firewall.count_continuation(length);
+                return Ok(length);
+            }
             Some(Received::Reserved(length)) => length,
         };
         self.dispatch.hear(sender, now);
@@ -423,7 +429,7 @@ impl Engine {
         let waiting = self.lookups.end(index).map(|lookup| lookup.packets).unwrap_or_default();
         waiting
             .iter()
-            .filter_map(|packet| self.firewall.refuse(packet, now))
+            .filter_map(|packet| self.firewall.refuse(index, packet, now))
             .for_each(|answer| output.packets.push(&answer));
         waiting.len()
     }
@@ -442,7 +448,17 @@ impl Engine {
             self.firewall.expire(now, |index| self.peers.contains_key(&index));
             self.review_peers(now, output);
         }
+        self.announce_reports(output);
         self.lookups.expire(now)
+    }
+
+    pub fn end_flow_log(&mut self, now: Instant, output: &mut Output) {
+        self.firewall.report_flows(true, now);
+        self.announce_reports(output);
+    }
+
+    fn announce_reports(&self, output: &mut Output) {
+        output.requests.extend(self.firewall.local_policy.flow_reports.has_waiting().then_some(Request::ReportFlows));
     }
 
     /// Forgets idle peers, and looks up absent ones that still have connections. The relay reports a revocation only

@@ -2,6 +2,7 @@
 //!
 //! Flows are tracked in an open network too, so that closing it ends exactly those that are no longer allowed.
 
+mod reporting;
 #[cfg(test)]
 mod tests;
 
@@ -20,6 +21,7 @@ use vpc_platform::packets::Class;
 use vpc_protocol::{
     access::{Access, Rule, TCP, UDP, protocol_name},
     control::MAX_PEERS,
+    flows::Phase,
     ip,
 };
 use vpc_runtime::logging::Throttle;
@@ -33,12 +35,13 @@ use vpc_types::{
 
 use super::{
     DropReason,
-    flows::{Direction, Flows, InFlight, Stop},
+    flow_log::{FlowLog, OtherEnd},
+    flows::{Admission, Direction, Flows, InFlight, Stop},
     inner::{self, Inner, Tuple},
     peer_map::{self, PeerMap},
     refusal,
 };
-use crate::domains::DomainRouter;
+use crate::{domains::DomainRouter, flow_reports::FlowReports};
 
 /// This limit is for all threads together. A flow takes about 150 bytes.
 const MAX_FLOWS: usize = 131_072;
@@ -72,6 +75,7 @@ pub struct LocalPolicy {
     pub all_flows: Arc<AtomicUsize>,
     /// This replaces `MAX_FLOWS`, where one process runs many members.
     pub max_flows: Option<usize>,
+    pub flow_reports: Arc<FlowReports>,
 }
 
 pub struct Firewall {
@@ -81,6 +85,10 @@ pub struct Firewall {
     /// This is the amount that this thread has added to `all_flows`.
     flows: usize,
     log: Throttle,
+    flow_log: FlowLog,
+    /// Whether flows have been logged since flow logs were last found off.
+    has_logged: bool,
+    continued: Option<reporting::Continued>,
 }
 
 struct PeerState {
@@ -169,7 +177,16 @@ fn is_query_for_names(Tuple { destination, protocol, .. }: Tuple) -> bool {
 
 impl Firewall {
     pub fn new(local_policy: LocalPolicy) -> Self {
-        Self { local_policy, peer_states: peer_map::new(), flows: 0, log: Throttle::default() }
+        let flow_log = FlowLog::new(local_policy.flow_reports.clone(), local_policy.domain_router.clone());
+        Self {
+            local_policy,
+            peer_states: peer_map::new(),
+            flows: 0,
+            log: Throttle::default(),
+            flow_log,
+            has_logged: false,
+            continued: None,
+        }
     }
 
     /// Sets a peer's key and access. `to_host` gets a reset for each connection that this ends.
@@ -184,6 +201,7 @@ impl Firewall {
     ) {
         if self.peer_states.get(&index).is_some_and(|earlier| earlier.key != key) {
             self.deny_peer(index, &mut to_host);
+            self.end_flows_of(index);
         }
         let earlier = self.peer_states.remove(&index).filter(|earlier| earlier.key == key);
         let is_same = earlier.as_ref().is_some_and(|earlier| earlier.access == access);
@@ -246,14 +264,25 @@ impl Firewall {
         packet: &[u8],
         now: Instant,
     ) -> Result<Class, Refused> {
-        let PeerState { name, access, flows, .. } =
+        self.settle_continuation();
+        let PeerState { name, access, flows, key } =
             self.peer_states.get_mut(&peer).ok_or(Refused(DropReason::Denied, None))?;
+        let (other_end, is_logged) = (OtherEnd { index: peer, key: Some(*key) }, self.flow_log.reports.is_enabled());
         let (local_policy, before, inner) = (&self.local_policy, flows.len(), inner::parse(packet));
         let has_room = before < ASSURED_FLOWS_PER_PEER
             || before < MAX_FLOWS_PER_PEER
                 && local_policy.all_flows.load(Relaxed) < local_policy.max_flows.unwrap_or(MAX_FLOWS);
         let may_open = |direction, tuple| local_policy.may_open(ranges, access.as_ref(), direction, tuple);
-        let verdict = inner.ok_or(Stop::Stray).and_then(|inner| flows.pass(direction, inner, may_open, has_room, now));
+        let verdict = inner
+            .ok_or(Stop::Stray)
+            .and_then(|inner| flows.pass(direction, inner, may_open, Admission { has_room, is_logged }, now));
+        if is_logged {
+            self.has_logged = true;
+            flows.sight_removed(|flow| self.flow_log.review(other_end, flow, now));
+            if direction == Direction::In && (verdict.is_ok() || access.is_none()) {
+                self.continued = inner.map(|inner| reporting::Continued::new(peer, inner));
+            }
+        }
         if flows.len() > before {
             self.flows += 1;
             local_policy.all_flows.fetch_add(1, Relaxed);
@@ -268,6 +297,9 @@ impl Firewall {
             && local_policy.published.is_none()
             && local.is_some_and(|local| local_policy.is_open_at(ranges, local, direction))
         {
+            if let (Stop::Full, Direction::In, Some(inner)) = (stop, direction, inner) {
+                self.flow_log.note_attempt(other_end, direction, inner, Phase::Start, now);
+            }
             return Ok(Class::Small);
         }
         Err(match (stop, inner) {
@@ -287,6 +319,7 @@ impl Firewall {
                     (&local_policy.name, &*name)
                 };
                 log(&mut self.log, from, to, inner, now);
+                self.flow_log.note_attempt(other_end, direction, inner, Phase::Attempt, now);
                 Refused(DropReason::Denied, refusal::of(packet, inner))
             }
             _ => Refused(DropReason::NoFlow, None),
@@ -294,14 +327,16 @@ impl Firewall {
     }
 
     /// Logs and refuses a packet from the host to a peer whose lookup the relay denied. Returns the reply, if any.
-    pub fn refuse(&mut self, packet: &[u8], now: Instant) -> Option<Vec<u8>> {
+    pub fn refuse(&mut self, peer: Index, packet: &[u8], now: Instant) -> Option<Vec<u8>> {
         let inner = inner::parse(packet)?;
         log(&mut self.log, &self.local_policy.name, "unknown", inner, now);
+        self.flow_log.note_attempt(OtherEnd { index: peer, key: None }, Direction::Out, inner, Phase::Attempt, now);
         refusal::of(packet, inner)
     }
 
     pub fn expire(&mut self, now: Instant, is_peer: impl Fn(Index) -> bool) {
         self.peer_states.values_mut().for_each(|peer_state| peer_state.flows.expire(now));
+        self.report_flows(false, now);
         self.peer_states.retain(|index, peer_state| peer_state.flows.len() > 0 || is_peer(*index));
         let left = self.peer_states.values().map(|peer_state| peer_state.flows.len()).sum();
         self.local_policy.all_flows.fetch_sub(std::mem::replace(&mut self.flows, left) - left, Relaxed);

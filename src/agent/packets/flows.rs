@@ -12,6 +12,7 @@ use vpc_protocol::{
 };
 
 use super::{
+    flow_log::{Sighting, Usage},
     flow_rate::FlowRate,
     inner::{Body, Fragment, Inner, Tuple},
     refusal,
@@ -62,6 +63,8 @@ pub struct Flows {
     table: HashMap<Tuple, Flow>,
     /// This holds the first fragments that have passed, newest first.
     fragmented: VecDeque<(Tuple, Fragment, Instant)>,
+    /// These logged flows have left the table, and await `sight_removed`.
+    removed: Vec<(Tuple, Flow)>,
 }
 
 struct Flow {
@@ -78,6 +81,15 @@ struct Flow {
     speaker: Option<Direction>,
     last_seen: Instant,
     rate: FlowRate,
+    /// Only a flow that is logged has this.
+    usage: Option<Box<Usage>>,
+}
+
+/// What holds for a packet that starts a flow.
+#[derive(Clone, Copy)]
+pub struct Admission {
+    pub has_room: bool,
+    pub is_logged: bool,
 }
 
 impl Direction {
@@ -138,12 +150,12 @@ impl Flows {
         direction: Direction,
         inner: Inner,
         may_open: impl Fn(Direction, Tuple) -> bool,
-        has_room: bool,
+        Admission { has_room, is_logged }: Admission,
         now: Instant,
     ) -> Result<Class, Stop> {
         let key = direction.orient(inner.tuple);
         let opener = match (inner.body, self.table.get_mut(&key)) {
-            (Body::LaterFragment, _) => return self.pass_later_fragment(inner, now),
+            (Body::LaterFragment, _) => return self.pass_later_fragment(direction, inner, now),
             (Body::Tcp(segment), _) if segment.opens() => direction,
             (Body::Error, Some(flow)) if flow.is_allowed => return self.note_fragment(inner, now),
             (Body::EchoRequest, Some(flow)) if flow.opener != direction => {
@@ -175,7 +187,12 @@ impl Flows {
         if !has_room && !self.table.contains_key(&key) {
             return Err(Stop::Full);
         }
+        // A repeated SYN goes on with its record. Whoever a picked-up connection's ports suggest, its sender may have opened it.
+        let is_repeated = |old: &&mut Flow| old.opener == opener && !old.is_established && !old.is_closed();
+        let usage = self.table.get_mut(&key).filter(is_repeated).and_then(|old| old.usage.take());
+        let is_logged = is_logged && [opener, direction].contains(&Direction::In);
         let mut flow = Flow {
+            usage: usage.or_else(|| is_logged.then(|| Usage::new(now))),
             opener,
             is_allowed: true,
             is_established: false,
@@ -186,7 +203,7 @@ impl Flows {
             rate: FlowRate::default(),
         };
         flow.note(direction, inner, now);
-        self.table.insert(key, flow);
+        self.removed.extend(self.table.insert(key, flow).map(|old| (key, old)).filter(is_logged_entry));
         self.note_fragment(inner, now)
     }
 
@@ -202,7 +219,7 @@ impl Flows {
 
     fn judge(&mut self, is_allowed: impl Fn(&Flow, Tuple) -> bool, mut to_host: impl FnMut(&[u8])) {
         self.fragmented.clear();
-        self.table.retain(|key, flow| {
+        self.retain(|key, flow| {
             let was_allowed = flow.is_allowed;
             flow.is_allowed = is_allowed(flow, *key);
             if let Some(ack) = flow.ack.filter(|_| was_allowed && !flow.is_allowed && !flow.is_closed()) {
@@ -213,11 +230,11 @@ impl Flows {
     }
 
     pub fn review_datagrams(&mut self, may_open: impl Fn(Direction, Tuple) -> bool) {
-        self.table.retain(|key, flow| key.protocol == TCP || may_open(flow.opener, flow.opener.orient(*key)));
+        self.retain(|key, flow| key.protocol == TCP || may_open(flow.opener, flow.opener.orient(*key)));
     }
 
     pub fn expire(&mut self, now: Instant) {
-        self.table.retain(|_, flow| {
+        self.retain(|_, flow| {
             let limit = match (flow.is_established, flow.has_closed) {
                 (_, [true, true]) => CLOSED_IDLE,
                 (true, [false, false]) => TCP_IDLE,
@@ -231,6 +248,41 @@ impl Flows {
         }
     }
 
+    fn retain(&mut self, mut keeps: impl FnMut(&Tuple, &mut Flow) -> bool) {
+        self.removed.extend(self.table.extract_if(|key, flow| !keeps(key, flow)).filter(is_logged_entry));
+    }
+
+    /// Shows `each` every logged flow, and starts to log those that were opened before flow logs were on.
+    pub fn sight_all(&mut self, is_leaving: bool, now: Instant, mut each: impl FnMut(Sighting)) {
+        self.sight_removed(&mut each);
+        self.removed.shrink_to_fit();
+        for (key, flow) in &mut self.table {
+            if flow.usage.is_none() && flow.opener == Direction::In && flow.is_allowed {
+                flow.usage = Some(Usage::new(now.min(flow.last_seen)));
+            }
+            flow.sighting(*key, is_leaving).map(&mut each);
+        }
+    }
+
+    pub fn sight_removed(&mut self, mut each: impl FnMut(Sighting)) {
+        self.removed.drain(..).for_each(|(key, mut flow)| _ = flow.sighting(key, true).map(&mut each));
+    }
+
+    pub fn remove_all(&mut self) {
+        self.retain(|_, _| false);
+    }
+
+    pub fn stop_logging(&mut self) {
+        self.removed = Vec::new();
+        self.table.values_mut().for_each(|flow| flow.usage = None);
+    }
+
+    /// Adds payload that has passed without a check of its own. The tuple is as its packets have it.
+    pub fn count(&mut self, direction: Direction, tuple: Tuple, payload: usize) {
+        let usage = self.table.get_mut(&direction.orient(tuple)).and_then(|flow| flow.usage.as_mut());
+        usage.into_iter().for_each(|usage| usage.bytes[direction as usize] += payload as u64);
+    }
+
     fn note_fragment(&mut self, Inner { tuple, fragment, .. }: Inner, now: Instant) -> Result<Class, Stop> {
         if let Some(first) = fragment {
             self.fragmented.truncate(MAX_FRAGMENTED - 1);
@@ -240,14 +292,21 @@ impl Flows {
     }
 
     /// Passes a fragment whose first fragment has passed. An overlap is refused, as it could rewrite the checked ports.
-    fn pass_later_fragment(&self, Inner { tuple, fragment, .. }: Inner, now: Instant) -> Result<Class, Stop> {
+    fn pass_later_fragment(
+        &mut self,
+        direction: Direction,
+        Inner { tuple, fragment, payload, .. }: Inner,
+        now: Instant,
+    ) -> Result<Class, Stop> {
         let addresses = |tuple: &Tuple| (tuple.source.ip(), tuple.destination.ip());
-        let follows = |(flow, first, seen): &(Tuple, Fragment, Instant)| {
+        let follows = |(flow, first, seen): &&(Tuple, Fragment, Instant)| {
             addresses(flow) == addresses(&tuple)
                 && fragment.is_some_and(|later| later.id == first.id && later.boundary >= first.boundary)
                 && now.duration_since(*seen) < FRAGMENT_LIFE
         };
-        self.fragmented.iter().any(follows).then_some(Class::Small).ok_or(Stop::Stray)
+        let (flow, ..) = *self.fragmented.iter().find(follows).ok_or(Stop::Stray)?;
+        self.count(direction, flow, payload);
+        Ok(Class::Small)
     }
 }
 
@@ -273,8 +332,22 @@ fn opener_of_unknown(
     }
 }
 
+fn is_logged_entry((_, flow): &(Tuple, Flow)) -> bool {
+    flow.usage.is_some()
+}
+
 impl Flow {
-    fn note(&mut self, direction: Direction, Inner { body, bytes, .. }: Inner, now: Instant) {
+    fn sighting(&mut self, key: Tuple, is_gone: bool) -> Option<Sighting<'_>> {
+        let (opener, last_seen, is_allowed, is_closed) =
+            (self.opener, self.last_seen, self.is_allowed, self.is_closed());
+        let (tuple, is_gone) = (opener.orient(key), is_gone || !is_allowed);
+        Some(Sighting { tuple, opener, last_seen, is_closed, is_gone, usage: self.usage.as_mut()? })
+    }
+
+    fn note(&mut self, direction: Direction, Inner { body, bytes, payload, .. }: Inner, now: Instant) {
+        if let Some(usage) = &mut self.usage {
+            usage.bytes[direction as usize] += payload as u64;
+        }
         self.rate.note(bytes, now - std::mem::replace(&mut self.last_seen, now));
         // A keepalive may carry one byte.
         if !matches!(body, Body::Tcp(TcpHeader { payload: 0 | 1, .. })) {

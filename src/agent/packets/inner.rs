@@ -41,6 +41,8 @@ pub struct Inner {
     pub body: Body,
     pub fragment: Option<Fragment>,
     pub bytes: usize,
+    /// The bytes after the transport header. Unlike `bytes`, their sum does not depend on how a stream is cut.
+    pub payload: usize,
 }
 
 impl Tuple {
@@ -56,7 +58,13 @@ pub fn parse(packet: &[u8]) -> Option<Inner> {
         boundary: if offset > 0 { offset } else { length },
     });
     let Some(transport) = ip.transport() else {
-        return Some(Inner { tuple: with_ports(&ip, 0, 0), body: Body::LaterFragment, fragment, bytes: packet.len() });
+        return Some(Inner {
+            tuple: with_ports(&ip, 0, 0),
+            body: Body::LaterFragment,
+            fragment,
+            bytes: packet.len(),
+            payload: ip.payload.len(),
+        });
     };
     let (tuple, body) = match (ip.protocol, is_icmp(&ip).then(|| transport.first()).flatten()) {
         (TCP, _) => (tuple_of(&ip)?, Body::Tcp(TcpHeader::parse(transport)?)),
@@ -70,7 +78,12 @@ pub fn parse(packet: &[u8]) -> Option<Inner> {
         (ICMP | ICMPV6, _) => return None,
         _ => (tuple_of(&ip)?, Body::Datagram),
     };
-    Some(Inner { tuple, body, fragment, bytes: packet.len() })
+    let payload = match body {
+        Body::Tcp(segment) => segment.payload as usize,
+        _ if [UDP, ICMP, ICMPV6].contains(&ip.protocol) => transport.len().saturating_sub(8),
+        _ => transport.len(),
+    };
+    Some(Inner { tuple, body, fragment, bytes: packet.len(), payload })
 }
 
 fn is_icmp(ip: &IpPacket) -> bool {

@@ -32,11 +32,21 @@ pub struct Lookup {
 
 impl Lookups {
     pub fn start(&mut self, index: Index, now: Instant, output: &mut Output) -> Result<&mut Lookup, DropReason> {
+        self.start_as(Request::Lookup, index, now, output)
+    }
+
+    pub fn start_as(
+        &mut self,
+        request: fn(Index) -> Request,
+        index: Index,
+        now: Instant,
+        output: &mut Output,
+    ) -> Result<&mut Lookup, DropReason> {
         if self.open.len() >= MAX_LOOKUPS && !self.open.contains_key(&index) {
             return Err(DropReason::QueueFull);
         }
         Ok(self.open.entry(index).or_insert_with(|| {
-            output.requests.push(Request::Lookup(index));
+            output.requests.push(request(index));
             Lookup { started: now, packets: Vec::new(), initiation: None }
         }))
     }

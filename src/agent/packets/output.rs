@@ -15,6 +15,10 @@ use super::{
 #[derive(Debug, PartialEq)]
 pub enum Request {
     Lookup(Index),
+    /// This is a lookup of a peer that has sent first.
+    LookupCaller(Index),
+    /// Reports for the flow log are waiting.
+    ReportFlows,
     Forget(Index),
     /// The peer does not answer what we send it.
     Silent(Index),

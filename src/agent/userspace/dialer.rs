@@ -37,6 +37,7 @@ pub struct Dialer {
     pub inbound_ports: InboundPorts,
     pub in_transit: InTransit,
     pub suspects: Suspects,
+    pub flow_reports: std::sync::Arc<crate::flow_reports::FlowReports>,
 }
 
 impl Dialer {
@@ -52,7 +53,7 @@ impl Dialer {
             }
             self.race(candidates().await?).await
         };
-        let (stream, open) = self.count(to, connected.await)?;
+        let (stream, open) = self.count(to, connected.await.map(|(stream, winner)| (stream, winner.direction())))?;
         let direct = stream.host_ends().map(|ends| self.in_transit.direct(ends));
         Ok(stream.holding((open, direct)))
     }
@@ -89,7 +90,7 @@ impl Dialer {
     }
 
     /// Starts the next candidate when one fails or is slow, and takes the first that connects.
-    pub async fn race(&self, candidates: Vec<Candidate>) -> Result<(Stream, Direction), Failure> {
+    pub async fn race(&self, candidates: Vec<Candidate>) -> Result<(Stream, Candidate), Failure> {
         let deadline = Instant::now() + CONNECT_TIMEOUT;
         let direction = candidates.first().map_or(Direction::Outbound, |first| first.direction());
         let (mut waiting, mut attempts) = (candidates.into_iter(), FuturesUnordered::new());
@@ -98,7 +99,7 @@ impl Dialer {
             attempts.extend(waiting.next().map(|next| async move { (next, self.connect_to(next).await) }));
             tokio::select! {
                 attempt = attempts.next() => match attempt {
-                    Some((candidate, Ok(stream))) => return Ok((stream, candidate.direction())),
+                    Some((candidate, Ok(stream))) => return Ok((stream, candidate)),
                     // An earlier refusal is kept, since a later error may only mean that the host lacks that family.
                     Some((candidate, Err(error))) => {
                         let refusal = failure.filter(|earlier| earlier.cause == Cause::Refused);

@@ -26,8 +26,7 @@ use super::{
 pub async fn carry(syn: PendingSyn, callers: &Arc<Callers>, dialer: &Dialer) -> Result<(), Cause> {
     let [client, server] = syn.ends();
     let mut envoy = Stream::host(in_time(TcpStream::connect(listener_address(server.port()))).await?);
-    let (connection, caller) =
-        callers.admit(client, server.port(), &dialer.resolver).await.ok_or(Cause::Unreachable)?;
+    let (connection, caller) = callers.admit([client, server], &dialer.resolver).await.ok_or(Cause::Unreachable)?;
     in_time(envoy.write_all(&proxy_header(client, server, &caller))).await?;
     let member =
         Stream::overlay(in_time(syn.accept()).await?).holding(dialer.connection_metrics.opened(Direction::Inbound));

@@ -7,6 +7,10 @@ use std::{
 };
 
 use tokio::time::timeout;
+use vpc_protocol::{
+    access::{TCP, UDP},
+    flows::Onward,
+};
 use vpc_runtime::tasks::unless;
 
 use super::{
@@ -21,6 +25,7 @@ use super::{
     stack::{Arrival, Arrivals, Flow, PendingSyn},
     stream::{Stream, splice},
 };
+use crate::flow_reports::Leg;
 
 pub async fn serve(mut arrivals: Arrivals, dialer: Arc<Dialer>) {
     while let Some(arrival) = arrivals.next().await {
@@ -44,7 +49,9 @@ async fn carry_stream(syn: PendingSyn, dialer: &Dialer) -> Result<(), Cause> {
             let backends = backends(&pools.borrow(), Protocol::Tcp, syn.port(), syn.client());
             let candidates =
                 backends.into_iter().map(|address| Candidate { address, next_hop: NextHop::Direct, vip: None });
-            dialer.race(candidates.collect()).await.map_err(|failure| failure.cause)?.0
+            let (server, backend) = dialer.race(candidates.collect()).await.map_err(|failure| failure.cause)?;
+            report_backend(dialer, &pools.borrow(), Protocol::Tcp, syn.ends(), backend.address);
+            server
         }
     };
     // A connection survives its backend becoming unready. It ends if the service is deleted, or if the Kubernetes
@@ -71,6 +78,7 @@ async fn carry_flow(flow: Flow, dialer: &Dialer) -> Result<(), Cause> {
         InboundPorts::Gateway(mut pools) => {
             let backend =
                 *backends(&pools.borrow(), Protocol::Udp, port, flow.client()).first().ok_or(Cause::Unreachable)?;
+            report_backend(dialer, &pools.borrow(), Protocol::Udp, flow.ends(), backend);
             let (server, _open) = (in_time(End::direct(backend)).await?, connection_metrics.opened(Direction::Inbound));
             let is_gone = |pools: &Pools| pools.get(&(Protocol::Udp, port)).is_none_or(|pool| !pool.serves(backend));
             let relay = datagrams::relay(End::Overlay(flow), server, connection_metrics);
@@ -80,6 +88,15 @@ async fn carry_flow(flow: Flow, dialer: &Dialer) -> Result<(), Cause> {
         }
     }
     Ok(())
+}
+
+fn report_backend(dialer: &Dialer, pools: &Pools, protocol: Protocol, [client, own]: [SocketAddr; 2], to: SocketAddr) {
+    let leg = || {
+        let pod = pools.get(&(protocol, own.port())).and_then(|pool| pool.pods.get(&to.ip()).cloned());
+        Leg { onward: Onward { address: Some(to), pod, ..Onward::default() }, is_allowed: true }
+    };
+    let number = if protocol == Protocol::Tcp { TCP } else { UDP };
+    dialer.flow_reports.add_leg((number, client, own), leg, std::time::Instant::now());
 }
 
 fn backends(pools: &Pools, protocol: Protocol, port: u16, client: IpAddr) -> Vec<SocketAddr> {

@@ -29,6 +29,8 @@ pub struct Pool {
     pub ready: Vec<SocketAddr>,
     /// These backends are terminating but still serving.
     pub draining: Vec<SocketAddr>,
+    /// The backends that are pods, each as `namespace/name`.
+    pub pods: HashMap<IpAddr, String>,
     pub has_affinity: bool,
 }
 
@@ -78,7 +80,7 @@ mod tests {
     fn ready_backends_come_first_and_affinity_keeps_a_client_with_one() {
         let at = |port| SocketAddr::from(([10, 0, 0, 1], port));
         for (has_affinity, firsts) in [(false, 3), (true, 1)] {
-            let pool = Pool { ready: [1, 2, 3].map(at).into(), draining: vec![at(4)], has_affinity };
+            let pool = Pool { ready: [1, 2, 3].map(at).into(), draining: vec![at(4)], has_affinity, ..Pool::default() };
             let orders: Vec<_> = (0..200).map(|_| pool.order([198, 19, 0, 2].into())).collect();
             assert!(orders.iter().all(|order| order.len() == 4 && order[3] == at(4)));
             assert_eq!(orders.iter().map(|order| order[0]).collect::<HashSet<_>>().len(), firsts);

@@ -18,13 +18,15 @@ use crate::{
 };
 
 const TOPIC: Topic = Topic("resources");
+/// These reasons mean only that a device is switched off, or not yet set up.
+pub const OF_IDLE_DEVICES: [&str; 3] = ["NotConnected", "Silent", "NotPrinted"];
 /// These reasons are only warnings, because they may be temporary or intended (as for a workload scaled to zero).
-const WARNINGS: [&str; 5] = ["Pending", "NoEndpoints", "NoReplicas", "NotChecked", "Exhausted"];
+pub const WARNINGS: [&str; 5] = ["Pending", "NoEndpoints", "NoReplicas", "NotChecked", "Exhausted"];
 /// Conditions with these reasons end their message with the fix.
 const WITH_CURE: [&str; 7] =
     ["NetfilterBypassed", "OutsideDomains", "NameTaken", NOT_LISTENING, PARTLY_LISTENING, NO_GATEWAY, NOT_ON_NETWORK];
 
-pub fn check(snapshot: &Snapshot) -> Vec<Check> {
+pub(super) fn check(snapshot: &Snapshot) -> Vec<Check> {
     if matches!(snapshot.liveness, Liveness::Unled { .. }) {
         let message = "networks, services and Proxies are not checked, since their conditions are out of date";
         return vec![TOPIC.warning(message, "run this again once a manager leads")];
@@ -44,7 +46,7 @@ fn of_devices(devices: &[VPCDevice]) -> Vec<Check> {
     let mut by_reason = BTreeMap::<_, (Problem, Vec<_>)>::new();
     for device in devices {
         let problems = Health::of(device).problems.into_iter();
-        for problem in problems.filter(|it| !["NotConnected", "Silent", "NotPrinted"].contains(&it.reason.as_str())) {
+        for problem in problems.filter(|it| !OF_IDLE_DEVICES.contains(&it.reason.as_str())) {
             by_reason.entry(problem.reason.clone()).or_insert((problem, Vec::new())).1.push(device.name_any());
         }
     }

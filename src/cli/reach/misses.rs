@@ -63,7 +63,7 @@ impl Attempt<'_> {
         let (opener, to) = (profile(self.from), &self.to[..self.to.len().min(MAX_MEMBERS)]);
         let mut rules: Vec<_> = to.iter().flat_map(|member| opener.rules_at(&profile(member))).collect();
         rules.retain(|rule| Rule { ports: None, ..*rule }.allows(self.routed, self.protocol, self.port));
-        rules.retain(|rule| is_for_name(rule, self.digests));
+        rules.retain(|rule| rule.is_for_name(self.digests));
         rules.sort();
         rules.dedup();
         let has_port = rules.iter().any(|rule| rule.allows(self.routed, self.protocol, self.port));
@@ -102,11 +102,6 @@ impl Attempt<'_> {
         let message = format!("it allows this, but not from {}: {causes}", self.from.name);
         (failing.len(), Problem::new("WrongSource", message))
     }
-}
-
-/// Returns whether the rule is for the routed name that has these digests or, without any, for no name.
-pub fn is_for_name(rule: &Rule, digests: &[u64]) -> bool {
-    rule.domain.map_or(digests.is_empty(), |digest| digests.contains(&digest))
 }
 
 fn selector_text(selector: Option<&Selector>) -> String {

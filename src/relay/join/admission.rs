@@ -110,6 +110,7 @@ pub struct Admission {
     /// The ranges of its grant that `domains` may lead to.
     pub allowed_routes: Vec<IpNet>,
     pub uses_routers: bool,
+    pub reports_flows: bool,
     pub zone: Option<String>,
     pub node_name: Option<String>,
     pub capabilities: Vec<&'static str>,
@@ -236,6 +237,7 @@ pub fn config(
             zones: dns.zones.into_iter().map(|zone| DnsZone { domain: zone.domain, servers: zone.servers }).collect(),
             records: network.records().into_iter().filter_map(record).collect(),
             servers: dns.servers,
+            flow_logs: network.has_flow_logs(),
             search_domains: dns.search_domains,
             domain,
             ndots,
@@ -322,6 +324,7 @@ pub fn admit(network: &str, config: &NetworkConfig, bearer: Bearer, mut join: Jo
         issuer,
         enrolments,
         uses_routers: join.uses_routers,
+        reports_flows: join.reports_flows,
         zone: join.zone,
         node_name: join.node_name,
         instance: join.instance,

@@ -10,6 +10,7 @@ use vpc_auth::{
     proof::{PrivateKey, Transcript},
     token::Token,
 };
+use vpc_protocol::audit::Identity;
 use vpc_protocol::control::{Join, Reason, Refusal, ToAgent, ToRelay, Welcome};
 use vpc_transport::{
     channel::{Malformed, Receiver, Sender},
@@ -21,12 +22,13 @@ use super::{
     admission::{self, Admission, Bearer, Issuer, Pod},
     disclosure,
     logins::{self, Login, Offered},
-    trail::Presence,
+    trail::{self, Presence},
 };
 use crate::{
     Shared,
-    audit::{Event, Identity, Subject, Unverified},
+    audit::{Event, Subject, Unverified},
     drain,
+    flows::{self, Intake},
     members::{mailbox::Topic, member::MemberConnection, session::Session, view::View},
 };
 
@@ -155,14 +157,14 @@ async fn join(
     let keys = keys.ok_or_else(|| Reason::BadProof.because("the agent did not prove that it holds its key"))?;
     subject.identity.key = Some(join.public_key);
     let login = logins::identify(shared, network, &join.credential, join.public_key);
-    login.iter().flatten().for_each(|login| subject.identity.set_login(login));
+    login.iter().flatten().for_each(|login| trail::add_login(&mut subject.identity, login));
     let pod_token =
         join.credential.token.clone().filter(|_| join.credential.kind == SERVICE_ACCOUNT && login.is_none());
     if pod_token.is_some() {
         pending.advance(Stage::Review);
     }
     let pod = OptionFuture::from(pod_token.as_ref().map(|token| shared.pods.identify(token))).await.transpose()?;
-    pod.as_ref().inspect(|pod| subject.identity.set_pod(pod));
+    pod.as_ref().inspect(|pod| trail::add_pod(&mut subject.identity, pod));
     let (credential, agent) = (join.credential.clone(), Some(join.public_key));
     let (mut admission, max_agents) = authenticate(shared, network, join, pod.clone(), login, &mut subject.identity)
         .map_err(|cause| {
@@ -214,7 +216,7 @@ fn authenticate(
     let node = (join.credential.kind == TUNNEL_NODE && login.is_none())
         .then(|| roster.tunnel_nodes.identify(token, &enrolled, now))
         .transpose()?;
-    node.inspect(|node| identity.set_tunnel_node(&node.name));
+    node.inspect(|node| trail::add_tunnel_node(identity, &node.name));
     let device = (join.credential.kind == DEVICE && login.is_none())
         .then(|| roster.devices.identify(network, token.map_or("", Token::reveal), Some(join.public_key)))
         .transpose()?;
@@ -227,7 +229,7 @@ fn authenticate(
         .or(device.map(Bearer::Device))
         .unwrap_or(Bearer::Unchecked);
     let admission = admission::admit(network, config, bearer, join)?;
-    identity.set_admission(&admission);
+    *identity = admission.identity();
     roster.review(&admission, now)?;
     Ok((admission, node.and_then(|node| node.max_agents)))
 }
@@ -236,11 +238,12 @@ fn authenticate(
 /// deadlock.
 async fn listen(
     shared: &Shared,
-    member: &MemberConnection,
+    member: &Arc<MemberConnection>,
     renewed: &Offered,
     receiver: &mut Receiver,
 ) -> anyhow::Result<Infallible> {
     let mut session = Session::new(member, &shared.roster, &shared.switch, now());
+    let mut intake = Intake::default();
     loop {
         // Buffered messages need no I/O, so without this a flood of them would never yield to other tasks.
         tokio::task::consume_budget().await;
@@ -254,6 +257,9 @@ async fn listen(
         if let Some((token, renews)) = effects.renewed_token {
             (*renewed.token.lock(), *renewed.renews.lock()) = (Some(token), renews);
             renewed.arrived.notify_one();
+        }
+        if let Some(input) = effects.for_flow_log {
+            intake.take(shared, member, input, now());
         }
         if effects.refreshes_tunnel {
             shared.keeper.refresh(&member.tunnel);
@@ -277,6 +283,9 @@ async fn speak(shared: &Shared, member: &MemberConnection, sender: &mut Sender) 
     loop {
         for item in view.sort(member.mailbox.take()) {
             for message in view.render(item) {
+                if matches!(message, ToAgent::Network(_)) {
+                    flows::note_settings_sent(shared, member);
+                }
                 sender.feed(&message).await?;
             }
             // Most items of a policy review send nothing, so without this the loop would not yield to other tasks.

@@ -26,6 +26,7 @@ use tokio_tungstenite::{
 };
 use vpc_auth::token::MAX_TOKEN_BYTES;
 use vpc_protocol::{
+    audit::FLOWS_PATH,
     control,
     devices::{ACTIVITY_PATH, GATEWAY_PATH},
     link, login,
@@ -218,13 +219,17 @@ impl RequestContext {
             }
             _ if is_link => self.accept(&request, Caller::Relay { transit_to }),
             GATEWAY_PATH => self.accept(&request, Caller::DeviceGateway),
-            peer_proxy::LOCAL_DOCUMENT_PATH | peer_proxy::MERGED_PATH | login::TRUST_PATH | ACTIVITY_PATH
+            peer_proxy::LOCAL_DOCUMENT_PATH
+            | peer_proxy::MERGED_PATH
+            | login::TRUST_PATH
+            | ACTIVITY_PATH
+            | FLOWS_PATH
                 if request.method() != Method::GET =>
             {
                 ([(ALLOW, "GET")], status(StatusCode::METHOD_NOT_ALLOWED, "use GET")).into_response()
             }
             peer_proxy::LOCAL_DOCUMENT_PATH => self.peering.own_document(request.headers()).await,
-            ACTIVITY_PATH => devices::activity::answer(&self.shared, request.uri(), request.headers()),
+            ACTIVITY_PATH | FLOWS_PATH => crate::observers::answer(&self.shared, request.uri(), request.headers()),
             login::TRUST_PATH => logins::anchors(&self.shared).pem().into_response(),
             peer_proxy::MERGED_PATH => self.peering.merged_document(request.headers(), &self.pending).await,
             _ => status(StatusCode::NOT_FOUND, "no relay serves this path: GET /discovery lists the versions"),

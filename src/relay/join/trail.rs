@@ -2,7 +2,10 @@
 
 use std::net::SocketAddr;
 
-use vpc_protocol::control::{Reason, Refusal};
+use vpc_protocol::{
+    audit::{Credential, Identity},
+    control::{Reason, Refusal},
+};
 use vpc_types::credential::{DEVICE, IDENTITY_PROVIDER, NETWORK_TOKEN, SERVICE_ACCOUNT, TUNNEL_NODE};
 
 use super::{
@@ -10,7 +13,7 @@ use super::{
     logins::Login,
 };
 use crate::{
-    audit::{Audit, Credential, Event, Identity, Subject, Unverified},
+    audit::{Audit, Event, Subject, Unverified},
     members::member::MemberConnection,
 };
 
@@ -37,8 +40,8 @@ impl<'a> Presence<'a> {
     fn subject(&self) -> Subject {
         let MemberConnection { admission, index, tunnel, .. } = self.member;
         let mut subject = Subject::new(&admission.network, self.source);
-        subject.identity.set_admission(admission);
-        let kind = subject.identity.credential.as_ref().map_or("", |credential| credential.kind);
+        subject.identity = admission.identity();
+        let kind = subject.identity.credential.as_ref().map_or("", |credential| &credential.kind);
         Subject {
             tunnel: Some(tunnel.clone()),
             addresses: admission.ranges.prefixes_of(*index).map(|prefix| prefix.network()).collect(),
@@ -61,31 +64,34 @@ impl Drop for Presence<'_> {
     }
 }
 
-impl Identity {
-    pub fn set_pod(&mut self, Pod { namespace, account, name, .. }: &Pod) {
-        self.credential = Some(Credential { kind: SERVICE_ACCOUNT, name: format!("{namespace}/{account}") });
-        self.pod = Some(format!("{namespace}/{name}"));
-    }
-
-    pub fn set_login(&mut self, login: &Login) {
-        self.credential = Some(Credential { kind: IDENTITY_PROVIDER, name: login.provider.clone() });
-        self.user = Some(login.user.name.clone());
-    }
-
-    pub fn set_tunnel_node(&mut self, name: &str) {
-        self.credential = Some(Credential { kind: TUNNEL_NODE, name: name.to_owned() });
-    }
-
-    pub fn set_admission(&mut self, admission: &Admission) {
-        self.key = Some(admission.key);
-        match &admission.issuer {
-            Issuer::Network => {
-                self.credential = Some(Credential { kind: NETWORK_TOKEN, name: admission.network.clone() })
-            }
-            Issuer::Device => self.credential = Some(Credential { kind: DEVICE, name: admission.name.clone() }),
-            Issuer::TunnelNode(name) => self.set_tunnel_node(name),
-            Issuer::Account(pod, _) => self.set_pod(pod),
-            Issuer::Provider(login) => self.set_login(login),
+impl Admission {
+    pub fn identity(&self) -> Identity {
+        let mut identity = Identity { key: Some(self.key), ..Identity::default() };
+        match &self.issuer {
+            Issuer::Network => identity.credential = credential(NETWORK_TOKEN, &self.network),
+            Issuer::Device => identity.credential = credential(DEVICE, &self.name),
+            Issuer::TunnelNode(name) => add_tunnel_node(&mut identity, name),
+            Issuer::Account(pod, _) => add_pod(&mut identity, pod),
+            Issuer::Provider(login) => add_login(&mut identity, login),
         }
+        identity
     }
+}
+
+pub fn add_pod(identity: &mut Identity, Pod { namespace, account, name, .. }: &Pod) {
+    identity.credential = credential(SERVICE_ACCOUNT, &format!("{namespace}/{account}"));
+    identity.pod = Some(format!("{namespace}/{name}"));
+}
+
+pub fn add_login(identity: &mut Identity, login: &Login) {
+    identity.credential = credential(IDENTITY_PROVIDER, &login.provider);
+    identity.user = Some(login.user.name.clone());
+}
+
+pub fn add_tunnel_node(identity: &mut Identity, name: &str) {
+    identity.credential = credential(TUNNEL_NODE, name);
+}
+
+fn credential(kind: &'static str, name: &str) -> Option<Credential> {
+    Some(Credential { kind: kind.into(), name: name.to_owned() })
 }

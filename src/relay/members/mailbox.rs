@@ -28,6 +28,7 @@ pub enum Topic {
     Drain,
     Observed(SocketAddr),
     NameTaken,
+    FlowsWritten(u32),
     Session,
     /// The policies, or the member's own labels, have changed.
     Access,

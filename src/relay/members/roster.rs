@@ -1,6 +1,7 @@
 //! Tracks the networks that this relay serves, and the members connected to each. It does no I/O.
 
 mod credentials;
+mod departures;
 mod duplicates;
 mod relays;
 mod revocations;
@@ -20,6 +21,7 @@ use vpc_api::claim::{AddressClaim, AddressClaimSpec};
 use vpc_api::device::VPCDevice;
 use vpc_auth::proof::MacKey;
 use vpc_protocol::{
+    audit::Identity,
     control::{Families, MAX_PEERS, MemberState, Reason, Refusal},
     link::{MemberAttributes, NetworkTag},
 };
@@ -30,6 +32,7 @@ use vpc_types::{
     occupancy::Occupancy,
 };
 
+pub use self::departures::Known;
 use self::revocations::{MAX_REVOCATIONS, REVOCATION_MEMORY};
 use super::{
     access::{Backlog, MemberInfo},
@@ -61,6 +64,7 @@ pub struct Roster {
     followers: HashMap<MemberId, HashMap<u32, Arc<MemberConnection>>>,
     /// The time of each revocation. An entry is removed when a member comes up at that index again.
     revocations: HashMap<MemberId, Instant>,
+    departures: departures::Departures,
     contenders: HashMap<MemberId, Vec<duplicates::Contender>>,
     routers: BTreeSet<MemberId>,
     pub backlog: Arc<Backlog>,
@@ -98,6 +102,7 @@ impl Roster {
             followers: HashMap::new(),
             revocations: HashMap::new(),
             contenders: HashMap::new(),
+            departures: Default::default(),
             relays: relays::Relays::default(),
             credentials: credentials::Credentials::default(),
             revoked_users: HashMap::new(),
@@ -263,11 +268,14 @@ impl Roster {
             return Err(admission::unknown_network(&admission.network));
         };
         let session = self.switch.lock().open(admission.network_tag, index, binding_key);
+        let Identity { credential, user, pod, .. } = admission.identity();
         let attributes = MemberAttributes {
+            credential,
+            pod: pod.map(Into::into),
             labels: admission.policy_labels(&self.relay),
             routes: admission.routes.clone(),
             domains: admission.domains.clone(),
-            user: admission.login().map(|login| login.user.name.as_str().into()),
+            user: user.map(Into::into),
             ready: true,
         };
         let (names, member_info) = (admission.dns_names(), MemberInfo::new(attributes));
@@ -413,6 +421,7 @@ impl Roster {
     fn amend(&mut self, member_id: MemberId, new_name: Option<String>, change: impl FnOnce(&mut Directory)) {
         let summary = |location: &Location| (location.key, location.member_info.clone());
         let before = self.directory.current(member_id).map(summary);
+        let known_as = self.directory.current(member_id).map(Known::at);
         // A router is listed under a `.member` name only while it holds that name, so changes of holder are announced.
         let names =
             self.directory.names(member_id).cloned().chain(new_name).filter(|name| name.ends_with(MEMBER_SUBDOMAIN));
@@ -432,6 +441,7 @@ impl Roster {
         let elsewhere = same.map_while(|location| Some((location.link?, location.session))).collect();
         self.switch.lock().redirect(member_id.0, member_id.1, elsewhere);
         if key != key_before {
+            known_as.into_iter().for_each(|known| self.note_departure(member_id, known));
             if key.is_some() {
                 self.revocations.remove(&member_id);
             }

@@ -9,7 +9,9 @@ use std::{
 use parking_lot::Mutex;
 use vpc_auth::token::Token;
 use vpc_protocol::control::{PING_INTERVAL, Refusal, ToRelay};
+use vpc_protocol::flows::Batch;
 use vpc_transport::channel::Incoming;
+use vpc_types::address::Index;
 use vpc_types::{
     closed_port::{ClosedPort, MAX_CLOSED_PORTS},
     names::is_dns_name,
@@ -36,8 +38,18 @@ pub struct Session<'a> {
 pub struct Effects {
     pub refreshes_tunnel: bool,
     pub datagrams: Option<Vec<u8>>,
+    pub for_flow_log: Option<FlowInput>,
     /// A new token, and whether the member has a refresh token with it.
     pub renewed_token: Option<(Token, bool)>,
+}
+
+pub enum FlowInput {
+    Reports(Batch),
+    /// The member has looked this peer up, because the peer `calls` it or else to call the peer.
+    Lookup {
+        index: Index,
+        calls: bool,
+    },
 }
 
 impl<'a> Session<'a> {
@@ -105,7 +117,11 @@ impl<'a> Session<'a> {
                 (effects.renewed_token, *member.pod_labels.lock()) = (Some((token, renews)), Some(pod_labels));
                 member.review(roster.lock().config(&member.admission.network)?)?;
             }
-            ToRelay::Lookup { index } => member.mailbox.post(Topic::Peer(index)),
+            ToRelay::Lookup { index, calls } => {
+                member.mailbox.post(Topic::Peer(index));
+                effects.for_flow_log = Some(FlowInput::Lookup { index, calls });
+            }
+            ToRelay::Flows(batch) => effects.for_flow_log = Some(FlowInput::Reports(batch)),
             ToRelay::Forget { index } => roster.lock().unfollow(member, index),
             ToRelay::Resolve { id, name } => {
                 let is_valid = is_dns_name(&name) || name.parse::<IpAddr>().is_ok();

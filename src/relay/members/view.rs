@@ -41,6 +41,11 @@ pub enum Item {
     Synced,
 }
 
+pub enum Hidden {
+    Member,
+    Service(String),
+}
+
 pub struct View<'a> {
     feed: &'a Feed,
     member: &'a MemberConnection,
@@ -188,6 +193,7 @@ impl<'a> View<'a> {
             }
             Topic::Unreachable => ToAgent::Unreachable { relays: feed.roster.lock().unreachable_relays().to_vec() },
             Topic::Drain => ToAgent::Drain,
+            Topic::FlowsWritten(number) => ToAgent::FlowsWritten { number },
             Topic::Session => {
                 let providers = feed.roster.lock().config(&admission.network).ok()?.providers.clone();
                 ToAgent::Session(self.member.login_state(&providers, chrono::Utc::now().timestamp())?)
@@ -253,7 +259,7 @@ impl<'a> View<'a> {
             }
             return viewer
                 .and_then(|viewer| self.hidden_service_at(index, &viewer, &roster))
-                .map_or_else(gone, |name| deny(&name));
+                .map_or_else(gone, |name| deny(&format!("VPCService {name}")));
         };
         let (key, name) = (location.key, location.names.first().cloned().unwrap_or_default());
         let access = viewer.map(|viewer| {
@@ -283,6 +289,15 @@ impl<'a> View<'a> {
         }
     }
 
+    /// Returns what policies keep from the member at this index, if anything.
+    pub fn hidden_at(&self, index: Index, roster: &Roster) -> Option<Hidden> {
+        let viewer = self.viewer(roster)?;
+        match roster.directory().current((self.member.admission.network_tag, index)) {
+            Some(location) => (!viewer.own.knows(&viewer.profile(location))).then_some(Hidden::Member),
+            None => self.hidden_service_at(index, &viewer, roster).map(Hidden::Service),
+        }
+    }
+
     /// Returns the service that has a VIP at `index`, if policies hide it from the member. Such a member has no rule
     /// for the VIP, and so looks it up as if it were a peer's address.
     fn hidden_service_at(&self, index: Index, viewer: &Viewer, roster: &Roster) -> Option<String> {
@@ -295,7 +310,7 @@ impl<'a> View<'a> {
                     .is_some_and(|service| service.vips().any(|vip| admission.ranges.owner_of(vip) == Some(index)))
             })?
             .name_any();
-        self.service(&name, Some(viewer), roster).is_none().then(|| format!("VPCService {name}"))
+        self.service(&name, Some(viewer), roster).is_none().then_some(name)
     }
 
     fn change(&mut self, change: Change) -> Option<ToAgent> {

@@ -45,7 +45,7 @@ impl Member {
     /// Acts as the relay: answers this member's lookups and delivers its datagrams to `other`.
     fn pass_to(&mut self, other: &mut Self) {
         for request in std::mem::take(&mut self.output.requests) {
-            let Request::Lookup(index) = request else { continue };
+            let (Request::Lookup(index) | Request::LookupCaller(index)) = request else { continue };
             let introduction = Introduction { key: other.engine.key.public(), name: String::new(), access: None };
             self.engine.add_peer(index, introduction, Instant::now(), &mut self.output);
         }

@@ -1,5 +1,7 @@
 //! Tests of the firewall's rules and flow tracking, in IPv4 and IPv6.
 
+mod flow_log;
+
 use std::{net::SocketAddr, time::Duration};
 
 use vpc_protocol::{

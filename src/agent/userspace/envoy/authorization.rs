@@ -14,26 +14,31 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use tokio::{net::TcpStream, sync::OwnedSemaphorePermit};
 use vpc_protocol::envoy::{BACKEND_HEADER, CONNECTION_HEADER, IDENTITY_HEADER, MEMBER_HEADER, USER_HEADER};
+use vpc_protocol::{access::TCP, flows::Onward};
 
 use super::Callers;
+use crate::flow_reports::{FlowReports, Leg};
 use crate::userspace::{dialer::Dialer, inbound_ports::InboundPorts, stream::Stream};
 
 pub async fn serve(envoy: TcpStream, permit: OwnedSemaphorePermit, dialer: Arc<Dialer>) -> Option<()> {
     let InboundPorts::Envoy(callers) = &dialer.inbound_ports else { return None };
+    let flow_reports = &*dialer.flow_reports;
     let service = service_fn(|request: Request<Incoming>| async move {
         let unknown = || refusal(StatusCode::FORBIDDEN, "the Proxy does not know who has sent this request");
-        Ok::<_, Infallible>(answer(request.headers(), callers).await.unwrap_or_else(unknown))
+        Ok::<_, Infallible>(answer(request.headers(), callers, flow_reports).await.unwrap_or_else(unknown))
     });
     http1::Builder::new().serve_connection(TokioIo::new(Stream::host(envoy).holding(permit)), service).await.ok()
 }
 
-async fn answer(headers: &HeaderMap, callers: &Callers) -> Option<Response<Body>> {
+async fn answer(headers: &HeaderMap, callers: &Callers, flow_reports: &FlowReports) -> Option<Response<Body>> {
     let text = |name: &str| headers.get(name)?.to_str().ok();
     let ((client, port), backend) = (text(CONNECTION_HEADER)?.split_once(' ')?, text(BACKEND_HEADER)?);
     let connection = callers.connection((client.parse().ok()?, port.parse().ok()?))?;
     let (service, port) = backend.split_once(':')?;
-    let (caller, is_allowed) =
-        connection.authorize(vpc_protocol::envoy::backend_id(service, port.parse().ok()?)).await?;
+    let (port, [client, own]) = (port.parse().ok()?, connection.ends);
+    let (caller, is_allowed) = connection.authorize(vpc_protocol::envoy::backend_id(service, port)).await?;
+    let leg = || Leg { onward: Onward { backend: Some((service.to_owned(), port)), ..Onward::default() }, is_allowed };
+    flow_reports.add_leg((TCP, client, own), leg, std::time::Instant::now());
     let host = text(header::HOST.as_str())?.parse::<Authority>().ok()?.host().to_ascii_lowercase();
     let mut response = match is_allowed.then(|| connection.token(&caller, &host, chrono::Utc::now().timestamp())) {
         None => refusal(

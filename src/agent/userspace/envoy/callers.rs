@@ -38,6 +38,8 @@ pub struct Callers {
 
 pub struct Connection {
     id: ConnectionId,
+    /// The client, and the address that it has connected to.
+    pub ends: [SocketAddr; 2],
     callers: Arc<Callers>,
     caller: watch::Receiver<Option<Caller>>,
     /// The backends that its requests have gone to.
@@ -54,8 +56,7 @@ impl Callers {
     /// Returns `None` unless a relay says who the client is.
     pub async fn admit(
         self: &Arc<Self>,
-        client: SocketAddr,
-        port: u16,
+        [client, server]: [SocketAddr; 2],
         resolver: &Resolver,
     ) -> Option<(Arc<Connection>, Caller)> {
         let start = || {
@@ -65,8 +66,9 @@ impl Callers {
         };
         let mut known = self.followed.lock().entry(client.ip()).or_insert_with(start).subscribe();
         let caller = timeout(FIRST_ANSWER_TIMEOUT, known.wait_for(Option::is_some)).await.ok()?.ok()?.clone()?;
-        let (id, (backends, token)) = ((client, port), Default::default());
-        let connection = Arc::new(Connection { id, callers: self.clone(), caller: known, backends, token });
+        let (id, (backends, token)) = ((client, server.port()), Default::default());
+        let connection =
+            Arc::new(Connection { id, ends: [client, server], callers: self.clone(), caller: known, backends, token });
         self.connections.lock().insert(id, Arc::downgrade(&connection));
         Some((connection, caller))
     }

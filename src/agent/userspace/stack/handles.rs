@@ -180,6 +180,11 @@ impl Flow {
         self.ends.remote.ip()
     }
 
+    /// Returns the client's address, and the one that it has sent to.
+    pub fn ends(&self) -> [std::net::SocketAddr; 2] {
+        [self.ends.remote, self.ends.local]
+    }
+
     /// Sends a datagram. If it has to be dropped, that is counted and is not an error.
     pub fn send(&self, payload: &[u8]) -> io::Result<()> {
         let datagram = Datagram::new(self.ends, payload);

@@ -1,9 +1,14 @@
-//! Answers an observer's request for devices' last handshakes and byte counts, which are too fleeting for the API.
+//! Answers observers' requests for what is too fleeting for the API: devices' activity, and recent flows.
 
-use axum::response::Response;
-use hyper::{HeaderMap, StatusCode, Uri};
+use axum::{
+    http::{HeaderMap, StatusCode, Uri, header::CONTENT_TYPE},
+    response::{IntoResponse, Response},
+};
 use vpc_auth::token::Token;
-use vpc_protocol::devices::{ACTIVITY_PAGE, OBSERVER_HEADER};
+use vpc_protocol::{
+    audit::FLOWS_PATH,
+    devices::{ACTIVITY_PAGE, OBSERVER_HEADER},
+};
 
 use crate::{
     Shared,
@@ -16,6 +21,10 @@ pub fn answer(shared: &Shared, uri: &Uri, headers: &HeaderMap) -> Response {
         return status(StatusCode::FORBIDDEN, &format!("only observers may ask this: {cure}"));
     }
     let after = uri.query().and_then(|query| query.strip_prefix("after=")).unwrap_or_default();
+    if uri.path() == FLOWS_PATH {
+        let page = shared.audit.recent_flows(after.parse().unwrap_or(0));
+        return ([(CONTENT_TYPE, "application/json")], page).into_response();
+    }
     as_json(StatusCode::OK, &Vec::from_iter(shared.feed.gateways.lock().activity_after(after).take(ACTIVITY_PAGE)))
 }
 
