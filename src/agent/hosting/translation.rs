@@ -117,7 +117,9 @@ impl Translations {
             zone.services.iter().filter(|_| !segment.opens()).flat_map(|all| all.vips_before(inner.tuple.source));
         let guesses = Vec::from_iter(vips.take(MAX_GUESSES).map(from));
         let own = inner.tuple.reversed();
-        if guesses.is_empty() && self.flows.len() < MAX_FLOWS && !self.flows.contains_key(&own) {
+        // A packet that was returned to the machine has its flow already, by the tuple of its answer.
+        let is_known = self.flows.contains_key(&own) || self.replies.contains_key(&own);
+        if guesses.is_empty() && self.flows.len() < MAX_FLOWS && !is_known {
             self.add(own, own, now);
         }
         guesses
@@ -358,6 +360,7 @@ mod tests {
         let (table, resolver) = (&mut table(), &resolver(&[OWN]));
         let returned = |from, to, is_syn| (Verdict::Return, segment(from, to, is_syn));
         assert_eq!(send(table, resolver, segment((OWN, 7), (VIP, 80), true)), returned((VIP, 7), (OWN, 8080), true));
+        assert_eq!(receive(table, segment((VIP, 7), (OWN, 8080), true)), segment((VIP, 7), (OWN, 8080), true));
         assert_eq!(send(table, resolver, segment((OWN, 8080), (VIP, 7), false)), returned((VIP, 80), (OWN, 7), false));
     }
 
