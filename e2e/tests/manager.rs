@@ -46,7 +46,7 @@ pub fn a_settled_cluster_sees_no_writes_but_lease_renewals_even_across_a_restart
         watches
     };
     // A busy API server may accept a watch well after its list has been acted on.
-    wait::until_eq(27, || watches().len());
+    wait::until_eq(29, || watches().len());
     assert!(watches().values().all(|count| *count == 1), "{:?}", watches());
 
     let from = world.cluster.calls().len();
