@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{MicroTime, Time};
 use kube::{CustomResource, KubeSchema};
 use serde::{Deserialize, Serialize};
 
@@ -185,6 +185,18 @@ pub struct ManagedProxy {
     /// Where each of its ports leads.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ports: Vec<ManagedPort>,
+    /// The services that no route leads to any more. Its pods may still reach them, while Envoys switch and requests finish.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub draining: Vec<DrainingBackend>,
+}
+
+/// A service that a managed Proxy is leaving.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, KubeSchema)]
+pub struct DrainingBackend {
+    /// The service and its port.
+    pub backend: Backend,
+    /// When the Proxy's pods lose their access to it.
+    pub until: Time,
 }
 
 /// One listener of a Proxy that the manager runs.

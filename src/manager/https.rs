@@ -27,7 +27,7 @@ pub const ISSUED_PREFIX: &str = "vpc-issued-";
 /// The name must leave room for what is added to it in the names of its VPCService and its pods.
 const MAX_NAME_BYTES: usize = 36;
 /// These keep a network's status, and the messages about a Proxy, within their limits.
-const MAX_BACKENDS: usize = 256;
+pub const MAX_BACKENDS: usize = 256;
 /// This is the limit of a VPCService.
 const MAX_LISTENERS: usize = 32;
 const MAX_HOSTS: usize = 1024;
@@ -76,6 +76,7 @@ impl Managed {
                 account,
                 hosts,
                 ports: proxy.spec.listeners.iter().map(port).collect(),
+                draining: Vec::new(),
             });
         }
         all

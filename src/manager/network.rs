@@ -1,10 +1,12 @@
 //! The VPCNetwork controller, which is the only writer of a network's ID, token and CA.
 
 mod authority;
+mod draining;
 mod plan;
 
 use std::{sync::Arc, time::Duration};
 
+use k8s_openapi::jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use vpc_api::{
     claim::{AddressClaim, Holder, NETWORK_HOLDER},
@@ -129,10 +131,12 @@ impl Reconciler for NetworkReconciler {
         let ranges = prefix.as_ref().ok().zip(network.ipv4_range().ok()).map(|(&prefix, ipv4)| Ranges { prefix, ipv4 });
         // Trouble with the CA must not hold up the rest of the status, which may revoke a token.
         let authority = authority::ensure(&self.context, &stored, network).await;
+        let mut proxies = Managed::of(network, caches, options).proxies;
+        let drain_end = draining::carry_over(&mut proxies, network.proxies(), Timestamp::now());
         let facts = Facts {
             ca_bundle: authority.as_ref().map_or_else(|_| network.status.as_ref()?.ca_bundle.clone(), Clone::clone),
             services: caches.services.names_by(&Key::Network(name.to_owned())),
-            proxies: Managed::of(network, caches, options).proxies,
+            proxies,
             providers: self.monitor.findings(network),
             prefix,
             gateway_account: caches
@@ -149,8 +153,8 @@ impl Reconciler for NetworkReconciler {
             events.readiness(&stored, network.conditions(), &status.conditions).await;
         }
         refusal?;
-        Ok(authority?
-            .map_or(Next::AwaitChange, |_| Next::After((options.ca_lifetime / 32).min(Duration::from_secs(3600)))))
+        let ca_check = authority?.map(|_| (options.ca_lifetime / 32).min(Duration::from_secs(3600)));
+        Ok(ca_check.into_iter().chain(drain_end).min().map_or(Next::AwaitChange, Next::After))
     }
 }
 

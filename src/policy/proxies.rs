@@ -18,7 +18,8 @@ use super::{Compiled, PeerMatch, compile_target, keys_of};
 
 /// Returns the policy that lets a Proxy's pods reach its backends.
 pub fn of_pods<'a>(proxy: &ManagedProxy, service: impl Fn(&str) -> Option<&'a VPCService>) -> Compiled {
-    let backends = || proxy.ports.iter().flat_map(|port| &port.backends);
+    let backends =
+        || proxy.ports.iter().flat_map(|port| &port.backends).chain(proxy.draining.iter().map(|it| &it.backend));
     let to = |backend: &Backend| {
         let service = service(&backend.name)?;
         Some((PeerMatch::serving(service)?, only_port(target_port(service, backend))))
@@ -49,6 +50,9 @@ pub fn extend<'a>(
         let mut compiled = targets.iter().filter(is_for_it).filter_map(|target| compile_target(target, &service));
         compiled.any(|(_, rules)| rules.iter().any(|rule| rule.allows(None, TCP, target_port(served, backend))))
     };
+    // Requests that Envoy still routes there are judged as before, but no port opens for them.
+    let draining = proxy.draining.iter().map(|it| &it.backend).filter(is_covered);
+    policy.backends.extend(draining.map(|it| (proxy.name.clone(), backend_id(&it.name, it.port))));
     for port in &proxy.ports {
         let covered = Vec::from_iter(port.backends.iter().filter(is_covered));
         if !covered.is_empty() {
@@ -110,8 +114,8 @@ mod tests {
             let spec = json!({"networkRef": {"name": "n"}, "from": [{"selector": {}}], "to": [to]});
             let policy = VPCPolicy::new("p", from_value(spec).unwrap());
             let set = PolicySet::with_proxies([&policy], |name| (name == "wiki").then_some(&wiki), &proxies);
-            let [member, pod, server] =
-                [&Labels::new(), &pod, &from_pairs([("app", "wiki")])].map(|it| set.profile(it, &[]));
+            let labels = [&Labels::new(), &pod, &from_pairs([("app", "wiki")])];
+            let [member, pod, server] = labels.map(|it| set.profile(it, &[]));
             assert_eq!(member.rules_at(&pod), if expected { only_port(443).to_vec() } else { Vec::new() }, "{to}");
             let verdicts = set.backends_for(&member, "door");
             assert!(
@@ -120,6 +124,13 @@ mod tests {
                 "{to}"
             );
             assert_eq!((pod.rules_at(&server), pod.rules_at(&member)), (only_port(8080).to_vec(), vec![]), "{to}");
+
+            let draining = json!([{"backend": {"name": "wiki", "port": 80}, "until": "2026-01-01T00:00:00Z"}]);
+            let leaving = [from_value(json!({"name": "door", "account": "a/b", "draining": draining})).unwrap()];
+            let set = PolicySet::with_proxies([&policy], |name| (name == "wiki").then_some(&wiki), &leaving);
+            let [member, pod, server] = labels.map(|it| set.profile(it, &[]));
+            assert_eq!((pod.rules_at(&server), member.rules_at(&pod)), (only_port(8080).to_vec(), vec![]), "{to}");
+            assert_eq!(set.backends_for(&member, "door"), [(backend_id("wiki", 80), expected)], "{to}");
         }
     }
 }

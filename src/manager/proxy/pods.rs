@@ -54,7 +54,12 @@ pub async fn ensure(
     };
     match written.await {
         Err(ApiError::Refused(why)) => Ok(Some(("NotDeployed", why))),
-        Ok(()) if !network.proxies().contains(wanted) => {
+        Ok(())
+            if !network
+                .proxies()
+                .iter()
+                .any(|known| ManagedProxy { draining: Vec::new(), ..known.clone() } == *wanted) =>
+        {
             Ok(Some(("Pending", "the network's status does not have it yet".to_owned())))
         }
         written => written.map(|()| obstacle(context, workloads, &wanted.name)),

@@ -183,6 +183,17 @@ spec:
                       any range that is not private.
                     type: boolean
                 type: object
+              flowLogs:
+                description: A record of connections, on the relays' standard output.
+                nullable: true
+                properties:
+                  enabled:
+                    default: false
+                    description: >-
+                      Whether relays write a flow event for each connection that members accept or
+                      refuse.
+                    type: boolean
+                type: object
               identityProviders:
                 description: >-
                   The OpenID Connect providers with which people log in, and whose tokens admit
@@ -728,6 +739,42 @@ spec:
                     account:
                       description: The ServiceAccount whose pods join as this Proxy, as namespace/name.
                       type: string
+                    draining:
+                      description: >-
+                        The services that no route leads to any more. Its pods may still reach them,
+                        while Envoys switch and requests finish.
+                      items:
+                        description: A service that a managed Proxy is leaving.
+                        properties:
+                          backend:
+                            description: The service and its port.
+                            properties:
+                              name:
+                                description: A VPCService of the network.
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                              port:
+                                description: >-
+                                  The service's port, which is the one that its members listen on unless the
+                                  service maps it to another.
+                                format: int32
+                                maximum: 65535.0
+                                minimum: 1.0
+                                type: integer
+                            required:
+                            - name
+                            - port
+                            type: object
+                          until:
+                            description: When the Proxy's pods lose their access to it.
+                            format: date-time
+                            type: string
+                        required:
+                        - backend
+                        - until
+                        type: object
+                      type: array
                     hosts:
                       description: The names that lead to it.
                       items:
