@@ -98,7 +98,7 @@ pub fn it_shows_a_live_network_offers_a_policy_keeps_names_as_text_and_outlasts_
     let [to_web, to_db] = [("web", 443), ("db", 5432)].map(|(name, port)| (world.addresses_of(name)[1], port));
     let reaches = |host, to| lan::source_seen(host, to, Duration::from_secs(1)).is_ok();
     wait::until("the policies", || reaches(&laptop, to_web) && reaches(&web, to_db));
-    assert!((0..30).all(|_| reaches(&web, to_db)) && !reaches(&laptop, to_db));
+    assert!((0..30).all(|_| reaches(&web, to_db)) && reaches(&laptop, to_web) && !reaches(&laptop, to_db));
     page.wait_for("tbody tr", "Denied … dave@example.com … db … 5432/TCP");
     page.wait_for("tbody tr", "Allowed … dave@example.com … 443/TCP … developers-to-web");
     page.wait_for("tbody tr", "Allowed … TunnelNode web … 5432/TCP … web-to-db");
@@ -165,7 +165,7 @@ pub fn it_shows_a_live_network_offers_a_policy_keeps_names_as_text_and_outlasts_
     page.activate("nav a", "Services");
     page.wait_for("tbody tr:first-child", "cache … Failing");
     page.activate("tbody a", "db");
-    page.wait_for("main", "db.acme.vpc.internal … Served by … db.db.node … web-to-db … Recent flows");
+    page.wait_for("main", "db.acme.vpc.internal … Served by … db.db.node … web-to-db … app=web → db … Recent flows");
     page.save_screenshot("service");
 
     let _intruder = log_in(&intruder, HOSTILE);

@@ -56,9 +56,11 @@ pub fn they_name_both_ends_the_policy_and_the_real_destination_and_the_plugin_fi
     world.create(SERVICE, "db", json!({"spec": spec}));
     allow(&world, "to-db", json!({"service": "db", "ports": [{"port": 1024, "endPort": 65535}]}));
     allow(&world, "to-lan", json!({"cidr": "10.1.0.0/24"}));
-    allow(&world, "to-cluster", json!({"service": "bridged"}));
     world.stand_in_service("red", &pod);
-    world.service_ref("bridged", "red", json!({"namespace": "default", "name": "db"}));
+    for name in ["sql", "stats"] {
+        world.service_ref(name, "red", json!({"namespace": "default", "name": "db", "port": name}));
+        allow(&world, &format!("to-{name}"), json!({"service": name}));
+    }
     [(&db, 5432), (&db, 22), (&pod, 80)].into_iter().for_each(|(host, port)| lan::tell_source(host, port));
     let mut server = join_directly(&world.node("db", "red", json!({"labels": {"app": "db"}})), &db, &[]);
     let agent = join_directly(&red, &client, &["--name=admin", "--label=app=client", "--accept-routes"]);
@@ -95,22 +97,23 @@ pub fn they_name_both_ends_the_policy_and_the_real_destination_and_the_plugin_fi
     relay.event(json!({"verdict": "denied", "phase": "attempt", "from": from_other, "to": {"port": 5432}}));
 
     let edge = world.node("edge", "red", json!({"allowedRoutes": ["10.1.0.0/24"]}));
-    let (_router, _gateway) = (edge.join(&router, &["--route=10.1.0.0/24"]), world.gateway(&gateway));
+    let (mut router_agent, _gateway) = (edge.join(&router, &["--route=10.1.0.0/24"]), world.gateway(&gateway));
     let behind = lan.addresses(100)[1];
     wait::until("the subnet", || lan::source_seen(&client, (behind, 22), GLANCE).is_ok());
-    let vip =
-        wait::until_some("the bridged service", || traffic::resolve(&client, "bridged.red.vpc.internal").ok()?.pop());
+    let [sql, stats] = ["sql", "stats"].map(|name| {
+        wait::until_some(name, || traffic::resolve(&client, &format!("{name}.red.vpc.internal")).ok()?.pop())
+    });
     wait::until("the gateway", || {
-        lan::source_seen(&client, (vip, 5432), GLANCE).is_ok() && client.echo(vip, 8125).is_some()
+        lan::source_seen(&client, (sql, 5432), GLANCE).is_ok() && client.echo(stats, 8125).is_some()
     });
     relay.event(json!({
         "from": {"address": own}, "to": {"address": behind, "port": 22, "identity": null}, "policies": ["to-lan"],
         "via": [{"identity": {"credential": {"name": "edge"}}}],
     }));
-    for protocol in ["TCP", "UDP"] {
+    for (name, protocol) in [("sql", "TCP"), ("stats", "UDP")] {
         relay.event(json!({
             "from": {"address": own}, "to": {"address": pod.address, "port": 80, "pod": "default/db-0"}, "protocol": protocol,
-            "services": ["bridged"], "policies": ["to-cluster"], "via": [{"identity": {"pod": "vpc-system/gateway"}}],
+            "services": [name], "policies": [format!("to-{name}")], "via": [{"identity": {"pod": "vpc-system/gateway"}}],
         }));
     }
 
@@ -124,10 +127,13 @@ pub fn they_name_both_ends_the_policy_and_the_real_destination_and_the_plugin_fi
     follower.wait_for_log("no policy joins them");
     assert!(follower.is_running() && !follower.log().contains("allowed"), "{}", follower.log());
 
-    // A server that stops at once still reports its last connection.
+    // A server that stops at once still reports its last connection, and one that cannot leaves a gap.
     let last = client.enter(|| TcpStream::connect((address, 5432)).unwrap()).local_addr().unwrap().port();
     server.process.terminate();
     assert_eq!(relay.events(json!({"phase": "end", "from": {"port": last}, "to": {"port": 5432}})).len(), 1);
+    router_agent.process.kill();
+    let gap = relay.event(json!({"event": "gap"}));
+    assert_eq!(gap["member"]["identity"]["credential"]["name"], "edge", "only a killed member leaves a gap: {gap}");
 }
 
 pub fn they_are_off_by_default_wait_through_a_relays_loss_and_cannot_be_forged() {

@@ -89,6 +89,9 @@ impl Drain {
             // The answer proves that each packet thread has carried the command out.
             let query = StatusQuery { peer: None, sends_pings: false, since: std::time::Instant::now() };
             self.packets.engine_status(query).await;
+            self.flow_reports.end();
+            // The control core sends the last batch once a packet thread calls it.
+            self.packets.send(Command::EndFlowLog).await;
             while !self.flow_reports.is_settled() {
                 sleep(POLL_INTERVAL).await;
             }

@@ -36,6 +36,14 @@ pub struct Entry {
     pub last_seen: Instant,
 }
 
+/// What one batch has.
+#[derive(Default)]
+pub struct Taken {
+    pub entries: Vec<Entry>,
+    pub losses: Vec<Loss>,
+    pub is_last: bool,
+}
+
 pub struct FlowReports {
     capacity: usize,
     is_enabled: AtomicBool,
@@ -53,6 +61,7 @@ struct Queue {
     losses: BTreeMap<Index, u32>,
     legs: HashMap<Ends, (Instant, Vec<Leg>)>,
     last_id: u64,
+    owes_last_batch: bool,
 }
 
 impl Default for FlowReports {
@@ -95,13 +104,13 @@ impl FlowReports {
                 *queue.by_peer.entry(peer).or_default() += 1;
                 queue.entries.push_back(entry);
             } else {
-                queue.lose(peer);
+                queue.lose(peer, 1);
             }
         });
     }
 
     /// Takes what fits one batch.
-    pub fn take(&self) -> (Vec<Entry>, Vec<Loss>) {
+    pub fn take(&self) -> Taken {
         self.with_queue(|queue| {
             let mut bytes = 0;
             let fits = |entry: &&Entry| {
@@ -118,14 +127,34 @@ impl FlowReports {
             }
             let losses = std::iter::from_fn(|| queue.losses.pop_first()).take(MAX_LOSSES_PER_BATCH);
             let losses = Vec::from_iter(losses.map(|(peer, reports)| Loss { peer, reports }));
+            let is_last =
+                queue.entries.is_empty() && queue.losses.is_empty() && std::mem::take(&mut queue.owes_last_batch);
             // Counting it under the lock leaves no moment at which `is_settled` could miss the batch.
-            self.unacknowledged.fetch_add(usize::from(count + losses.len() > 0), Relaxed);
-            (entries, losses)
+            self.unacknowledged.fetch_add(usize::from(count + losses.len() > 0 || is_last), Relaxed);
+            Taken { entries, losses, is_last }
         })
     }
 
+    /// Takes back a batch that no relay has acknowledged. It goes first, and may exceed the capacity.
+    pub fn put_back(&self, Taken { entries, losses, .. }: Taken) {
+        self.with_queue(|queue| {
+            for entry in entries.into_iter().rev() {
+                *queue.by_peer.entry(entry.report.peer).or_default() += 1;
+                queue.entries.push_front(entry);
+            }
+            losses.into_iter().for_each(|Loss { peer, reports }| queue.lose(peer, reports));
+            self.unacknowledged.fetch_sub(1, Relaxed);
+        });
+    }
+
+    /// Tells the relay, with the last batch, that nothing is missing.
+    pub fn end(&self) {
+        self.with_queue(|queue| queue.owes_last_batch = true);
+    }
+
     pub fn has_waiting(&self) -> bool {
-        self.is_enabled() && self.with_queue(|queue| !queue.entries.is_empty() || !queue.losses.is_empty())
+        self.is_enabled()
+            && self.with_queue(|queue| !queue.entries.is_empty() || !queue.losses.is_empty() || queue.owes_last_batch)
     }
 
     /// Returns whether a relay has written every report.
@@ -134,14 +163,14 @@ impl FlowReports {
     }
 
     pub fn note_loss(&self, peer: Index) {
-        self.with_queue(|queue| queue.lose(peer));
+        self.with_queue(|queue| queue.lose(peer, 1));
     }
 
     /// Tells the packet thread that tracks a connection where it has led.
     pub fn add_leg(&self, ends: Ends, leg: impl FnOnce() -> Leg, now: Instant) {
         self.with_queue(|queue| {
             if queue.legs.len() >= self.capacity {
-                return queue.lose(Index::NONE);
+                return queue.lose(Index::NONE, 1);
             }
             let (leg, (added, legs)) = (leg(), queue.legs.entry(ends).or_insert((now, Vec::new())));
             *added = now;
@@ -170,11 +199,11 @@ impl FlowReports {
 }
 
 impl Queue {
-    fn lose(&mut self, peer: Index) {
+    fn lose(&mut self, peer: Index, reports: u32) {
         // A host can send to any address, so beyond a limit the peers are not told apart.
         let is_listed = self.losses.len() < vpc_protocol::control::MAX_PEERS || self.losses.contains_key(&peer);
         let lost = self.losses.entry(if is_listed { peer } else { Index::NONE }).or_default();
-        *lost = lost.saturating_add(1);
+        *lost = lost.saturating_add(reports);
     }
 }
 
@@ -213,7 +242,7 @@ pub mod tests {
         }
         let (mut taken, mut lost) = (Vec::new(), Vec::new());
         while reports.has_waiting() {
-            let (entries, losses) = reports.take();
+            let Taken { entries, losses, .. } = reports.take();
             taken.extend(entries.iter().map(|entry| entry.report.phase));
             lost.extend(losses);
         }

@@ -19,6 +19,9 @@ pub struct Batch {
     pub reports: Vec<Report>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub losses: Vec<Loss>,
+    /// The agent is leaving, and has nothing more to report.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub last: bool,
 }
 
 /// Counts the reports about one peer that have found no room.
@@ -116,7 +119,8 @@ mod tests {
         for report in [Report { onward, ..report.clone() }, report] {
             let reports = vec![report.clone(); MAX_BYTES_OF_REPORTS / report.largest_size()];
             let losses = vec![Loss { peer, reports: u32::MAX }; MAX_LOSSES_PER_BATCH];
-            let message = serde_json::to_vec(&ToRelay::Flows(Batch { number: u32::MAX, reports, losses })).unwrap();
+            let message =
+                serde_json::to_vec(&ToRelay::Flows(Batch { number: u32::MAX, reports, losses, last: true })).unwrap();
             assert!(message.len() <= MAX_MESSAGE_BYTES, "{}", message.len());
         }
     }

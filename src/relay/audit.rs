@@ -180,7 +180,7 @@ impl Audit {
         loop {
             let Taken { lines, dropped, when_written } = queue.take(Instant::now());
             let gap = (dropped > 0).then(|| {
-                let message = "events have come faster than the relay may record them, or than its output is read";
+                let message = "events have come faster than the relay may record them, or than its output takes them";
                 self.line(Event::Gap, Gap { dropped: Some(dropped), message: message.to_owned(), ..Gap::default() })
             });
             if lines.is_empty() && gap.is_none() {
@@ -190,12 +190,16 @@ impl Audit {
                 continue;
             }
             queue.is_writing = true;
-            parking_lot::MutexGuard::unlocked(&mut queue, || {
+            let unrecorded = parking_lot::MutexGuard::unlocked(&mut queue, || {
+                gap.iter().for_each(|gap| self.recent.lock().push(Topic::Other, gap.clone()));
                 // Each line is one write, so that the log on standard error cannot come in the middle of it.
-                let failed = lines.iter().chain(&gap).filter(|line| output.write_all(line.as_bytes()).is_err());
-                self.dropped.inc_by(failed.count() as u64);
+                let mut fails = |line: &&Arc<str>| output.write_all(line.as_bytes()).is_err();
+                let failed = lines.iter().filter(&mut fails).count() as u64;
+                self.dropped.inc_by(failed);
                 when_written.into_iter().for_each(|notify| notify());
+                failed + gap.as_ref().filter(fails).map_or(0, |_| dropped)
             });
+            queue.note_dropped(unrecorded);
         }
     }
 
@@ -242,5 +246,26 @@ mod tests {
             missed += line["dropped"].as_u64().unwrap_or(0);
         }
         assert!(dropped > 0 && missed == dropped, "{missed} of {dropped}");
+    }
+
+    #[test]
+    fn what_a_full_disk_refuses_is_a_gap_once_it_has_room_and_observers_see_that_too() {
+        struct Disk(usize, std::io::PipeWriter);
+        impl Write for Disk {
+            fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+                self.0 += 1;
+                if self.0 <= 4 { Err(std::io::ErrorKind::StorageFull.into()) } else { self.1.write(bytes) }
+            }
+
+            fn flush(&mut self) -> std::io::Result<()> {
+                Ok(())
+            }
+        }
+        let (audit, (reader, writer)) = (Audit::new("relay-1", &Metrics::default()), std::io::pipe().unwrap());
+        let (writing, subject) = (audit.clone(), Subject::new("red", ([192, 0, 2, 1], 1).into()));
+        (0..3).for_each(|_| audit.record(Event::Join, &subject, None, None));
+        std::thread::spawn(move || writing.write_to(Disk(0, writer)));
+        let first = BufReader::new(reader).lines().next().unwrap().unwrap();
+        assert!(first.contains(r#""dropped":3"#) && audit.recent_flows(0).contains(&first), "{first}");
     }
 }

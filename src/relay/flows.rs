@@ -16,7 +16,7 @@ use prometheus::IntCounter;
 use vpc_api::claim::{Holder, claim_name};
 use vpc_k8s::{index::Key, objects::Readable};
 use vpc_protocol::{
-    audit::Gap,
+    audit::{End, Flow, Gap},
     flows::{Batch, Loss, MAX_LOSSES_PER_BATCH, MAX_UNACKNOWLEDGED_BATCHES},
 };
 use vpc_runtime::metrics::Metrics;
@@ -48,6 +48,8 @@ pub struct Intake {
     /// Most connections never report, and so allocate nothing.
     unwritten_batches: Option<Arc<AtomicUsize>>,
     lookups: Option<(Instant, u32)>,
+    /// Whether the member has had callers, and has not yet said that its reports are complete.
+    owes_reports: bool,
 }
 
 impl Meters {
@@ -63,13 +65,40 @@ impl Meters {
 impl Intake {
     pub fn take(&mut self, shared: &Shared, member: &Arc<MemberConnection>, input: FlowInput, now: Instant) {
         match input {
-            FlowInput::Reports(batch) => self.take_batch(shared, member, batch),
+            FlowInput::Reports(batch) => self.take_batch(shared, member, batch, now),
             FlowInput::Lookup { index, calls } => self.take_lookup(shared, member, index, calls, now),
+            FlowInput::Standby => self.owes_reports = false,
         }
     }
 
-    fn take_batch(&mut self, shared: &Shared, member: &Arc<MemberConnection>, batch: Batch) {
-        let (Batch { number, reports, losses }, unwritten) = (batch, self.unwritten_batches.get_or_insert_default());
+    /// Records a gap if the connection has ended before the member's last reports.
+    pub fn end(self, shared: &Shared, member: &MemberConnection) {
+        let MemberConnection { admission, index, .. } = member;
+        let is_logged = || shared.roster.lock().config(&admission.network).is_ok_and(|it| it.settings.flow_logs);
+        // The members of a draining relay go on at another.
+        if self.owes_reports && !*shared.draining.borrow() && is_logged() {
+            let address = admission.ranges.prefixes_of(*index).last().map(|prefix| prefix.network());
+            let gap = Gap {
+                network: Some(admission.network.clone()),
+                member: Some(End {
+                    address,
+                    identity: Some(admission.identity()),
+                    labels: admission.labels.clone(),
+                    ..End::default()
+                }),
+                message:
+                    "the member has left before it had reported its last seconds, which are lost if it has stopped"
+                        .to_owned(),
+                ..Gap::default()
+            };
+            shared.audit.record_flows(vec![shared.audit.gap_line(&gap)], || {});
+        }
+    }
+
+    fn take_batch(&mut self, shared: &Shared, member: &Arc<MemberConnection>, batch: Batch, now: Instant) {
+        let (Batch { number, reports, losses, last }, unwritten) =
+            (batch, self.unwritten_batches.get_or_insert_default());
+        self.owes_reports = !last && (self.owes_reports || reports.iter().any(|report| report.inbound));
         let (own, is_too_early) = (own_record(shared, member), unwritten.load(Relaxed) >= MAX_UNACKNOWLEDGED_BATCHES);
         let Some(own) = own.as_ref().filter(|_| !is_too_early) else {
             shared.audit.drop_flows(if own.is_some() { reports.len() as u64 } else { 0 });
@@ -77,7 +106,7 @@ impl Intake {
         };
         let mut peers = HashMap::new();
         for (index, key) in reports.iter().map(|report| (report.peer, report.key)) {
-            peers.entry((index, key)).or_insert_with(|| find_peer(shared, member, index, key));
+            peers.entry((index, key)).or_insert_with(|| find_peer(shared, member, index, key, now));
         }
         let lines = with_network(shared, member, |network| {
             let (mut stamper, now) = (Stamper::new(network, member.index, own), Timestamp::now());
@@ -90,11 +119,11 @@ impl Intake {
             }
             shared.flow_meters.events.inc_by(lines.len() as u64);
             for &Loss { peer, reports } in losses.iter().take(MAX_LOSSES_PER_BATCH) {
-                let known = shared.roster.lock().known((member.admission.network_tag, peer), None);
+                let known = shared.roster.lock().known((member.admission.network_tag, peer));
                 lines.push(shared.audit.gap_line(&Gap {
                     dropped: Some(reports.into()),
                     peer: (peer != Index::NONE).then(|| network.member_at(peer, known.as_ref())),
-                    ..gap_of(network, member, own, "the member's queue of reports was full")
+                    ..gap_of(network, member, own, "the member has had no room for them")
                 }));
             }
             lines
@@ -109,9 +138,10 @@ impl Intake {
 
     fn take_lookup(&mut self, shared: &Shared, member: &MemberConnection, index: Index, calls: bool, now: Instant) {
         let Some(own) = own_record(shared, member) else { return };
+        self.owes_reports |= calls;
         let roster = shared.roster.lock();
         let Some(hidden) = View::new(&shared.feed, member).hidden_at(index, &roster) else { return };
-        let peer = roster.known((member.admission.network_tag, index), None);
+        let peer = roster.known((member.admission.network_tag, index));
         drop(roster);
         self.lookups.take_if(|(start, _)| now - *start >= Duration::from_secs(1));
         let (_, count) = self.lookups.get_or_insert((now, 0));
@@ -128,6 +158,8 @@ impl Intake {
                 Timestamp::now(),
             )
         });
+        // An agent that does not report flows does not say who has called either.
+        let flow = Flow { verified: flow.verified && member.admission.reports_flows, ..flow };
         shared.flow_meters.events.inc();
         shared.audit.record_flows(vec![shared.audit.flow_line(&flow)], || {});
     }
@@ -149,10 +181,10 @@ fn own_record(shared: &Shared, member: &MemberConnection) -> Option<Known> {
     roster.directory().local(member.member_id()).filter(|location| location.session == member.session).map(Known::at)
 }
 
-fn find_peer(shared: &Shared, member: &MemberConnection, index: Index, key: Option<PublicKey>) -> Peer {
+fn find_peer(shared: &Shared, member: &MemberConnection, index: Index, key: Option<PublicKey>, now: Instant) -> Peer {
     let admission = &member.admission;
-    if let Some(known) = shared.roster.lock().known((admission.network_tag, index), key) {
-        return Peer::Known(known);
+    if let Some(history) = shared.roster.lock().history((admission.network_tag, index), key, now) {
+        return Peer::Known(history);
     }
     let claim = shared.feed.claims.get(&claim_name(admission.ranges.prefix.id(), Some(index)));
     let holder = claim.as_deref().and_then(Readable::readable).map(|claim| &claim.spec.holder);

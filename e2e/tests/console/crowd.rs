@@ -47,7 +47,7 @@ pub fn it_stays_readable_at_a_thousand_members_and_keeps_strangers_out() {
     let world = World::start();
     // The Tunnels' relay does not exist, so a long grace period keeps the manager from deleting them.
     let (_manager, _relay) = (world.manager(&["--relay-grace-period=24h"]), world.relay("relay-1", &[]));
-    world.network("acme", json!({"defaultAction": "Deny", "networkToken": {"enabled": false}}));
+    world.network("acme", json!({"defaultAction": "Deny"}));
     world.create_all(TUNNEL, (0..1000).map(tunnel));
     APPS[..8].iter().for_each(|app| add_service(&world, app, 443));
     let services = |names: &[&str]| json!(Vec::from_iter(names.iter().map(|name| json!({"service": name}))));

@@ -8,12 +8,12 @@ use std::{
 
 use vpc_protocol::{
     control::ToRelay,
-    flows::{Batch, Loss, MAX_UNACKNOWLEDGED_BATCHES, Report},
+    flows::{Batch, MAX_UNACKNOWLEDGED_BATCHES, Report},
 };
 
 use super::events::{Action, Actions};
 use crate::{
-    flow_reports::{Entry, FlowReports},
+    flow_reports::{Entry, FlowReports, Taken},
     packets::LinkId,
 };
 
@@ -22,7 +22,7 @@ const AFTER_OUTAGE: Duration = Duration::from_secs(3);
 
 pub struct Reporter {
     reports: Arc<FlowReports>,
-    unacknowledged: VecDeque<(u32, Vec<Entry>, Vec<Loss>)>,
+    unacknowledged: VecDeque<(u32, Taken)>,
     last_number: u32,
     in_use: Option<LinkId>,
     /// This many of `unacknowledged` have been sent to the relay in use.
@@ -61,9 +61,8 @@ impl Reporter {
         self.paused_until.take_if(|until| now >= *until);
         let (Some(relay), None) = (in_use, self.paused_until) else { return self.paused_until };
         while self.unacknowledged.len() < MAX_UNACKNOWLEDGED_BATCHES && self.reports.has_waiting() {
-            let (entries, losses) = self.reports.take();
             self.last_number = self.last_number.wrapping_add(1);
-            self.unacknowledged.push_back((self.last_number, entries, losses));
+            self.unacknowledged.push_back((self.last_number, self.reports.take()));
         }
         let millis_since = |time| now.saturating_duration_since(time).as_millis() as u64;
         let aged = |Entry { report, started, last_seen }: &Entry| Report {
@@ -71,12 +70,24 @@ impl Reporter {
             idle_millis: millis_since(*last_seen),
             ..report.clone()
         };
-        for (number, entries, losses) in self.unacknowledged.range(self.sent..) {
-            let batch = Batch { number: *number, reports: entries.iter().map(aged).collect(), losses: losses.clone() };
+        for (number, Taken { entries, losses, is_last }) in self.unacknowledged.range(self.sent..) {
+            let batch = Batch {
+                number: *number,
+                reports: entries.iter().map(aged).collect(),
+                losses: losses.clone(),
+                last: *is_last,
+            };
             actions.push_back(Action::Send(relay, ToRelay::Flows(batch)));
         }
         self.sent = self.unacknowledged.len();
         None
+    }
+}
+
+/// A device's next member takes the queue over.
+impl Drop for Reporter {
+    fn drop(&mut self) {
+        self.unacknowledged.drain(..).rev().for_each(|(_, taken)| self.reports.put_back(taken));
     }
 }
 
@@ -103,14 +114,22 @@ mod tests {
         (0..10_000).for_each(|_| reports.push(entry(2, Phase::End)));
         assert_eq!(poll(&mut reporter, Some(1), 0), Vec::from_iter((1..=16).map(|number| (1, number))));
         assert_eq!(poll(&mut reporter, Some(1), 1), []);
+        let acknowledged = reporter.unacknowledged[1].1.entries.len();
         reporter.acknowledge(2);
         assert_eq!(poll(&mut reporter, Some(1), 1), [(1, 17)]);
         assert_eq!([poll(&mut reporter, None, 2), poll(&mut reporter, Some(2), 10)], [[], []]);
         assert_eq!(poll(&mut reporter, Some(2), 13), Vec::from_iter([1].into_iter().chain(3..=17).map(|it| (2, it))));
+        reporter = Reporter::new(reports.clone());
+        reports.end();
+        assert!(poll(&mut reporter, Some(2), 14).is_empty() && poll(&mut reporter, Some(2), 17).len() == 16);
+        let mut written = 0;
         while !reports.is_settled() {
+            let (_, Taken { entries, is_last, .. }) = &reporter.unacknowledged[0];
+            written += entries.len();
+            assert_eq!(*is_last, reporter.unacknowledged.len() == 1);
             reporter.acknowledge(reporter.unacknowledged[0].0);
-            poll(&mut reporter, Some(2), 14);
+            poll(&mut reporter, Some(2), 17);
         }
-        assert!(reporter.unacknowledged.is_empty() && reporter.last_number >= 10_000 / 150);
+        assert_eq!(written, 10_000 - acknowledged);
     }
 }

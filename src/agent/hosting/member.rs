@@ -53,6 +53,9 @@ pub struct MemberSpec {
     pub exit_node: Option<String>,
 }
 
+/// The flow reports that a member leaves to the next one for its machine.
+pub struct UnsentReports(Arc<FlowReports>);
+
 /// What a datagram's header has of the member that it is for. Members of different relays or networks may share one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Address {
@@ -86,6 +89,7 @@ pub struct HostedMember {
     /// This is `None` once the member has first joined.
     held: Option<Vec<Vec<u8>>>,
     signal: Arc<Signal>,
+    flow_reports: Arc<FlowReports>,
     inbox: mpsc::Receiver<Command>,
     requests: mpsc::Sender<Request>,
     udp: watch::Sender<Vec<(LinkId, Udp)>>,
@@ -119,12 +123,20 @@ impl std::task::Wake for Signal {
 
 impl HostedMember {
     /// Starts to join. `port` is that of the thread's socket, and `waker` must have the thread call `poll`.
-    pub fn start(hosting: &Arc<Hosting>, spec: MemberSpec, port: u16, waker: Waker, now: Instant) -> Self {
+    pub fn start(
+        hosting: &Arc<Hosting>,
+        spec: MemberSpec,
+        unsent: Option<UnsentReports>,
+        port: u16,
+        waker: Waker,
+        now: Instant,
+    ) -> Self {
         let ((commands, inbox), (resolver, questions)) = (Commands::for_one(waker.clone()), hosting.resolver.sibling());
         let signal = Arc::new(Signal { phase: AtomicU8::new(0), waker });
         let client = SideStack::new(hosting, signal.clone().into());
         resolver.send_through_stack(client.exchange());
-        let flow_reports = Arc::new(FlowReports::with_capacity(MAX_FLOW_REPORTS));
+        let flow_reports =
+            unsent.map_or_else(|| FlowReports::with_capacity(MAX_FLOW_REPORTS).into(), |unsent| unsent.0);
         let settings = packets::Settings {
             key: spec.key.clone(),
             local_policy: LocalPolicy {
@@ -143,7 +155,7 @@ impl HostedMember {
             (mpsc::channel(MAX_QUEUED_REQUESTS), <(watch::Sender<_>, watch::Sender<_>)>::default());
         let wiring = Wiring {
             hosting: hosting.clone(),
-            flow_reports,
+            flow_reports: flow_reports.clone(),
             prober: Prober::new(resolver.clone(), Some(client.connect())),
             resolver: resolver.clone(),
             commands,
@@ -166,12 +178,19 @@ impl HostedMember {
             sessions: Vec::new(),
             held: Some(Vec::new()),
             signal,
+            flow_reports,
             inbox,
             requests,
             udp,
             state,
             _tasks: tasks,
         }
+    }
+
+    /// Leaves the network, and ends the record of each flow.
+    pub fn leave(mut self, now: Instant) -> UnsentReports {
+        self.datapath.handle_command(Command::EndFlowLog, now);
+        UnsentReports(self.flow_reports)
     }
 
     /// Returns whether another process has taken the member over, which ends it here.

@@ -37,7 +37,7 @@ use super::{
     DropReason,
     flow_log::{FlowLog, OtherEnd},
     flows::{Admission, Direction, Flows, InFlight, Stop},
-    inner::{self, Inner, Tuple},
+    inner::{self, Body, Inner, Tuple},
     peer_map::{self, PeerMap},
     refusal,
 };
@@ -293,7 +293,11 @@ impl Firewall {
         };
         let local = ip::addresses(packet)
             .map(|(source, destination)| if direction == Direction::In { destination } else { source });
+        // A packet that shows no ports could open or feed a connection that the log would never learn of.
+        let evades_log =
+            is_logged && direction == Direction::In && inner.is_none_or(|inner| inner.body == Body::LaterFragment);
         if access.is_none()
+            && !evades_log
             && local_policy.published.is_none()
             && local.is_some_and(|local| local_policy.is_open_at(ranges, local, direction))
         {

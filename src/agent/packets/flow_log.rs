@@ -35,6 +35,8 @@ pub struct Usage {
     pub bytes: [u64; 2],
     last_report: Option<(Instant, Phase, [u64; 2])>,
     legs: Vec<Leg>,
+    /// Whether it has had a report that names no leg, which then needs an end too.
+    is_reported_alone: bool,
 }
 
 /// A flow as its table has it now.
@@ -65,7 +67,14 @@ pub struct FlowLog {
 
 impl Usage {
     pub fn new(now: Instant) -> Box<Self> {
-        Box::new(Self { id: None, started: now, bytes: [0; 2], last_report: None, legs: Vec::new() })
+        Box::new(Self {
+            id: None,
+            started: now,
+            bytes: [0; 2],
+            last_report: None,
+            legs: Vec::new(),
+            is_reported_alone: false,
+        })
     }
 }
 
@@ -112,7 +121,8 @@ impl FlowLog {
                 Report { sent, received, onward: onward.map(Box::new), ..report(id, phase, peer, opener, tuple) };
             self.reports.push(Entry { report, started: usage.started, last_seen });
         };
-        due.filter(|_| usage.legs.is_empty()).inspect(|phase| push(*phase, None));
+        let alone = due.filter(|phase| usage.legs.is_empty() || usage.is_reported_alone && *phase == Phase::End);
+        alone.inspect(|phase| push(*phase, None));
         for (place, Leg { onward, is_allowed }) in usage.legs.iter().enumerate() {
             let phase = match (place >= known, is_allowed) {
                 (true, true) => due.filter(|phase| *phase == Phase::End).or(Some(Phase::Start)),
@@ -121,6 +131,7 @@ impl FlowLog {
             };
             phase.inspect(|phase| push(*phase, Some(onward.clone())));
         }
+        usage.is_reported_alone |= alone.is_some();
         if let Some(phase) = due.or(usage.last_report.is_none().then_some(Phase::Start)) {
             usage.last_report = Some((now, phase, usage.bytes));
         }
@@ -151,6 +162,10 @@ impl FlowLog {
         let onward = self.routed_name(inner.tuple).map(Box::new);
         let report = Report { onward, ..report(self.reports.next_id(), phase, peer, opener, inner.tuple) };
         self.reports.push(Entry { report, started: now, last_seen: now });
+        // Without a place in the table, a flow has no further report.
+        if phase == Phase::Start {
+            self.reports.note_loss(peer.index);
+        }
     }
 
     fn routed_name(&self, Tuple { destination, .. }: Tuple) -> Option<Onward> {

@@ -173,6 +173,9 @@ impl Flows {
                 return self.note_fragment(inner, now).map(|_| class);
             }
             (_, Some(_)) => return Err(Stop::Ended),
+            (Body::Tcp(segment), None) if direction == Direction::Out && segment.flags & (SYN | ACK) == SYN | ACK => {
+                Direction::In
+            }
             (Body::Tcp(segment), None) => match opener_of_unknown(direction, inner.tuple, &may_open) {
                 // An untracked ACK from a server passes without creating a flow. If the host has such a connection, its
                 // reply creates the flow.
@@ -187,10 +190,13 @@ impl Flows {
         if !has_room && !self.table.contains_key(&key) {
             return Err(Stop::Full);
         }
-        // A repeated SYN goes on with its record. Whoever a picked-up connection's ports suggest, its sender may have opened it.
+        // A repeated SYN goes on with its record.
         let is_repeated = |old: &&mut Flow| old.opener == opener && !old.is_established && !old.is_closed();
         let usage = self.table.get_mut(&key).filter(is_repeated).and_then(|old| old.usage.take());
-        let is_logged = is_logged && [opener, direction].contains(&Direction::In);
+        // The peer may have opened a connection that is picked up midway, whatever its ports suggest.
+        let is_picked_up = matches!(inner.body, Body::Tcp(segment) if !segment.opens());
+        let is_logged =
+            is_logged && (opener == Direction::In || is_picked_up && may_open(Direction::In, key.reversed()));
         let mut flow = Flow {
             usage: usage.or_else(|| is_logged.then(|| Usage::new(now))),
             opener,

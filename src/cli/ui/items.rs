@@ -2,6 +2,7 @@
 
 mod groups;
 mod page;
+mod rule;
 
 use std::collections::BTreeMap;
 
@@ -171,6 +172,10 @@ pub fn all<'a>(snapshot: &'a Snapshot, network: &str) -> (Value, Vec<Item<'a>>) 
         [(Kind::Service, "services"), (Kind::Policy, "policies"), (Kind::Proxy, "proxies"), (Kind::Device, "devices")]
     {
         items.extend(take(&mut own[field]).into_iter().map(|entry| Item::named(kind, entry)));
+    }
+    let rules = BTreeMap::from_iter(snapshot.policies_of(network).map(|it| (it.name_any(), &it.spec)));
+    for item in items.iter_mut().filter(|item| item.link.kind == Kind::Policy) {
+        item.entry["rule"] = json!(rules.get(&item.name).map(|spec| rule::summary_of(spec)));
     }
     let mut devices = BTreeMap::from_iter(
         items.iter_mut().filter(|item| item.link.kind == Kind::Device).map(|item| (item.link.id.clone(), item)),

@@ -125,7 +125,8 @@ async fn answer(live: &Live, topic: &str, query: &Query) -> anyhow::Result<Value
         "flows" => {
             let [network_name, from, to] = ["network", "from", "to"].map(|name| get(name).map(str::to_owned));
             let filter = Filter { network: network_name, from, to, only_denied: false };
-            let mut table = json!(live.traffic.lock().table(&filter, get("verdict"), get("q"), get("of")));
+            let mut table =
+                json!(live.traffic.lock().table(&filter, get("verdict"), get("q"), get("kind").zip(get("of"))));
             table["commandToEnable"] =
                 json!((!network()?.has_flow_logs()).then_some(command_to_enable(need("network")?)));
             table

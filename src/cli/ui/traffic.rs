@@ -8,8 +8,9 @@ use vpc_protocol::{
     audit::{End, Flow, Verdict},
     flows::Phase,
 };
+use vpc_types::labels;
 
-use super::items::Link;
+use super::items::{Kind, Link};
 use crate::flows::{
     describe_gap,
     event::{Body, Event, Filter, name_of, port_of},
@@ -113,8 +114,14 @@ impl Traffic {
         self.flows.iter().find_map(|flows| flows.get(&number)).cloned()
     }
 
-    /// Lists the newest flows that match. `words` may be anywhere in a row, and `of` is an item at either end.
-    pub fn table(&self, filter: &Filter, verdict: Option<&str>, words: Option<&str>, of: Option<&str>) -> Table<'_> {
+    /// Lists the newest flows that match. `words` may be anywhere in a row, and `of` is an item's kind and ID.
+    pub fn table(
+        &self,
+        filter: &Filter,
+        verdict: Option<&str>,
+        words: Option<&str>,
+        of: Option<(&str, &str)>,
+    ) -> Table<'_> {
         let words = words.unwrap_or_default().to_lowercase();
         let has_words = |flow: &Flow| {
             let ends = flow.via.iter().chain([&flow.from, &flow.to]);
@@ -123,16 +130,10 @@ impl Traffic {
             let text = text.join(" ").to_lowercase();
             words.split_whitespace().all(|word| text.contains(word))
         };
-        let of = of.map(|word| {
-            [
-                Filter { from: Some(word.into()), ..Filter::default() },
-                Filter { to: Some(word.into()), ..Filter::default() },
-            ]
-        });
         let matches = |(_, flow): &(&u64, &Flow)| {
             filter.admits_flow(flow)
                 && verdict.is_none_or(|wanted| (wanted == "denied") == (flow.verdict == Verdict::Denied))
-                && of.as_ref().is_none_or(|ends| ends.iter().any(|end| end.admits_flow(flow)))
+                && of.is_none_or(|(kind, id)| involves(flow, kind, id))
                 && (words.is_empty() || has_words(flow))
         };
         let mut found = Vec::from_iter(self.flows.iter().flatten().filter(matches));
@@ -149,8 +150,23 @@ impl Traffic {
     }
 }
 
+/// Only what was verified counts, since a member can call itself by any other item's name.
+fn involves(flow: &Flow, kind: &str, id: &str) -> bool {
+    let mut ends = flow.via.iter().chain([&flow.from, &flow.to]);
+    match kind {
+        "service" => flow.services.iter().any(|name| name == id),
+        "policy" => flow.policies.iter().any(|name| name == id),
+        "person" => ends.any(|end| end.identity.as_ref().is_some_and(|it| it.user.as_deref() == Some(id))),
+        "proxy" => ends.any(|end| labels::proxy_of(&end.labels) == Some(id)),
+        _ => {
+            ends.filter_map(Link::to_end).any(|link| link.id == id && (link.kind == Kind::Device) == (kind == "device"))
+        }
+    }
+}
+
 fn identity_of(flow: &Flow) -> Option<Identity> {
-    Some((flow.network.clone(), flow.id.clone()?, flow.services.clone(), flow.verdict))
+    let routes = if flow.to.address.is_none() { flow.services.clone() } else { Vec::new() };
+    Some((flow.network.clone(), flow.id.clone()?, routes, flow.verdict))
 }
 
 #[cfg(test)]
@@ -172,5 +188,14 @@ mod tests {
         let count = |phase| traffic.flows().filter(|flow| flow.phase == phase).count();
         assert_eq!([Phase::Lookup, Phase::Attempt, Phase::Start, Phase::End].map(count), [0, 1, 0, MAX_FLOWS]);
         assert_eq!(traffic.numbers.len(), MAX_FLOWS + 1);
+    }
+
+    #[test]
+    fn an_items_flows_are_not_those_of_a_member_that_takes_its_name() {
+        let (flow, key) = (flow(json!({})), vpc_types::key::PublicKey([2; 32]).instance());
+        assert!(involves(&flow, "service", "db") && involves(&flow, "machine", &key));
+        let others =
+            [("service", "admin"), ("device", "admin"), ("person", "admin"), ("policy", "db"), ("device", &key)];
+        assert!(!others.into_iter().any(|(kind, id)| involves(&flow, kind, id)));
     }
 }

@@ -175,7 +175,7 @@ impl Switch {
         match listed.filter(|listed| (listed.key, &listed.network) == (*key, network)) {
             None => self.close(slot, Some("it is removed, has expired, or has a new key"), now),
             Some(listed) if listed != entry.session.device => {
-                (entry.session.device, entry.member) = (listed, None);
+                entry.session.device = listed;
                 self.start_member(slot, now);
             }
             Some(_) => {}
@@ -231,9 +231,10 @@ impl Switch {
         }
     }
 
+    /// Replaces the device's member, if it has one.
     fn start_member(&mut self, slot: Slot, now: Instant) {
         self.turn.end(&mut self.table, &self.relays, now);
-        let Some(entry) = self.table.get(slot).filter(|it| it.session.is_confirmed() && it.member.is_none()) else {
+        let Some(entry) = self.table.get(slot).filter(|it| it.session.is_confirmed()) else {
             return;
         };
         let Device { name, network, key, exit_node } = Device::clone(&entry.session.device);
@@ -241,7 +242,8 @@ impl Switch {
         let spec =
             MemberSpec { key: self.key.0.of_device(&network, &name), kind: DEVICE, token, network, name, exit_node };
         let waker = Arc::new(MemberWaker(self.woken.clone(), slot));
-        entry.member = Some(Box::new(HostedMember::start(&self.hosting, spec, self.port, waker, now)));
+        let unsent = entry.member.take().map(|member| member.leave(now));
+        entry.member = Some(Box::new(HostedMember::start(&self.hosting, spec, unsent, self.port, waker, now)));
         self.table.update(slot, now);
     }
 
@@ -361,11 +363,9 @@ impl Switch {
         let (device, mut outlet) = (entry.session.device.clone(), self.turn.outlet(&self.relays, &entry.session.way));
         entry.session.confirm(chrono::Utc::now().timestamp(), || self.meters.of_device(&device), &mut outlet);
         // Another gateway may have had the device meanwhile, and only a new member takes priority over its.
-        if entry.member.as_ref().is_some_and(|member| member.is_cut_off()) {
-            self.turn.end(&mut self.table, &self.relays, now);
-            self.table.get(slot).into_iter().for_each(|entry| entry.member = None);
+        if entry.member.as_ref().is_none_or(|member| member.is_cut_off()) {
+            self.start_member(slot, now);
         }
-        self.start_member(slot, now);
     }
 
     fn send(&self, remote: SocketAddr, datagram: &[u8]) {

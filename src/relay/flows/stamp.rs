@@ -30,7 +30,7 @@ use vpc_types::{
     synthetic::{self, Block},
 };
 
-use crate::members::roster::Known;
+use crate::members::roster::{History, Known};
 
 /// A report cannot date a connection further back than this.
 const MAX_AGE: Duration = Duration::from_secs(10 * 365 * 86_400);
@@ -48,7 +48,7 @@ pub struct Network<'a> {
 
 /// The member at the other end from the reporter.
 pub enum Peer {
-    Known(Known),
+    Known(History),
     /// The relay has not seen the member, but its address is claimed for this key.
     Claimant(PublicKey),
     Unknown(Option<PublicKey>),
@@ -67,6 +67,8 @@ pub struct Stamper<'a> {
 #[derive(PartialEq, Eq, Hash)]
 struct Likeness {
     peer: (Index, Option<PublicKey>),
+    /// Which record of the peer's `History` applies.
+    record: usize,
     inbound: bool,
     verdict: Verdict,
     protocol: u8,
@@ -128,8 +130,14 @@ impl<'a> Stamper<'a> {
         let &Report { inbound, protocol, source, destination, sent, received, .. } = report;
         let (has_ports, onward) = ([TCP, UDP, SCTP].contains(&protocol), report.onward.clone());
         let destination = if has_ports { destination } else { (destination.ip(), 0).into() };
+        let (record, known) = match peer {
+            Peer::Known(history) => Some(history.at_age(Duration::from_millis(report.age_millis))),
+            _ => None,
+        }
+        .unzip();
         let like = Likeness {
             peer: (report.peer, report.key),
+            record: record.unwrap_or(0),
             inbound,
             verdict,
             protocol,
@@ -137,7 +145,7 @@ impl<'a> Stamper<'a> {
             destination,
             onward,
         };
-        let first = if self.described.contains_key(&like) { None } else { self.describe(&like, peer, now) };
+        let first = if self.described.contains_key(&like) { None } else { self.describe(&like, peer, known, now) };
         let flow = self.described.entry(like).or_insert(first).as_mut()?;
         let ago = |millis| now - Duration::from_millis(millis).min(MAX_AGE);
         // The index keeps a member from passing its reports off as updates of another's.
@@ -157,13 +165,19 @@ impl<'a> Stamper<'a> {
         now: Timestamp,
     ) -> Flow {
         let (own, other) = (self.network.member_at(self.index, Some(self.own)), self.network.member_at(index, peer));
-        // Only the member says who has sent first, so that case counts as its report.
+        // Only the member says who has sent first, so that case counts as its unverified report.
         let (from, to, callee, role) = match calls && peer.is_some() {
             true => (other, own, Some(self.own), Role::Receiver),
             false => (own, other, peer, Role::Relay),
         };
         let services = service.map(|name| vec![name]).or(callee.map(|callee| self.network.services_at(callee, None)));
-        Flow { from, to, services: services.unwrap_or_default(), ..self.blank(Verdict::Denied, role, now) }
+        Flow {
+            from,
+            to,
+            services: services.unwrap_or_default(),
+            verified: role == Role::Relay,
+            ..self.blank(Verdict::Denied, role, now)
+        }
     }
 
     fn blank(&self, verdict: Verdict, role: Role, now: Timestamp) -> Flow {
@@ -187,10 +201,9 @@ impl<'a> Stamper<'a> {
         }
     }
 
-    fn describe(&self, like: &Likeness, peer: &Peer, now: Timestamp) -> Option<Flow> {
+    fn describe(&self, like: &Likeness, peer: &Peer, known: Option<&Known>, now: Timestamp) -> Option<Flow> {
         let (network, &Likeness { peer: (peer_index, _), inbound, verdict, protocol, source, destination, .. }) =
             (self.network, like);
-        let known = if let Peer::Known(known) = peer { Some(known) } else { None };
         let (local, remote) = if inbound { (destination.ip(), source) } else { (source, destination.ip()) };
         let is_peers = network.ranges.owner_of(remote) == Some(peer_index)
             || !network.ranges.contains(remote)
@@ -203,7 +216,7 @@ impl<'a> Stamper<'a> {
         }
         let mut flow = self.blank(verdict, if inbound { Role::Receiver } else { Role::Sender }, now);
         let other = match peer {
-            Peer::Known(known) => end_of(known),
+            Peer::Known(_) => end_of(known?),
             Peer::Claimant(key) => {
                 End { identity: Some(Identity { key: Some(*key), ..Identity::default() }), ..End::default() }
             }

@@ -60,7 +60,7 @@ pub async fn serve(
             tracing::info!(network, name, tunnel, user, %remote, "joined");
             shared.rush.note_join(Instant::now().into_std());
             shared.keeper.refresh(tunnel);
-            let renewed = Offered::default();
+            let (renewed, mut intake) = (Offered::default(), Intake::default());
             let review = async {
                 match (&member.admission.issuer, token) {
                     (Issuer::Account(pod, _), Some(token)) => {
@@ -81,9 +81,10 @@ pub async fn serve(
                     shared.roster.lock().expel(&member, refusal.clone());
                     refusal.into()
                 }
-                Err(error) = listen(&shared, &member, &renewed, &mut receiver) => error,
+                Err(error) = listen(&shared, &member, &renewed, &mut intake, &mut receiver) => error,
                 Err(error) = speak(&shared, &member, &mut sender) => error,
             };
+            intake.end(&shared, &member);
             presence.end(&error);
             shared.roster.lock().leave(&member);
             shared.keeper.refresh(tunnel);
@@ -240,10 +241,10 @@ async fn listen(
     shared: &Shared,
     member: &Arc<MemberConnection>,
     renewed: &Offered,
+    intake: &mut Intake,
     receiver: &mut Receiver,
 ) -> anyhow::Result<Infallible> {
     let mut session = Session::new(member, &shared.roster, &shared.switch, now());
-    let mut intake = Intake::default();
     loop {
         // Buffered messages need no I/O, so without this a flood of them would never yield to other tasks.
         tokio::task::consume_budget().await;

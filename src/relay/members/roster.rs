@@ -32,7 +32,7 @@ use vpc_types::{
     occupancy::Occupancy,
 };
 
-pub use self::departures::Known;
+pub use self::departures::{History, Known};
 use self::revocations::{MAX_REVOCATIONS, REVOCATION_MEMORY};
 use super::{
     access::{Backlog, MemberInfo},
@@ -440,8 +440,8 @@ impl Roster {
         let same = ranked.iter().filter(|location| Some(location.key) == key);
         let elsewhere = same.map_while(|location| Some((location.link?, location.session))).collect();
         self.switch.lock().redirect(member_id.0, member_id.1, elsewhere);
+        self.note_change(member_id, known_as);
         if key != key_before {
-            known_as.into_iter().for_each(|known| self.note_departure(member_id, known));
             if key.is_some() {
                 self.revocations.remove(&member_id);
             }

@@ -50,6 +50,8 @@ pub enum FlowInput {
         index: Index,
         calls: bool,
     },
+    /// The member reports to another relay from now on.
+    Standby,
 }
 
 impl<'a> Session<'a> {
@@ -96,7 +98,10 @@ impl<'a> Session<'a> {
                 member.is_detour.store(true, Relaxed);
                 member.mailbox.subscribe();
             }
-            ToRelay::Standby => roster.lock().stand_by(member),
+            ToRelay::Standby => {
+                roster.lock().stand_by(member);
+                effects.for_flow_log = Some(FlowInput::Standby);
+            }
             ToRelay::Observe => {
                 let address = self.switch.read().address_of(member.session);
                 address.inspect(|address| member.mailbox.post(Topic::Observed(*address)));

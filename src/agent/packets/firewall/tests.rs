@@ -11,10 +11,7 @@ use vpc_protocol::{
 use vpc_types::address::testing::{index, ranges};
 
 use super::*;
-use crate::packets::{
-    flows::Direction::{In, Out},
-    inner::Body,
-};
+use crate::packets::flows::Direction::{In, Out};
 
 /// A firewall under test. Its member has index 2, and the peer has index 3.
 struct Bench {

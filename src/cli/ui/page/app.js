@@ -126,7 +126,7 @@ function showSidebar(overview) {
       ...kinds.map((kind) => {
         const [total, unhealthy] = network.counts[kind] ?? [0, 0];
         const figure = html('span', { class: 'figure' }, total.toLocaleString('en'));
-        return entry(hrefOf('list', { kind }), query.kind === kind, icon(kind), KINDS[kind].many, alert(unhealthy), figure);
+        return entry(hrefOf('list', { kind }), query.kind === kind && page !== 'flows', icon(kind), KINDS[kind].many, alert(unhealthy), figure);
       }),
     ];
   });

@@ -81,7 +81,10 @@ export function whyCard(report) {
   const { selector, serviceRef, endpoints } = report;
   const source = selector ? ['It selects ', html('code', {}, selector)] : ['It leads to the Service ', html('code', {}, serviceRef)];
   const backends = serviceRef && endpoints.length > 0 && `: ${endpoints.slice(0, 20).join(', ')}`;
-  return card('Endpoints', html('div', { class: 'padded' }, html('p', {}, source, `, and has ${count(endpoints.length, 'endpoint')}`, backends, '.'), causesOf(report)));
+  // While a service has endpoints, the members that its selector leaves out are no news.
+  const isWanted = (/** @type {Candidate} */ { problems }) => !problems.some(({ reason }) => ['WrongLabel', 'MissingLabel'].includes(reason));
+  const causes = causesOf(endpoints.length > 0 ? { ...report, nearMisses: report.nearMisses.filter(isWanted) } : report);
+  return card('Endpoints', html('div', { class: 'padded' }, html('p', {}, source, `, and has ${count(endpoints.length, 'endpoint')}`, backends, '.'), causes));
 }
 
 /** @param {Why} report */

@@ -21,6 +21,7 @@ import { KINDS, badge, card, chips, copyable, heading, notice, problemList, size
 const FLOWS_SHOWN = 15;
 /** The fields of `kubectl vpc status` that are shown, with their titles. */
 const FACTS = {
+  rule: 'Allows',
   dnsName: 'DNS name',
   names: 'Names',
   addresses: 'Addresses',
@@ -67,9 +68,9 @@ export function itemView() {
         ),
       );
       // A member that has left still has its flows.
-      const filter = query.kind === 'policy' ? { q: query.id } : { of: query.id };
+      const filter = { kind: query.kind, of: query.id };
       /** @type {import('./flows.js').Table | null} */
-      const recent = network.hasFlowLogs && !['relay', 'proxy'].includes(query.kind) ? await ask('flows', filter) : null;
+      const recent = network.hasFlowLogs && query.kind !== 'relay' ? await ask('flows', filter) : null;
       const rows = recent?.rows.slice(0, FLOWS_SHOWN) ?? [];
       const all = html('p', { class: 'rest' }, html('a', { href: hrefOf('flows', filter) }, 'All of its flows'));
       update(flows, rows, () => rows.length > 0 && card('Recent flows', flowTable(rows), all));
@@ -86,8 +87,8 @@ function summaryOf({ item, identity, spec }) {
     html('a', { class: 'button', href: hrefOf('reach', query) }, text);
   const isMember = ['machine', 'router', 'device'].includes(kind);
   const controls = [
-    isMember && asks('Can it reach…', { from: address }),
-    (isMember || kind === 'service') && asks('Can … reach it', { to: isMember ? address : name, port }),
+    isMember && asks('Check access from it', { from: address }),
+    (isMember || kind === 'service') && asks('Check access to it', { to: isMember ? address : name, port }),
   ];
   /** @type {[string, Child][]} */
   const facts = Object.entries(FACTS).map(([field, title]) => [title, valueOf(field, entry[field])]);

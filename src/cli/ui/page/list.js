@@ -8,7 +8,7 @@ import { KINDS, badge, card, chips, count, heading, nameWithIcon, notice, proble
 /** @import { Item, Kind, View } from './api.js' */
 
 const MAX_SHOWN = 2000;
-const SUMMARY_FIELDS = ['user', 'dnsName', 'machines', 'names', 'routes', 'domains', 'ports'];
+const SUMMARY_FIELDS = ['user', 'dnsName', 'machines', 'names', 'routes', 'domains', 'ports', 'rule'];
 
 /** @returns {View} */
 export function listView() {
@@ -44,15 +44,16 @@ export function listView() {
 /** @param {Item[]} items */
 export function itemTable(items) {
   const listOf = (/** @type {unknown} */ value) => [value ?? []].flat().map(String);
+  const hasAddresses = items.some(({ entry }) => entry.addresses ?? entry.vips);
   const row = (/** @type {Item} */ item) => {
     const addresses = listOf(item.entry.addresses ?? item.entry.vips);
     const details = SUMMARY_FIELDS.flatMap((field) => listOf(item.entry[field]));
     return [
       [nameWithIcon(item), item.state !== 'offline' && problemList(item.entry.problems)],
       badge(item.state),
-      html('span', { class: 'mono' }, addresses.find((address) => !address.includes('::')) ?? addresses[0]),
+      ...(hasAddresses ? [html('span', { class: 'mono' }, addresses.find((address) => !address.includes('::')) ?? addresses[0])] : []),
       [details.length > 0 && html('div', { class: 'muted' }, details.slice(0, 4).map((it, place) => [place > 0 && ', ', html('bdi', {}, it)])), chips(item.entry.labels)].flat(),
     ];
   };
-  return table(['Name', 'State', 'Address', 'Details'], items.map(row));
+  return table(['Name', 'State', ...(hasAddresses ? ['Address'] : []), 'Details'], items.map(row));
 }

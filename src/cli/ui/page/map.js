@@ -2,6 +2,7 @@
 
 import { ask } from './api.js';
 import { html, svg, update } from './dom.js';
+import { flowTable } from './flows.js';
 import { networkProblems, unhealthyCount } from './health.js';
 import { amendQuery, currentRoute, hrefOf } from './route.js';
 import { KINDS, card, count, heading, icon, nameWithIcon, notice, prose, size } from './widgets.js';
@@ -14,18 +15,19 @@ import { KINDS, card, count, heading, icon, nameWithIcon, notice, prose, size } 
 /** @typedef {'from' | 'by' | 'to'} Column */
 
 const FIRST_PROBLEMS = 3;
+const LATEST_FLOWS = 4;
 /** @type {Record<Column | 'relay', Kind[]>} */
 const ORDER = { from: ['person', 'machine', 'device', 'router'], by: ['policy'], to: ['service', 'router', 'person', 'machine', 'device'], relay: ['relay', 'proxy'] };
 
 /** @returns {View} */
 export function mapView() {
-  const [summary, trouble, diagram] = [html('span'), html('div'), html('div')];
+  const [summary, trouble, diagram, latest] = [html('span'), html('div'), html('div'), html('div')];
   const grouping = html('select', { change: () => amendQuery({ by: grouping.value }) });
   let drawLines = () => {};
   new ResizeObserver(() => drawLines()).observe(diagram);
   return {
     title: 'Map',
-    content: [heading(currentRoute().network, summary, html('label', { class: 'inline' }, 'Group by', grouping)), trouble, diagram],
+    content: [heading(currentRoute().network, summary, html('label', { class: 'inline' }, 'Group by', grouping)), trouble, diagram, latest],
     async refresh({ network }) {
       const { by = '' } = currentRoute().query;
       /** @type {NetworkMap} */
@@ -46,6 +48,11 @@ export function mapView() {
         return drawing.element;
       });
       if (hasChanged) drawLines();
+      /** @type {import('./flows.js').Table | null} */
+      const flows = network.hasFlowLogs ? await ask('flows') : null;
+      const rows = flows?.rows.slice(0, LATEST_FLOWS) ?? [];
+      const all = html('a', { href: hrefOf('flows') }, 'See all');
+      update(latest, rows, () => rows.length > 0 && card(['Latest flows', all], flowTable(rows)));
     },
   };
 }
@@ -110,9 +117,16 @@ function draw(map, network) {
     const mark = unhealthy > 0 && html('span', { class: 'alert', title: `${unhealthy} need attention` }, item ? '!' : unhealthy);
     return box(column, id, href, `${state} ${item ? '' : 'stack'}`, icon(kind), text(group.title, state === 'offline' ? `${detail} · offline` : detail), mark);
   };
+  // A box stands level with its policies, so that few lines cross. Traffic has no say, or boxes would jump about.
+  const policies = map.groups.filter((group) => group.kind === 'policy').map((group) => group.id);
+  const levelOf = (/** @type {Column | 'relay'} */ column, /** @type {Group} */ { id }) => {
+    const levels = map.grants.filter((grant) => (column === 'from' || column === 'to') && grant[column].includes(id)).map(({ by }) => policies.indexOf(by));
+    return levels.length > 0 ? levels.reduce((sum, level) => sum + level) / levels.length : policies.length;
+  };
   const sections = (/** @type {Column | 'relay'} */ column, /** @type {Kind[]} */ always) =>
     ORDER[column].map((kind) => {
       const groups = map.groups.filter((group) => group.kind === kind && (always.includes(kind) || used.has(`${column} ${group.id}`)));
+      groups.sort((a, b) => levelOf(column, a) - levelOf(column, b));
       return groups.length > 0 && html('div', { class: 'section' }, kind !== 'policy' && html('h3', {}, KINDS[kind].many), groups.map((group) => groupBox(column, group)));
     });
   const others = (/** @type {Column} */ column) =>

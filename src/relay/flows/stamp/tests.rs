@@ -38,7 +38,9 @@ fn stamped(own: Value, peer: Option<Peer>, changes: Value) -> Option<Value> {
         "sent": 10, "received": 20, "ageMillis": 1500, "idleMillis": 1000,
     });
     report.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    let peer = peer.unwrap_or_else(|| Peer::Known(member(CLIENT, json!({"user": "ann@example.com"}))));
+    // The client has joined again with another credential since.
+    let earlier = vec![(Duration::from_secs(1), member(CLIENT, json!({"user": "ann@example.com"})))];
+    let peer = peer.unwrap_or(Peer::Known(History { earlier, latest: member(CLIENT, json!({})) }));
     let (own, now) = (member(OWN, own), "2026-01-01T00:00:10Z".parse().unwrap());
     Stamper::new(&network, index(OWN), &own).stamp(&from_value(report).unwrap(), &peer, now).map(|flow| json!(flow))
 }

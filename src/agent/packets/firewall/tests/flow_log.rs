@@ -6,6 +6,7 @@ use vpc_protocol::{
 };
 
 use super::*;
+use crate::flow_reports::Taken;
 
 impl Bench {
     fn logged(test: impl Fn(Self)) {
@@ -31,7 +32,7 @@ impl Bench {
     fn reports_after(&mut self, seconds: u64) -> Vec<(Phase, u16, u64)> {
         self.now += Duration::from_secs(seconds);
         self.firewall.expire(self.now, |_| true);
-        let entries = self.firewall.local_policy.flow_reports.take().0;
+        let entries = self.firewall.local_policy.flow_reports.take().entries;
         entries.iter().map(|entry| (entry.report.phase, entry.report.source.port(), entry.report.sent)).collect()
     }
 }
@@ -79,7 +80,7 @@ fn a_client_hides_nothing_behind_a_forged_reset_or_another_key() {
         assert_eq!(b.reports_after(2), [(End, 6000, 1000)]);
         b.segments(6001, &HANDSHAKE);
         b.firewall.admit_peer(b.ranges, index(3), PublicKey([4; 32]), "next".into(), None, |_| {});
-        let [last] = &b.firewall.local_policy.flow_reports.take().0[..] else { panic!() };
+        let [last] = &b.firewall.local_policy.flow_reports.take().entries[..] else { panic!() };
         assert_eq!((last.report.phase, last.report.key), (End, Some(PublicKey([3; 32]))));
     });
 }
@@ -93,5 +94,31 @@ fn a_refusal_in_either_direction_is_reported_once() {
             b.send(In, b.tcp(In, 8000, 22, ACK));
         }
         assert_eq!(b.reports_after(0), [(Attempt, 5000, 0), (Attempt, 7000, 0)]);
+    });
+}
+
+#[test]
+fn a_client_in_an_open_network_hides_nothing_behind_fragments_or_a_low_port() {
+    Bench::logged(|mut b| {
+        b.allow(None);
+        let syn = b.tcp(In, 70, 80, SYN);
+        assert!(!b.passes(b.fragment(&syn, 1, 0, 8)) && !b.passes(b.fragment(&syn, 1, 8, 8)));
+        b.segments(70, &[(Out, SYN | ACK), (In, ACK)]);
+        assert_eq!(b.reports_after(2), [(Start, 70, 0)]);
+        b.segments(70, &[(In, RST)]);
+        assert_eq!([2, 10].map(|seconds| b.reports_after(seconds)), [vec![(End, 70, 0)], vec![]]);
+        b.segments(70, &[(Out, ACK)]);
+        assert_eq!(b.reports_after(2).len(), 1, "the host has ignored the reset");
+    });
+}
+
+#[test]
+fn a_flow_that_a_full_table_cannot_follow_has_its_start_and_a_loss() {
+    Bench::logged(|mut b| {
+        b.allow(None);
+        b.firewall.local_policy.max_flows = Some(0);
+        (0..=ASSURED_FLOWS_PER_PEER as u16).for_each(|port| b.send(In, b.udp(In, 5000 + port, 53)));
+        let Taken { entries, losses, .. } = b.firewall.local_policy.flow_reports.take();
+        assert_eq!((entries.len(), entries[0].report.phase, losses[0].reports), (1, Start, 1));
     });
 }
