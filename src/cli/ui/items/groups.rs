@@ -147,6 +147,6 @@ fn detail_of(item: &Item) -> String {
             .join(" · "),
         Kind::Relay => count("members", "member"),
         Kind::Proxy => list("names").join(", "),
-        Kind::Policy => String::new(),
+        Kind::Policy => item.entry["rule"].as_str().unwrap_or_default().to_owned(),
     }
 }

@@ -113,14 +113,18 @@ function draw(map, network) {
     const { id, kind, item, state, unhealthy } = group;
     const href = item ? hrefOf('item', { kind, id: item.id }) : hrefOf('list', { kind, group: id, by: currentRoute().query.by });
     const amount = count(group.count, KINDS[kind].one.toLowerCase(), KINDS[kind].many.toLowerCase());
-    const detail = kind === 'policy' ? [!item && amount, trafficBy(id)].filter(Boolean).join(' · ') : item ? group.detail : amount;
+    const detail = kind === 'policy' ? [!item && amount, trafficBy(id)].filter(Boolean).join(' · ') || group.detail : item ? group.detail : amount;
     const mark = unhealthy > 0 && html('span', { class: 'alert', title: `${unhealthy} need attention` }, item ? '!' : unhealthy);
     return box(column, id, href, `${state} ${item ? '' : 'stack'}`, icon(kind), text(group.title, state === 'offline' ? `${detail} · offline` : detail), mark);
   };
   // A box stands level with its policies, so that few lines cross. Traffic has no say, or boxes would jump about.
-  const policies = map.groups.filter((group) => group.kind === 'policy').map((group) => group.id);
+  const sources = ORDER.from.flatMap((kind) => map.groups.filter((group) => group.kind === kind).map((group) => group.id));
+  const firstSource = (/** @type {string} */ id) =>
+    Math.min(sources.length, ...map.grants.filter(({ by }) => by === id).flatMap(({ from }) => from.map((source) => sources.indexOf(source))));
+  const policies = map.groups.filter((group) => group.kind === 'policy').map((group) => group.id).sort((a, b) => firstSource(a) - firstSource(b));
   const levelOf = (/** @type {Column | 'relay'} */ column, /** @type {Group} */ { id }) => {
-    const levels = map.grants.filter((grant) => (column === 'from' || column === 'to') && grant[column].includes(id)).map(({ by }) => policies.indexOf(by));
+    if (column === 'by') return policies.indexOf(id);
+    const levels = map.grants.filter((grant) => column !== 'relay' && grant[column].includes(id)).map(({ by }) => policies.indexOf(by));
     return levels.length > 0 ? levels.reduce((sum, level) => sum + level) / levels.length : policies.length;
   };
   const sections = (/** @type {Column | 'relay'} */ column, /** @type {Kind[]} */ always) =>
