@@ -119,8 +119,9 @@ pub fn they_name_both_ends_the_policy_and_the_real_destination_and_the_plugin_fi
 
     let line =
         format!("allowed … \"admin\" at {own} → service db (TunnelNode db) … 5432/TCP … by to-db … ended, sent 1 B");
-    let to_db = world.cluster.plugin("flows --from admin --to db:5432").expect(0, &[&line]).output;
-    assert!(to_db.lines().all(|line| line.contains("5432/TCP") && line.contains("admin")), "{to_db}");
+    let to_db = world.cluster.plugin("flows --from admin --to db.red.vpc.internal:5432").expect(0, &[&line]).output;
+    let mut events = to_db.lines().filter(|line| line.contains('→'));
+    assert!(events.all(|line| line.contains("5432/TCP") && line.contains("admin")), "{to_db}");
     let printed = world.cluster.plugin("flows -o json").expect(0, &[]).output;
     assert!(events_in(&printed).any(|event| event["id"] == end["id"] && event["bytes"] == end["bytes"]), "{printed}");
     world.cluster.plugin("flows --from nobody").expect(0, &["no recent flow matches"]);
@@ -154,11 +155,15 @@ pub fn they_are_off_by_default_wait_through_a_relays_loss_and_cannot_be_forged()
     assert_eq!(relay.events(json!({"event": "flow"})), [Value::Null; 0]);
     world.patch(NETWORK, "red", json!({"spec": {"flowLogs": {"enabled": true}}}));
     relay.event(json!({"phase": "start", "from": from, "policies": []}));
+    let follower = Process::start("flows", &mut world.cluster.plugin_command("flows --follow"));
+    follower.wait_for_log("started");
 
     relay.process.kill();
     wait::until_eq(0, || server.metric("vpc_agent_relay_connections"));
     let during = [(); 20].map(|()| connect(address).1);
     let relay = world.relay("relay-1", &[]);
+    assert!(relay.event(json!({"event": "gap"}))["message"].to_string().contains("has not stopped cleanly"));
+    follower.wait_for_log("relay relay-1 has restarted");
     for from in during {
         relay.event(json!({"phase": "end", "from": from, "bytes": {"sent": 1}, "verified": true}));
     }

@@ -2,6 +2,7 @@
 
 pub mod collector;
 pub mod event;
+pub mod filter;
 
 use std::time::Duration;
 
@@ -19,7 +20,8 @@ use vpc_types::names::parse_dns_label;
 
 use self::{
     collector::Collector,
-    event::{Body, Event, Filter, name_of},
+    event::{Body, Event, name_of},
+    filter::Filter,
 };
 use crate::session::Session;
 
@@ -33,7 +35,7 @@ pub struct Options {
     /// Keep printing new events, until Ctrl-C
     #[arg(short, long)]
     follow: bool,
-    /// Only from this user, pod (NAMESPACE/POD), device, TunnelNode, member's name, address or label (KEY=VALUE)
+    /// Only from this user, pod (NAMESPACE/POD), device, TunnelNode, member's name, address, range or label (KEY=VALUE)
     #[arg(long, value_name = "WHO")]
     from: Option<String>,
     /// Only to this service or host name, or to what --from takes; :PORT may follow
@@ -54,7 +56,10 @@ pub async fn run(session: &Session, options: &Options) -> anyhow::Result<bool> {
         let name = if let [only] = &networks[..] { only.name_any() } else { "NETWORK".to_owned() };
         output::note(&format!("flow logs are off: {}", command_to_enable(&name)));
     }
-    let filter = Filter { network: network.clone(), from: from.clone(), to: to.clone(), only_denied: *denied };
+    // Without the right to list services, they are still found by their own names.
+    let services = if to.is_some() { session.all().await.unwrap_or_default() } else { Vec::new() };
+    let mut filter = Filter::new(from.as_deref(), to.as_deref(), &services)?;
+    (filter.network, filter.only_denied) = (network.clone(), *denied);
     let (mut collector, mut relays) = (Collector::new(session.namespace().await), session.all::<Relay>().await?);
     let (mut log_once, mut is_first) = (LogOnce::default(), true);
     loop {
@@ -70,6 +75,8 @@ pub async fn run(session: &Session, options: &Options) -> anyhow::Result<bool> {
             if shown.is_empty() {
                 output::note("no recent flow matches; an event comes a few seconds after its connection starts");
             }
+            let since = collector.complete_since.unwrap_or_default();
+            output::note(&format!("the relays have all events since {since:.0} in memory, and their log has the rest"));
             return Ok(true);
         }
         tokio::time::sleep(POLL_INTERVAL).await;

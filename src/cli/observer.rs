@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use axum::{
     body::Body,
     http::{Request, header},
@@ -17,6 +17,7 @@ use vpc_api::relay::Relay;
 use vpc_auth::{certificates::RELAY_NAME, tls};
 use vpc_k8s::{
     Cluster,
+    objects::ApiError,
     secrets::{self, CA_CERT, OBSERVER, TOKEN},
 };
 use vpc_protocol::devices::OBSERVER_HEADER;
@@ -32,8 +33,13 @@ pub struct Observer {
 
 impl Observer {
     pub async fn new(cluster: &Cluster, namespace: &str) -> anyhow::Result<Self> {
-        let secret = cluster.within::<Secret>(namespace).get(OBSERVER).await;
-        let secret = secret.with_context(|| format!("they take the Secret {OBSERVER}"))?;
+        let secret = match cluster.within::<Secret>(namespace).get(OBSERVER).await {
+            // The usual advice would grant every Secret, and with them the CA's key.
+            Err(ApiError::Refused(_)) => {
+                bail!("they take the Secret {OBSERVER} in {namespace}: ask for the permission to get that one Secret")
+            }
+            secret => secret?,
+        };
         let entries = secret.and_then(|secret| secrets::text(&secret, TOKEN).zip(secrets::text(&secret, CA_CERT)));
         let (token, bundle) = entries.with_context(|| format!("there is no Secret {OBSERVER} in {namespace}"))?;
         Ok(Self {
@@ -68,7 +74,11 @@ impl Observer {
             let internal = relay.spec.internal_addresses.iter().find_map(|address| address.parse::<HostPort>().ok());
             let port = internal.context("it does not run in a pod")?.parts().1;
             let pods = self.cluster.within::<Pod>(&self.namespace);
-            Ok(pods.get_from(&relay.name_any(), port, path, (OBSERVER_HEADER, &self.token)).await?.into_bytes())
+            match pods.get_from(&relay.name_any(), port, path, (OBSERVER_HEADER, &self.token)).await {
+                // The API server answers for a pod that is down as if it were down itself.
+                Err(ApiError::Unreachable(_)) => bail!("it may be restarting"),
+                page => Ok(page?.into_bytes()),
+            }
         };
         future::select_ok([direct.boxed_local(), proxied.boxed_local()]).await.map(|(page, _)| page)
     }

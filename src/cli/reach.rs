@@ -26,11 +26,12 @@ use vpc_types::{
     probe::{CONNECTED, ProbeResult},
 };
 
+pub use self::target::Destination;
 use self::{
     arrival::{Arrival, missing_in_file},
     misses::{Attempt, NearMiss, near_misses},
     source::Source,
-    target::{Destination, Target},
+    target::Target,
 };
 use super::{
     activity::Traffic,

@@ -17,8 +17,10 @@ pub struct Page<E> {
     pub events: Vec<E>,
     pub next: u64,
     pub has_more: bool,
-    /// Whether the relay has forgotten events that came after those of the last page.
+    /// Whether the relay has restarted or forgotten events since those of the last page.
     pub has_missed: bool,
+    /// The relay has every event after this time, which is in microseconds.
+    pub since: i64,
 }
 
 /// What a relay has verified of a client.

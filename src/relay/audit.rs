@@ -116,8 +116,7 @@ impl Unverified {
 impl Audit {
     pub fn new(relay: &str, metrics: &Metrics) -> Arc<Self> {
         let dropped = metrics.counter("relay_audit_events_dropped_total", "Events that the audit trail lacks.");
-        // Counting from the time keeps an observer's place valid across a restart.
-        let recent = Mutex::new(Recent::after(Utc::now().timestamp_micros() as u64));
+        let recent = Mutex::new(Recent::after(micros_now()));
         Arc::new(Self { relay: relay.to_owned(), queue: Mutex::default(), changed: Condvar::new(), recent, dropped })
     }
 
@@ -148,12 +147,12 @@ impl Audit {
     /// Queues lines about flows, and never waits. `when_done` runs once they are written, or counted as dropped.
     pub fn record_flows(&self, lines: Vec<(Topic, Arc<str>)>, when_done: impl FnOnce() + Send + 'static) {
         let (mut queue, mut recent, now) = (self.queue.lock(), self.recent.lock(), Instant::now());
-        let mut is_queued = false;
+        let (mut is_queued, micros) = (false, micros_now());
         for (topic, line) in lines {
             let has_room = queue.push(Priority::Flow, || line.clone(), now);
             self.dropped.inc_by((!has_room).into());
             is_queued |= has_room;
-            recent.push(topic, line);
+            recent.push(topic, line, micros);
         }
         if is_queued {
             queue.when_written(Box::new(when_done));
@@ -161,6 +160,10 @@ impl Audit {
         } else {
             when_done();
         }
+    }
+
+    pub fn record_gap(&self, gap: &Gap) {
+        self.record_flows(vec![self.gap_line(gap)], || {});
     }
 
     /// Counts flow events that were not even built.
@@ -191,7 +194,7 @@ impl Audit {
             }
             queue.is_writing = true;
             let unrecorded = parking_lot::MutexGuard::unlocked(&mut queue, || {
-                gap.iter().for_each(|gap| self.recent.lock().push(Topic::Other, gap.clone()));
+                gap.iter().for_each(|gap| self.recent.lock().push(Topic::Other, gap.clone(), micros_now()));
                 // Each line is one write, so that the log on standard error cannot come in the middle of it.
                 let mut fails = |line: &&Arc<str>| output.write_all(line.as_bytes()).is_err();
                 let failed = lines.iter().filter(&mut fails).count() as u64;
@@ -217,6 +220,10 @@ impl Audit {
         let line = serde_json::to_string(&Line { time, event, relay: &self.relay, rest });
         (line.expect("all of its keys are text") + "\n").into()
     }
+}
+
+fn micros_now() -> u64 {
+    Utc::now().timestamp_micros() as u64
 }
 
 fn cut(text: &str) -> String {

@@ -13,7 +13,10 @@ use std::{
 
 use jiff::Timestamp;
 use prometheus::IntCounter;
-use vpc_api::claim::{Holder, claim_name};
+use vpc_api::{
+    claim::{Holder, claim_name},
+    relay::Relay,
+};
 use vpc_k8s::{index::Key, objects::Readable};
 use vpc_protocol::{
     audit::{End, Flow, Gap},
@@ -26,6 +29,7 @@ use self::stamp::{Network, Peer, Stamper};
 use crate::{
     Shared,
     members::{
+        feed::Feed,
         mailbox::Topic,
         member::MemberConnection,
         roster::Known,
@@ -91,7 +95,7 @@ impl Intake {
                         .to_owned(),
                 ..Gap::default()
             };
-            shared.audit.record_flows(vec![shared.audit.gap_line(&gap)], || {});
+            shared.audit.record_gap(&gap);
         }
     }
 
@@ -170,8 +174,23 @@ pub fn note_settings_sent(shared: &Shared, member: &MemberConnection) {
     if let Some(own) = (!member.admission.reports_flows).then(|| own_record(shared, member)).flatten() {
         let message = "the member's agent does not report the connections that reach it: upgrade it";
         let gap = with_network(shared, member, |network| gap_of(network, member, &own, message));
-        shared.audit.record_flows(vec![shared.audit.gap_line(&gap)], || {});
+        shared.audit.record_gap(&gap);
     }
+}
+
+/// Returns the gap for the time before this relay's start, unless others have served throughout and it has stopped cleanly.
+pub fn outage_before_start(feed: &Feed, name: &str) -> Option<Gap> {
+    feed.networks.all().iter().filter_map(|network| network.readable()).find(|network| network.has_flow_logs())?;
+    let serves = |relay: &Relay| relay.is_ready() && !relay.spec.draining;
+    let cause = match feed.relays.get(name) {
+        Some(_) => "this relay has not stopped cleanly, so its last events are lost, and",
+        None if feed.relays.all().iter().filter_map(|relay| relay.readable()).any(serves) => return None,
+        None => "no relay was running, so",
+    };
+    Some(Gap {
+        message: format!("{cause} members that have stopped without a relay have not reported"),
+        ..Gap::default()
+    })
 }
 
 /// Returns `None` unless the member is still admitted, to a network that has flow logs.

@@ -44,7 +44,7 @@ impl Server {
         metrics.on_scrape(move || members.set(counted.lock().len() as i64));
         let relays = cluster.all().watch().start(cluster, tasks).await;
         let feed = Feed::start(cluster, &options, &roster, relays, metrics, readiness, tasks).await;
-        let claims = feed.claims.clone();
+        let (claims, outage) = (feed.claims.clone(), crate::flows::outage_before_start(&feed, &options.name));
         let tunnels = cluster.all().watch().labelled(labels::RELAY, &options.name).packed().start(cluster, tasks).await;
         let own_addresses = own_addresses::follow(cluster, &options, readiness, tasks).await;
         let registration =
@@ -86,6 +86,7 @@ impl Server {
             joins,
             rush,
         });
+        outage.inspect(|gap| shared.audit.record_gap(gap));
         let reachability = outbound::Reachability::default();
         tasks.spawn("links to other relays", outbound::run(shared.clone(), reachability.clone(), metrics.clone()));
         tasks.spawn("the failure detector", failure_detector::run(shared.clone(), reachability));

@@ -23,11 +23,13 @@ pub struct Collector {
     /// Where each relay's next page starts.
     places: HashMap<String, u64>,
     observer: Option<Observer>,
+    /// No event after this time has been missed.
+    pub complete_since: Option<Timestamp>,
 }
 
 impl Collector {
     pub fn new(namespace: String) -> Self {
-        Self { namespace, places: HashMap::new(), observer: None }
+        Self { namespace, places: HashMap::new(), observer: None, complete_since: None }
     }
 
     /// Returns the new events in the order of their times, and why any relay's are missing. Fails if all are.
@@ -44,12 +46,20 @@ impl Collector {
         // A relay that is draining still has events, and one that is down would only keep us waiting.
         let running = relays.iter().filter(|relay| relay.is_ready() || relay.spec.draining);
         let answers: Vec<_> = stream::iter(running).map(ask).buffer_unordered(RELAYS_AT_ONCE).collect().await;
-        let (asked, mut all, mut problems) = (answers.len(), Vec::new(), Vec::new());
-        self.places.retain(|name, _| relays.iter().any(|relay| relay.name_any() == *name));
+        let (asked, is_first, mut problems) = (answers.len(), self.complete_since.is_none(), Vec::new());
+        let gone = self.places.extract_if(|name, _| !relays.iter().any(|relay| relay.name_any() == *name));
+        let mut all = Vec::from_iter(gone.map(|(name, _)| gap(&name, "has stopped", Timestamp::now())));
+        self.complete_since = self.complete_since.max(all.last().map(|gap| gap.time));
         for (name, place, events, outcome) in answers {
-            self.places.insert(name, place);
+            self.places.extend((place > 0).then_some((name, place)));
             all.extend(events);
-            problems.extend(outcome.err().map(|error| format!("{error:#}")));
+            match outcome {
+                Ok((since, has_missed)) if is_first || has_missed => {
+                    self.complete_since = self.complete_since.max(Some(since));
+                }
+                Ok(_) => {}
+                Err(error) => problems.push(format!("{error:#}")),
+            }
         }
         if problems.len() == asked && all.is_empty() {
             bail!(problems.pop().unwrap_or("no relay is ready: run `kubectl vpc doctor`".to_owned()));
@@ -61,26 +71,29 @@ impl Collector {
     }
 }
 
+/// Returns since when the relay has every event, and whether any have been missed.
 async fn read_pages(
     observer: &Observer,
     relay: &Relay,
     place: &mut u64,
     events: &mut Vec<Event>,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<(Timestamp, bool)> {
+    let (mut since, mut has_missed) = (Timestamp::UNIX_EPOCH, false);
     for _ in 0..MAX_PAGES {
         let page: Page<Event> = observer.ask(relay, &format!("{FLOWS_PATH}?after={place}"), PAGE_TIMEOUT).await?;
-        if page.has_missed {
-            let message =
-                format!("relay {} has had more than it keeps in memory, and only its log has them", relay.name_any());
-            let (time, gap) =
-                (page.events.first().map_or(Timestamp::now(), |next| next.time), Gap { message, ..Gap::default() });
-            events.push(Event { time, relay: relay.name_any(), body: Body::Gap(gap.into()) });
-        }
+        (since, has_missed) = (Timestamp::from_microsecond(page.since)?, has_missed || page.has_missed);
+        let cause = "has restarted, or has had more than it keeps in memory";
+        events.extend(page.has_missed.then(|| gap(&relay.name_any(), cause, since)));
         events.extend(page.events);
         *place = page.next;
         if !page.has_more {
             break;
         }
     }
-    Ok(())
+    Ok((since, has_missed))
+}
+
+fn gap(relay: &str, cause: &str, time: Timestamp) -> Event {
+    let message = format!("relay {relay} {cause}, so only its log has all");
+    Event { time, relay: relay.to_owned(), body: Body::Gap(Gap { message, ..Gap::default() }.into()) }
 }

@@ -90,7 +90,7 @@ impl State {
         let are_among = |known: &[&str]| reasons.iter().all(|reason| known.contains(reason));
         match entry["ready"] == true {
             _ if kind == Kind::Device && are_among(&OF_IDLE_DEVICES) => {
-                if entry["connected"] == true {
+                if entry["connected"] != false {
                     Self::Ready
                 } else {
                     Self::Offline

@@ -29,7 +29,7 @@ const API_INTERVAL: Duration = Duration::from_secs(2);
 const API_TIMEOUT: Duration = Duration::from_secs(5);
 /// The checks list every object again, and dial every relay.
 const DOCTOR_INTERVAL: Duration = Duration::from_secs(60);
-/// Relays and the doctor are left alone once no page has asked for this long.
+/// The doctor rests once no page has asked for this long.
 const UNWATCHED_AFTER: Duration = Duration::from_secs(30);
 
 pub struct Live {
@@ -101,12 +101,11 @@ impl Live {
     async fn collect_flows(&self, session: &Session) -> Infallible {
         let mut collector = Collector::new(session.namespace().await);
         loop {
-            self.until_watched().await;
             let snapshot = self.snapshot.lock().clone();
             if snapshot.networks.iter().any(VPCNetwork::has_flow_logs) {
                 let fetched = collector.fetch(&self.cluster, &snapshot.relays).await;
                 let (events, problems) = fetched.unwrap_or_else(|error| (Vec::new(), vec![format!("{error:#}")]));
-                self.traffic.lock().add(events, problems);
+                self.traffic.lock().add(events, problems, collector.complete_since);
             }
             sleep(POLL_INTERVAL).await;
         }

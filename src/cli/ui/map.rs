@@ -10,7 +10,10 @@ use serde::Serialize;
 use vpc_api::network::VPCNetwork;
 use vpc_protocol::audit::{End, Flow, Verdict};
 
-use super::items::{self, Group, Groups, Item, Kind, Link};
+use super::{
+    items::{self, Group, Groups, Item, Kind, Link},
+    traffic::Traffic,
+};
 use crate::snapshot::Snapshot;
 
 /// The map shows the connections that have had a packet within this time.
@@ -28,6 +31,10 @@ pub struct Map {
     labels: Vec<String>,
     grants: Vec<Grant>,
     traffic: Vec<Path>,
+    /// The traffic is complete only from this time on, if that is within `WINDOW`.
+    since: Option<Timestamp>,
+    /// Why the traffic of some relays or all cannot be read.
+    problem: Option<String>,
 }
 
 /// What one policy allows, by the IDs of groups.
@@ -47,12 +54,7 @@ struct Path {
     bytes: u64,
 }
 
-pub fn draw<'a>(
-    snapshot: &Snapshot,
-    network: &VPCNetwork,
-    group_by: Option<&str>,
-    flows: impl Iterator<Item = &'a Flow>,
-) -> Map {
+pub fn draw(snapshot: &Snapshot, network: &VPCNetwork, group_by: Option<&str>, known: &Traffic) -> Map {
     let name = network.name_any();
     let (_, items) = items::all(snapshot, &name);
     let groups = Groups::of(&items, group_by);
@@ -68,7 +70,7 @@ pub fn draw<'a>(
         Some(members.get(&Link::to_end(end)?.id).copied().or_else(person).unwrap_or(FORMER))
     };
     let is_recent = |flow: &&Flow| now.duration_since(flow.last_seen) < WINDOW;
-    for flow in flows.filter(|flow| flow.network == name).filter(is_recent) {
+    for flow in known.flows().filter(|flow| flow.network == name).filter(is_recent) {
         let from = member(&flow.from).or_else(|| member(flow.via.first()?)).unwrap_or(OUTSIDE);
         let to = flow.services.iter().find_map(|service| named(Kind::Service, service));
         let to = to.or_else(|| member(&flow.to)).or_else(|| member(flow.via.last()?)).unwrap_or(OUTSIDE);
@@ -82,7 +84,15 @@ pub fn draw<'a>(
     }
     let traffic =
         paths.into_iter().map(|([from, by, to], (connections, bytes))| Path { from, by, to, connections, bytes });
-    Map { closed: network.is_closed(), grants, traffic: traffic.collect(), groups: groups.all, labels: groups.labels }
+    Map {
+        closed: network.is_closed(),
+        grants,
+        traffic: traffic.collect(),
+        groups: groups.all,
+        labels: groups.labels,
+        since: known.complete_since.filter(|since| now.duration_since(*since) < WINDOW),
+        problem: known.problems.first().cloned(),
+    }
 }
 
 fn grants_of(snapshot: &Snapshot, network: &str, groups: &Groups, grouped: &[(&Item, &str)]) -> Vec<Grant> {

@@ -20,7 +20,7 @@ use super::{
     map, suggestion,
 };
 use crate::{
-    flows::{command_to_enable, event::Filter},
+    flows::{command_to_enable, filter::Filter},
     reach,
     snapshot::find,
     why::why,
@@ -118,13 +118,14 @@ async fn answer(live: &Live, topic: &str, query: &Query) -> anyhow::Result<Value
         }
         "item" => json!(items::page(&snapshot, network()?, need("kind")?, need("id")?)?),
         "why" => json!(why(&snapshot, find(&snapshot.services, need("service")?)?)),
-        "map" => json!(map::draw(&snapshot, network()?, get("by"), live.traffic.lock().flows())),
+        "map" => json!(map::draw(&snapshot, network()?, get("by"), &live.traffic.lock())),
         "reach" => {
-            json!(reach::answer(&live.cluster, &snapshot, need("from")?, &need("to")?.parse()?, get("network")).await?)
+            let to = need("to")?.parse().ok().context("the port must be like 443, 53/udp or icmp")?;
+            json!(reach::answer(&live.cluster, &snapshot, need("from")?, &to, get("network")).await?)
         }
         "flows" => {
-            let [network_name, from, to] = ["network", "from", "to"].map(|name| get(name).map(str::to_owned));
-            let filter = Filter { network: network_name, from, to, only_denied: false };
+            let mut filter = Filter::new(get("from"), get("to"), &snapshot.services)?;
+            filter.network = get("network").map(str::to_owned);
             let mut table =
                 json!(live.traffic.lock().table(&filter, get("verdict"), get("q"), get("kind").zip(get("of"))));
             table["commandToEnable"] =

@@ -13,7 +13,8 @@ use vpc_types::labels;
 use super::items::{Kind, Link};
 use crate::flows::{
     describe_gap,
-    event::{Body, Event, Filter, name_of, port_of},
+    event::{Body, Event, name_of, port_of},
+    filter::Filter,
 };
 
 /// This many flows of each verdict are kept, so that allowed ones never push a denial out.
@@ -30,7 +31,9 @@ pub struct Traffic {
     numbers: HashMap<Identity, u64>,
     last_number: u64,
     gaps: VecDeque<Event>,
-    problems: Vec<String>,
+    pub problems: Vec<String>,
+    /// No flow after this time is missing here. It is `None` until a relay has answered.
+    pub complete_since: Option<Timestamp>,
 }
 
 /// One connection has an entry for each service that a Proxy has taken it to.
@@ -42,6 +45,7 @@ pub struct Table<'a> {
     total: usize,
     gaps: Vec<(Timestamp, String)>,
     problems: &'a [String],
+    since: Option<Timestamp>,
 }
 
 #[derive(Serialize)]
@@ -62,8 +66,8 @@ struct Party {
 }
 
 impl Traffic {
-    pub fn add(&mut self, events: Vec<Event>, problems: Vec<String>) {
-        self.problems = problems;
+    pub fn add(&mut self, events: Vec<Event>, problems: Vec<String>, complete_since: Option<Timestamp>) {
+        (self.problems, self.complete_since) = (problems, self.complete_since.max(complete_since));
         for event in events {
             match event.body {
                 Body::Flow(flow) => self.add_flow(*flow),
@@ -101,8 +105,9 @@ impl Traffic {
         let number = identity_of(&flow)
             .map_or(self.last_number, |identity| *self.numbers.entry(identity).or_insert(self.last_number));
         flows.insert(number, flow);
-        if flows.len() > MAX_FLOWS {
-            flows.pop_first().and_then(|(_, oldest)| self.numbers.remove(&identity_of(&oldest)?));
+        if let Some((_, oldest)) = (flows.len() > MAX_FLOWS).then(|| flows.pop_first()).flatten() {
+            self.complete_since = self.complete_since.max(Some(oldest.last_seen));
+            identity_of(&oldest).map(|identity| self.numbers.remove(&identity));
         }
     }
 
@@ -146,7 +151,7 @@ impl Traffic {
         let gap =
             |event: &Event| if let Body::Gap(gap) = &event.body { Some((event.time, describe_gap(gap))) } else { None };
         let gaps = self.gaps.iter().filter(|event| filter.admits(event)).filter_map(gap).collect();
-        Table { rows: rows.collect(), total: found.len(), gaps, problems: &self.problems }
+        Table { rows: rows.collect(), total: found.len(), gaps, problems: &self.problems, since: self.complete_since }
     }
 }
 

@@ -14,6 +14,7 @@ pub enum Topic {
     Other,
 }
 
+/// An event's number is its time in microseconds, made unique. An observer's place so stays valid across a restart.
 pub struct Recent {
     lines: [VecDeque<(u64, Arc<str>)>; 2],
     bytes: [usize; 2],
@@ -24,12 +25,12 @@ pub struct Recent {
 impl Recent {
     /// The events get the numbers that follow `last`.
     pub fn after(last: u64) -> Self {
-        Self { lines: Default::default(), bytes: [0; 2], last, last_forgotten: 0 }
+        Self { lines: Default::default(), bytes: [0; 2], last, last_forgotten: last }
     }
 
-    pub fn push(&mut self, topic: Topic, line: Arc<str>) {
+    pub fn push(&mut self, topic: Topic, line: Arc<str>, micros: u64) {
         let (lines, bytes) = (&mut self.lines[topic as usize], &mut self.bytes[topic as usize]);
-        (self.last, *bytes) = (self.last + 1, *bytes + line.len());
+        (self.last, *bytes) = (micros.max(self.last + 1), *bytes + line.len());
         lines.push_back((self.last, line));
         while let Some((number, line)) = lines.pop_front_if(|_| *bytes > MAX_BYTES[topic as usize]) {
             (self.last_forgotten, *bytes) = (self.last_forgotten.max(number), *bytes - line.len());
@@ -51,8 +52,10 @@ impl Recent {
             (bytes, next) = (bytes + line.len(), *number);
         }
         let (has_more, has_missed) = (one.peek().or(other.peek()).is_some(), (1..self.last_forgotten).contains(&after));
-        let (next, events) = (if has_more { next } else { self.last }, events.join(","));
-        format!(r#"{{"events":[{events}],"next":{next},"hasMore":{has_more},"hasMissed":{has_missed}}}"#)
+        let (next, events, since) = (if has_more { next } else { self.last }, events.join(","), self.last_forgotten);
+        format!(
+            r#"{{"events":[{events}],"next":{next},"hasMore":{has_more},"hasMissed":{has_missed},"since":{since}}}"#
+        )
     }
 }
 
@@ -67,13 +70,14 @@ mod tests {
         let mut recent = Recent::after(100);
         for number in 0..10_000 {
             let topic = if [5, 9000].contains(&number) { Topic::Other } else { Topic::Allowed };
-            recent.push(topic, format!("{number:1023}\n").into());
+            recent.push(topic, format!("{number:1023}\n").into(), 0);
         }
         let page = |after| serde_json::from_str::<Page<u32>>(&recent.page(after)).unwrap();
         let pages = Vec::from_iter(std::iter::successors(Some(page(0)), |last| last.has_more.then(|| page(last.next))));
         let events = Vec::from_iter(pages.iter().flat_map(|page| page.events.clone()));
         assert_eq!(events, Vec::from_iter([5].into_iter().chain(10_000 - 4097..10_000)));
         assert!(pages.len() == 9 && !pages.iter().any(|page| page.has_missed) && page(200).has_missed);
-        assert!(page(pages[8].next).events.is_empty());
+        assert!(page(pages[8].next).events.is_empty() && pages[0].since == 100 + 10_000 - 4097);
+        assert!(Recent::after(20_000).page(pages[8].next).contains(r#""hasMissed":true"#), "it has restarted");
     }
 }

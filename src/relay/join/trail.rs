@@ -33,7 +33,14 @@ impl<'a> Presence<'a> {
     }
 
     pub fn end(mut self, error: &anyhow::Error) {
-        self.ending = Some((error.downcast_ref::<Refusal>().map(|refusal| refusal.reason), error.to_string()));
+        let reason = error.downcast_ref::<Refusal>().map(|refusal| refusal.reason);
+        // Gateways share a device's key, so there a second process with it is no clone.
+        let has_moved = reason == Some(Reason::Duplicate) && matches!(self.member.admission.issuer, Issuer::Device);
+        self.ending = Some(if has_moved {
+            (None, "the device has moved to another gateway".to_owned())
+        } else {
+            (reason, error.to_string())
+        });
     }
 
     /// The subject is built anew for each event, since keeping it would take memory for each member.

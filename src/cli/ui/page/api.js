@@ -43,6 +43,15 @@ export class Refusal extends Error {
     super(message);
     this.status = status;
   }
+
+  /**
+   * Returns the refusal of what was asked, for the page to show in its place, and throws any other failure again.
+   * @param {unknown} error
+   */
+  static ofInput(error) {
+    if (error instanceof Refusal && error.status === 422) return error;
+    throw error;
+  }
 }
 
 /**

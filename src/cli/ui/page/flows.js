@@ -1,6 +1,6 @@
 // The live table of flows and denials, and the policy that would allow a denial.
 
-import { ask } from './api.js';
+import { Refusal, ask } from './api.js';
 import { html, update } from './dom.js';
 import { amendQuery, currentRoute, hrefOf } from './route.js';
 import { badge, card, copyable, count, heading, linkTo, notice, prose, searchBox, size, table, time } from './widgets.js';
@@ -19,7 +19,7 @@ import { badge, card, copyable, count, heading, linkTo, notice, prose, searchBox
  * @property {boolean} verified
  */
 /** @typedef {{ number: number, from: Party, to: Party, via: Party[], port: string, flow: Flow }} Row */
-/** @typedef {{ rows: Row[], total: number, gaps: [string, string][], problems: string[], commandToEnable: string | null }} Table */
+/** @typedef {{ rows: Row[], total: number, gaps: [string, string][], problems: string[], since: string | null, commandToEnable: string | null }} Table */
 
 const VERDICTS = [['', 'All'], ['allowed', 'Allowed'], ['denied', 'Denied']];
 
@@ -46,12 +46,14 @@ export function flowsView() {
       );
       if (pausedAt === location.hash) return;
       pausedAt &&= location.hash;
-      /** @type {Table} */
-      const answer = await ask('flows', query);
-      const { rows, total, gaps, problems, commandToEnable } = answer;
+      /** @type {Table | Refusal} */
+      const answer = await ask('flows', query).catch(Refusal.ofInput);
+      if (answer instanceof Refusal) return void update(results, answer.message, () => card(null, notice('Check the filter', answer.message)));
+      const { rows, total, gaps, problems, since, commandToEnable } = answer;
       const scope = query.of && [' of ', html('bdi', {}, query.of), ' (', html('a', { href: hrefOf('flows') }, 'show all'), ')'];
       const newest = rows.length < total ? `, of which the newest ${rows.length} are shown.` : ', newest first.';
-      update(summary, [total, rows.length], () => [count(total, 'recent connection'), scope, newest].flat());
+      const start = since && [' Those from before ', time(since), " may be only in the relays' log."];
+      update(summary, [total, rows.length, since], () => [count(total, 'recent connection'), scope, newest, start].flat());
       const isFiltered = Object.keys(query).length > 0;
       update(results, [answer, isFiltered], () => {
         const warnings = [...problems.map((text) => html('li', {}, prose(text))), ...gaps.map(([at, text]) => html('li', {}, time(at), ` ${text}`))];

@@ -33,7 +33,7 @@ export function unhealthyCount(network) {
 }
 
 /**
- * The doctor's checks of resources repeat the items' problems, and so are not counted.
+ * The doctor's checks of resources repeat the items' problems, and so are neither counted nor shown.
  * @param {Overview & { network: Network }} overview
  */
 export function troubleCount({ network, checkup }) {
@@ -68,7 +68,7 @@ export function healthView() {
       });
       update(checks, checkup, () => {
         if (!checkup) return card('Installation', html('p', { class: 'rest' }, prose('Running the checks of `kubectl vpc doctor`…')));
-        const withOutcome = (/** @type {string} */ outcome) => checkup.checks.filter((check) => check.outcome === outcome).map(checkLine);
+        const withOutcome = (/** @type {string} */ outcome) => checkup.checks.filter((check) => check.outcome === outcome && check.topic !== 'resources').map(checkLine);
         const title = ['Installation ', html('span', { class: 'muted' }, 'checked at ', time(checkup.time))];
         return card(title, withOutcome('failed'), withOutcome('warning'), withOutcome('passed'));
       });

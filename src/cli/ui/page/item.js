@@ -51,10 +51,7 @@ export function itemView() {
     content: [top, why, related, flows],
     async refresh({ network }) {
       /** @type {Page | Refusal} */
-      const page = await ask('item', query).catch((error) => {
-        if (error instanceof Refusal && error.status === 422) return error;
-        throw error;
-      });
+      const page = await ask('item', query).catch(Refusal.ofInput);
       const found = page instanceof Refusal ? null : page;
       update(top, found ? [found.item, found.identity, found.spec] : null, () =>
         page instanceof Refusal ? notice('It is not here now', page.message) : summaryOf(page),

@@ -5,13 +5,13 @@ import { html, svg, update } from './dom.js';
 import { flowTable } from './flows.js';
 import { networkProblems, unhealthyCount } from './health.js';
 import { amendQuery, currentRoute, hrefOf } from './route.js';
-import { KINDS, card, count, heading, icon, nameWithIcon, notice, prose, size } from './widgets.js';
+import { KINDS, card, count, heading, icon, nameWithIcon, notice, prose, size, time } from './widgets.js';
 
 /** @import { Kind, Link, Network, State, View } from './api.js' */
 /** @typedef {{ id: string, kind: Kind, title: string, count: number, unhealthy: number, state: State, item: Link | null, detail: string }} Group */
 /** @typedef {{ from: string[], by: string, to: string[] }} Grant */
 /** @typedef {{ from: string, by: string, to: string, connections: number, bytes: number }} Path */
-/** @typedef {{ closed: boolean, groups: Group[], labels: string[], grants: Grant[], traffic: Path[] }} NetworkMap */
+/** @typedef {{ closed: boolean, groups: Group[], labels: string[], grants: Grant[], traffic: Path[], since: string | null, problem: string | null }} NetworkMap */
 /** @typedef {'from' | 'by' | 'to'} Column */
 
 const FIRST_PROBLEMS = 3;
@@ -107,7 +107,7 @@ function draw(map, network) {
     const paths = map.traffic.filter((path) => path.by === id);
     const [connections, bytes] = [paths.reduce((sum, path) => sum + path.connections, 0), paths.reduce((sum, path) => sum + path.bytes, 0)];
     if (id === 'denied') return count(connections, 'attempt');
-    return connections ? `${count(connections, 'connection')} · ${size(bytes)}` : network.hasFlowLogs ? 'no recent traffic' : '';
+    return connections ? `${count(connections, 'connection')} · ${size(bytes)}` : network.hasFlowLogs && !map.problem ? 'no recent traffic' : '';
   };
   const groupBox = (/** @type {Column | 'relay'} */ column, /** @type {Group} */ group) => {
     const { id, kind, item, state, unhealthy } = group;
@@ -150,15 +150,16 @@ function draw(map, network) {
     column('Policy', sections('by', ['policy']), open, noPolicy, denied),
     column('What', sections('to', ['service', 'router']), others('to')),
   );
-  const key = (/** @type {string} */ style, /** @type {string} */ title) => html('span', { class: `key ${style}` }, title);
+  const key = (/** @type {string} */ style, /** @type {import('./dom.js').Child} */ title) => html('span', { class: `key ${style}` }, title);
   const legend = html(
     'p',
     { class: 'legend' },
     key('grant', 'May reach'),
-    network.hasFlowLogs ? [key('traffic', 'Traffic, last 15 minutes'), key('denied', 'Denied')] : html('a', { href: hrefOf('flows') }, 'Turn flow logs on to see traffic'),
+    network.hasFlowLogs ? [key('traffic', map.since ? ['Traffic since ', time(map.since)] : 'Traffic, last 15 minutes'), key('denied', 'Denied')] : html('a', { href: hrefOf('flows') }, 'Turn flow logs on to see traffic'),
   );
   const footer = html('div', { class: 'underlay' }, sections('relay', ORDER.relay), legend);
-  return { element: html('section', { class: 'card map' }, html('div', { class: 'scrolls' }, columns), footer), drawLines: () => connect(map, boxes, lines) };
+  const unread = network.hasFlowLogs && map.problem && html('p', { class: 'underlay muted' }, html('span', {}, 'Traffic is missing: ', prose(map.problem)));
+  return { element: html('section', { class: 'card map' }, html('div', { class: 'scrolls' }, columns), footer, unread), drawLines: () => connect(map, boxes, lines) };
 }
 
 /**

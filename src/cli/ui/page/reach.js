@@ -39,10 +39,7 @@ export function reachView() {
       if (!from || !to || !port) return void update(answer, null, () => notice('Ask a question', 'The answer names the policy that decides, and stays current while you edit policies.'));
       const host = to.includes(':') && !to.startsWith('[') ? `[${to}]` : to;
       /** @type {Verdict | string} */
-      const verdict = await ask('reach', { from, to: `${host}:${port}` }).catch((error) => {
-        if (error instanceof Refusal && error.status === 422) return error.message;
-        throw error;
-      });
+      const verdict = await ask('reach', { from, to: `${host}:${port}` }).catch((error) => Refusal.ofInput(error).message);
       update(answer, verdict, () => (typeof verdict === 'string' ? card(null, notice('That cannot be answered', prose(verdict))) : describe(verdict)));
     },
   };
