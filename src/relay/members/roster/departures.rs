@@ -33,10 +33,12 @@ pub struct History {
     pub latest: Known,
 }
 
+/// A record has the time at which the next replaced it. Only a key's last may lack that.
+type Record = (Option<Instant>, Known);
+
 #[derive(Default)]
 pub struct Departures {
-    /// Each record has the time at which the next replaced it. Only the last may lack that.
-    records: HashMap<(MemberId, PublicKey), Vec<(Option<Instant>, Known)>>,
+    records: HashMap<(MemberId, PublicKey), Vec<Record>>,
     oldest_first: VecDeque<(MemberId, PublicKey)>,
 }
 
@@ -84,9 +86,7 @@ impl Departures {
 
     fn history(&self, id: (MemberId, PublicKey), present: Option<Known>, now: Instant) -> Option<History> {
         let records = self.records.get(&id).map_or(&[][..], Vec::as_slice);
-        let aged = |(replaced, known): &(Option<Instant>, Known)| {
-            Some((now.saturating_duration_since((*replaced)?), known.clone()))
-        };
+        let aged = |(replaced, known): &Record| Some((now.saturating_duration_since((*replaced)?), known.clone()));
         let latest = present.or_else(|| Some(records.last()?.1.clone()))?;
         Some(History { earlier: records.iter().filter_map(aged).collect(), latest })
     }
