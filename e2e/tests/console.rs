@@ -194,7 +194,7 @@ pub fn it_shows_a_live_network_offers_a_policy_keeps_names_as_text_and_outlasts_
     add_service(&world, "later", 80);
     console.page.wait_for("tbody tr", "later");
     console.page.wait_for("#liveness", "Live");
-    console.process.signal(Signal::SIGINT);
+    console.process.signal(Signal::SIGTERM);
     console.page.wait_for("#banner", "The console has stopped");
     console.assert_sound();
 }
