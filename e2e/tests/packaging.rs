@@ -164,7 +164,8 @@ fn cargo(arguments: &[&str]) -> Command {
     cargo.args(arguments).env("CARGO_BUILD_JOBS", "1").current_dir(ELSEWHERE);
     // `cargo test` sets these, and ring would be built again each time that they come or go.
     for (name, _) in env::vars_os() {
-        if ["CARGO_MANIFEST_", "CARGO_PKG_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
+        if ["CARGO_MANIFEST_", "CARGO_PKG_", "OUT_DIR"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+        {
             cargo.env_remove(name);
         }
     }
