@@ -98,7 +98,7 @@ impl Lookups {
         } else if *detour != Some(from) {
             return;
         }
-        let introduction = Introduction { key, name, access: rules.map(|_| access) };
+        let introduction = Box::new(Introduction { key, name, access: rules.map(|_| access) });
         actions.push_back(Action::Packets(Command::Peer {
             index,
             introduction,

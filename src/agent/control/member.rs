@@ -291,7 +291,7 @@ impl Member {
             let (open, withdrawn) =
                 (published.values().flatten().copied().collect(), services::withdrawn(&self.published, &published));
             self.published = published;
-            self.command(Command::Published { open, withdrawn });
+            self.command(Command::Published { open: Box::new(open), withdrawn: Box::new(withdrawn) });
         }
     }
 

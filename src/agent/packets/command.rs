@@ -18,6 +18,7 @@ use super::{
     uplinks::LinkId,
 };
 
+/// Large parts are boxed, since each queue has room for 32 commands from its start.
 pub enum Command {
     Address {
         ranges: Ranges,
@@ -45,7 +46,7 @@ pub enum Command {
     Candidates(Vec<SocketAddr>),
     Peer {
         index: Index,
-        introduction: Introduction,
+        introduction: Box<Introduction>,
         /// Our session ID at the relay that reaches the peer, unless that is the relay in use.
         detour: Option<u32>,
     },
@@ -61,8 +62,8 @@ pub enum Command {
     Recheck(Index),
     Routers(Vec<Offer>),
     Published {
-        open: Published,
-        withdrawn: Published,
+        open: Box<Published>,
+        withdrawn: Box<Published>,
     },
     /// Sets the ranges that the host reaches without a gateway.
     OnLink(Vec<IpNet>),

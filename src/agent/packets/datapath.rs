@@ -139,7 +139,7 @@ impl Datapath {
             Command::Peer { index, introduction, detour } => {
                 self.output.detours.remove(&index);
                 self.output.detours.extend(detour.map(|session| (index, session)));
-                let dropped = self.engine.add_peer(index, introduction, now, &mut self.output);
+                let dropped = self.engine.add_peer(index, *introduction, now, &mut self.output);
                 dropped.into_iter().for_each(|reason| self.counters.dropped(reason, 1));
             }
             Command::PeerGone(index) => {
@@ -157,7 +157,7 @@ impl Datapath {
             Command::EndFlowLog => self.engine.end_flow_log(now, &mut self.output),
             Command::Recheck(index) => self.engine.recheck(index, now, &mut self.output),
             Command::Routers(offers) => self.engine.set_routers(&offers),
-            Command::Published { open, withdrawn } => self.engine.publish(open, &withdrawn, &mut self.output),
+            Command::Published { open, withdrawn } => self.engine.publish(*open, &withdrawn, &mut self.output),
             Command::OnLink(ranges) => self.engine.set_on_link(ranges, &mut self.output),
             Command::QueryStatus(query, asker) => {
                 // The caller may have read the clock before the query was made.

@@ -52,7 +52,7 @@ const EXPIRY_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Engine {
     key: PrivateKey,
     address: Option<(Ranges, Index)>,
-    peers: PeerMap<Peer>,
+    peers: PeerMap<Box<Peer>>,
     /// These peers have datagrams that wait in their `Overtaking`.
     with_waiting: BTreeSet<Index>,
     lookups: Lookups,
@@ -403,7 +403,7 @@ impl Engine {
         };
         self.firewall.admit_peer(ranges, index, key, name, access, |reset| output.packets.push(reset));
         if self.peers.get(&index).is_none_or(|peer| peer.key != key) {
-            self.peers.insert(index, Peer::new(&self.key, index, key, now));
+            self.peers.insert(index, Box::new(Peer::new(&self.key, index, key, now)));
         }
         let Some(Lookup { mut packets, initiation, .. }) = lookup else { return Vec::new() };
         if let Some(initiation) = &initiation {

@@ -94,6 +94,8 @@ struct Uplink {
 
 impl Uplinks {
     pub fn add(&mut self, id: LinkId, binder: Binder) {
+        // A vector would start with room for four, and a gateway has one of these for each device.
+        self.uplinks.reserve_exact(1);
         self.uplinks.push(Uplink { id, binder, spool: None, is_stalled: false });
     }
 
