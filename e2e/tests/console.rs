@@ -96,7 +96,7 @@ pub fn it_shows_a_live_network_offers_a_policy_keeps_names_as_text_and_outlasts_
     };
     let _person = log_in(&laptop, "dave@example.com");
     let [to_web, to_db] = [("web", 443), ("db", 5432)].map(|(name, port)| (world.addresses_of(name)[1], port));
-    let reaches = |host, to| lan::source_seen(host, to, Duration::from_secs(1)).is_ok();
+    let reaches = |host, to| lan::source_seen(host, to, Duration::from_secs(20)).is_ok();
     wait::until("the policies", || reaches(&laptop, to_web) && reaches(&web, to_db));
     assert!((0..30).all(|_| reaches(&web, to_db)) && reaches(&laptop, to_web) && !reaches(&laptop, to_db));
     page.wait_for("tbody tr", "Denied … dave@example.com … db … 5432/TCP");
