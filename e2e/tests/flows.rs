@@ -215,16 +215,20 @@ pub fn a_reader_that_stalls_holds_no_traffic_up_and_a_gap_counts_what_is_lost() 
     let (transfer, socket) =
         (Transfer::start(&client, &db, address), traffic::udp_socket(&client, (Ipv4Addr::UNSPECIFIED, 0)));
     // Each port is another denial. An agent keeps a third of 98,304, and some more are on their way.
-    for port in 1..=40_000 {
-        socket.send_to(b"?", (address, port)).unwrap();
-        if port % 250 == 0 {
-            agent.wait_for_metric(DENIALS, port.into());
-        }
+    // A busy host drops some datagrams before the agent sees them, so the agent's own count is what the log must match.
+    let mut ports = (1..=u16::MAX).cycle();
+    for goal in (250..=40_000).step_by(250) {
+        wait::until("the denials", || {
+            let missing = u64::saturating_sub(goal, agent.metric(DENIALS)) as usize;
+            ports.by_ref().take(missing).for_each(|port| _ = socket.send_to(b"?", (address, port)).unwrap());
+            missing == 0
+        });
     }
     transfer.finish();
+    let refused = agent.metric(DENIALS);
     let (mut lines, mut denials, mut dropped) = (BufReader::new(output).lines(), 0, 0);
     let reader = std::thread::spawn(move || {
-        while denials + dropped < 40_000 {
+        while denials + dropped < refused {
             let line = lines.next().unwrap().unwrap();
             denials += u64::from(line.contains(r#""verdict":"denied""#));
             if line.contains(r#""event":"gap""#) {
@@ -237,7 +241,7 @@ pub fn a_reader_that_stalls_holds_no_traffic_up_and_a_gap_counts_what_is_lost() 
     });
     wait::until("every denial to be written or counted", || reader.is_finished());
     let (denials, dropped) = reader.join().unwrap();
-    assert!(dropped > 0 && denials + dropped == 40_000, "{denials} and {dropped}");
+    assert!(dropped > 0 && denials + dropped <= agent.metric(DENIALS), "{denials} and {dropped} of {refused}");
     let writes =
         world.cluster.calls().split_off(calls).into_iter().filter(|call| call.is_write() && call.resource != "leases");
     let writes = Vec::from_iter(writes.map(|call| call.resource));

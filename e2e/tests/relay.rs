@@ -213,7 +213,8 @@ pub fn a_damaged_ca_does_not_stop_a_revocation() {
     member.expect("refused");
     world.wait_for_condition(NETWORK, "red", "Ready", "False/CredentialUnavailable");
     world.delete(SECRET, "vpc-ca");
-    Member::up(&world.credential("red"), "m", 1);
+    // An agent tries again, since the relay may get its new certificate after the network has the new CA.
+    world.credential("red").join(&Host::new("next"), &[]);
 }
 
 pub fn a_finalizer_keeps_neither_a_deleted_services_name_nor_a_deleted_networks_members() {
