@@ -28,6 +28,8 @@ pub fn a_device_runs_its_printed_file_through_an_upgrade_a_restore_and_the_loss_
     helm(&pods, "install", CHART, &format!("{VALUES},devices.enabled=false"));
     let enable = ["--reset-then-reuse-values", "--set=devices.enabled=true", "--wait"];
     pods.cluster.helm(&[&["upgrade", "vpc-operator", CHART, "-n", NAMESPACE][..], &enable].concat()).unwrap();
+    // The former manager does not know the devices' Service, and would put one relay's address into the file.
+    wait::until_eq(1, || pods.list(POD.within(NAMESPACE), "app.kubernetes.io/component=manager").len());
     let relay = pods.wait_for_condition(RELAY, "vpc-relay-0", "Ready", "True/LeaseRenewed");
     let stage = Stage::set(&pods.cluster, &text(&relay["spec"]["sharedAddresses"][0]));
     pods.wait_for_condition(DEVICE, "phone", "StableEndpoint", "False/NodeAddress");
